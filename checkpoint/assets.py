@@ -1,0 +1,64 @@
+"""The tokenizer, chat template and processor settings that travel with the weights."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from checkpoint.errors import CheckpointError
+
+ASSET_NAMES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+)
+
+
+@dataclass(frozen=True)
+class Assets:
+    origin: Path
+    files: Mapping[str, bytes] = field(repr=False)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        paths = (folder / name for name in ASSET_NAMES)
+        return cls(folder, {path.name: path.read_bytes() for path in paths if path.is_file()})
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file's content, or nothing if the checkpoint lacks the file."""
+        try:
+            content: dict[str, Any] = json.loads(self.files.get(name, b"{}"))
+        except ValueError as error:
+            raise CheckpointError(
+                f"{self.origin / name} is not valid JSON ({error}). Download it again."
+            ) from error
+        return content
+
+    def tokenizer_json(self) -> str:
+        if "tokenizer.json" not in self.files:
+            raise CheckpointError(
+                f"{self.origin} has no tokenizer.json. Copy it there from the model's release."
+            )
+        return self.files["tokenizer.json"].decode()
+
+    def chat_template(self) -> str | None:
+        """The template that transformers' processor would use."""
+        template: str | None = (
+            self.settings("chat_template.json").get("chat_template")
+            or self.files.get("chat_template.jinja", b"").decode()
+            or self.settings("tokenizer_config.json").get("chat_template")
+        )
+        return template
+
+    def image_settings(self) -> dict[str, Any]:
+        """The image processor's fields, from the file that transformers gives precedence."""
+        nested: dict[str, Any] = self.settings("processor_config.json").get("image_processor", {})
+        return nested or self.settings("preprocessor_config.json")

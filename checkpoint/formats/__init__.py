@@ -1,0 +1,1 @@
+"""One key table, reader and writer per checkpoint format."""

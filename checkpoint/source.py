@@ -1,0 +1,38 @@
+"""What every checkpoint format offers to a reader."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+import torch
+
+from checkpoint.assets import Assets
+from checkpoint.shards import Box
+from checkpoint.spec import ModelSpec
+
+Format = Literal["hf", "meta", "torchtune", "dcp"]
+
+
+@dataclass(frozen=True)
+class Description:
+    """A checkpoint apart from its weights."""
+
+    folder: Path
+    format: Format
+    spec: ModelSpec
+    assets: Assets
+
+
+class Source(Protocol):
+    """Weights on disk, under the names and shapes of `tensor_shapes(description.spec)`."""
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        """Each tensor's dtype in the original checkpoint, which an export restores."""
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        """One box of one tensor, on the CPU, at the precision it is stored in."""

@@ -1,0 +1,117 @@
+"""Real ranks with real collectives, kept alive between test cases."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pickle import dumps, loads
+
+import torch
+import torch.distributed as dist
+
+# Imported once by the fork server, if the collected tests use them, so ranks start at once.
+SLOW_IMPORTS = (
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torchtune.modules",
+    "transformers.models.mllama.modeling_mllama",
+    "transformers.models.mllama.processing_mllama",
+    "peft",
+)
+
+
+def process_context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([name for name in SLOW_IMPORTS if name in sys.modules])
+    return context
+
+
+def _serve(rank, size, store, use_gpus, pipe):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
+    )
+    if use_gpus:
+        torch.cuda.set_device(rank)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if use_gpus else "gloo",
+        init_method=f"file://{store}",
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=300),
+    )
+    while True:
+        try:
+            request = pipe.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            function, args, kwargs = loads(request)
+            reply = dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = dumps((False, traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+class Ranks:
+    """`size` processes in one process group: NCCL if asked and GPUs suffice, otherwise gloo."""
+
+    def __init__(self, size, gpus=False):
+        self.size = size
+        self.use_gpus = gpus and torch.cuda.device_count() >= size
+        self._processes = {}
+
+    def run(self, function, *args, timeout=300, **kwargs):
+        """Call a module-level function on every rank, and return the results in rank order."""
+        if not self._processes:
+            self._start()
+        try:
+            for pipe in self._processes:
+                pipe.send_bytes(dumps((function, args, kwargs)))
+            return self._collect(time.monotonic() + timeout)
+        except BaseException:
+            self.close()  # the other ranks may be stuck in a collective
+            raise
+
+    def _start(self):
+        context = process_context()
+        self._folder = tempfile.TemporaryDirectory()
+        store = os.path.join(self._folder.name, "store")
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(rank, self.size, store, self.use_gpus, theirs)
+            )
+            process.start()
+            theirs.close()
+            self._processes[ours] = process
+
+    def _collect(self, deadline):
+        waiting = {pipe: rank for rank, pipe in enumerate(self._processes)}
+        results = [None] * self.size
+        while waiting:
+            ready = wait(list(waiting), max(deadline - time.monotonic(), 0))
+            assert ready, f"ranks {sorted(waiting.values())} hang"
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                succeeded, results[rank] = loads(pipe.recv_bytes())
+                assert succeeded, f"rank {rank} failed:\n{results[rank]}"
+        return results
+
+    def close(self):
+        for pipe, process in self._processes.items():
+            process.kill()
+            process.join()
+            pipe.close()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes = {}

@@ -1,0 +1,1 @@
+"""Which samples make each step, and which rank takes which."""

@@ -1,0 +1,1 @@
+"""The Mllama model. It knows nothing of meshes."""

@@ -1,0 +1,1 @@
+"""Meshes, and the plans that spread the model over them."""
