@@ -1,0 +1,41 @@
+"""The `tiletune` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from tiletune.exiting import clean_exit
+
+_COMMANDS = {
+    "train": "Fine-tune a checkpoint, or resume a run.",
+    "convert": "Convert, resize, inspect or verify a checkpoint.",
+    "check-data": "Check a dataset and show how it is tokenized and tiled.",
+    "generate": "Answer a prompt about images.",
+    "eval": "Measure loss, exact match and ANLS on a dataset.",
+    "plan": "Predict a run's memory and traffic from config.json alone.",
+    "demo": "Train a tiny model, resize it and fine-tune it, offline.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = _choose_command(arguments[:1])
+    command = importlib.import_module(f"tiletune.commands.{name.replace('-', '_')}")
+    parser = argparse.ArgumentParser(prog=f"tiletune {name}", description=_COMMANDS[name])
+    command.add_arguments(parser)
+    args = parser.parse_intermixed_args(arguments[1:])
+    with clean_exit():
+        command.run(args)
+
+
+def _choose_command(arguments: list[str]) -> str:
+    parser = argparse.ArgumentParser(
+        prog="tiletune",
+        description="Fine-tune Llama 3.2 Vision on FSDP x TP meshes, at any image resolution.",
+        epilog="`tiletune COMMAND --help` describes one command.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return str(parser.parse_args(arguments or ["--help"]).command)

@@ -1,0 +1,169 @@
+"""The keys of a run. docs/configuration.md explains each."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from omegaconf import MISSING
+
+from tiletune.data.config import DataConfig
+from tiletune.errors import UserError
+
+PARTS = ("encoder", "fusion", "decoder")
+# As transformers and PEFT name them.
+LORA_TARGETS = (
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("fc1", "fc2", "multi_modal_projector"),
+)
+
+
+@dataclass
+class CheckpointConfig:
+    path: str = MISSING
+    every: int = 200
+    keep: int = 3
+
+
+@dataclass
+class ModelConfig:
+    tile_size: int | None = None
+    max_tiles: int | None = None
+    numerics: str | None = None
+
+
+@dataclass
+class MeshConfig:
+    tp: int = 1
+    replicate: int = 1
+    cpu_offload: bool = False
+    reshard_after_forward: bool = True
+    timeout: float = 900.0
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = None
+    epochs: int = 1
+    batch_size: int = 16
+    micro_batch_size: int = 2
+    trainable: list[str] = field(default_factory=lambda: ["encoder", "fusion"])
+    precision: str | None = None
+    activation_checkpointing: bool | str = "selective"
+    compile: bool = False
+    deterministic: bool = False
+    seed: int = 0
+    max_skipped_steps: int = 5
+
+
+@dataclass
+class OptimizerConfig:
+    lr: float = 2e-5
+    warmup: float = 0.05
+    schedule: str = "cosine"
+    final_lr_fraction: float = 0.1
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
+
+
+@dataclass
+class LoraConfig:
+    rank: int = 0
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: list[str] = field(default_factory=lambda: list(LORA_TARGETS))
+    train_tables: bool | None = None
+    adapter: str | None = None
+
+
+@dataclass
+class ValidationConfig:
+    path: str | None = None
+    fraction: float = 0.0
+    every: int = 100
+    keep_best: bool = False
+    patience: int | None = None
+
+
+@dataclass
+class LogConfig:
+    tensorboard: bool = False
+    wandb: bool = False
+
+
+@dataclass
+class Config:
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    output_dir: str = MISSING
+
+
+_POSITIVE = (
+    *("checkpoint.keep", "model.tile_size", "model.max_tiles", "mesh.tp", "mesh.replicate"),
+    *("mesh.timeout", "train.epochs", "train.batch_size", "train.micro_batch_size"),
+    *("train.max_skipped_steps", "optimizer.eps", "optimizer.max_grad_norm", "lora.alpha"),
+    *("validation.every", "validation.patience"),
+)
+_NOT_NEGATIVE = (
+    *("checkpoint.every", "train.steps", "train.seed", "optimizer.lr", "optimizer.weight_decay"),
+    "lora.rank",
+)
+_FRACTIONS = ("optimizer.warmup", "optimizer.final_lr_fraction")
+_BELOW_ONE = ("optimizer.betas", "lora.dropout", "validation.fraction")
+_CHOICES: dict[str, Collection[object]] = {
+    "model.numerics": ("transformers", "meta"),
+    "train.trainable": PARTS,
+    "train.precision": ("fp32", "bf16"),
+    "train.activation_checkpointing": ("selective", "full", True, False),
+    "optimizer.schedule": ("cosine", "linear", "constant"),
+    "lora.targets": LORA_TARGETS,
+}
+
+
+def check_values(config: Config) -> None:
+    """Refuse values that have the right type and still make no sense."""
+    rules = [
+        (_POSITIVE, lambda value: 0 < value < math.inf, "a number above 0"),
+        (_NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
+        (_FRACTIONS, lambda value: 0 <= value <= 1, "a fraction from 0 to 1"),
+        (_BELOW_ONE, lambda value: 0 <= value < 1, "at least 0 and below 1"),
+        *(
+            ((key,), choices.__contains__, "one of: " + ", ".join(map(str, choices)).lower())
+            for key, choices in _CHOICES.items()
+        ),
+    ]
+    for keys, accepts, wanted in rules:
+        for key in keys:
+            section, name = key.split(".")
+            setting = getattr(getattr(config, section), name)
+            if setting == []:
+                raise UserError(f"{key} is empty. Give {wanted}.")
+            for value in setting if isinstance(setting, list) else [setting]:
+                if value is not None and not accepts(value):
+                    raise UserError(f"{key} cannot be {value}. Give {wanted}.")
+    _check_combinations(config)
+    config.data.validate()
+
+
+def _check_combinations(config: Config) -> None:
+    validation = config.validation
+    if len(config.optimizer.betas) != 2:
+        raise UserError("optimizer.betas takes two numbers, such as [0.9,0.999].")
+    if validation.path and validation.fraction:
+        raise UserError("Give validation.path or validation.fraction, not both.")
+    validates = validation.path or validation.fraction
+    if (validation.keep_best or validation.patience) and not validates:
+        raise UserError(
+            "validation.keep_best and validation.patience need validation data. "
+            "Set validation.path or validation.fraction."
+        )
+    if not (config.lora.rank or config.lora.adapter) and config.lora != LoraConfig():
+        raise UserError("A lora key is set, but lora.rank is 0. Set lora.rank, such as 16.")

@@ -1,0 +1,124 @@
+"""Attention over packed tokens. No call takes a mask, so flash kernels apply."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tiletune.model.attention_plan import AttentionPlan
+from tiletune.model.rope import Rotation, rotate
+
+# Flash kernels take head widths in multiples of 8.
+_SPARE_CHANNELS = 8
+
+
+@dataclass
+class KVCache:
+    keys: Tensor | None = None  # [rows, kv_heads, head_width]
+    values: Tensor | None = None
+
+    def append(self, keys: Tensor, values: Tensor) -> None:
+        self.keys = keys if self.keys is None else torch.cat([self.keys, keys])
+        self.values = values if self.values is None else torch.cat([self.values, values])
+
+
+class Attention(nn.Module):
+    """Takes the place of torchtune's MultiHeadAttention in its transformer layers.
+
+    Head counts follow from the projections' outputs, so any subset of the heads works.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.head_width = width // heads
+        self.q_proj = nn.Linear(width, width, bias=False)
+        self.k_proj = nn.Linear(width, kv_heads * self.head_width, bias=False)
+        self.v_proj = nn.Linear(width, kv_heads * self.head_width, bias=False)
+        self.output_proj = nn.Linear(width, width, bias=False)
+        self.q_norm = q_norm or nn.Identity()
+        self.k_norm = k_norm or nn.Identity()
+        self.cache: KVCache | None = None
+
+    def forward(
+        self, x: Tensor, y: Tensor | None, *, mask: AttentionPlan, input_pos: Rotation | None = None
+    ) -> Tensor:
+        """Queries come from x and keys from y, both [rows, width]. Without y, from the cache."""
+        heads = (-1, self.head_width)
+        queries = rotate(self.q_norm(self.q_proj(x).unflatten(1, heads)), input_pos)
+        if y is not None:
+            keys = rotate(self.k_norm(self.k_proj(y).unflatten(1, heads)), input_pos)
+            values = self.v_proj(y).unflatten(1, heads)
+        if self.cache is not None:
+            if y is not None:
+                self.cache.append(keys, values)
+            keys, values = self.cache.keys, self.cache.values  # type: ignore[assignment]
+        output: Tensor = self.output_proj(attend(queries, keys, values, mask).flatten(1))
+        return output
+
+
+# The plan differs for every batch. Left out of compiled graphs, it cannot cause a recompile.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+    """All of [rows, heads, head_width]."""
+    head_width = queries.shape[-1]
+    scale = head_width**-0.5
+    query_shapes = [(call.problems, count) for call in plan.calls for count, _ in call.readers]
+    key_shapes = [(call.problems, call.keys) for call in plan.calls]
+    readers = iter(_stacked(queries, plan.query_rows, query_shapes))
+    outputs = []
+    for call, k, v in zip(
+        plan.calls,
+        _stacked(keys, plan.key_rows, key_shapes),
+        _stacked(values, plan.key_rows, key_shapes),
+        strict=True,
+    ):
+        if call.log_copies is not None:
+            k = _with_bias_channels(k, call.log_copies / scale)
+            v = F.pad(v, (0, _SPARE_CHANNELS))
+        for _, seen in call.readers:
+            q = next(readers)
+            if call.log_copies is not None:
+                q = F.pad(q, (0, _SPARE_CHANNELS), value=1.0)
+            output = F.scaled_dot_product_attention(
+                q.transpose(1, 2),
+                _first(k, seen).transpose(1, 2),
+                _first(v, seen).transpose(1, 2),
+                is_causal=plan.causal,
+                scale=scale,
+                enable_gqa=q.shape[2] != k.shape[2],
+            )
+            outputs.append(output.transpose(1, 2)[..., :head_width].flatten(0, 1))
+    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return joined if plan.result_rows is None else joined.index_select(0, plan.result_rows)
+
+
+def _stacked(x: Tensor, rows: Tensor | None, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    """[rows, heads, width] -> one [problems, tokens, heads, width] per shape."""
+    ordered = x if rows is None else x.index_select(0, rows)
+    sizes = [problems * tokens for problems, tokens in shapes]
+    parts = ordered.split(sizes) if len(sizes) > 1 else [ordered]
+    return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _first(x: Tensor, count: int) -> Tensor:
+    return x if count == x.shape[1] else x[:, :count]
+
+
+def _with_bias_channels(keys: Tensor, bias: Tensor) -> Tensor:
+    """Append channels that sum to `bias`, [problems, keys], for queries that hold ones there.
+
+    Adding log(n) to a key's score weighs it as n copies. Two channels carry the bias, as one
+    in bf16 would be off by up to 0.4%.
+    """
+    coarse = bias.to(keys.dtype)
+    pieces = torch.stack([coarse, (bias - coarse).to(keys.dtype)], dim=-1)
+    channels = F.pad(pieces, (0, _SPARE_CHANNELS - 2)).unsqueeze(2)
+    return torch.cat([keys, channels.expand(-1, -1, keys.shape[2], -1)], dim=-1)
