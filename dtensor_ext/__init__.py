@@ -1,0 +1,8 @@
+"""DTensor ops that are right on every placement and do not gather. Importing changes nothing."""
+
+from dtensor_ext._clip import clip_grad_norm_
+from dtensor_ext._install import install, uninstall
+from dtensor_ext._position_table import resize_position_table
+from dtensor_ext._redistribute import redistribute
+
+__all__ = ["clip_grad_norm_", "install", "redistribute", "resize_position_table", "uninstall"]

@@ -1,0 +1,151 @@
+"""Which indices of a tensor each rank holds. Pure arithmetic: no tensors, no process group."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+from torch.distributed.tensor import DTensor, Placement
+
+from dtensor_ext._torch_internals import sharded_dim, split_factor
+
+Runs = tuple[range, ...]  # indices of one dim: ascending, neither empty nor touching
+Box = tuple[Runs, ...]  # the product of one Runs per dim, stored densely in that order
+Coordinate = tuple[int, ...]
+
+
+def join(runs: Iterable[range]) -> Runs:
+    """Ranges with ascending starts, with those that touch or overlap made one."""
+    joined: list[range] = []
+    for run in filter(None, runs):
+        if joined and run.start <= joined[-1].stop:
+            joined[-1] = range(joined[-1].start, max(run.stop, joined[-1].stop))
+        else:
+            joined.append(run)
+    return tuple(joined)
+
+
+def length(runs: Runs) -> int:
+    return sum(map(len, runs))
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(map(length, box))
+
+
+def within(runs: Runs, start: int, stop: int) -> Runs:
+    """The indices in [start, stop), counted from `start`."""
+    return join(range(max(run.start, start) - start, min(run.stop, stop) - start) for run in runs)
+
+
+def shifted(runs: Runs, offset: int) -> Runs:
+    return tuple(range(run.start + offset, run.stop + offset) for run in runs)
+
+
+def with_runs(box: Box, dim: int, runs: Runs) -> Box:
+    return (*box[:dim], runs, *box[dim + 1 :])
+
+
+def overlaps(first: Runs, second: Runs) -> Iterator[tuple[int, int, int]]:
+    """Each stretch of common indices: its position in `first`, in `second`, and its length."""
+    i = j = before_first = before_second = 0
+    while i < len(first) and j < len(second):
+        a, b = first[i], second[j]
+        start, stop = max(a.start, b.start), min(a.stop, b.stop)
+        if start < stop:
+            yield before_first + start - a.start, before_second + start - b.start, stop - start
+        if a.stop <= b.stop:
+            i, before_first = i + 1, before_first + len(a)
+        else:
+            j, before_second = j + 1, before_second + len(b)
+
+
+def _chunk(runs: Runs, chunks: int, index: int) -> Runs:
+    """One piece of `torch.chunk`, or nothing where that returns too few."""
+    step = -(-length(runs) // chunks)
+    start, stop = step * index, step * (index + 1)
+    kept = []
+    for run in runs:
+        kept.append(run[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(run), stop - len(run)
+    return join(kept)
+
+
+def coordinates(mesh_shape: Sequence[int]) -> list[Coordinate]:
+    return list(product(*map(range, mesh_shape)))
+
+
+def rank_at(coordinate: Sequence[int], mesh_shape: Sequence[int]) -> int:
+    """The position of `coordinate` in `coordinates(mesh_shape)`."""
+    rank = 0
+    for index, size in zip(coordinate, mesh_shape, strict=True):
+        rank = rank * size + index
+    return rank
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    mesh_shape: tuple[int, ...]
+    placements: tuple[Placement, ...]
+
+    @staticmethod
+    def of(tensor: DTensor) -> "Layout":
+        """Symbolic sizes become constants here: who sends what depends on their values."""
+        return Layout(tuple(map(int, tensor.shape)), tensor.device_mesh.shape, tensor.placements)
+
+    def mesh_dims(self, dim: int) -> list[int]:
+        """The mesh dims that shard tensor dim `dim`."""
+        return [m for m, placement in enumerate(self.placements) if sharded_dim(placement) == dim]
+
+    def cuts(self) -> list[tuple[int, int, int]]:
+        """(tensor dim, mesh dim, split factor), in the order in which they apply.
+
+        A strided shard has two meanings, which differ only on uneven sizes. FSDP x TP writes
+        [_StridedShard(0, tp), Shard(0)] for plain chunks, by TP first. A factor that spells no
+        such order, as views make, means: cut into that many pieces, and chunk each.
+        """
+        literal = [
+            (dim, m, split_factor(placement))
+            for m, placement in enumerate(self.placements)
+            if (dim := sharded_dim(placement)) is not None
+        ]
+        orders: dict[int, list[int]] = {}
+        for dim, m, factor in reversed(literal):
+            order = orders.setdefault(dim, [])
+            pieces = [1]
+            for earlier in order:
+                pieces.append(pieces[-1] * self.mesh_shape[earlier])
+            if factor not in pieces:
+                return literal
+            order.insert(pieces.index(factor), m)
+        return [(dim, m, 1) for dim, order in orders.items() for m in order]
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        """What each rank holds, in the order of `coordinates`."""
+        return _boxes(self)
+
+
+@lru_cache(maxsize=4096)
+def _boxes(layout: Layout) -> tuple[Box, ...]:
+    cuts = layout.cuts()
+    boxes = []
+    for coordinate in coordinates(layout.mesh_shape):
+        box = [join([range(size)]) for size in layout.shape]
+        for dim, m, factor in cuts:
+            pieces = (_chunk(box[dim], factor, index) for index in range(factor))
+            box[dim] = join(
+                run
+                for piece in pieces
+                for run in _chunk(piece, layout.mesh_shape[m], coordinate[m])
+            )
+        boxes.append(tuple(box))
+    return tuple(boxes)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for dim in reversed(range(len(shape) - 1)):
+        strides[dim] = strides[dim + 1] * max(shape[dim + 1], 1)
+    return tuple(strides)

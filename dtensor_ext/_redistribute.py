@@ -1,0 +1,104 @@
+"""Changing placements through the window exchange."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from dtensor_ext._exchange import Window, fetch
+from dtensor_ext._layout import Layout, contiguous_strides
+from dtensor_ext._torch_internals import (
+    Meta,
+    local_of,
+    reduce_partial,
+    shard,
+    sharded_dim,
+    split_factor,
+    wrap,
+)
+
+
+def redistribute(dtensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """Like `DTensor.redistribute`, but a rank receives only what it lacks, on any backend.
+
+    Differentiable. Works without `install()`.
+    """
+    if len(placements) != dtensor.device_mesh.ndim:
+        raise ValueError(
+            f"A mesh of shape {dtensor.device_mesh.shape} needs one placement per dim, "
+            f"got {tuple(placements)}."
+        )
+    target = []
+    for placement in placements:
+        dim = sharded_dim(placement)
+        if dim is not None and not -dtensor.ndim <= dim < dtensor.ndim:
+            raise ValueError(f"{placement!r} is out of range for shape {tuple(dtensor.shape)}.")
+        target.append(
+            placement if dim is None else shard(dim % dtensor.ndim, split_factor(placement))
+        )
+    if tuple(target) == dtensor.placements:
+        return dtensor
+    return cast(DTensor, _Redistribute.apply(dtensor, tuple(target)))
+
+
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
+        ctx.placements = tensor.placements
+        result = moved(tensor, placements)
+        if local_of(result) is local_of(tensor) or local_of(result)._base is not None:
+            # A slice would keep the whole of the old shard alive.
+            return cast(DTensor, result.clone())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
+        # The gradient of each term of a sum is the whole gradient.
+        return redistribute(grad, without_partial(ctx.placements)), None
+
+
+def without_partial(placements: Sequence[Placement]) -> tuple[Placement, ...]:
+    return tuple(Replicate() if p.is_partial() else p for p in placements)
+
+
+def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
+    """`redistribute` below autograd. The new shard may be a view of the old one."""
+    if placements == tensor.placements:
+        return tensor
+    mesh, local, layout = tensor.device_mesh, local_of(tensor), Layout.of(tensor)
+    meta = Meta(layout.shape, contiguous_strides(layout.shape), tensor.dtype)
+    if mesh.get_coordinate() is None:
+        return wrap(local, mesh, placements, meta)
+
+    current = list(layout.placements)
+    for m, (old, new) in enumerate(zip(layout.placements, placements, strict=True)):
+        if isinstance(old, Partial) and old != new:
+            # A reduce-scatter gives the right rows only if nothing else cuts that dim.
+            scatters = type(new) is Shard and all(sharded_dim(p) != new.dim for p in current)
+            current[m] = new if scatters and local.numel() else Replicate()
+            local = reduce_partial(local, old, mesh, m, current[m])
+
+    source = replace(layout, placements=tuple(current))
+    window = Window.onto(source, replace(layout, placements=placements).boxes)
+    (local,) = fetch(mesh, [local], [window])
+    for m, (old, new) in enumerate(zip(current, placements, strict=True)):
+        if isinstance(new, Partial) and old != new:
+            local = as_term(local, new, mesh, m)
+    return wrap(local.contiguous(), mesh, placements, meta)
+
+
+def as_term(value: Tensor, partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
+    """This rank's term of a reduction that gives `value` exactly."""
+    neutral = neutral_term(partial, mesh, mesh_dim)
+    return value if neutral is None else torch.full_like(value, neutral)
+
+
+def neutral_term(partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> int | None:
+    """What this rank contributes in place of a replicated value, or None for the value itself."""
+    if mesh.get_local_rank(mesh_dim) == 0:
+        return None
+    return {"sum": 0, "product": 1}.get(partial.reduce_op)
