@@ -1,0 +1,155 @@
+"""Writes DCP's data files, each value from one rank, and then what makes the folder whole.
+
+torch's own writer needs all tensors at once and keeps them until its file is closed. This one
+streams, and computes the checksum on the way.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import IO, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch.distributed.tensor import DTensor
+
+from checkpoint.agreement import Group, all_or_none, rank_and_size
+from checkpoint.assets import Assets
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.dcp_index import INDEX, Chunk, StoredTensor, encode_index
+from checkpoint.manifest import Manifest, write_manifest
+from checkpoint.manifest_files import FileRecord, write_recorded
+from checkpoint.shards import local_box
+from checkpoint.tensors import Shape
+
+ASSETS = "assets"
+
+
+class Piece(NamedTuple):
+    """The box of a tensor that one rank holds. Replicas have equal pieces."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    corner: tuple[int, ...]
+    sizes: Shape
+
+
+@dataclass(frozen=True)
+class WrittenFile:
+    name: str
+    record: FileRecord
+    contents: list[tuple[Piece, int, int]]  # with the offset and length of each
+
+
+def piece_of(name: str, tensor: torch.Tensor, local: torch.Tensor) -> Piece:
+    box = local_box(tensor)
+    sizes = tuple(span.stop - span.start for span in box)
+    if isinstance(tensor, DTensor) and (
+        any(placement.is_partial() for placement in tensor.placements)
+        or (local.shape != sizes and (local.numel() or prod(sizes)))
+    ):
+        raise CheckpointError(
+            f"{name} is placed as {tensor.placements} with local shape {tuple(local.shape)}, "
+            "which is no box of it. Redistribute it to Shard or Replicate first."
+        )
+    return Piece(name, tuple(tensor.shape), tensor.dtype, tuple(span.start for span in box), sizes)
+
+
+def assign_writers(held: Sequence[Iterable[Piece]], loads: list[int]) -> dict[Piece, int]:
+    """Give each piece to the least loaded rank that holds it, and add its bytes to `loads`."""
+    holders: dict[Piece, list[int]] = {}
+    for rank, pieces in enumerate(held):
+        for piece in pieces:
+            holders.setdefault(piece, []).append(rank)
+    writers = {}
+    for piece, ranks in holders.items():
+        writers[piece] = min(ranks, key=loads.__getitem__)
+        loads[writers[piece]] += prod(piece.sizes) * piece.dtype.itemsize
+    return writers
+
+
+class DataFile:
+    """One rank's `.distcp` file: a torch.save archive per piece, end to end."""
+
+    def __init__(self, folder: Path, rank: int, number: int = 0) -> None:
+        self._path = folder / f"__{rank}_{number}.distcp"
+        self._file = self._path.open("xb")
+        self._digest = xxhash.xxh3_128()
+        self._size = 0
+        self._contents: list[tuple[Piece, int, int]] = []
+        self._failure: OSError | None = None
+
+    def append(self, piece: Piece, values: torch.Tensor) -> None:
+        start = self._size
+        if values.numel():
+            values = values.to("cpu", piece.dtype).contiguous()
+            if values.untyped_storage().nbytes() != values.nbytes:
+                values = values.clone()  # torch.save would write all of a view's storage
+            torch.save(values, cast(IO[bytes], self))
+        self._raise_failure()
+        self._contents.append((piece, start, self._size - start))
+
+    def write(self, block: bytes) -> int:
+        """For torch.save, which would turn an OSError into an error that hides the cause."""
+        if self._failure is None:
+            try:
+                self._file.write(block)
+            except OSError as error:
+                self._failure = error
+        self._digest.update(block)
+        self._size += len(block)
+        return len(block)
+
+    def flush(self) -> None:
+        """torch.save calls this after every piece. Once, in finish, is enough."""
+
+    def finish(self) -> WrittenFile:
+        try:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._file.close()
+        except OSError as error:
+            self._failure = error
+        self._raise_failure()
+        record = FileRecord(self._size, self._digest.hexdigest())
+        return WrittenFile(self._path.name, record, self._contents)
+
+    def close(self) -> None:
+        """Release the file after a failure, dropping what could not be written."""
+        self._file.raw.close()
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise OSError(self._failure.errno, self._failure.strerror, str(self._path))
+
+
+def complete_folder(
+    folder: Path, files: list[WrittenFile], manifest: Manifest, assets: Assets, group: Group = None
+) -> None:
+    """Collective. Rank 0 adds the index of every rank's `files`, the assets and the manifest."""
+    rank, ranks = rank_and_size(group)
+    gathered = [files] * ranks
+    if ranks > 1:
+        dist.gather_object(files, gathered if rank == 0 else None, group=group, group_dst=0)
+    with all_or_none(group):
+        if rank == 0:
+            everything = [file for files in gathered for file in files]
+            small = {f"{ASSETS}/{name}": content for name, content in assets.files.items()}
+            small[INDEX] = encode_index(_stored_tensors(everything))
+            records = {name: write_recorded(folder / name, data) for name, data in small.items()}
+            records |= {file.name: file.record for file in everything}
+            write_manifest(folder, replace(manifest, files=records))
+
+
+def _stored_tensors(files: Iterable[WrittenFile]) -> Mapping[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        for piece, offset, length in file.contents:
+            tensor = tensors.setdefault(piece.name, StoredTensor(piece.shape, piece.dtype, []))
+            if length:
+                tensor.chunks.append(Chunk(piece.corner, piece.sizes, file.name, offset, length))
+    return tensors
