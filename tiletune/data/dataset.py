@@ -1,0 +1,148 @@
+"""The checked rows of a user's datasets, by index."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from tiletune.data.config import DataConfig
+from tiletune.data.conversation import BadRow, Conversation
+from tiletune.data.mixture import Mixture
+from tiletune.data.scan import Findings, blocks_of, gather, rank_and_count, scan
+from tiletune.data.shard import Shard, open_shards
+from tiletune.errors import UserError
+
+if TYPE_CHECKING:
+    from tiletune.data.processor import Processor
+
+
+class _GoodRows:
+    """The rows of one dataset's files, without its bad ones."""
+
+    def __init__(self, shards: list[Shard], bad: list[tuple[int, int]]) -> None:
+        self.shards = shards
+        self._starts = [0, *accumulate(map(len, shards))]
+        self._good_before_bad = [
+            self._starts[shard] + row - earlier for earlier, (shard, row) in enumerate(sorted(bad))
+        ]
+
+    def __len__(self) -> int:
+        return self._starts[-1] - len(self._good_before_bad)
+
+    def __getitem__(self, index: int) -> Conversation:
+        index += bisect_right(self._good_before_bad, index)
+        shard = bisect_right(self._starts, index) - 1
+        index -= self._starts[shard]
+        (row,) = self.shards[shard].read(index, index + 1)
+        if isinstance(row, BadRow):
+            raise row
+        return row
+
+
+class Dataset:
+    """Holds an index and no rows. It can be forked and pickled."""
+
+    def __init__(self, config: DataConfig, sources: list[list[Shard]], findings: Findings) -> None:
+        bad: list[list[tuple[int, int]]] = [[] for _ in sources]
+        for block, rows in findings.bad.items():
+            bad[block.source] += ((block.shard, row) for row in rows)
+        self._sources = [_GoodRows(*pair) for pair in zip(sources, bad, strict=True)]
+        self.skipped = sum(map(len, bad))
+        _refuse_bad_rows(config, self._sources, findings, self.skipped)
+
+        weights = [source.weight for source in config.sources().values()]
+        self._mixture = Mixture.of([len(rows) for rows in self._sources], weights)
+        self._summary = self._describe(config, findings)
+        digests = [digest for _, digest in sorted(findings.digests.items())]
+        options = (config.supervise, config.max_tokens, config.overlong)
+        identity = repr((digests, self._mixture.draws, self._mixture.interleaved, options))
+        self.fingerprint = xxhash.xxh3_128_hexdigest(identity.encode())
+
+    def __len__(self) -> int:
+        return len(self._mixture)
+
+    def __getitem__(self, index: int) -> Conversation:
+        """Raises BadRow if the row has gone bad since the check, as when its image is deleted."""
+        source, row = self._mixture.locate(int(index))
+        return self._sources[source][row]
+
+    def __iter__(self) -> Iterator[Conversation]:
+        return (self[index] for index in range(len(self)))
+
+    def row_id(self, index: int) -> int:
+        """The row's place among all distinct rows. Repeats in a weighted mix share it."""
+        source, row = self._mixture.locate(int(index))
+        return sum(self._mixture.sizes[:source]) + row
+
+    def summary(self) -> str:
+        return self._summary
+
+    def _describe(self, config: DataConfig, findings: Findings) -> str:
+        parts = []
+        for rows, draws in zip(self._sources, self._mixture.draws, strict=True):
+            more = f" and {len(rows.shards) - 1} more" if len(rows.shards) > 1 else ""
+            share = f" ({draws / len(self):.0%} of an epoch)" if config.mix else ""
+            parts.append(f"{count(len(rows), 'row')} from {rows.shards[0].name}{more}{share}")
+        if self.skipped:
+            parts.append(f"{count(self.skipped, 'bad row')} skipped")
+        if findings.cut or findings.dropped:
+            sampled = findings.prepared < sum(self._mixture.sizes)
+            parts.append(
+                f"{findings.cut:,} cut and {findings.dropped:,} dropped"
+                + (f" in a sample of {findings.prepared:,}" if sampled else "")
+                + f" at data.max_tokens={config.max_tokens}"
+            )
+        return ", ".join(parts)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def open_dataset(config: DataConfig, processor: "Processor | None" = None) -> Dataset:
+    """Index and check every row. Under a process group, all ranks must call it."""
+    config.validate()
+    rank, ranks = rank_and_count()
+    sources: list[list[Shard]] = []
+
+    def index_files() -> list[list[int]]:
+        sources.extend(open_shards(config, first=rank))
+        return [[len(shard) for shard in shards] for shards in sources]
+
+    sizes = gather(index_files)
+    for other, theirs in enumerate(sizes):
+        if theirs != sizes[0]:
+            raise UserError(
+                f"Rank 0 finds {sum(map(sum, sizes[0])):,} rows in {config.path} and rank {other} "
+                f"finds {sum(map(sum, theirs)):,}. Give every node the same files."
+            )
+    blocks = blocks_of(sources)[rank::ranks]
+    findings = Findings()
+    for share in gather(lambda: scan(sources, blocks, processor, config.allow_urls)):
+        findings.merge(share)
+    return Dataset(config, sources, findings)
+
+
+def _refuse_bad_rows(
+    config: DataConfig, sources: list[_GoodRows], findings: Findings, bad: int
+) -> None:
+    paths = [source.path for source in config.sources().values()]
+    empty = [path for path, rows in zip(paths, sources, strict=True) if not len(rows)]
+    if bad and (empty or config.bad_rows == "stop"):
+        total = bad + sum(map(len, sources))
+        lines = [f"{bad:,} of {count(total, 'row')} cannot be trained on:"]
+        lines += (f"  {message}" for *_, message in findings.problems)
+        if bad > len(findings.problems):
+            lines.append(f"  and {bad - len(findings.problems):,} more: see `tiletune check-data`")
+        remedy = "Repair them, or set data.bad_rows=skip to train without them."
+        lines.append(f"That leaves no row of {empty[0]}." if empty else remedy)
+        raise UserError("\n".join(lines))
+    if empty:
+        raise UserError(f"{empty[0]} has no rows.")
+    if findings.dropped == sum(map(len, sources)):
+        raise UserError(
+            f"Every row is dropped for being longer than data.max_tokens={config.max_tokens}. "
+            "Raise that limit."
+        )

@@ -1,0 +1,144 @@
+"""The check of every row before the first step, shared between ranks."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import xxhash
+
+from tiletune.data.conversation import BadRow, Conversation
+from tiletune.data.shard import Shard
+from tiletune.errors import EXPECTED_ERRORS, UserError
+
+if TYPE_CHECKING:
+    from tiletune.data.processor import Processor
+
+BLOCK_ROWS = 1024
+PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
+LISTED_PROBLEMS = 20
+DOWNLOADS_AT_ONCE = 16
+
+Result = TypeVar("Result")
+
+
+class Block(NamedTuple):
+    source: int
+    shard: int
+    start: int
+    stop: int
+
+
+@dataclass
+class Findings:
+    digests: dict[Block, int] = field(default_factory=dict)
+    bad: dict[Block, list[int]] = field(default_factory=dict)
+    problems: list[tuple[Block, int, str]] = field(default_factory=list)  # only the first few
+    prepared: int = 0
+    cut: int = 0
+    dropped: int = 0
+
+    def merge(self, other: "Findings") -> None:
+        self.digests |= other.digests
+        self.bad |= other.bad
+        self.problems = sorted(self.problems + other.problems)[:LISTED_PROBLEMS]
+        self.prepared += other.prepared
+        self.cut += other.cut
+        self.dropped += other.dropped
+
+
+def blocks_of(sources: list[list[Shard]]) -> list[Block]:
+    return [
+        Block(source, index, start, min(start + BLOCK_ROWS, len(shard)))
+        for source, shards in enumerate(sources)
+        for index, shard in enumerate(shards)
+        for start in range(0, len(shard), BLOCK_ROWS)
+    ]
+
+
+def scan(
+    sources: list[list[Shard]], blocks: list[Block], processor: "Processor | None", urls: bool
+) -> Findings:
+    findings = Findings()
+    stride = -(-sum(len(shard) for shards in sources for shard in shards) // PREPARED_ROWS)
+    for block in blocks:
+        digest = xxhash.xxh3_64()
+        rows = _read(sources[block.source][block.shard], block, urls)
+        for index, row in enumerate(rows, block.start):
+            if processor is not None and isinstance(row, Conversation):
+                row = _try_processor(processor, row, findings, fully=index % stride == 0)
+            if isinstance(row, Conversation):
+                digest.update(_content(row))
+                continue
+            findings.bad.setdefault(block, []).append(index)
+            if len(findings.problems) < LISTED_PROBLEMS:
+                findings.problems.append((block, index, str(row)))
+        findings.digests[block] = digest.intdigest()
+    return findings
+
+
+def _read(shard: Shard, block: Block, urls: bool) -> Iterable[Conversation | BadRow]:
+    if not urls:
+        return shard.read(block.start, block.stop)
+    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+        rows = shard.table.rows(block.start, block.stop)
+        return list(pool.map(shard.convert, range(block.start, block.stop), rows))
+
+
+def _try_processor(
+    processor: "Processor", row: Conversation, findings: Findings, *, fully: bool
+) -> Conversation | BadRow:
+    try:
+        processor.check(row)
+        if fully:
+            prepared = processor.prepare(row)
+            findings.prepared += 1
+            findings.dropped += prepared is None
+            findings.cut += prepared is not None and prepared.truncated
+    except BadRow as error:
+        return error
+    return row
+
+
+def _content(row: Conversation) -> bytes:
+    """What training sees of a row, so that saving it again or elsewhere changes nothing."""
+    pieces = []
+    for role, parts, supervised in row.turns:
+        pieces.append("trained" if supervised else role)
+        for part in parts:
+            pieces.append(part if isinstance(part, str) else part.identity)
+    pieces.append("\n")
+    return "\0".join(pieces).encode(errors="surrogatepass")
+
+
+def _process_group() -> Any:
+    # Without torch imported there is no group, and reading data need not pay for the import.
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+
+
+def rank_and_count() -> tuple[int, int]:
+    dist = _process_group()
+    return (0, 1) if dist is None else (dist.get_rank(), dist.get_world_size())
+
+
+def gather(work: Callable[[], Result]) -> list[Result]:
+    """Every rank's result. If one rank fails, all raise its error, so that none is left waiting."""
+    dist = _process_group()
+    if dist is None:
+        return [work()]
+    outcome: Result | Exception
+    try:
+        outcome = work()
+    except EXPECTED_ERRORS as error:
+        outcome = UserError(str(error))
+    except Exception:
+        outcome = RuntimeError(f"Rank {dist.get_rank()} failed:\n{traceback.format_exc()}")
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
