@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -60,7 +60,7 @@ class CheckpointStore:
         rank, ranks = rank_and_size()
         self._leads = rank == 0
         # Collectives from the saving thread would interleave with training's on a shared group.
-        self._group: Group = dist.new_group(backend="gloo") if ranks > 1 else None
+        self._group = cast(Group, dist.new_group(backend="gloo")) if ranks > 1 else None
         self._snapshot = Snapshot(self._group)
         self._files = RankFiles(rank, keep)
         self._saving: Thread | None = None

@@ -21,15 +21,22 @@ class Snapshot:
 
     def take(self, tensors: Mapping[str, torch.Tensor], frozen: Collection[str]) -> None:
         """Collective. The tensors not named in `frozen` may change once this returns."""
+        frozen = set(frozen)
         with all_or_none(self._group):
             parts = {name: local_part(tensor) for name, tensor in tensors.items()}
             held = [piece_of(name, tensors[name], part) for name, part in parts.items()]
         if any(from_every_rank(held != self._held, self._group)):
-            rank, ranks = rank_and_size(self._group)
-            writers = assign_writers(from_every_rank(held, self._group), [0] * ranks)
-            self._held, self._mine = held, [piece for piece in held if writers[piece] == rank]
+            # Shared out apart, because most saves write only the part that changes.
+            self._mine = self._share([piece for piece in held if piece.name not in frozen])
+            self._mine += self._share([piece for piece in held if piece.name in frozen])
+            self._held = held
         with all_or_none(self._group):
-            self._copy(parts, set(frozen))
+            self._copy(parts, frozen)
+
+    def _share(self, held: list[Piece]) -> list[Piece]:
+        rank, ranks = rank_and_size(self._group)
+        writers = assign_writers(from_every_rank(held, self._group), [0] * ranks)
+        return [piece for piece in held if writers[piece] == rank]
 
     def _copy(self, parts: Mapping[str, torch.Tensor], frozen: set[str]) -> None:
         buffers, self.changing, self.frozen = self.changing, {}, {}

@@ -1,0 +1,34 @@
+import errno
+
+import pytest
+import torch.distributed as dist
+
+from checkpoint.agreement import all_or_none, from_every_rank
+from checkpoint.errors import CheckpointError
+
+
+def fail_on_last_rank(error):
+    with pytest.raises(CheckpointError) as raised, all_or_none(), all_or_none():
+        if dist.get_rank() == dist.get_world_size() - 1:
+            raise error
+    return from_every_rank(str(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space left", "a.bin"), "Rank 2 failed on a.bin: No space left."),
+        (KeyError("gate"), "Rank 2 failed with KeyError: 'gate'"),
+        (CheckpointError("Download it again."), "Download it again."),
+    ],
+)
+def test_one_ranks_error_is_every_ranks_and_the_group_stays_usable(ranks, error, message):
+    messages = ranks(3).run(fail_on_last_rank, error)[0]
+    assert messages == [messages[0]] * 3
+    assert messages[0].startswith(message)
+
+
+def test_without_a_group_the_cause_is_kept(tmp_path):
+    with pytest.raises(CheckpointError, match="absent: No such file") as raised, all_or_none():
+        (tmp_path / "absent").read_bytes()
+    assert isinstance(raised.value.__cause__, FileNotFoundError)
