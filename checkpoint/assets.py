@@ -1,12 +1,13 @@
 """The tokenizer, chat template and processor settings that travel with the weights."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from checkpoint.errors import CheckpointError
+from checkpoint.files import parse_settings, read_file
+from checkpoint.tokenizer_files import derive_tokenizer_json
 
 ASSET_NAMES = (
     "config.json",
@@ -30,24 +31,32 @@ class Assets:
     @classmethod
     def read(cls, folder: Path) -> Self:
         paths = (folder / name for name in ASSET_NAMES)
-        return cls(folder, {path.name: path.read_bytes() for path in paths if path.is_file()})
+        return cls(folder, {path.name: read_file(path) for path in paths if path.is_file()})
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file's content, or nothing if the checkpoint lacks the file."""
-        try:
-            content: dict[str, Any] = json.loads(self.files.get(name, b"{}"))
-        except ValueError as error:
-            raise CheckpointError(
-                f"{self.origin / name} is not valid JSON ({error}). Download it again."
-            ) from error
-        return content
+        return parse_settings(self.origin / name, self.files.get(name, b"{}"))
 
     def tokenizer_json(self) -> str:
-        if "tokenizer.json" not in self.files:
+        """The file's content, or the same tokenizer derived from Meta's tokenizer.model."""
+        if "tokenizer.json" in self.files:
+            return self.files["tokenizer.json"].decode()
+        if "tokenizer.model" not in self.files:
             raise CheckpointError(
-                f"{self.origin} has no tokenizer.json. Copy it there from the model's release."
+                f"{self.origin} has no tokenizer.json or tokenizer.model. "
+                "Copy either there from the model's release."
             )
-        return self.files["tokenizer.json"].decode()
+        try:
+            return derive_tokenizer_json(self.files["tokenizer.model"])
+        except ValueError as error:
+            raise CheckpointError(
+                f"{self.origin / 'tokenizer.model'} is not a Llama 3 tokenizer ({error}). "
+                "Copy it again from the model's release."
+            ) from error
 
     def chat_template(self) -> str | None:
         """The template that transformers' processor would use."""

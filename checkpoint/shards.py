@@ -1,7 +1,9 @@
 """Which part of a tensor this rank holds."""
 
+from collections.abc import Sequence
+
 import torch
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 
 # One slice per dim, each with an explicit start and stop.
 Box = tuple[slice, ...]
@@ -9,6 +11,27 @@ Box = tuple[slice, ...]
 
 def whole_box(shape: tuple[int, ...]) -> Box:
     return tuple(slice(0, size) for size in shape)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in box)
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    pairs = zip(first, second, strict=True)
+    shared = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+    return shared if all(span.start < span.stop for span in shared) else None
+
+
+def relative_box(inner: Box, outer: Box) -> Box:
+    """`inner`, counted from the corner of `outer`."""
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+
+def cell_box(first: int, second: int, shape: tuple[int, ...]) -> Box:
+    """One tile of a tile table: a grid's cell, or a slot of an aspect ratio's row."""
+    return (slice(first, first + 1), slice(second, second + 1), *whole_box(shape[2:]))
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -19,11 +42,16 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 def local_box(tensor: torch.Tensor) -> Box:
     """Where local_part lies in the whole, for the placements that FSDP and TP give parameters."""
-    box = list(whole_box(tuple(tensor.shape)))
     if not isinstance(tensor, DTensor):
-        return tuple(box)
-    mesh = tensor.device_mesh
-    sharded = [(axis, p) for axis, p in enumerate(tensor.placements) if hasattr(p, "dim")]
+        return whole_box(tuple(tensor.shape))
+    return box_on_mesh(tuple(tensor.shape), tensor.device_mesh, tensor.placements)
+
+
+def box_on_mesh(shape: tuple[int, ...], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError("A partial sum has no box. Redistribute it first.")
+    box = list(whole_box(shape))
+    sharded = [(axis, p) for axis, p in enumerate(placements) if hasattr(p, "dim")]
     # FSDP's strided shard cuts what TP has already cut, so it applies last.
     for axis, placement in sorted(sharded, key=lambda item: type(item[1]) is not Shard):
         span = box[placement.dim]

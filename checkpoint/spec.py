@@ -1,7 +1,7 @@
 """Every size of an Mllama model, as its checkpoint states them."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal, Self, get_args
 
 from checkpoint.errors import CheckpointError
 
@@ -22,6 +22,15 @@ def aspect_ratios(max_tiles: int) -> list[tuple[int, int]]:
 def used_cells(max_tiles: int) -> tuple[Cell, ...]:
     """The grid cells that some aspect ratio reads."""
     return tuple((rows - 1, columns - 1) for rows, columns in aspect_ratios(max_tiles))
+
+
+def slots_of_cells(max_tiles: int) -> dict[Cell, list[Cell]]:
+    """For each used cell, every (aspect-ratio id, slot) at which Hugging Face repeats it."""
+    slots: dict[Cell, list[Cell]] = {cell: [] for cell in used_cells(max_tiles)}
+    for ratio_id, (rows, columns) in enumerate(aspect_ratios(max_tiles), start=1):
+        for slot in range(rows * columns):
+            slots[divmod(slot, columns)].append((ratio_id, slot))
+    return slots
 
 
 @dataclass(frozen=True)
@@ -109,15 +118,40 @@ class ModelSpec:
             raise CheckpointError(f"max_tiles is {max_tiles}. Use 1 or more.")
         return replace(self, vision=replace(vision, tile_size=tile_size, max_tiles=max_tiles))
 
+    def with_tables(self, layout: TableLayout, all_cells_known: bool = False) -> Self:
+        vision = replace(self.vision, table_layout=layout, all_cells_known=all_cells_known)
+        return replace(self, vision=vision)
+
+    def check(self) -> None:
+        """Raise ValueError if no model has these sizes."""
+        text, vision = self.text, self.vision
+        for part, sizes in (("text", text), ("vision", vision)):
+            for field in fields(sizes):
+                size, least = getattr(sizes, field.name), int(field.name != "global_layers")
+                if field.type is int and (type(size) is not int or size < least):
+                    raise ValueError(f"the {part} model's {field.name} is {size!r}")
+        rules = {
+            "the text heads do not divide the width": text.width % text.heads,
+            "the key-value heads do not divide the heads": text.heads % text.kv_heads,
+            "the vision heads do not divide the width": vision.width % vision.heads,
+            "a tile is smaller than a patch": vision.tile_size < vision.patch_size,
+            "a cross-attention layer is out of range": set(text.cross_layers)
+            - set(range(text.layers)),
+            f"numerics is {self.numerics!r}": self.numerics not in get_args(Numerics),
+        }
+        for fault, broken in rules.items():
+            if broken:
+                raise ValueError(fault)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        text, vision = dict(fields["text"]), dict(fields["vision"])
+    def from_json(cls, stated: dict[str, Any]) -> Self:
+        text, vision = dict(stated["text"]), dict(stated["vision"])
         text["cross_layers"] = tuple(text["cross_layers"])
         text["rope_scaling"] = text["rope_scaling"] and RopeScaling(**text["rope_scaling"])
         vision["taps"] = tuple(vision["taps"])
         return cls(
-            TextSpec(**text), VisionSpec(**vision), fields["image_token_id"], fields["numerics"]
+            TextSpec(**text), VisionSpec(**vision), stated["image_token_id"], stated["numerics"]
         )

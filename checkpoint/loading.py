@@ -1,0 +1,87 @@
+"""Filling a sharded model from a source, with each rank reading only what it will hold."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from checkpoint.agreement import all_or_none
+from checkpoint.errors import CheckpointError
+from checkpoint.resizing import Channels, resize_table
+from checkpoint.shards import box_shape, local_box, local_part, whole_box
+from checkpoint.source import Source
+from checkpoint.spec import ModelSpec, VisionSpec
+from checkpoint.tensors import POSITION_TABLES, Shape, tensor_shapes
+
+
+def resized_spec(
+    source_spec: ModelSpec, tile_size: int | None = None, max_tiles: int | None = None
+) -> ModelSpec:
+    """The spec that load_weights can fill. A full grid stays full, and a partial one partial."""
+    return source_spec.resized(tile_size, max_tiles)
+
+
+@torch.no_grad()
+def load_weights(
+    source: Source,
+    spec: ModelSpec,
+    targets: Mapping[str, torch.Tensor],
+    progress: Callable[[int], None] | None = None,
+) -> None:
+    """Collective if there is a process group. `targets` are any of the tensors of `spec`."""
+    stored, wanted = tensor_shapes(source.description.spec), tensor_shapes(spec)
+    resized = [n for n in POSITION_TABLES if n in targets and stored[n] != wanted[n]]
+    direct = [name for name in targets if name not in resized]
+    with all_or_none():
+        _check_targets(source, spec, targets, stored, wanted)
+        for done, name in enumerate(direct, start=1):
+            local = local_part(targets[name])
+            if local.numel():
+                local.copy_(source.read(name, local_box(targets[name])))
+            if progress is not None:
+                progress(done)
+    for done, name in enumerate(resized, start=len(direct) + 1):
+        _load_resized(source, name, stored[name], spec.vision, targets[name])
+        if progress is not None:
+            progress(done)
+
+
+def _check_targets(
+    source: Source,
+    spec: ModelSpec,
+    targets: Mapping[str, torch.Tensor],
+    stored: Mapping[str, Shape],
+    wanted: Mapping[str, Shape],
+) -> None:
+    folder, layout = source.description.folder, source.description.spec.vision.table_layout
+    if layout != spec.vision.table_layout:
+        raise CheckpointError(
+            f"{folder} holds its tile tables as {layout!r}, but the model as "
+            f"{spec.vision.table_layout!r}. Build the model from the spec of the opened source."
+        )
+    for name, target in targets.items():
+        shape = tuple(target.shape)
+        if shape != wanted.get(name) or (name not in POSITION_TABLES and shape != stored.get(name)):
+            raise CheckpointError(
+                f"{folder} has no {name} of shape {list(shape)}. Build the model from its spec."
+            )
+        local = local_part(target)
+        if local.is_meta:
+            raise CheckpointError(f"{name} is on the meta device. Allocate it before loading.")
+        if local.shape != box_shape(local_box(target)):
+            raise CheckpointError(f"{name} is not sharded as FSDP and TP shard their parameters.")
+
+
+def _load_resized(
+    source: Source, name: str, shape: Shape, vision: VisionSpec, target: torch.Tensor
+) -> None:
+    channels = Channels(vision.width, target.device_mesh if isinstance(target, DTensor) else None)
+    box = (*whole_box(shape[:-1]), channels.span)
+    with all_or_none():
+        table = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
+        if table.numel():
+            table.copy_(source.read(name, box))
+        table = resize_table(name, table, source.description.spec.vision, vision, channels)
+    if isinstance(target, DTensor):
+        table = channels.redistribute(table, target.placements)
+    local_part(target).copy_(table)
