@@ -227,12 +227,18 @@ def _together(weights: Tensors, state: Tensors) -> Tensors:
 def _load(reader: DcpReader, tensors: Tensors) -> None:
     check_names(str(reader.folder), reader.tensors, tensors)
     for name, tensor in tensors.items():
-        stored, piece = reader.tensors[name], piece_of(name, tensor, local_part(tensor))
-        check_shape(f"{name} in {reader.folder}", stored.shape, piece.shape)
-        if stored.dtype != piece.dtype:
-            raise CheckpointError(
-                f"{name} in {reader.folder} is {stored.dtype}, but this run holds it in "
-                f"{piece.dtype}. Resume with the settings that the run started with."
-            )
+        shape = piece_of(name, tensor, local_part(tensor)).shape
+        check_shape(f"{name} in {reader.folder}", reader.tensors[name].shape, shape)
     for name, tensor in tensors.items():
-        reader.read_into(name, local_box(tensor), local_part(tensor))
+        box, local = local_box(tensor), local_part(tensor)
+        if reader.tensors[name].dtype == local.dtype:
+            reader.read_into(name, box, local)
+            continue
+        # A frozen weight's dtype follows the run's precision, which may change between launches.
+        stored = reader.read(name, box)
+        if not torch.equal(stored.to(local.dtype).to(stored.dtype), stored):
+            raise CheckpointError(
+                f"{name} in {reader.folder} is {stored.dtype}, and would be rounded in this run's "
+                f"{local.dtype}. Resume with the precision that the run started with."
+            )
+        local.copy_(stored)

@@ -16,7 +16,7 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp_index import INDEX, Chunk, read_index
 from checkpoint.formats.dcp_pickle import load_inert
 from checkpoint.manifest import MANIFEST, Manifest
-from checkpoint.shards import Box
+from checkpoint.shards import Box, box_shape, overlap, relative_box
 
 _ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding
 
@@ -35,8 +35,7 @@ class DcpReader:
             )
 
     def read(self, name: str, box: Box) -> torch.Tensor:
-        sizes = [span.stop - span.start for span in box]
-        values = torch.empty(sizes, dtype=self.tensors[name].dtype, device="cpu")
+        values = torch.empty(box_shape(box), dtype=self.tensors[name].dtype, device="cpu")
         self.read_into(name, box, values)
         return values
 
@@ -46,21 +45,16 @@ class DcpReader:
         if any(span.stop > size for span, size in zip(box, stored.shape, strict=True)):
             raise CheckpointError(f"{box} lies outside {name}, whose shape is {stored.shape}.")
         for chunk in stored.chunks:
-            shared = [
-                (max(span.start, start), min(span.stop, start + size))
-                for span, start, size in zip(box, chunk.corner, chunk.sizes, strict=True)
-            ]
-            if any(start >= stop for start, stop in shared):
+            ends = zip(chunk.corner, chunk.sizes, strict=True)
+            held = tuple(slice(start, start + size) for start, size in ends)
+            shared = overlap(box, held)
+            if shared is None:
                 continue
-            part = tuple(
-                slice(start - span.start, stop - span.start)
-                for (start, stop), span in zip(shared, box, strict=True)
-            )
-            corner = [start - base for (start, _), base in zip(shared, chunk.corner, strict=True)]
+            corner = [span.start for span in relative_box(shared, held)]
             path = self.folder / chunk.file
             try:
                 with path.open("rb", buffering=0) as file:
-                    _read_part(_Window(file, chunk), corner, target[part])
+                    _read_part(_Window(file, chunk), corner, target[relative_box(shared, box)])
             except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
                 raise CheckpointError(
                     f"{name} cannot be read from {path}: {error}. Restore the file from a copy."

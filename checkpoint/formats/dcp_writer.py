@@ -5,8 +5,9 @@ streams, and computes the checksum on the way.
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import IO, NamedTuple, cast
@@ -22,7 +23,7 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp_index import INDEX, Chunk, StoredTensor, encode_index
 from checkpoint.manifest import Manifest, write_manifest
 from checkpoint.manifest_files import FileRecord, write_recorded
-from checkpoint.shards import local_box
+from checkpoint.shards import box_shape, local_box
 from checkpoint.tensors import Shape
 
 ASSETS = "assets"
@@ -38,25 +39,28 @@ class Piece(NamedTuple):
     sizes: Shape
 
 
+# A data file's pieces, with the offset and length of each.
+Contents = tuple[tuple[Piece, int, int], ...]
+
+
 @dataclass(frozen=True)
 class WrittenFile:
     name: str
     record: FileRecord
-    contents: list[tuple[Piece, int, int]]  # with the offset and length of each
+    contents: Contents
 
 
 def piece_of(name: str, tensor: torch.Tensor, local: torch.Tensor) -> Piece:
-    box = local_box(tensor)
-    sizes = tuple(span.stop - span.start for span in box)
-    if isinstance(tensor, DTensor) and (
-        any(placement.is_partial() for placement in tensor.placements)
-        or (local.shape != sizes and (local.numel() or prod(sizes)))
-    ):
-        raise CheckpointError(
-            f"{name} is placed as {tensor.placements} with local shape {tuple(local.shape)}, "
-            "which is no box of it. Redistribute it to Shard or Replicate first."
-        )
-    return Piece(name, tuple(tensor.shape), tensor.dtype, tuple(span.start for span in box), sizes)
+    placements = tensor.placements if isinstance(tensor, DTensor) else ()
+    if not any(placement.is_partial() for placement in placements):
+        box = local_box(tensor)
+        corner, sizes = tuple(span.start for span in box), box_shape(box)
+        if local.shape == sizes or local.numel() == prod(sizes) == 0:
+            return Piece(name, tuple(tensor.shape), tensor.dtype, corner, sizes)
+    raise CheckpointError(
+        f"{name} is placed as {placements} with local shape {tuple(local.shape)}, "
+        "which is no box of it. Redistribute it to Shard or Replicate first."
+    )
 
 
 def assign_writers(held: Sequence[Iterable[Piece]], loads: list[int]) -> dict[Piece, int]:
@@ -116,7 +120,7 @@ class DataFile:
             self._failure = error
         self._raise_failure()
         record = FileRecord(self._size, self._digest.hexdigest())
-        return WrittenFile(self._path.name, record, self._contents)
+        return WrittenFile(self._path.name, record, tuple(self._contents))
 
     def close(self) -> None:
         """Release the file after a failure, dropping what could not be written."""
@@ -139,17 +143,19 @@ def complete_folder(
         if rank == 0:
             everything = [file for files in gathered for file in files]
             small = {f"{ASSETS}/{name}": content for name, content in assets.files.items()}
-            small[INDEX] = encode_index(_stored_tensors(everything))
+            small[INDEX] = _index_of(tuple((file.name, file.contents) for file in everything))
             records = {name: write_recorded(folder / name, data) for name, data in small.items()}
             records |= {file.name: file.record for file in everything}
             write_manifest(folder, replace(manifest, files=records))
 
 
-def _stored_tensors(files: Iterable[WrittenFile]) -> Mapping[str, StoredTensor]:
+# Every save of a run has the same index, and for 64 ranks it holds the GIL for seconds.
+@lru_cache(maxsize=1)
+def _index_of(files: tuple[tuple[str, Contents], ...]) -> bytes:
     tensors: dict[str, StoredTensor] = {}
-    for file in files:
-        for piece, offset, length in file.contents:
+    for file, contents in files:
+        for piece, offset, length in contents:
             tensor = tensors.setdefault(piece.name, StoredTensor(piece.shape, piece.dtype, []))
             if length:
-                tensor.chunks.append(Chunk(piece.corner, piece.sizes, file.name, offset, length))
-    return tensors
+                tensor.chunks.append(Chunk(piece.corner, piece.sizes, file, offset, length))
+    return encode_index(tensors)

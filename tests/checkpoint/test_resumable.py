@@ -256,7 +256,6 @@ def test_a_failed_save_reaches_every_rank_and_spares_the_older_checkpoint(ranks,
     [
         ({"other": torch.zeros(1)}, "lacks other"),
         ({"frozen": torch.zeros(2)}, r"frozen in .* has shape \(4096,\)"),
-        ({"frozen": torch.zeros(4096).bfloat16()}, "frozen in .* is torch.float32"),
     ],
 )
 def test_another_models_tensors_are_refused_before_any_is_changed(tmp_path, change, message):
@@ -265,6 +264,16 @@ def test_another_models_tensors_are_refused_before_any_is_changed(tmp_path, chan
     with open_store(tmp_path) as store, pytest.raises(CheckpointError, match=message):
         store.restore(weights, {})
     assert not weights["trained"].any()
+
+
+def test_another_dtype_is_restored_only_if_nothing_is_rounded(tmp_path):
+    save_steps(tmp_path, [1])
+    weights = weights_at(0) | {"trained": torch.zeros(3, 5).bfloat16()}
+    with open_store(tmp_path) as store:
+        store.restore(weights, {})
+        assert_same(weights, weights_at(1) | {"trained": torch.ones(3, 5).bfloat16()})
+        with pytest.raises(CheckpointError, match=r"frozen in .* would be rounded"):
+            store.restore(weights | {"frozen": torch.zeros(4096).bfloat16()}, {})
 
 
 def save_a_pending_sum(folder):
