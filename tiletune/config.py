@@ -80,6 +80,7 @@ class LoraConfig:
 @dataclass
 class ValidationConfig:
     path: str | None = None
+    split: str | None = None
     fraction: float = 0.0
     every: int = 100
     keep_best: bool = False

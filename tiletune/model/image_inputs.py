@@ -78,7 +78,9 @@ def _token_rows(tiles: Tensor, tokens: int) -> Tensor:
     return (tiles[:, None] * tokens + torch.arange(tokens)).flatten()
 
 
-def _problem(rows: ImageRows, real_fillers: Tensor, padding_fillers: Tensor, tokens: int) -> Problem:
+def _problem(
+    rows: ImageRows, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
+) -> Problem:
     """Real tokens see everything. Padding and fillers see the real tokens only."""
     fillers = -tokens % 8  # never 0: a square plus one is no multiple of 8
     parts = (rows.real, rows.padding, real_fillers, padding_fillers)

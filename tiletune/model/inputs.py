@@ -127,7 +127,9 @@ def plan_cross_attention(
 
 def _attend_to_every_tile(rows: Tensor, images: Sequence[ImageRows]) -> Problem:
     parts = [
-        part for image in images for part in ((image.real, 1), (image.padding, image.padding_copies))
+        part
+        for image in images
+        for part in ((image.real, 1), (image.padding, image.padding_copies))
     ]
     keys = torch.cat([tokens for tokens, _ in parts])
     copies = torch.cat([torch.full_like(tokens, count) for tokens, count in parts])

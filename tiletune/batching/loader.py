@@ -1,0 +1,151 @@
+"""One rank's share of each step, made ready in worker processes."""
+
+import os
+import signal
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from threading import Thread
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader
+
+from checkpoint.spec import ModelSpec
+from tiletune.batching.order import BatchOrder
+from tiletune.batching.spread import forward_flops, spread
+from tiletune.data.conversation import BadRow
+from tiletune.data.dataset import Dataset
+from tiletune.data.processor import Prepared, Processor
+from tiletune.data.sample import Sample
+from tiletune.model.image_inputs import Normalization
+from tiletune.model.inputs import Inputs, pack_samples
+
+# What Share.counts holds. Summed over the data ranks, each describes the whole step.
+COUNTS = ("samples", "tokens", "supervised_tokens", "tiles", "cut", "dropped", "bad_rows")
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: Inputs
+    is_filler: bool  # keeps a rank without samples in step with the others, and counts for nothing
+
+
+@dataclass
+class Share:
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)  # one message per bad row
+
+    def pin_memory(self) -> Self:
+        pinned = [replace(micro, inputs=micro.inputs.pin_memory()) for micro in self.micro_batches]
+        return replace(self, micro_batches=pinned)
+
+
+def pack_micro_batch(
+    samples: Sequence[Sample], spec: ModelSpec, normalization: Normalization, *, encoder_runs: bool
+) -> MicroBatch:
+    filler = Sample(tokens=[0, 0, 0], supervised=[False, True, True], images=[])
+    inputs, _ = pack_samples(samples or [filler], spec, normalization, force_encoder=encoder_runs)
+    return MicroBatch(inputs, is_filler=not samples)
+
+
+@dataclass(frozen=True)
+class Shares(torch.utils.data.Dataset[Share]):
+    """Indexed by step.
+
+    Every rank tokenizes the whole batch, and so knows without a collective who takes what and
+    whether anyone has an image. It decodes only its own images.
+    """
+
+    dataset: Dataset
+    order: BatchOrder
+    processor: Processor
+    spec: ModelSpec
+    micro_batch_size: int
+    rank: int
+    ranks: int
+
+    def __getitem__(self, step: int) -> Share:
+        share = Share()
+        batch = self._prepare(step, share if self.rank == 0 else Share())
+        costs = [
+            forward_flops(self.spec, len(sample.tokens), [r * c for r, c in sample.layouts])
+            for sample in batch
+        ]
+        for by_rank in spread(costs, self.ranks, self.micro_batch_size):
+            samples = self._load([batch[index] for index in by_rank[self.rank]], share)
+            encoder_runs = any(batch[index].layouts for members in by_rank for index in members)
+            share.micro_batches.append(
+                pack_micro_batch(
+                    samples, self.spec, self.processor.normalization, encoder_runs=encoder_runs
+                )
+            )
+        share.counts["bad_rows"] = len(share.problems)
+        return share
+
+    def _prepare(self, step: int, record: Share) -> list[Prepared]:
+        batch = []
+        for index in self.order.batch(step):
+            try:
+                prepared = self.processor.prepare(self.dataset[index])
+            except BadRow as error:
+                record.problems.append(str(error))
+                continue
+            if prepared is None:
+                record.counts["dropped"] += 1
+            else:
+                record.counts["cut"] += prepared.truncated
+                batch.append(prepared)
+        return batch
+
+    def _load(self, batch: list[Prepared], record: Share) -> list[Sample]:
+        samples = []
+        for prepared in batch:
+            try:
+                sample = self.processor.load(prepared)
+            except BadRow as error:
+                record.problems.append(str(error))
+                continue
+            samples.append(sample)
+            record.counts.update(
+                samples=1,
+                tokens=len(sample.tokens),
+                supervised_tokens=sum(sample.supervised[1:]),
+                tiles=sum(len(image.pixels) for image in sample.images),
+            )
+        return samples
+
+    def prefetch(self, steps: range, workers: int, device: torch.device) -> Iterator[Share]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loader = DataLoader(
+                self,
+                batch_size=None,
+                sampler=steps,
+                num_workers=min(workers, len(steps)),
+                collate_fn=_unchanged,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_ignore_stop_signals,
+                multiprocessing_context="fork" if min(workers, len(steps)) else None,
+                generator=torch.Generator(),  # or it draws from the global one
+            )
+            return iter(loader)
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+def _ignore_stop_signals(_: int) -> None:
+    """Stop signals reach the whole job, and the rank has yet to save. Only the rank ends us."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def exit_when_the_rank_asks() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    Thread(target=exit_when_the_rank_asks, daemon=True).start()

@@ -1,0 +1,47 @@
+"""Which samples each step holds. It depends on the seed and the step, never on the mesh."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class BatchOrder:
+    """Each epoch holds every sample once, so its last batch may be short."""
+
+    samples: Indices = field(repr=False)
+    batch_size: int
+    seed: int | None  # None keeps the order
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.samples) // self.batch_size)
+
+    def batch(self, step: int) -> list[int]:
+        """Steps count from 1."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        span = slice(index * self.batch_size, (index + 1) * self.batch_size)
+        if self.seed is None:
+            return list(map(int, self.samples[span]))
+        return list(map(int, self.samples[_shuffle(len(self.samples), self.seed, epoch)[span]]))
+
+
+def hold_out(row_ids: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
+    """Training and validation samples. Repeats of a row never fall on both sides."""
+    rows, first_sample = np.unique(row_ids, return_index=True)
+    chosen = _generator(seed).permutation(len(rows))[: max(round(fraction * len(rows)), 1)]
+    return np.flatnonzero(~np.isin(row_ids, rows[chosen])), np.sort(first_sample[chosen])
+
+
+@lru_cache(maxsize=1)
+def _shuffle(count: int, seed: int, epoch: int) -> Indices:
+    return _generator(seed, epoch).permutation(count)
+
+
+def _generator(seed: int, *more: int) -> np.random.RandomState:
+    # Unlike Generator's, this stream is frozen, so a run resumes the same after a numpy upgrade.
+    return np.random.RandomState([seed % 2**32, *more])

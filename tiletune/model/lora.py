@@ -1,0 +1,51 @@
+"""Low-rank adapters on linear layers."""
+
+from collections.abc import Collection
+
+from torch import Tensor, nn
+
+from checkpoint.lora import LoraLayers, LowRank
+from checkpoint.spec import ModelSpec
+from checkpoint.tensors import tensor_shapes
+from tiletune.model.mllama import Mllama, part_of
+
+_ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj"}
+# From the last part of a layer's name to what transformers calls it.
+_TARGET_NAMES = {
+    "encoder": {**_ATTENTION, "w1": "fc1", "w2": "fc2"},
+    "decoder": {**_ATTENTION, "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"},
+    "projector": {"projector": "multi_modal_projector"},
+}
+
+
+class LoraLinear(nn.Module):
+    """Three plain linear layers, so that torch's TP styles apply. They refuse torchtune's."""
+
+    def __init__(self, base: nn.Linear, update: LowRank, dropout: float) -> None:
+        super().__init__()
+        self.base = base
+        self.scale = update.scale
+        self.dropout = nn.Dropout(dropout)
+        self.lora_a = nn.Linear(base.in_features, update.rank, bias=False)
+        self.lora_b = nn.Linear(update.rank, base.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.base(x) + self.lora_b(self.lora_a(self.dropout(x)) * self.scale)
+        return output
+
+
+def choose_layers(spec: ModelSpec, parts: Collection[str], targets: Collection[str]) -> list[str]:
+    layers = (n.removesuffix(".weight") for n in tensor_shapes(spec) if n.endswith(".weight"))
+    return [
+        layer
+        for layer in layers
+        if part_of(layer, spec) in parts
+        and _TARGET_NAMES[layer.split(".")[0]].get(layer.split(".")[-1]) in targets
+    ]
+
+
+def add_adapters(model: Mllama, layers: LoraLayers, dropout: float) -> None:
+    for name, update in layers.items():
+        base = model.get_submodule(name)
+        assert isinstance(base, nn.Linear)
+        model.set_submodule(name, LoraLinear(base, update, dropout))

@@ -1,0 +1,83 @@
+"""Parallelism, applied from outside the model: TP, recomputation, compilation, then FSDP."""
+
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils.checkpoint import checkpoint
+
+from tiletune.config import Config, MeshConfig
+from tiletune.model.decoder import CrossLayer
+from tiletune.model.mllama import Mllama
+from tiletune.parallel.tensor_parallel import apply_tensor_parallel
+from tiletune.parallel.world import World
+
+
+def parallelize(model: Mllama, world: World, config: Config, compute_dtype: torch.dtype) -> None:
+    if world.tp > 1:
+        apply_tensor_parallel(model, world.mesh["tp"])
+    recompute = config.train.activation_checkpointing
+    for block in model.blocks():
+        if recompute == "selective":
+            # An MLP holds half of a block's activations, and takes a tenth of its time to redo.
+            _recompute_in_backward(block.get_submodule("mlp"))
+        if config.train.compile:
+            block.forward = torch.compile(block.forward, dynamic=True)
+        if recompute in (True, "full"):
+            _recompute_in_backward(block)
+    # Alone and in fp32, FSDP would only copy the weights.
+    if world.size > 1 or compute_dtype != torch.float32 or config.mesh.cpu_offload:
+        _apply_fsdp(model, world, config.mesh, compute_dtype)
+
+
+def reshard(model: nn.Module) -> None:
+    """Free gathered weights after a forward pass that no backward pass follows."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _recompute_in_backward(module: nn.Module) -> None:
+    # Replacing forward, unlike a wrapper module, keeps parameter names.
+    module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+
+
+def _apply_fsdp(model: Mllama, world: World, config: MeshConfig, dtype: torch.dtype) -> None:
+    mesh = world.mesh["replicate", "shard"] if config.replicate > 1 else world.mesh["shard"]
+    offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
+    shard = partial(
+        fully_shard,
+        mesh=mesh,
+        # No cast of inputs: activations already have this dtype, and rotary angles must stay fp32.
+        mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+        offload_policy=offload if config.cpu_offload else OffloadPolicy(),
+        reshard_after_forward=config.reshard_after_forward,
+        shard_placement_fn=partial(_placement, shards=mesh.size(mesh.ndim - 1)),
+    )
+    decoder = model.decoder
+    for module in (*model.blocks(), model.encoder, model.projector, decoder.tok_embeddings):
+        shard(module)
+    # The head runs last, and its backward first.
+    shard(decoder.output, reshard_after_forward=False)
+    shard(model)
+    for block, following in pairwise(model.blocks()):
+        # A batch without images skips the cross layers.
+        if not isinstance(following, CrossLayer):
+            block.set_modules_to_forward_prefetch([following])  # type: ignore[operator]
+
+
+def _placement(parameter: nn.Parameter, shards: int) -> Shard:
+    """FSDP pads dim 0 to the rank count, which would blow a 4-row tile grid up 16x on 64 ranks."""
+    is_table = parameter.ndim == 4 and not isinstance(parameter, DTensor)
+    if is_table and len(parameter) < shards and parameter.shape[-1] % shards == 0:
+        return Shard(parameter.ndim - 1)
+    return Shard(0)

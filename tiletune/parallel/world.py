@@ -1,0 +1,135 @@
+"""The ranks of a job, and the mesh they form."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import dtensor_ext
+from checkpoint.spec import ModelSpec
+from tiletune.config import MeshConfig
+from tiletune.errors import UserError
+
+# A rank may wait this long for another's load or save. In a step, the watchdog's limit applies.
+_PATIENCE = timedelta(hours=12)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    mesh: DeviceMesh  # (replicate, shard, tp)
+
+    @classmethod
+    def of_process_group(cls, config: MeshConfig, device: torch.device) -> "World":
+        shard = dist.get_world_size() // (config.replicate * config.tp)
+        mesh = init_device_mesh(
+            device.type,
+            (config.replicate, shard, config.tp),
+            mesh_dim_names=("replicate", "shard", "tp"),
+        )
+        return cls(device, mesh)
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.get_rank()
+
+    @property
+    def size(self) -> int:
+        return self.mesh.size()
+
+    @property
+    def tp(self) -> int:
+        return self.mesh.size(2)
+
+    @property
+    def data_size(self) -> int:
+        """How many ranks hold different samples. The ranks of a TP group hold the same ones."""
+        return self.size // self.tp
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.tp
+
+    def sum_over_data(self, values: torch.Tensor) -> torch.Tensor:
+        """Sum in place, counting each TP group once. A CPU tensor leaves the GPU running."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values.div_(self.tp)
+
+
+def launched_ranks() -> tuple[int, int]:
+    """How many ranks torchrun started: in all, and on this node."""
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    return size, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+
+
+def check_mesh(config: MeshConfig, spec: ModelSpec, ranks: int, ranks_per_node: int) -> None:
+    tp, replicate = config.tp, config.replicate
+    sizes = {
+        f"the world size, {ranks}": ranks,
+        f"the {ranks_per_node} ranks of a node, and TP must stay within one": ranks_per_node,
+        f"the decoder's {spec.text.heads} heads": spec.text.heads,
+        f"the decoder's {spec.text.kv_heads} key-value heads": spec.text.kv_heads,
+        f"the encoder's {spec.vision.heads} heads": spec.vision.heads,
+        f"the decoder's MLP width, {spec.text.mlp_width}": spec.text.mlp_width,
+        f"the encoder's MLP width, {spec.vision.mlp_width}": spec.vision.mlp_width,
+    }
+    for what, size in sizes.items():
+        if size % tp:
+            fitting = [n for n in range(1, ranks + 1) if not any(s % n for s in sizes.values())]
+            raise UserError(
+                f"mesh.tp={tp} does not divide {what}. "
+                f"With {ranks} ranks, use mesh.tp={' or '.join(map(str, fitting))}."
+            )
+    if ranks % (tp * replicate):
+        raise UserError(
+            f"mesh.replicate={replicate} times mesh.tp={tp} does not divide the world size, "
+            f"{ranks}. Use a mesh.replicate that divides {ranks // tp}."
+        )
+
+
+def local_device() -> torch.device:
+    """This rank's GPU, or the CPU on a machine without one."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    gpus, (_, local_ranks) = torch.cuda.device_count(), launched_ranks()
+    if gpus < local_ranks:
+        raise UserError(
+            f"{local_ranks} ranks were started on a node with {gpus} GPUs. Use --nproc-per-node "
+            f"{gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+
+
+@contextmanager
+def join_world(config: MeshConfig) -> Iterator[World]:
+    """Start the process group, unless the caller has one. Without torchrun, it has one rank."""
+    device = local_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        _start_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    dtensor_ext.install()
+    world = World.of_process_group(config, device)
+    for group in world.mesh.get_all_groups():
+        group.set_timeout(_PATIENCE)
+    yield world
+    # Not on failure: tearing NCCL down waits for ranks that may never come.
+    if ours:
+        dist.destroy_process_group()
+
+
+def _start_process_group(backend: str) -> None:
+    store: dist.Store = dist.HashStore()
+    rank, size = 0, 1
+    if "RANK" in os.environ:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun keeps its store over a restart, with the dead workers' addresses in it.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)

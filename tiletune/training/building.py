@@ -1,0 +1,63 @@
+"""From a config to a sharded model whose weights are not yet filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from checkpoint.lora import TABLES_AND_GATES
+from checkpoint.spec import ModelSpec
+from checkpoint.tensors import POSITION_TABLES
+from tiletune.config import Config
+from tiletune.model.lora import add_adapters
+from tiletune.model.mllama import Mllama, part_of
+from tiletune.parallel.parallelize import parallelize
+from tiletune.parallel.world import World
+from tiletune.training.lora_setup import LoraPlan
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    module: Mllama
+    # The shards. While FSDP has a layer gathered, the module itself shows other tensors.
+    weights: dict[str, nn.Parameter]
+    compute_dtype: torch.dtype
+
+    @property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+
+
+def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    precision = config.train.precision or ("bf16" if device.type == "cuda" else "fp32")
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def build_model(
+    config: Config,
+    spec: ModelSpec,
+    source_dtypes: Mapping[str, torch.dtype],
+    lora: LoraPlan | None,
+    world: World,
+) -> ShardedModel:
+    with torch.device("meta"):
+        model = Mllama(spec)
+        if lora:
+            add_adapters(model, lora.layers, config.lora.dropout)
+    dtype = compute_dtype(config, world.device)
+    trainable = _trainable_names(model, config, lora)
+    for name, parameter in model.weights().items():
+        parameter.requires_grad_(name in trainable)
+        # What trains has fp32 masters. What does not is held in bf16, if that loses nothing.
+        if name not in trainable and name not in POSITION_TABLES and source_dtypes[name] == dtype:
+            parameter.data = parameter.data.to(dtype)
+    parallelize(model, world, config, dtype)
+    model.to_empty(device="cpu" if config.mesh.cpu_offload else world.device)
+    return ShardedModel(model, model.weights(), dtype)
+
+
+def _trainable_names(model: Mllama, config: Config, lora: LoraPlan | None) -> set[str]:
+    if lora is None:
+        return {n for n in model.weights() if part_of(n, model.spec) in config.train.trainable}
+    return {*lora.factors, *(TABLES_AND_GATES if lora.train_tables else ())}

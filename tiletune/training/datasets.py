@@ -1,0 +1,60 @@
+"""A run's training and validation samples."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from checkpoint.source import Description
+from checkpoint.spec import ModelSpec
+from tiletune.batching.loader import Shares
+from tiletune.batching.order import BatchOrder, hold_out
+from tiletune.config import Config
+from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.processor import Processor
+from tiletune.errors import UserError
+from tiletune.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Split:
+    dataset: Dataset
+    order: BatchOrder
+    processor: Processor
+
+    def shares(self, spec: ModelSpec, micro_batch_size: int, world: World) -> Shares:
+        place = world.data_rank, world.data_size
+        return Shares(self.dataset, self.order, self.processor, spec, micro_batch_size, *place)
+
+
+@dataclass(frozen=True)
+class RunData:
+    training: Split
+    validation: Split | None
+    steps: int
+
+
+def open_run_data(config: Config, description: Description, date: str) -> RunData:
+    """Collective. Checks every row."""
+    processor = Processor(description, config.data, date)
+    dataset = open_dataset(config.data, processor=processor)
+    samples = np.arange(len(dataset))
+    batch_size, settings = config.train.batch_size, config.validation
+    validation = None
+    if settings.path:
+        keys = replace(config.data, path=settings.path, split=settings.split, mix=[], weight=None)
+        rows = open_dataset(keys, processor=processor)
+        validation = Split(rows, BatchOrder(np.arange(len(rows)), batch_size, None), processor)
+    elif settings.fraction:
+        row_ids = np.fromiter(map(dataset.row_id, range(len(dataset))), np.int64)
+        samples, held_out = hold_out(row_ids, settings.fraction, config.train.seed)
+        if not len(samples):
+            raise UserError(
+                f"validation.fraction={settings.fraction} leaves no row of {config.data.path} "
+                "to train on. Lower it, or add rows."
+            )
+        validation = Split(dataset, BatchOrder(held_out, batch_size, None), processor)
+    order = BatchOrder(samples, batch_size, config.train.seed if config.data.shuffle else None)
+    steps = config.train.steps
+    if steps is None:
+        steps = config.train.epochs * order.steps_per_epoch
+    return RunData(Split(dataset, order, processor), validation, steps)

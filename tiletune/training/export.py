@@ -1,0 +1,103 @@
+"""What a run leaves for other tools: a Hugging Face folder and, for LoRA, a PEFT adapter."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from checkpoint.adapter import Adapter, AdapterOrigin
+from checkpoint.adapter_files import is_adapter, write_adapter
+from checkpoint.durable import staged
+from checkpoint.lora import LoraLayers, factor_names, merge
+from checkpoint.reading import open_source, weights_fingerprint
+from checkpoint.saving import numerics_notice, save_checkpoint
+from checkpoint.shards import local_box, local_part
+from checkpoint.tensors import tensor_shapes
+from tiletune.training.building import ShardedModel
+from tiletune.training.preflight import is_resized
+from tiletune.training.run import Run
+
+
+def export(run: Run, model: ShardedModel) -> None:
+    """Collective. `final` is written last, so a folder that has it is complete."""
+    if run.lora:
+        _write_adapter(run, model, "adapter")
+    _write_model(run, model, "final", run.lora.layers if run.lora else {})
+    if notice := numerics_notice(run.target.spec, "hf"):
+        run.display.say(notice)
+
+
+def export_best(run: Run, model: ShardedModel) -> None:
+    if run.lora:
+        _write_adapter(run, model, "best")
+    else:
+        _write_model(run, model, "best", {})
+
+
+def adapter_origin(run: Run) -> AdapterOrigin:
+    spec = run.target.spec
+    geometry = spec.vision.tile_size, spec.vision.max_tiles
+    return AdapterOrigin(run.start.location, (run.start.fingerprint,), *geometry, spec.numerics)
+
+
+def needs_own_base(run: Run) -> bool:
+    """Whether PEFT would find nothing at checkpoint.path that the adapter fits."""
+    base = run.start.base.description
+    return base.format != "hf" or is_adapter(base.folder) or is_resized(base.spec, run.target.spec)
+
+
+def _write_model(run: Run, model: ShardedModel, name: str, merged: LoraLayers) -> None:
+    tensors = _Merged(model, merged, run.world.device)
+    dtypes = run.start.source.dtypes
+    with run.display.bar(f"write {name}", len(tensors), transient=True) as advance:
+        path = run.folder.path / name
+        save_checkpoint(tensors, run.target, dtypes, path, "hf", overwrite=True, progress=advance)
+
+
+def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
+    assert run.lora is not None
+    origin = adapter_origin(run)
+    if needs_own_base(run):
+        base = (run.folder.path / "base").resolve()
+        if not base.exists():  # all that training changes in it, the adapter replaces
+            _write_model(run, model, "base", {})
+        fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
+        origin = replace(origin, base=str(base), fingerprints=fingerprints)
+    factors, whole = (
+        {key: _gathered(model.weights[key], run.world.device).cpu() for key in keys}
+        for keys in (run.lora.factors, run.lora.whole)
+    )
+    with staged(run.folder.path / name, overwrite=True) as folder:
+        if run.world.rank == 0:
+            adapter = Adapter(folder, origin, run.lora.layers, factors, whole)
+            write_adapter(adapter, run.target.spec, run.config.lora.dropout)
+
+
+def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = tensor.detach()
+    return tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+class _Merged(Mapping[str, torch.Tensor]):
+    """The model's tensors with LoRA updates added, one shard at a time."""
+
+    def __init__(self, model: ShardedModel, layers: LoraLayers, device: torch.device) -> None:
+        self._weights, self._layers, self._device = model.weights, layers, device
+        self._names = list(tensor_shapes(model.module.spec))
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        weight, layer = self._weights[name], name.removesuffix(".weight")
+        if layer not in self._layers:
+            return weight
+        a, b = (_gathered(self._weights[factor], self._device) for factor in factor_names(layer))
+        merged = torch.empty_like(weight, dtype=torch.float32)
+        values = merge(local_part(weight), local_box(weight), a, b, self._layers[layer].scale)
+        local_part(merged).copy_(values)
+        return merged
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,47 @@
+"""What makes two runs the same run. Length, learning rate, precision and mesh do not count."""
+
+import hashlib
+
+from checkpoint.spec import ModelSpec
+from tiletune.config import Config
+from tiletune.training.datasets import RunData
+from tiletune.training.lora_setup import LoraPlan
+from tiletune.training.run_folder import Identity
+from tiletune.training.weights import StartingWeights
+
+
+def identify(
+    config: Config, start: StartingWeights, spec: ModelSpec, data: RunData, lora: LoraPlan | None
+) -> Identity:
+    """Keys are stored with the run and shown to the user. Later ones may be added, none changed."""
+    assets = start.base.description.assets
+    return {
+        "the model (checkpoint.path)": start.fingerprint,
+        "the model's chat template": _digest(assets.chat_template()),
+        "model.tile_size": spec.vision.tile_size,
+        "model.max_tiles": spec.vision.max_tiles,
+        "model.numerics": spec.numerics,
+        "the dataset (data.path)": data.training.dataset.fingerprint,
+        "the dataset's sample count": len(data.training.order.samples),
+        "the validation data": data.validation and data.validation.dataset.fingerprint,
+        "validation.fraction": config.validation.fraction,
+        "data.shuffle": config.data.shuffle,
+        "data.supervise": config.data.supervise,
+        "data.max_tokens": config.data.max_tokens,
+        "data.overlong": config.data.overlong,
+        "train.batch_size": config.train.batch_size,
+        "train.seed": config.train.seed,
+        "train.trainable": sorted(set(config.train.trainable)),
+        "lora.rank": lora and sorted({update.rank for update in lora.layers.values()}),
+        "lora.alpha": lora and sorted({float(update.alpha) for update in lora.layers.values()}),
+        "lora.targets": lora and _digest(sorted(lora.layers)),
+        "lora.train_tables": lora and lora.train_tables,
+        "lora.adapter": start.adapter
+        and _digest(
+            [tensor[0, :8].tolist() for _, tensor in sorted(start.adapter.factors.items())]
+        ),
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

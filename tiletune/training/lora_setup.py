@@ -1,0 +1,76 @@
+"""Which layers a LoRA run adapts, what else its adapter carries, and how its factors start."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from checkpoint.adapter import Adapter
+from checkpoint.lora import TABLES_AND_GATES, LoraLayers, LowRank, factor_names
+from checkpoint.shards import local_box, local_part
+from checkpoint.spec import ModelSpec
+from checkpoint.tensors import POSITION_TABLES
+from tiletune.config import Config
+from tiletune.errors import UserError
+from tiletune.model.lora import choose_layers
+from tiletune.training.seeds import derived_seed
+
+
+@dataclass(frozen=True)
+class LoraPlan:
+    layers: LoraLayers
+    train_tables: bool
+    # Tensors that differ from the base's, and so are kept whole beside the factors.
+    whole: tuple[str, ...]
+    start: Mapping[str, torch.Tensor] = field(repr=False)
+
+    @property
+    def factors(self) -> list[str]:
+        return [name for layer in self.layers for name in factor_names(layer)]
+
+
+def plan_lora(
+    config: Config, spec: ModelSpec, resized: bool, start: Adapter | None = None
+) -> LoraPlan | None:
+    settings = config.lora
+    if start is not None:
+        layers = start.layers
+        for key, asked in (("rank", settings.rank), ("alpha", settings.alpha)):
+            found = sorted({getattr(update, key) for update in layers.values()})
+            if asked and found != [asked]:
+                raise UserError(
+                    f"lora.{key} is {asked}, but {start.folder} has {found}. Leave lora.{key} out."
+                )
+    elif settings.rank:
+        update = LowRank(settings.rank, settings.alpha or 2.0 * settings.rank)
+        layers = dict.fromkeys(
+            choose_layers(spec, config.train.trainable, settings.targets), update
+        )
+        if not layers:
+            raise UserError(
+                f"No layer of train.trainable={config.train.trainable} is among "
+                f"lora.targets={settings.targets}. Widen one of the two."
+            )
+    else:
+        return None
+    whole = set(start.whole if start else ())
+    own_tables = resized or not whole.isdisjoint(POSITION_TABLES)
+    train_tables = own_tables if settings.train_tables is None else settings.train_tables
+    if own_tables or train_tables:
+        whole.update(TABLES_AND_GATES)
+    return LoraPlan(layers, train_tables, tuple(sorted(whole)), start.factors if start else {})
+
+
+def initialize_factors(plan: LoraPlan, weights: Mapping[str, torch.Tensor], seed: int) -> None:
+    """As PEFT does: A is uniform and B is zero. Drawn whole, so that every mesh starts alike."""
+    for layer in plan.layers:
+        a, b = factor_names(layer)
+        bound = weights[a].shape[1] ** -0.5
+        generator = torch.Generator().manual_seed(derived_seed(seed, layer))
+        fresh = {
+            a: torch.empty(weights[a].shape).uniform_(-bound, bound, generator=generator),
+            b: torch.zeros(weights[b].shape),
+        }
+        for name, values in fresh.items():
+            whole = plan.start.get(name, values)
+            local_part(weights[name]).copy_(whole[local_box(weights[name])])

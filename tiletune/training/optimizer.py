@@ -1,0 +1,63 @@
+"""AdamW, its learning-rate schedule, and its state as flat tensors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from checkpoint.shards import local_part
+from checkpoint.tensors import POSITION_TABLES
+from tiletune.config import OptimizerConfig
+
+
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """Steps count from 1. The rate peaks at the end of the warm-up, and no step has rate 0."""
+    warmup = math.ceil(config.warmup * steps)
+    if step <= warmup:
+        return config.lr * step / warmup
+    done = (step - warmup - 1) / (steps - warmup)
+    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
+    floor = config.final_lr_fraction
+    return config.lr * (floor + (1 - floor) * left[config.schedule])
+
+
+def build_optimizer(
+    parameters: Mapping[str, nn.Parameter], config: OptimizerConfig
+) -> torch.optim.AdamW:
+    # A fused kernel takes tensors of one mesh.
+    groups: dict[tuple[object, bool], list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in parameters.items():
+        decays = parameter.ndim > 1 and name not in POSITION_TABLES
+        groups[getattr(parameter, "device_mesh", None), decays].append(parameter)
+    optimizer = torch.optim.AdamW(
+        [
+            {"params": members, "weight_decay": config.weight_decay if decays else 0.0}
+            for (_, decays), members in groups.items()
+        ],
+        lr=config.lr,
+        betas=(config.betas[0], config.betas[1]),
+        eps=config.eps,
+        fused=True,
+    )
+    # AdamW makes its state at a parameter's first gradient. Made now, every checkpoint has the
+    # same keys, and running out of memory happens before the first step.
+    for parameter in parameters.values():
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), device=local_part(parameter).device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return optimizer
+
+
+def optimizer_state(
+    optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]
+) -> dict[str, Tensor]:
+    """The live tensors, so that loading into them restores the optimizer."""
+    return {
+        f"{name}.{key}": value
+        for name, parameter in parameters.items()
+        for key, value in optimizer.state[parameter].items()
+    }

@@ -1,0 +1,44 @@
+"""The checks that need neither weights nor other ranks."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import cast
+
+from checkpoint.adapter_files import read_origin
+from checkpoint.loading import resized_spec
+from checkpoint.locations import find_folder
+from checkpoint.reading import describe
+from checkpoint.source import Description
+from checkpoint.spec import ModelSpec, Numerics
+from tiletune.config import Config, ModelConfig
+from tiletune.errors import UserError
+from tiletune.parallel.world import check_mesh
+
+
+def target_of(source: Description, config: ModelConfig) -> Description:
+    """The source at the geometry and numerics that the run asks for."""
+    spec = resized_spec(source.spec, config.tile_size, config.max_tiles)
+    numerics = cast("Numerics", config.numerics or spec.numerics)
+    return replace(source, spec=replace(spec, numerics=numerics))
+
+
+def describe_target(config: Config) -> Description:
+    source = describe(config.checkpoint.path)
+    if config.lora.adapter:
+        origin = read_origin(find_folder(config.lora.adapter, weights=True))
+        source = replace(source, spec=origin.applied_to(source.spec))
+    return target_of(source, config.model)
+
+
+def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
+    first, second = before.vision, after.vision
+    return (first.tile_size, first.max_tiles) != (second.tile_size, second.max_tiles)
+
+
+def preflight(config: Config, ranks: int, ranks_per_node: int) -> Description:
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(config.log, tracker) and find_spec(tracker) is None:
+            raise UserError(f"log.{tracker} needs a package. Run `pip install {tracker}`.")
+    target = describe_target(config)
+    check_mesh(config.mesh, target.spec, ranks, ranks_per_node)
+    return target

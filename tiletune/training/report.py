@@ -1,0 +1,104 @@
+"""A run in words and a picture: its opening summary, its model card and its loss plot."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from checkpoint.agreement import all_or_none
+from checkpoint.spec import VisionSpec
+from tiletune.training.building import ShardedModel
+from tiletune.training.export import needs_own_base
+from tiletune.training.metrics import Metrics, read_metrics
+from tiletune.training.run import Run
+from tiletune.training.run_folder import write_whole
+
+
+def summary(run: Run, model: ShardedModel) -> dict[str, str]:
+    config, world, spec = run.config, run.world, run.target.spec
+    before, after = (_geometry(s.vision) for s in (run.start.base.description.spec, spec))
+    replicate, shard, tp = world.mesh.shape
+    trained, total = (sum(w.numel() for w in x.values()) for x in (model.trainable, model.weights))
+    what = ", ".join(config.train.trainable)
+    if run.lora:
+        what = f"LoRA on {len(run.lora.layers)} layers" + " and the tables" * run.lora.train_tables
+    facts = {
+        "checkpoint": f"{config.checkpoint.path} ({run.target.format}, {spec.numerics} numerics)",
+        "geometry": after if before == after else f"{before} -> {after}",
+        "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
+        + str(model.compute_dtype).removeprefix("torch."),
+        "trainable": f"{trained:,} of {total:,} parameters ({what})",
+        "data": run.data.training.dataset.summary(),
+        "schedule": f"{run.data.steps:,} steps of {config.train.batch_size} samples, "
+        f"peak learning rate {config.optimizer.lr:g}",
+    }
+    if run.data.validation:
+        facts["validation"] = f"{len(run.data.validation.order.samples):,} samples"
+    return facts
+
+
+def write_report(run: Run, model: ShardedModel) -> None:
+    """Collective."""
+    folder = run.folder.path
+    with all_or_none():
+        if run.world.rank == 0:
+            history = read_metrics(folder)
+            if history and find_spec("matplotlib"):
+                plot_loss(history, folder / "loss.png")
+            write_whole(folder / "README.md", _model_card(run, model, history))
+            for line in _losses_of_data(history):
+                run.display.say(line)
+    run.display.say(
+        f"Wrote {folder / 'final'}" + (f" and {folder / 'adapter'}" if run.lora else "")
+    )
+
+
+def plot_loss(history: list[Metrics], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for key, label, marker in (("loss", "training", ""), ("val_loss", "validation", "o")):
+        if points := [(row["step"], row[key]) for row in history if row.get(key) is not None]:
+            axes.plot(*zip(*points, strict=True), label=label, marker=marker)
+            axes.legend()
+    axes.set(xlabel="step", ylabel="loss per token")
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=120)
+
+
+def _geometry(vision: VisionSpec) -> str:
+    return f"{vision.max_tiles} tiles of {vision.tile_size} px"
+
+
+def _losses_of_data(history: list[Metrics]) -> list[str]:
+    meanings = {
+        "cut": "samples were cut to data.max_tokens",
+        "dropped": "samples were dropped for exceeding data.max_tokens",
+        "bad_rows": "bad rows were skipped during training",
+        "skipped": "steps were skipped for a non-finite loss or gradient",
+    }
+    totals = {key: sum(row.get(key) or 0 for row in history) for key in meanings}
+    return [f"{total:,} {meanings[key]}." for key, total in totals.items() if total]
+
+
+def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
+    facts = summary(run, model)
+    for key, name in (("loss", "last loss"), ("val_loss", "last validation loss")):
+        if values := [row[key] for row in history if row.get(key) is not None]:
+            facts[name] = f"{values[-1]:.4f}"
+    lines = [
+        "---\nlibrary_name: transformers\npipeline_tag: image-text-to-text",
+        "tags: [mllama, tiletune]\n---\n",
+        f"# {run.folder.path.resolve().name}\n",
+        "A fine-tune of Llama 3.2 Vision, made with tiletune. The base model's licence applies.\n",
+        "| | |\n|---|---|",
+        *(f"| {name} | {value} |" for name, value in facts.items()),
+        "\n`final/` loads with `MllamaForConditionalGeneration` and `AutoProcessor`.",
+        "`config.yaml` has every setting, and `metrics.jsonl` every step.",
+        *_losses_of_data(history),
+    ]
+    if run.lora:
+        base = "`base/`" if needs_own_base(run) else f"`{run.start.location}`"
+        lines.append(f"`adapter/` loads with PEFT onto {base}, and onto no other model.")
+    if (run.folder.path / "loss.png").exists():
+        lines.append("\n![Loss per step](loss.png)")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,62 @@
+"""Everything about a run that is settled before its model is built."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from checkpoint.loading import load_weights
+from checkpoint.source import Description
+from tiletune.config import Config
+from tiletune.config_loading import config_yaml
+from tiletune.display import Display
+from tiletune.parallel.world import World, join_world, launched_ranks
+from tiletune.training.building import ShardedModel
+from tiletune.training.datasets import RunData, open_run_data
+from tiletune.training.identity import identify
+from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
+from tiletune.training.preflight import is_resized, preflight, target_of
+from tiletune.training.run_folder import Identity, RunFolder, claim_folder
+from tiletune.training.weights import StartingWeights, open_weights
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    world: World
+    display: Display
+    folder: RunFolder
+    data: RunData
+    start: StartingWeights
+    target: Description  # the model as it is trained
+    lora: LoraPlan | None
+    identity: Identity
+
+
+@contextmanager
+def open_run(config: Config) -> Iterator[Run]:
+    """Check the config, the data and the checkpoint, cheapest first, and claim the folder."""
+    planned = preflight(config, *launched_ranks())
+    with (
+        join_world(config.mesh) as world,
+        claim_folder(Path(config.output_dir).expanduser()) as folder,
+    ):
+        data = open_run_data(config, planned, folder.date)
+        start = open_weights(config)
+        target = target_of(start.source.description, config.model)
+        resized = is_resized(start.base.description.spec, target.spec)
+        lora = plan_lora(config, target.spec, resized, start.adapter)
+        identity = identify(config, start, target.spec, data, lora)
+        folder.adopt(identity, config_yaml(config))
+        display = Display(speaks=world.rank == 0)
+        yield Run(config, world, display, folder, data, start, target, lora, identity)
+
+
+def load_starting_weights(run: Run, model: ShardedModel) -> None:
+    """Each rank reads its own slices. Position tables are resized while they are sharded."""
+    factors = set(run.lora.factors if run.lora else ())
+    targets = {name: weight for name, weight in model.weights.items() if name not in factors}
+    with run.display.bar("load", len(targets), transient=True) as advance:
+        load_weights(run.start.source, run.target.spec, targets, advance)
+    if run.lora:
+        initialize_factors(run.lora, model.weights, run.config.train.seed)

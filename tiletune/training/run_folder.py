@@ -1,0 +1,161 @@
+"""The output folder: one live run at a time, seen by every rank, and never another run's."""
+
+import errno
+import fcntl
+import json
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from checkpoint import durable
+from checkpoint.agreement import all_or_none, from_every_rank, rank_and_size
+from checkpoint.errors import CheckpointError
+from checkpoint.resumable import read_progress
+from tiletune.errors import UserError
+
+FORMAT_VERSION = 1
+EXPORTS = ("final", "adapter", "base", "best")
+_RECORD = "run.json"
+# NFS may take this long to show a new file to another node.
+_SHARING_SECONDS = 10.0
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+
+Identity = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    run_id: str
+    # Chat templates may insert today's date. Fixed, it cannot change the tokens at midnight.
+    date: str
+    # What the results already here were trained from, if there are any.
+    previous: Identity | None
+
+    def record(self, identity: Identity) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "run_id": self.run_id,
+            "date": self.date,
+            "identity": identity,
+        }
+
+    def adopt(self, identity: Identity, config_yaml: str) -> None:
+        """Collective. Refuse to continue another run's work, or else record this one."""
+        if self.previous is not None:
+            differences = [
+                f"{key} was {was} and is now {identity.get(key)}"
+                for key, was in self.previous.items()
+                if identity.get(key) != was
+            ]
+            if differences:
+                raise UserError(
+                    f"{self.path} holds a different run: {'; '.join(differences)}. "
+                    "Restore that to resume, or choose another output_dir."
+                )
+        with all_or_none():
+            if rank_and_size()[0] == 0:
+                write_whole(self.path / _RECORD, json.dumps(self.record(identity), indent=2))
+                write_whole(self.path / "config.yaml", config_yaml)
+
+
+@contextmanager
+def claim_folder(path: Path) -> Iterator[RunFolder]:
+    """Collective."""
+    token, folder = uuid.uuid4().hex, None
+    with ExitStack() as held:
+        with all_or_none():
+            if rank_and_size()[0] == 0:
+                path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(_locked(path))
+                folder = _inspect(path)
+                (path / f".shared-{token}").touch()
+        token, folder = from_every_rank((token, folder))[0]
+        assert folder is not None
+        _check_shared(path / f".shared-{token}")
+        yield folder
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A kill leaves the old content or the new, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    durable.sync(partial)
+    partial.replace(path)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    # A POSIX lock dies with its process, is not inherited by loader workers, and works on NFS.
+    with open(folder / ".lock", "a+") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                file.seek(0)
+                raise CheckpointError(
+                    f"Another run ({file.read()}) is using {folder}. "
+                    "Wait for it, stop it, or choose another output_dir."
+                ) from error
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield
+
+
+def _inspect(path: Path) -> RunFolder:
+    for name in EXPORTS:
+        durable.recover(path / name)
+    for stale in path.glob(".shared-*"):
+        stale.unlink()
+    steps = list(path.glob("checkpoints/step-*"))
+    results = steps + [path / name for name in EXPORTS if (path / name).exists()]
+    record = _read_record(path, steps)
+    if record is None and results:
+        raise CheckpointError(
+            f"{results[0]} exists, but {path / _RECORD} does not say which run made it. "
+            "Choose another output_dir."
+        )
+    if record is None:
+        now = time.localtime()
+        today = f"{now.tm_mday:02} {_MONTHS[now.tm_mon - 1]} {now.tm_year}"
+        return RunFolder(path, uuid.uuid4().hex[:12], today, None)
+    if record["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(f"{path} was written by a newer tiletune. Upgrade to resume it.")
+    return RunFolder(
+        path, record["run_id"], record["date"], record["identity"] if results else None
+    )
+
+
+def _read_record(path: Path, steps: list[Path]) -> dict[str, Any] | None:
+    """Each checkpoint has a copy of the record, so it resumes even when moved on its own."""
+    for step in steps:
+        with suppress(CheckpointError, KeyError):
+            return dict(read_progress(step)["record"])
+    with suppress(OSError, ValueError):
+        return dict(json.loads((path / _RECORD).read_text()))
+    return None
+
+
+def _check_shared(marker: Path) -> None:
+    rank, _ = rank_and_size()
+    try:
+        with all_or_none():
+            deadline = time.monotonic() + _SHARING_SECONDS
+            while not marker.exists():
+                if time.monotonic() > deadline:
+                    raise CheckpointError(
+                        f"Rank {rank} on {socket.gethostname()} does not see the same "
+                        f"{marker.parent} as rank 0. Put output_dir on a file system that all "
+                        "nodes share."
+                    )
+                time.sleep(0.2)
+    finally:
+        if rank == 0:
+            marker.unlink(missing_ok=True)

@@ -1,0 +1,53 @@
+"""The arithmetic of a step: the token-mean loss, its gradient, and the update."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import dtensor_ext
+from tiletune.batching.loader import MicroBatch
+from tiletune.parallel.loss import summed_cross_entropy
+from tiletune.parallel.parallelize import reshard
+from tiletune.parallel.world import World
+from tiletune.training.building import ShardedModel
+
+
+def summed_loss(model: ShardedModel, micro: MicroBatch, device: torch.device) -> Tensor:
+    inputs = micro.inputs.to(device)
+    loss: Tensor = model.module(inputs, partial(summed_cross_entropy, labels=inputs.labels))
+    return loss * 0 if micro.is_filler else loss
+
+
+def accumulate_gradients(
+    model: ShardedModel,
+    micro_batches: Sequence[MicroBatch],
+    supervised_tokens: int,
+    world: World,
+    on_progress: Callable[[], None] = lambda: None,
+) -> Tensor:
+    """Backpropagate the mean loss over the global batch's supervised tokens, and return it."""
+    total = torch.zeros((), device=world.device)
+    for micro in micro_batches:
+        loss = summed_loss(model, micro, world.device) / supervised_tokens
+        if loss.requires_grad:
+            # FSDP averages over the data ranks, where the token mean needs their sum.
+            (loss * world.data_size).backward()
+        else:  # text alone, with the decoder frozen
+            reshard(model.module)
+        total += loss.detach()
+        on_progress()
+    return world.sum_over_data(total)
+
+
+def clip_gradients(model: ShardedModel, max_norm: float | None) -> Tensor:
+    """Returns the norm before clipping."""
+    limit = torch.inf if max_norm is None else max_norm
+    return dtensor_ext.clip_grad_norm_(model.trainable.values(), limit)
+
+
+def update_weights(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    optimizer.step()

@@ -1,0 +1,37 @@
+"""The weights that a run starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from checkpoint.adapter import Adapter, adapted
+from checkpoint.adapter_files import read_adapter
+from checkpoint.agreement import all_or_none
+from checkpoint.locations import find_folder
+from checkpoint.reading import open_source, weights_fingerprint
+from checkpoint.source import Source
+from tiletune.config import Config
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    base: Source  # checkpoint.path as it is
+    location: str  # where to find it from any working folder
+    fingerprint: str
+    adapter: Adapter | None  # lora.adapter
+    source: Source  # the base, with any tensors that the adapter replaces
+
+
+def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeights:
+    """Collective. Reads headers and a few values of each tensor."""
+    base = source = open_source(config.checkpoint.path)
+    adapter = None
+    with all_or_none():
+        fingerprint = weights_fingerprint(base)
+        if config.lora.adapter:
+            folder = find_folder(config.lora.adapter, weights=True)
+            adapter = read_adapter(folder, base.description.spec)
+    if adapter:
+        source = adapted(base, fingerprint, adapter, merged=merge_adapter)
+    is_local = Path(config.checkpoint.path).expanduser().exists()
+    location = str(base.description.folder.resolve()) if is_local else config.checkpoint.path
+    return StartingWeights(base, location, fingerprint, adapter, source)
