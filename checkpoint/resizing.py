@@ -6,7 +6,6 @@ Interpolation never mixes channels, so each rank resizes its own channels with n
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from math import dist, isqrt, log
 
 import torch
@@ -16,7 +15,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 import dtensor_ext
 from checkpoint.regions import row_major_strides
 from checkpoint.shards import box_on_mesh
-from checkpoint.spec import Cell, VisionSpec, aspect_ratios, used_cells
+from checkpoint.spec import Cell, VisionSpec, aspect_ratios, unused_cells, used_cells
 from checkpoint.tensors import LOCAL_TABLE, TILED_TABLE
 
 # The weight of a stand-in for an unknown cell. It counts only where no known cell is in reach.
@@ -113,22 +112,18 @@ def _resize_partial_grid(table: Tensor, max_tiles: int, tokens: int, channels: C
     """A weighted mean of the known cells. The cells that no aspect ratio reads stay zero."""
     known = used_cells(len(table))
     weights = torch.ones((*table.shape[:3], 1), dtype=table.dtype, device=table.device)
-    for cell in _other_cells(len(table)):
+    for cell in unused_cells(len(table)):
         table[cell] = table[_nearest(cell, known)] * _STAND_IN_WEIGHT
         weights[cell] = _STAND_IN_WEIGHT
     grid = (max_tiles, max_tiles)
     resized = _resize_tiles(table, grid, tokens, channels)
     resized /= _resize_tiles(weights, grid, tokens, Channels(1, None))
-    for cell in _other_cells(max_tiles):
+    for cell in unused_cells(max_tiles):
         resized[cell] = 0
     return resized
 
 
-def _other_cells(max_tiles: int) -> set[tuple[int, ...]]:
-    return set(product(range(max_tiles), repeat=2)) - set(used_cells(max_tiles))
-
-
-def _nearest(cell: tuple[int, ...], cells: Sequence[Cell]) -> Cell:
+def _nearest(cell: Cell, cells: Sequence[Cell]) -> Cell:
     return min(cells, key=lambda other: dist(cell, other))
 
 

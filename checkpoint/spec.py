@@ -24,6 +24,11 @@ def used_cells(max_tiles: int) -> tuple[Cell, ...]:
     return tuple((rows - 1, columns - 1) for rows, columns in aspect_ratios(max_tiles))
 
 
+def unused_cells(max_tiles: int) -> list[Cell]:
+    sides, used = range(max_tiles), used_cells(max_tiles)
+    return [(row, column) for row in sides for column in sides if (row, column) not in used]
+
+
 def slots_of_cells(max_tiles: int) -> dict[Cell, list[Cell]]:
     """For each used cell, every (aspect-ratio id, slot) at which Hugging Face repeats it."""
     slots: dict[Cell, list[Cell]] = {cell: [] for cell in used_cells(max_tiles)}

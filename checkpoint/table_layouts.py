@@ -10,7 +10,7 @@ import torch
 from checkpoint.agreement import all_or_none, from_every_rank, rank_and_size
 from checkpoint.shards import Box, box_shape, cell_box
 from checkpoint.source import Description, Source
-from checkpoint.spec import Cell, aspect_ratios, slots_of_cells, used_cells
+from checkpoint.spec import Cell, aspect_ratios, slots_of_cells, unused_cells
 from checkpoint.tensors import TILE_TABLES, tensor_shapes
 
 
@@ -33,8 +33,7 @@ def rows_fit_grid(source: Source) -> bool:
 
 def unused_cells_are_zero(source: Source) -> bool:
     """Collective. Such cells were filled in by a converter, and never trained."""
-    max_tiles = source.description.spec.vision.max_tiles
-    unused = sorted(set(product(range(max_tiles), repeat=2)) - set(used_cells(max_tiles)))
+    unused = unused_cells(source.description.spec.vision.max_tiles)
     return _holds_for_all_tables(source, lambda read: _all_zero(read, unused))
 
 

@@ -102,8 +102,8 @@ def checklist_line(path: Path) -> str:
     return f"{digest.hexdigest()}  {path.name}\n"
 
 
-def verify_checklist(folder: Path) -> None:
-    for line in read_file(folder / CHECKLIST).decode(errors="replace").splitlines():
+def verify_checklist(folder: Path, share: slice) -> None:
+    for line in read_file(folder / CHECKLIST).decode(errors="replace").splitlines()[share]:
         digest, _, name = line.partition(" ")
         path = folder / name.strip(" *")
         # A hub repository's original/ keeps the list, but renames or omits some of its files.

@@ -1,0 +1,118 @@
+"""Conversion: the trainer's load and export, joined one tensor at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+
+from checkpoint.agreement import all_or_none, rank_and_size
+from checkpoint.errors import CheckpointError
+from checkpoint.loading import load_weights, resized_spec
+from checkpoint.reading import describe
+from checkpoint.regions import row_major_strides
+from checkpoint.saving import save_checkpoint
+from checkpoint.shards import box_on_mesh, box_shape, local_part
+from checkpoint.source import Format, Source
+from checkpoint.spec import ModelSpec, Numerics
+from checkpoint.table_layouts import AveragedGrid, rows_fit_grid
+from checkpoint.tensors import tensor_shapes
+
+
+def convert(
+    source: Source,
+    destination: Path,
+    format: Format,
+    *,
+    tile_size: int | None = None,
+    max_tiles: int | None = None,
+    dtype: torch.dtype | None = None,
+    numerics: Numerics | None = None,
+    average_rows: bool = False,
+    meta_shards: int | None = None,
+    overwrite: bool = False,
+    progress: Callable[[int], None] | None = None,
+) -> ModelSpec:
+    """Collective if there is a process group, whose ranks each take a part of every tensor."""
+    with all_or_none():
+        check_destination(destination, source.description.folder, overwrite)
+    if source.description.spec.vision.table_layout == "rows" and (
+        average_rows or rows_fit_grid(source)
+    ):
+        source = AveragedGrid(source)
+    spec = resized_spec(source.description.spec, tile_size, max_tiles)
+    spec = replace(spec, numerics=numerics or spec.numerics)
+    dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
+    save_checkpoint(
+        _LoadedOnAccess(source, spec, dtypes),
+        replace(source.description, spec=spec),
+        dtypes,
+        destination,
+        format,
+        overwrite=overwrite,
+        progress=progress,
+        meta_shards=meta_shards,
+    )
+    return spec
+
+
+def check_destination(destination: Path, source: Path, overwrite: bool) -> None:
+    """Overwriting deletes a whole folder, so it may only be another checkpoint."""
+    if source.resolve().is_relative_to(destination.resolve()):
+        raise CheckpointError(
+            f"Writing to {destination} would delete the source, {source}. Choose another folder."
+        )
+    if destination.is_file():
+        raise CheckpointError(f"{destination} is a file. Give the name of a new folder.")
+    if not destination.is_dir() or not any(destination.iterdir()):
+        return
+    if not overwrite:
+        raise CheckpointError(
+            f"{destination} already exists. Choose another folder, or pass --overwrite."
+        )
+    if not _is_checkpoint(destination):
+        raise CheckpointError(
+            f"{destination} is not a checkpoint, and --overwrite would delete all that is in it. "
+            "Choose another folder, or remove this one yourself."
+        )
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    try:
+        return describe(str(folder)).folder == folder  # a run's folder leads to one inside it
+    except CheckpointError:
+        return False
+
+
+class _LoadedOnAccess(Mapping[str, torch.Tensor]):
+    def __init__(self, source: Source, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> None:
+        self._source, self._spec, self._dtypes = source, spec, dtypes
+        self._shapes = tensor_shapes(spec)
+        _, size = rank_and_size()
+        self._mesh = DeviceMesh("cpu", list(range(size))) if size > 1 else None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        with all_or_none():
+            tensor = self._empty(name)
+        load_weights(self._source, self._spec, {name: tensor})
+        narrowed = tensor.dtype == torch.float16 != self._source.dtypes[name]
+        local = local_part(tensor)
+        if narrowed and local.numel() and any(end.isinf() for end in local.aminmax()):
+            raise CheckpointError(f"{name} has values too large for float16. Use bfloat16.")
+        return tensor
+
+    def _empty(self, name: str) -> torch.Tensor:
+        shape, dtype = self._shapes[name], self._dtypes[name]
+        if self._mesh is None:
+            return torch.empty(shape, dtype=dtype)
+        local = torch.empty(box_shape(box_on_mesh(shape, self._mesh, [Shard(0)])), dtype=dtype)
+        return DTensor.from_local(
+            local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=row_major_strides(shape)
+        )

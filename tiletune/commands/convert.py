@@ -1,0 +1,163 @@
+"""`tiletune convert`. torch is imported late, so that --help and a wrong flag answer at once."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tiletune.errors import UserError
+
+if TYPE_CHECKING:
+    from checkpoint.source import Source
+    from tiletune.display import Display
+
+_WRITING_OPTIONS = (
+    *("to", "tile_size", "max_tiles", "dtype", "numerics"),
+    *("average_rows", "meta_shards", "overwrite"),
+)
+# Ranks wait for each other's downloads and checksums.
+_PATIENCE = timedelta(hours=12)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SRC", help="a checkpoint of any format, a run's folder, or a hub id")
+    add("destination", metavar="DST", nargs="?", help="the folder to write")
+    add("--to", choices=("hf", "meta", "torchtune", "dcp"), help="the format of DST")
+    add("--tile-size", type=int, metavar="N", help="resize the position tables to N-pixel tiles")
+    add("--max-tiles", type=int, metavar="N", help="resize them to at most N tiles per image")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of SRC")
+    add("--numerics", choices=("transformers", "meta"), help="what to record; no weight changes")
+    add("--average-rows", action="store_true", help="average tile-table rows that fit no grid")
+    add("--meta-shards", type=int, metavar="N", help="default: 1, or 8 for the 90B")
+    add("--overwrite", action="store_true", help="replace the checkpoint at DST")
+    add("--inspect", action="store_true", help="describe SRC, or DST once it is written")
+    add("--verify", action="store_true", help="read all of SRC, and of DST, to find damage")
+
+
+def run(args: Namespace) -> None:
+    _check_arguments(args)
+
+    from checkpoint.agreement import all_or_none
+    from checkpoint.converting import check_destination
+    from checkpoint.loading import resized_spec
+    from checkpoint.reading import describe, open_source
+    from checkpoint.saving import check_format
+    from tiletune.display import Display
+
+    display = Display(speaks=os.environ.get("RANK", "0") == "0")
+    with _ranks_of_torchrun():
+        if args.destination:
+            with all_or_none():  # before a download of the weights
+                described = describe(args.source)
+                spec = resized_spec(described.spec, args.tile_size, args.max_tiles)
+                check_format(spec.with_tables("grid"), args.to, args.meta_shards)
+                check_destination(Path(args.destination), described.folder, args.overwrite)
+        source = open_source(args.source)
+        if args.verify:
+            _verify(source, display)
+        if args.destination:
+            _convert(source, args, display)
+            if args.verify or args.inspect:
+                source = open_source(args.destination)
+            if args.verify:
+                _verify(source, display)
+        if args.inspect:
+            display.facts(_facts(source))
+
+
+def _check_arguments(args: Namespace) -> None:
+    if args.destination is None:
+        writes = any(getattr(args, option) for option in _WRITING_OPTIONS)
+        if writes or not (args.inspect or args.verify):
+            raise UserError("Give DST and --to to convert, or only --inspect or --verify.")
+    elif args.to is None:
+        raise UserError("Say which format to write: --to hf, meta, torchtune or dcp.")
+    elif args.meta_shards is not None and args.to != "meta":
+        raise UserError("--meta-shards applies only to --to meta. Leave it out.")
+
+
+@contextmanager
+def _ranks_of_torchrun() -> Iterator[None]:
+    import torch.distributed as dist
+
+    ours = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
+    if ours:
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+    yield
+    if ours:
+        dist.destroy_process_group()
+
+
+def _convert(source: "Source", args: Namespace, display: "Display") -> None:
+    import torch
+
+    from checkpoint.converting import convert
+    from checkpoint.saving import compatibility_notice, numerics_notice
+
+    with display.bar("Converting", len(source.dtypes)) as advance:
+        spec = convert(
+            source,
+            Path(args.destination),
+            args.to,
+            tile_size=args.tile_size,
+            max_tiles=args.max_tiles,
+            dtype=args.dtype and getattr(torch, args.dtype),
+            numerics=args.numerics,
+            average_rows=args.average_rows,
+            meta_shards=args.meta_shards,
+            overwrite=args.overwrite,
+            progress=lambda done: advance(done, "tensors"),
+        )
+    vision = spec.vision
+    display.say(
+        f"Wrote {args.destination}: {args.to} format, "
+        f"up to {vision.max_tiles} tiles of {vision.tile_size} px."
+    )
+    for notice in (compatibility_notice(spec, args.to), numerics_notice(spec, args.to)):
+        if notice:
+            display.say(f"warning: {notice}")
+
+
+def _verify(source: "Source", display: "Display") -> None:
+    from checkpoint.verifying import verify
+
+    with display.bar("Verifying", len(source.dtypes)) as advance:
+        checksummed = verify(source, lambda done: advance(done, "tensors"))
+    sums = "the checksums match" if checksummed else "safetensors has no checksums to compare"
+    display.say(f"{source.description.folder}: every tensor is present and finite, and {sums}.")
+
+
+def _facts(source: "Source") -> dict[str, str]:
+    from checkpoint.reading import weights_fingerprint
+    from checkpoint.tensors import tensor_shapes
+
+    description = source.description
+    spec = description.spec
+    text, vision = spec.text, spec.vision
+    sizes = {name: prod(shape) for name, shape in tensor_shapes(spec).items()}
+    gigabytes = sum(size * source.dtypes[name].itemsize for name, size in sizes.items()) / 1e9
+    dtypes = Counter(str(dtype).removeprefix("torch.") for dtype in source.dtypes.values())
+    cells = "every cell" if vision.all_cells_known else "the cells that aspect ratios use"
+    tables = {"grid": f"a grid with {cells}", "rows": "a row per aspect ratio; they fit no grid"}
+    return {
+        "folder": str(description.folder),
+        "format": description.format,
+        "parameters": f"{sum(sizes.values()):,} ({gigabytes:.3g} GB)",
+        "tensors": ", ".join(f"{count} {dtype}" for dtype, count in dtypes.most_common()),
+        "decoder": f"{text.layers} layers ({len(text.cross_layers)} cross-attention), width "
+        f"{text.width}, {text.heads} heads ({text.kv_heads} key-value), {text.vocab_size:,} tokens",
+        "encoder": f"{vision.layers} local and {vision.global_layers} global layers, "
+        f"width {vision.width}, {vision.heads} heads",
+        "tiles": f"up to {vision.max_tiles} of {vision.tile_size} px, "
+        f"{vision.tokens_per_tile} tokens each",
+        "tile tables": tables[vision.table_layout],
+        "numerics": spec.numerics,
+        "settings": ", ".join(sorted(description.assets.files)),
+        "fingerprint": weights_fingerprint(source),
+    }
