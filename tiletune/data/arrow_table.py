@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
@@ -12,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tiletune.data.cache import converted
+from tiletune.data.conversation import RowProblem
+from tiletune.data.json_table import parse_json
 from tiletune.errors import UserError
 
 _ROWS_AT_ONCE = 64  # rows may hold images, so few become Python objects at a time
@@ -21,7 +24,9 @@ class ArrowTable:
     def __init__(self, load: Callable[[], pa.Table]) -> None:
         self._load = load
         self._starts = [0, *accumulate(len(batch) for batch in self._batches)]
-        self._classes = _class_names(self._batches[0].schema) if self._batches else {}
+        schema = self._batches[0].schema if self._batches else pa.schema([])
+        self._classes = _class_names(schema)
+        self._json_columns = {f.name: f.type for f in schema if "arrow.json" in str(f.type)}
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
@@ -40,11 +45,35 @@ class ArrowTable:
         while start < stop:
             batch = bisect_right(self._starts, start) - 1
             count = min(stop - start, _ROWS_AT_ONCE)
-            for row in self._batches[batch].slice(start - self._starts[batch], count).to_pylist():
-                for column, names in self._classes.items():
-                    row[column] = names.get(row[column])
-                yield row
-                start += 1
+            rows = self._batches[batch].slice(start - self._starts[batch], count)
+            yield from self._values(rows)
+            start += len(rows)
+
+    def _values(self, batch: pa.RecordBatch) -> list[Any]:
+        try:
+            rows: list[Any] = batch.to_pylist()
+        except (ValueError, OverflowError, pa.ArrowException) as error:
+            if len(batch) == 1:
+                return [RowProblem(f"a cell cannot be read ({error})")]
+            return [row for i in range(len(batch)) for row in self._values(batch.slice(i, 1))]
+        for row in rows:
+            for column, names in self._classes.items():
+                row[column] = names.get(row[column])
+            for column, kind in self._json_columns.items():
+                row[column] = _decode_json(row[column], kind)
+        return rows
+
+
+def _decode_json(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores a field as JSON text if its type varies, as a message's content does."""
+    if isinstance(value, dict):
+        return {name: _decode_json(item, kind.field(name).type) for name, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decode_json(item, kind.value_type) for item in value]
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        with suppress(RowProblem):  # it leaves some strings, such as 007, without quotes
+            return parse_json(value)
+    return value
 
 
 def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:

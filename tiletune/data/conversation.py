@@ -54,7 +54,7 @@ class Conversation:
         system: str | None = None,
     ) -> Self:
         """A question to generate from. Its images come first, so that the text can see them."""
-        images = [ImageRef(path, os.path.expanduser(path)) for path in map(os.fspath, image_paths)]
+        images = [ImageRef(str(path), os.path.expanduser(path)) for path in image_paths]
         question = Turn("user", (*images, text))
         return cls("the prompt", (Turn("system", (system,)), question) if system else (question,))
 

@@ -79,26 +79,32 @@ def _find_header(
 ) -> tuple[int, _Dialect]:
     """The first line that names usable columns under some delimiter. A title may stand above it."""
     widest: tuple[str, ...] = ()
-    for number, (_, line) in enumerate(islice(lines(file), HEADER_SEARCH_LINES), start=1):
-        text = _text(line[: 2**16]).splitlines()[:1]
-        for delimiter in sorted(DELIMITERS, key=lambda mark: -"".join(text).count(mark)):
-            header = _names(next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), []))
-            if header and header_problem(header) is None:
-                repeated = [column for column in header if column and header.count(column) > 1]
-                if repeated:
-                    raise UserError(
-                        f"{name}:{number}: two columns are called {repeated[0]!r}. Rename one."
-                    )
-                cells = next(csv.reader(text, delimiter=delimiter))
-                padded = len(cells) > 1 and all(
-                    cell != cell.strip() for cell in cells[1:-1] or cells[1:]
-                )
-                return number, _Dialect(delimiter, padded, header)
-            if len(header) > len(widest) and len(widest) < 2:
-                widest = header
-    if not widest:
-        raise UserError(f"{name} is empty.")
-    raise UserError(f"{name}: {header_problem(widest)}. The file needs a header line.")
+    usable: list[tuple[int, int, _Dialect]] = []
+    for number, (start, line) in enumerate(islice(lines(file), HEADER_SEARCH_LINES), start=1):
+        for dialect in _readings(_text(line[: 2**16])):
+            if dialect.header and header_problem(dialect.header) is None:
+                usable.append((number, start + len(line), dialect))
+            elif len(widest) < min(len(dialect.header), 2):
+                widest = dialect.header
+    if not usable:
+        problem = f"{header_problem(widest)}. The file needs a header line" if widest else "no rows"
+        raise UserError(f"{name}: {problem}.")
+    # A single word that names a column is more likely a title, if a wider header follows.
+    number, end, dialect = min(usable, key=lambda found: len(found[2].header) == 1)
+    for column in filter(None, dialect.header):
+        if dialect.header.count(column) > 1:
+            raise UserError(f"{name}:{number}: two columns are called {column!r}. Rename one.")
+    file.seek(end)
+    return number, dialect
+
+
+def _readings(line: str) -> Iterator[_Dialect]:
+    """The line as a header under each delimiter, the most frequent first."""
+    line = line.replace("\r", "").rstrip("\n")
+    for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        padded = line.count(f"{delimiter} ") >= len(cells) - 1 > 0
+        yield _Dialect(delimiter, padded, _names(cells))
 
 
 def _records(file: BinaryIO, dialect: _Dialect) -> Iterator[tuple[int, bytes, list[str] | None]]:

@@ -3,19 +3,19 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import xxhash
 
+from checkpoint.agreement import rank_and_size
 from tiletune.data.config import DataConfig
 from tiletune.data.conversation import BadRow, Conversation
 from tiletune.data.mixture import Mixture
-from tiletune.data.scan import Findings, blocks_of, gather, rank_and_count, scan
+from tiletune.data.processor import Processor
+from tiletune.data.scan import Findings, blocks_of, scan
 from tiletune.data.shard import Shard, open_shards
+from tiletune.data.sharing import on_every_rank
+from tiletune.data.wording import count
 from tiletune.errors import UserError
-
-if TYPE_CHECKING:
-    from tiletune.data.processor import Processor
 
 
 class _GoodRows:
@@ -97,21 +97,17 @@ class Dataset:
         return ", ".join(parts)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def open_dataset(config: DataConfig, processor: "Processor | None" = None) -> Dataset:
+def open_dataset(config: DataConfig, processor: Processor | None = None) -> Dataset:
     """Index and check every row. Under a process group, all ranks must call it."""
     config.validate()
-    rank, ranks = rank_and_count()
+    rank, ranks = rank_and_size()
     sources: list[list[Shard]] = []
 
     def index_files() -> list[list[int]]:
         sources.extend(open_shards(config, first=rank))
         return [[len(shard) for shard in shards] for shards in sources]
 
-    sizes = gather(index_files)
+    sizes = on_every_rank(index_files)
     for other, theirs in enumerate(sizes):
         if theirs != sizes[0]:
             raise UserError(
@@ -119,10 +115,8 @@ def open_dataset(config: DataConfig, processor: "Processor | None" = None) -> Da
                 f"finds {sum(map(sum, theirs)):,}. Give every node the same files."
             )
     blocks = blocks_of(sources)[rank::ranks]
-    findings = Findings()
-    for share in gather(lambda: scan(sources, blocks, processor, config.allow_urls)):
-        findings.merge(share)
-    return Dataset(config, sources, findings)
+    shares = on_every_rank(lambda: scan(sources, blocks, processor, config.allow_urls))
+    return Dataset(config, sources, Findings.merged(shares))
 
 
 def _refuse_bad_rows(

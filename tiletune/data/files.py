@@ -55,7 +55,9 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
         if not files:
             raise UserError(f"{key}.path is {config.path!r}, which {_why_missing(path)}")
     paths = sorted((Path(os.path.abspath(name)) for name in files), key=_natural_order)
-    return Path(os.path.commonpath([file.parent for file in paths])), paths
+    folder = Path(os.path.commonpath([file.parent for file in paths]))
+    # Ignoring a split that the names do not bear out could validate on the training data.
+    return folder, _in_split(key, config.split, folder.parent, paths) if config.split else paths
 
 
 def _why_missing(path: str) -> str:
@@ -134,6 +136,6 @@ def _in_split(key: str, split: str | None, folder: Path, files: list[Path]) -> l
         splits = ", ".join(name for name, members in found.items() if members) or "none"
         raise UserError(
             f"{folder} has no {wanted} split (found: {splits}). "
-            f"Set {key}.split, or give a file as {key}.path."
+            f"Set {key}.split to one of them, or leave it unset and give files as {key}.path."
         )
     return chosen

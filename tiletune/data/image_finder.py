@@ -63,7 +63,8 @@ class ImageFinder:
                     continue
                 if not stat.S_ISREG(status.st_mode) or not status.st_size:
                     raise RowProblem(f"image {path} is empty or not a file")
-                return ImageRef(path, path, f"{path.rpartition('/')[2]} {status.st_size}")
+                file_name = name.replace("\\", "/").rpartition("/")[2]
+                return ImageRef(path, path, f"{file_name} {status.st_size}")
         if name.startswith(_BASE64_STARTS):
             return _from_base64(name)
         if re.match(r"/|[a-zA-Z]:[\\/]", name):
@@ -84,7 +85,9 @@ def _spellings(name: str) -> Iterator[str]:
         plain = urllib.parse.unquote(plain.removeprefix("file://"))
     plain = os.path.expanduser(plain) if plain.startswith("~/") else plain
     forms = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
-    yield from (form for form in dict.fromkeys(forms) if form != name)
+    # Where the locale is not UTF-8, the names on disk usually still are.
+    on_disk = (os.fsdecode(form.encode(errors="replace")) for form in forms)
+    yield from (form for form in dict.fromkeys(on_disk) if form != name)
 
 
 def _embedded(content: bytes) -> ImageRef:

@@ -18,6 +18,7 @@ _DECODER = json.JSONDecoder(
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 _BLANK = b" \t\r\n\x1a" + codecs.BOM_UTF8
 _SEPARATORS = re.compile(r"[ \t\r\n,\x1a]*")
+_LIST_THEN_LIST = re.compile(r"\[[^\n]*\][ \t\r]*\n\s*\[")
 _WRAPPER = re.compile(  # such as {"version": 2, "data": [
     r'\{\s*(?:"[^"]*"\s*:\s*(?:"[^"]*"|[\w.]+)\s*,\s*)*'
     r'"(?:data|rows|records|items|examples|samples|annotations|train)"\s*:\s*\[',
@@ -38,7 +39,9 @@ def parse_json(text: str) -> Any:
 
 
 def _reason(error: json.JSONDecodeError) -> str:
-    return error.msg.removesuffix(" at").removesuffix(" starting")
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    found = error.doc[error.pos : error.pos + 20]
+    return f"{reason} at {found!a}" if found else "the row is cut short"
 
 
 def _check_nesting(value: Any) -> None:
@@ -86,9 +89,6 @@ def _has_row_per_line(path: Path, one_document: bool) -> bool:
             return b"\n" not in values.take()[1] and values.peek_on_line() != "{"
         except RowProblem:
             return True
-
-
-_LIST_THEN_LIST = re.compile(r"\[[^\n]*\][ \t\r]*\n\s*\[")
 
 
 def _index_values(values: "_Values", table: TextTable) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from tiletune.data.cells import as_text, is_empty
 from tiletune.data.conversation import ImageRef, RowProblem, Turn
 from tiletune.data.image_finder import ImageFinder
+from tiletune.data.limits import MAX_IMAGES
 
 # Stands in a turn until `place_images` puts one of the row's images there.
 SLOT = ImageRef("", "")
@@ -20,8 +21,9 @@ _PAIRS = (("user", "assistant"), ("human", "assistant"), ("question", "answer"))
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_FIELDS = ("image", "image_url", "url", "path", "base64")
-# LLaVA sets its tag off with a newline, which belongs to the tag and not to the question.
-_TAG = re.compile(r"<image>(?:\r?\n)?|\r?\n<image>\s*\Z")
+# LLaVA sets its tags off with newlines, which belong to the tags and not to the question.
+_TAG = re.compile(r"<image>(?:\r?\n)?")
+_BEFORE_FINAL_TAGS = re.compile(r"\r?\n(?=(?:<image>\s*)+\Z)")
 
 
 class MessageReader:
@@ -42,30 +44,30 @@ class MessageReader:
             if isinstance(message, dict):
                 turns += self._message(message)
             elif isinstance(message, list | tuple) and len(message) == 2:
-                turns += self.exchange(*message)
+                turns += self._exchange(*message)
             else:
                 raise RowProblem(
                     f"a message should have a role and content, but is {message!r:.60}"
                 )
         return turns
 
-    def exchange(self, question: Any, answer: Any) -> list[Turn]:
-        return [Turn("user", self._parts(question)), Turn("assistant", self._parts(answer), True)]
+    def turn(self, role: str, content: Any) -> Turn:
+        return Turn(role, self._parts(content), role == "assistant")
+
+    def _exchange(self, question: Any, answer: Any) -> list[Turn]:
+        return [self.turn("user", question), self.turn("assistant", answer)]
 
     def _message(self, message: dict[str, Any]) -> list[Turn]:
-        if (
-            len(message) == 2
-            and "content" in message
-            and message.get("role") in ("user", "assistant")
-        ):
-            role = message["role"]  # the usual case, which a million rows make worth a short cut
-            return [Turn(role, self._parts(message["content"]), role == "assistant")]
+        role = message.get("role")
+        # The usual case, which a million rows make worth a short cut.
+        if role in ("user", "assistant") and len(message) == 2 and message.get("content"):
+            return [self.turn(role, message["content"])]
         fields = _lowercased(message)
         stated = _first(fields, self._role_fields)
         if stated is None:
             for question, answer in _PAIRS:
                 if question in fields:
-                    return self.exchange(fields[question], fields.get(answer))
+                    return self._exchange(fields[question], fields.get(answer))
             raise RowProblem(f"a message has no role. Its fields are {', '.join(message):.100}")
         role = self._roles.get(as_text(stated, "a role").strip().lower())
         if role is None:
@@ -83,9 +85,17 @@ class MessageReader:
     def _parts(self, content: Any) -> tuple[str | ImageRef, ...]:
         if isinstance(content, str):
             return (content,) if content else ()
+        if not isinstance(content, list | dict):
+            return self._parts(as_text(content, "content"))
+        items = content if isinstance(content, list) else [content]
         parts: list[str | ImageRef] = []
-        for item in content if isinstance(content, list) else [content]:
-            part = self._part(item) if isinstance(item, dict) else as_text(item, "content")
+        for item in items:
+            if isinstance(item, dict):
+                part = self._part(item)
+            elif len(items) == 1 or any(isinstance(other, dict) for other in items[:2]):
+                part = as_text(item, "a part")
+            else:
+                raise RowProblem(f"content is the list {content!r:.60}. Write it as a string")
             if isinstance(part, str) and parts and isinstance(parts[-1], str):
                 parts[-1] += part
             elif part != "":
@@ -99,6 +109,8 @@ class MessageReader:
         if kind == "image" and len(part) == 1:
             return SLOT
         fields = _lowercased(part)
+        if "type" not in fields and len(fields) != 1:
+            raise RowProblem(f"content is the object {part!r:.60}. Write it as a string")
         image = _first(fields, _IMAGE_FIELDS)
         kind = str(fields.get("type") or ("text" if image is None else "image")).strip().lower()
         if kind in _IMAGE_TYPES:
@@ -109,7 +121,9 @@ class MessageReader:
             )
         text = _first(fields, ("text", "content", "value"))
         if text is None:
-            raise RowProblem(f"a part has no text: {part!r:.60}")
+            raise RowProblem(
+                f"content {part!r:.60} has no text. If it is the text, write it as a string"
+            )
         return as_text(text, "a part's text")
 
 
@@ -168,8 +182,11 @@ def place_images(turns: list[Turn], images: list[ImageRef]) -> list[Turn]:
 
 
 def _split_at_tags(turn: Turn) -> Turn:
-    text = turn.parts[0] if turn.parts else ""  # without images, the parts are one text
+    text = turn.text
     if "<image>" not in text:
         return turn
-    parts = [part for piece in _TAG.split(str(text)) for part in (SLOT, piece) if part != ""]
+    if text.count("<image>") > MAX_IMAGES:
+        raise RowProblem(f"more placeholders than the limit of {MAX_IMAGES} images")
+    pieces = _TAG.split(_BEFORE_FINAL_TAGS.sub("", text))
+    parts = [part for piece in pieces for part in (SLOT, piece) if part != ""]
     return Turn(turn.role, tuple(parts[1:]))

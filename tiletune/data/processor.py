@@ -17,7 +17,7 @@ from tiletune.data.tiling import tile
 
 Channels = tuple[float, float, float]
 
-_RELEASED_IMAGE_SETTINGS = {
+_RELEASED_IMAGE_SETTINGS: dict[str, Any] = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }

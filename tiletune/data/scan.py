@@ -1,27 +1,23 @@
-"""The check of every row before the first step, shared between ranks."""
+"""The check of every row before the first step."""
 
-import sys
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, Self
 
 import xxhash
 
 from tiletune.data.conversation import BadRow, Conversation
+from tiletune.data.processor import Processor
 from tiletune.data.shard import Shard
-from tiletune.errors import EXPECTED_ERRORS, UserError
-
-if TYPE_CHECKING:
-    from tiletune.data.processor import Processor
+from tiletune.data.sharing import in_processes, spare_cores
 
 BLOCK_ROWS = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
 LISTED_PROBLEMS = 20
 DOWNLOADS_AT_ONCE = 16
-
-Result = TypeVar("Result")
+BLOCKS_PER_PROCESS = 32  # fewer are checked before a fork pays off
 
 
 class Block(NamedTuple):
@@ -40,13 +36,17 @@ class Findings:
     cut: int = 0
     dropped: int = 0
 
-    def merge(self, other: "Findings") -> None:
-        self.digests |= other.digests
-        self.bad |= other.bad
-        self.problems = sorted(self.problems + other.problems)[:LISTED_PROBLEMS]
-        self.prepared += other.prepared
-        self.cut += other.cut
-        self.dropped += other.dropped
+    @classmethod
+    def merged(cls, shares: Iterable[Self]) -> Self:
+        whole = cls()
+        for share in shares:
+            whole.digests |= share.digests
+            whole.bad |= share.bad
+            whole.problems = sorted(whole.problems + share.problems)[:LISTED_PROBLEMS]
+            whole.prepared += share.prepared
+            whole.cut += share.cut
+            whole.dropped += share.dropped
+        return whole
 
 
 def blocks_of(sources: list[list[Shard]]) -> list[Block]:
@@ -59,7 +59,16 @@ def blocks_of(sources: list[list[Shard]]) -> list[Block]:
 
 
 def scan(
-    sources: list[list[Shard]], blocks: list[Block], processor: "Processor | None", urls: bool
+    sources: list[list[Shard]], blocks: list[Block], processor: Processor | None, urls: bool
+) -> Findings:
+    """What is found in these blocks. It does not depend on how they are divided."""
+    shares = min(spare_cores(), 1 + len(blocks) // BLOCKS_PER_PROCESS)
+    jobs = [partial(_scan, sources, blocks[i::shares], processor, urls) for i in range(shares)]
+    return Findings.merged(in_processes(jobs))
+
+
+def _scan(
+    sources: list[list[Shard]], blocks: list[Block], processor: Processor | None, urls: bool
 ) -> Findings:
     findings = Findings()
     stride = -(-sum(len(shard) for shards in sources for shard in shards) // PREPARED_ROWS)
@@ -88,7 +97,7 @@ def _read(shard: Shard, block: Block, urls: bool) -> Iterable[Conversation | Bad
 
 
 def _try_processor(
-    processor: "Processor", row: Conversation, findings: Findings, *, fully: bool
+    processor: Processor, row: Conversation, findings: Findings, *, fully: bool
 ) -> Conversation | BadRow:
     try:
         processor.check(row)
@@ -111,34 +120,3 @@ def _content(row: Conversation) -> bytes:
             pieces.append(part if isinstance(part, str) else part.identity)
     pieces.append("\n")
     return "\0".join(pieces).encode(errors="surrogatepass")
-
-
-def _process_group() -> Any:
-    # Without torch imported there is no group, and reading data need not pay for the import.
-    dist = sys.modules.get("torch.distributed")
-    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
-
-
-def rank_and_count() -> tuple[int, int]:
-    dist = _process_group()
-    return (0, 1) if dist is None else (dist.get_rank(), dist.get_world_size())
-
-
-def gather(work: Callable[[], Result]) -> list[Result]:
-    """Every rank's result. If one rank fails, all raise its error, so that none is left waiting."""
-    dist = _process_group()
-    if dist is None:
-        return [work()]
-    outcome: Result | Exception
-    try:
-        outcome = work()
-    except EXPECTED_ERRORS as error:
-        outcome = UserError(str(error))
-    except Exception:
-        outcome = RuntimeError(f"Rank {dist.get_rank()} failed:\n{traceback.format_exc()}")
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome)
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return outcomes

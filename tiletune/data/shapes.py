@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tiletune.data.cells import as_list, as_text, check_unicode, is_empty, unpacked
-from tiletune.data.columns import ColumnRoles, assign_columns
+from tiletune.data.columns import ColumnRoles, assign_columns, plain_name
 from tiletune.data.conversation import Conversation, ImageRef, RowProblem, Turn
 from tiletune.data.image_finder import ImageFinder
 from tiletune.data.limits import MAX_CHARACTERS, MAX_IMAGES
@@ -67,12 +67,12 @@ class RowReader:
         return Conversation(origin, tuple(turns), accepted)
 
     def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
-        if names not in self._roles:
+        roles = self._roles.get(names)
+        if roles is None:
             if len(self._roles) > _REMEMBERED_HEADERS:
                 self._roles = {}
             roles = self._roles[names] = assign_columns(names, self._stated, self._key)
-            return roles
-        return self._roles[names]
+        return roles
 
     def _only(self, row: dict[str, Any], names: tuple[str, ...], purpose: str) -> Any:
         """The value of whichever of these columns is filled."""
@@ -91,36 +91,50 @@ class RowReader:
     def _question_and_answer(
         self, row: dict[str, Any], roles: ColumnRoles
     ) -> tuple[list[Turn], tuple[str, ...]]:
-        question = self._only(row, roles.question, "question")
-        answer = self._only(row, roles.answer, "answer")
-        if not roles.answer and not roles.answers:
-            answer = next((row[name] for name in roles.caption if not is_empty(row[name])), None)
-        if _is_chat(prompt := unpacked(question)):  # TRL trains on the completion alone
-            turns = [turn._replace(supervised=False) for turn in self._messages.turns(prompt)]
-            if _is_chat(completion := unpacked(answer)):
-                return turns + self._messages.turns(completion), ()
-            return turns + self._messages.exchange(None, answer)[1:], ()
-
-        accepted = _texts(unpacked(self._only(row, roles.answers, "answer")))
-        if isinstance(answer, list) and not _is_chat(answer):
-            accepted, answer = _texts(answer) + accepted, None
-        if answer is None and accepted:
-            answer = Counter(accepted).most_common(1)[0][0]
-        elif accepted:
-            accepted = _texts(answer) + accepted
-
-        if (addition := self._only(row, roles.input, "question")) is not None:
-            halves = (as_text(question, "the question"), as_text(addition, "the input"))
-            question = "\n".join(filter(None, halves))
-        if not roles.question and not roles.input:
-            question = self._caption_prompt
+        answer, accepted = self._answer(row, roles)
         history = self._only(row, roles.history, "history")
         turns = self._messages.turns([] if history is None else as_list(history, "the history"))
-        if _is_chat(answer):
-            turns += self._messages.exchange(question, None)[:1] + self._messages.turns(answer)
+        question = self._question(row, roles)
+        if _is_chat(prompt := unpacked(question)):  # TRL trains on the completion alone
+            turns += (turn._replace(supervised=False) for turn in self._messages.turns(prompt))
         else:
-            turns += self._messages.exchange(question, answer)
-        return turns, tuple(dict.fromkeys(accepted))
+            turns.append(self._messages.turn("user", question))
+        if _is_chat(prompt) and _is_chat(completion := unpacked(answer)):
+            answer = completion
+        if _is_chat(answer):
+            return turns + self._messages.turns(answer), accepted
+        return [*turns, self._messages.turn("assistant", answer)], accepted
+
+    def _question(self, row: dict[str, Any], roles: ColumnRoles) -> Any:
+        if not roles.question and not roles.input:
+            return self._caption_prompt
+        question = self._only(row, roles.question, "question")
+        addition = self._only(row, roles.input, "question")
+        if question is None and addition is None:
+            raise RowProblem("the question is empty. To show the image alone, write <image>")
+        if question is None or addition is None:
+            return addition if question is None else question
+        return f"{as_text(question, 'the question')}\n{as_text(addition, 'the input')}"
+
+    def _answer(self, row: dict[str, Any], roles: ColumnRoles) -> tuple[Any, tuple[str, ...]]:
+        """The answer to train on, and all accepted ones if the row lists them."""
+        answer = self._only(row, roles.answer, "answer")
+        accepted = _texts(unpacked(self._only(row, roles.answers, "answer")))
+        if not roles.answer and not roles.answers:
+            name = next((n for n in roles.caption if not is_empty(row[n])), roles.caption[0])
+            answer = unpacked(row[name]) if plain_name(name) == "captions" else row[name]
+        if answer and isinstance(answer, list) and not _is_chat(answer) and not _is_parts(answer):
+            accepted += _texts(answer)
+            # It may as well be one answer that is a list, such as a bounding box.
+            if roles.answer and "answer" not in self._stated and len(set(accepted)) > 1:
+                raise RowProblem(
+                    f"the answer is the list {answer!r:.60}. Write it as a string, or set "
+                    f"{self._key}.columns.answer={roles.answer[0]} if each item is a right answer"
+                )
+        elif answer is not None:
+            return answer, tuple(dict.fromkeys((*_texts(answer), *accepted))) if accepted else ()
+        votes = Counter(accepted)
+        return max(votes, key=votes.__getitem__, default=None), tuple(votes)
 
     def _listed_images(self, row: dict[str, Any], roles: ColumnRoles) -> list[ImageRef]:
         cells: list[Any] = []
@@ -158,6 +172,10 @@ def _is_chat(cell: Any) -> bool:
     if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
         return False
     return any(str(field).lower() in ("role", "from") for field in cell[0])
+
+
+def _is_parts(cell: list[Any]) -> bool:
+    return isinstance(cell[0], dict) and cell[0].get("type") == "text"
 
 
 def _texts(cell: Any) -> tuple[str, ...]:

@@ -112,7 +112,7 @@ def as_utf8(path: Path, encoding: str | None) -> Path:
     with opener(path, "rb") as file:
         head = read(file, 2**16)
     encoding = _evident_encoding(head) or codecs.lookup(encoding or "utf-8").name
-    classic_mac_lines = b"\r" in head.rstrip() and b"\n" not in head.rstrip()
+    classic_mac_lines = b"\r" in head.partition(b"\n")[0].rstrip()
     if opener is open and encoding == "utf-8" and not classic_mac_lines:
         return path
 

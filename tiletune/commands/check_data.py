@@ -1,0 +1,75 @@
+"""`tiletune check-data`: what training would make of a dataset, without reading any weights."""
+
+import argparse
+import tempfile
+from datetime import date
+from pathlib import Path
+
+from tiletune.config_loading import add_config_arguments, load_config
+from tiletune.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--show", type=int, default=3, metavar="N", help="print N samples (default: 3)"
+    )
+    parser.add_argument(
+        "--measure",
+        type=int,
+        metavar="N",
+        help="tokenize and decode only about N evenly spaced rows; all rows are still read",
+    )
+    parser.add_argument(
+        "--picture",
+        type=Path,
+        metavar="FILE",
+        help="where to save the picture of the tiling "
+        "(default: tiling.png in output_dir, or in a temporary folder)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args)
+    if args.show < 0 or (args.measure is not None and args.measure < 1):
+        raise UserError("--show takes 0 or more, and --measure 1 or more.")
+
+    from dataclasses import replace
+
+    from rich.console import Console
+
+    from checkpoint.reading import describe
+    from tiletune.data.processor import Processor
+    from tiletune.data.report import print_problem, print_report
+    from tiletune.data.shard import open_shards
+    from tiletune.data.survey import survey
+    from tiletune.data.tiling_picture import save_tiling_picture
+    from tiletune.data.wording import count
+
+    sources = open_shards(config.data)
+    description = describe(config.checkpoint.path)
+    spec = description.spec.resized(config.model.tile_size, config.model.max_tiles)
+    today = date.today().strftime("%d %b %Y")
+    processor = Processor(replace(description, spec=spec), config.data, today)
+
+    console = Console(highlight=False, markup=False, emoji=False)
+    found = survey(
+        sources, processor, args.measure, args.show, lambda row: print_problem(console, row)
+    )
+    print_report(console, found, processor, config.data, spec.vision, description.spec.vision)
+    if found.tiling_examples:
+        folder = None if args.picture else config.output_dir or tempfile.mkdtemp(prefix="tiletune-")
+        picture = args.picture or Path(str(folder), "tiling.png")
+        save_tiling_picture(found.tiling_examples, spec.vision.tile_size, picture)
+        console.print(f"\nThe tiling is drawn in {picture}", soft_wrap=True)
+
+    if found.bad and config.data.bad_rows == "stop":
+        raise UserError(
+            f"{count(found.bad, 'bad row')}, listed above. "
+            "Repair them, or set data.bad_rows=skip to train without them."
+        )
+    for source, rows in zip(config.data.sources().values(), found.good, strict=True):
+        if not rows:
+            raise UserError(f"{source.path} has no row to train on.")
+    if not found.tokens:
+        raise UserError(f"Every row is dropped at data.max_tokens={config.data.max_tokens}.")
