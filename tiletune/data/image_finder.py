@@ -63,18 +63,20 @@ class ImageFinder:
                     continue
                 if not stat.S_ISREG(status.st_mode) or not status.st_size:
                     raise RowProblem(f"image {path} is empty or not a file")
-                file_name = name.replace("\\", "/").rpartition("/")[2]
-                return ImageRef(path, path, f"{file_name} {status.st_size}")
+                portable = name.rpartition("/")[2] if name.startswith("/") else name
+                return ImageRef(path, path, f"{portable} {status.st_size}")
         if name.startswith(_BASE64_STARTS):
             return _from_base64(name)
         if re.match(r"/|[a-zA-Z]:[\\/]", name):
             raise RowProblem(
                 f"image {name:.200} is missing. If the data has moved, make its paths relative"
             )
-        raise RowProblem(
-            f"image {name:.200} is missing from {self.roots[0]}. "
-            f"If the images are elsewhere, set {self.key}.image_root"
-        )
+        missing = f"image {name:.200} is missing from {self.roots[0]}"
+        # Only suggested: a file of the same name in another folder may be another picture.
+        for guess in (f"{self.roots[0]}images", os.path.dirname(self.roots[0][:-1]), os.getcwd()):
+            if os.path.isfile(os.path.join(guess, name.replace("\\", "/"))):
+                raise RowProblem(f"{missing}. Did you mean {self.key}.image_root={guess}?")
+        raise RowProblem(f"{missing}. If the images are elsewhere, set {self.key}.image_root")
 
 
 def _spellings(name: str) -> Iterator[str]:

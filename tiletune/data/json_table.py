@@ -19,6 +19,7 @@ _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 _BLANK = b" \t\r\n\x1a" + codecs.BOM_UTF8
 _SEPARATORS = re.compile(r"[ \t\r\n,\x1a]*")
 _LIST_THEN_LIST = re.compile(r"\[[^\n]*\][ \t\r]*\n\s*\[")
+_OBJECT_THEN_OBJECT = re.compile(r"\{[^\n]*\}[ \t\r]*\n\s*\{")
 _WRAPPER = re.compile(  # such as {"version": 2, "data": [
     r'\{\s*(?:"[^"]*"\s*:\s*(?:"[^"]*"|[\w.]+)\s*,\s*)*'
     r'"(?:data|rows|records|items|examples|samples|annotations|train)"\s*:\s*\[',
@@ -80,7 +81,7 @@ def _has_row_per_line(path: Path, one_document: bool) -> bool:
         values = _Values(file)
         first = values.peek()
         if one_document and _WRAPPER.match(values.text, values.position):
-            return False
+            return bool(_OBJECT_THEN_OBJECT.match(values.text, values.position))
         if first == "[":  # either all rows, or the turns of the first row
             return bool(_LIST_THEN_LIST.match(values.text, values.position))
         if first != "{":

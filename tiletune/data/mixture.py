@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
+from tiletune.data.limits import MAX_EPOCH_GROWTH
+from tiletune.errors import UserError
+
 
 @dataclass(frozen=True)
 class Mixture:
@@ -19,7 +22,13 @@ class Mixture:
             return cls(tuple(sizes), tuple(sizes), interleaved=False)
         shares = [Fraction(1 if weight is None else weight) for weight in weights]
         scale = max(size / share for size, share in zip(sizes, shares, strict=True))
-        return cls(tuple(sizes), tuple(round(scale * share) for share in shares), interleaved=True)
+        draws = tuple(round(scale * share) for share in shares)
+        if sum(draws) > MAX_EPOCH_GROWTH * sum(sizes):
+            raise UserError(
+                f"The weights in data.mix would repeat the {sum(sizes):,} rows over "
+                f"{MAX_EPOCH_GROWTH:,} times in one epoch. Raise the smallest weight."
+            )
+        return cls(tuple(sizes), draws, interleaved=True)
 
     def __len__(self) -> int:
         return sum(self.draws)
