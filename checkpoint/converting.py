@@ -13,7 +13,7 @@ from checkpoint.loading import load_weights, resized_spec
 from checkpoint.reading import describe
 from checkpoint.regions import row_major_strides
 from checkpoint.saving import save_checkpoint
-from checkpoint.shards import box_on_mesh, box_shape, local_part
+from checkpoint.shards import box_on_mesh, box_shape, whole_box
 from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
 from checkpoint.table_layouts import AveragedGrid, rows_fit_grid
@@ -89,6 +89,7 @@ class _LoadedOnAccess(Mapping[str, torch.Tensor]):
     def __init__(self, source: Source, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> None:
         self._source, self._spec, self._dtypes = source, spec, dtypes
         self._shapes = tensor_shapes(spec)
+        self._stored_shapes = tensor_shapes(source.description.spec)
         _, size = rank_and_size()
         self._mesh = DeviceMesh("cpu", list(range(size))) if size > 1 else None
 
@@ -99,20 +100,22 @@ class _LoadedOnAccess(Mapping[str, torch.Tensor]):
         return len(self._shapes)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        with all_or_none():
-            tensor = self._empty(name)
-        load_weights(self._source, self._spec, {name: tensor})
-        narrowed = tensor.dtype == torch.float16 != self._source.dtypes[name]
-        local = local_part(tensor)
+        shape, dtype = self._shapes[name], self._dtypes[name]
+        box = whole_box(shape) if self._mesh is None else box_on_mesh(shape, self._mesh, [Shard(0)])
+        resized = shape != self._stored_shapes[name]
+        if resized or 0 in box_shape(box):
+            local = torch.empty(box_shape(box), dtype=dtype)
+        else:
+            local = self._source.read(name, box).to(dtype)
+        tensor = local
+        if self._mesh is not None:
+            strides = row_major_strides(shape)
+            tensor = DTensor.from_local(
+                local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=strides
+            )
+        if resized:
+            load_weights(self._source, self._spec, {name: tensor})
+        narrowed = dtype == torch.float16 != self._source.dtypes[name]
         if narrowed and local.numel() and any(end.isinf() for end in local.aminmax()):
             raise CheckpointError(f"{name} has values too large for float16. Use bfloat16.")
         return tensor
-
-    def _empty(self, name: str) -> torch.Tensor:
-        shape, dtype = self._shapes[name], self._dtypes[name]
-        if self._mesh is None:
-            return torch.empty(shape, dtype=dtype)
-        local = torch.empty(box_shape(box_on_mesh(shape, self._mesh, [Shard(0)])), dtype=dtype)
-        return DTensor.from_local(
-            local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=row_major_strides(shape)
-        )

@@ -38,6 +38,7 @@ _IMAGE_SETTINGS = {
     "resample": 2,
     "rescale_factor": 1 / 255,
 }
+_TOKENIZER_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 _PROCESSOR = {"processor_class": "MllamaProcessor"}
 
 
@@ -66,6 +67,9 @@ def exported_assets(
         # transformers' default padding id lies outside a small embedding.
         config = {"text_config": {"pad_token_id": None, **ids}}
     settings = {"config.json": updated_config(config, spec, dtype)} | _processor_files(assets, spec)
+    tokenizer = assets.settings("tokenizer_config.json")
+    if tokenizer.get("tokenizer_class") == "TokenizersBackend":  # unknown to transformers 4
+        settings["tokenizer_config.json"] = tokenizer | _TOKENIZER_CLASS
     if template := assets.settings("chat_template.json").get("chat_template"):
         # transformers' tokenizer, unlike its processor, ignores chat_template.json.
         files = {"chat_template.jinja": template.encode(), **assets.files}
@@ -121,7 +125,7 @@ def _token_settings(spec: ModelSpec) -> dict[str, dict[str, Any]]:
     stops = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
     return {
         "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
+            **_TOKENIZER_CLASS,
             "bos_token": bos,
             "eos_token": stops[-1],
             "pad_token": pad,

@@ -3,17 +3,19 @@
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from checkpoint.assets import ASSET_NAMES
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.sidecar import SIDECAR
+from checkpoint.manifest import MANIFEST
 
 _ANSWER_SECONDS = 5
 _SETTINGS = (*ASSET_NAMES, SIDECAR, "params.json")
 # A repository may hold its weights twice. The first of these that it has is fetched.
-_WEIGHTS = ("model*.safetensors*", "consolidated*.pth", "pytorch_model*.bin*")
+_HF_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+_OTHER_WEIGHTS = ("consolidated*.pth", "*model*.pt", "model*.bin")
 
 
 def download(location: str, *, weights: bool) -> Path:
@@ -33,7 +35,7 @@ def download(location: str, *, weights: bool) -> Path:
 
     wanted = _needed([file.rfilename for file in listing.siblings or []], weights)
     if not wanted:
-        raise CheckpointError(f"{location} on the hub is empty. Give the id of a model.")
+        raise CheckpointError(f"{location} on the hub holds no checkpoint. Give the id of a model.")
     try:
         return Path(snapshot_download(repository, revision=revision or None, allow_patterns=wanted))
     except GatedRepoError as error:
@@ -46,22 +48,25 @@ def download(location: str, *, weights: bool) -> Path:
 
 def _needed(files: list[str], weights: bool) -> list[str]:
     top = [name for name in files if "/" not in name]  # original/ repeats the weights
-    for pattern in _WEIGHTS:
+    if any(name.endswith(".distcp") for name in top):
+        return files
+    settings = [name for name in top if name in _SETTINGS]
+    for pattern in (*_HF_WEIGHTS, *_OTHER_WEIGHTS):
         if held := [name for name in top if fnmatch(name, pattern)]:
-            # Only config.json describes a model without the headers of its weights.
-            whole = weights or "config.json" not in top or "params.json" in top
-            return [name for name in top if name in _SETTINGS] + (held if whole else [])
-    return top
+            # The other formats are described by the headers of their weights.
+            return settings + (held if weights or pattern in _OTHER_WEIGHTS else [])
+    return settings
 
 
 def _cached(repository: str, revision: str, cause: Exception) -> Path:
-    try:
-        return Path(snapshot_download(repository, revision=revision or None, local_files_only=True))
-    except Exception:
-        raise CheckpointError(
-            f"{repository} is not a folder here, and the Hugging Face hub cannot be reached "
-            f"({type(cause).__name__}). Check the path, or the network if it is a hub id."
-        ) from cause
+    for name in (*_SETTINGS, MANIFEST):
+        found = try_to_load_from_cache(repository, name, revision=revision or None)
+        if isinstance(found, str):
+            return Path(found).parent
+    raise CheckpointError(
+        f"{repository} is not a folder here, and the Hugging Face hub cannot be reached "
+        f"({type(cause).__name__}). Check the path, or the network if it is a hub id."
+    ) from cause
 
 
 def _gated(repository: str) -> CheckpointError:

@@ -10,13 +10,13 @@ import torch
 from checkpoint.agreement import all_or_none
 from checkpoint.blocks import BlockSource
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.dcp import describe_dcp, is_dcp, open_dcp
-from checkpoint.formats.hf import describe_hf, has_hf_weights, open_hf
-from checkpoint.formats.meta import describe_meta, open_meta, shard_files
-from checkpoint.formats.torchtune import describe_torchtune, open_torchtune, weight_files
-from checkpoint.locations import find_folder
+from checkpoint.formats.dcp import describe_dcp, open_dcp
+from checkpoint.formats.hf import describe_hf, open_hf
+from checkpoint.formats.meta import describe_meta, open_meta
+from checkpoint.formats.torchtune import describe_torchtune, open_torchtune
+from checkpoint.locations import detect_format, find_folder
 from checkpoint.regions import raw_bytes
-from checkpoint.source import Description, Format, Source
+from checkpoint.source import Description, Source
 from checkpoint.table_layouts import rows_fit_grid, unused_cells_are_zero
 from checkpoint.tensors import tensor_shapes
 
@@ -27,21 +27,6 @@ _DESCRIBE = {
     "dcp": describe_dcp,
 }
 _SAMPLED_VALUES = 32
-
-
-def detect_format(folder: Path) -> Format | None:
-    """By the weights if there are any, because settings travel from one format to the next."""
-    if is_dcp(folder):
-        return "dcp"
-    if has_hf_weights(folder):
-        return "hf"
-    if shard_files(folder):
-        return "meta"
-    if weight_files(folder):
-        return "torchtune"
-    if (folder / "params.json").exists():
-        return "meta"
-    return "hf" if (folder / "config.json").exists() else None
 
 
 def describe(location: str) -> Description:
@@ -78,10 +63,7 @@ def weights_fingerprint(source: Source) -> str:
 
 
 def _describe(folder: Path) -> Description:
-    try:
-        format = detect_format(folder)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {folder}: {error.strerror}.") from error
+    format = detect_format(folder)
     if format is None:
         raise CheckpointError(
             f"{folder} holds no checkpoint. Give a folder with config.json (Hugging Face), "

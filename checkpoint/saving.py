@@ -20,10 +20,13 @@ from checkpoint.formats.meta import CHECKLIST, beyond_meta, checklist_line, crea
 from checkpoint.formats.torch_file import seal_torch_file
 from checkpoint.formats.torchtune import create_torchtune
 from checkpoint.formats.torchtune_sizes import beyond_torchtune
-from checkpoint.shards import Box, box_shape, local_box, local_part, relative_box
+from checkpoint.shards import box_shape, local_box, local_part, relative_box, unshared_box
 from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec
 from checkpoint.tensors import Shape, tensor_shapes
+
+# Ranks that waited for each other after every tensor would all write at the pace of the slowest.
+_TENSORS_PER_AGREEMENT = 64
 
 
 @torch.no_grad()
@@ -58,10 +61,7 @@ def save_checkpoint(
             write_dcp(folder, tensors, description, dtypes, progress)
             return
         blocks = _lay_out(folder, description, dtypes, format, meta_shards)
-        for done, (name, shape) in enumerate(shapes.items(), start=1):
-            _write_tensor(tensors, name, shape, blocks[name])
-            if progress is not None:
-                progress(done)
+        _write_tensors(tensors, shapes, blocks, progress)
         files = {copy.path for parts in blocks.values() for part in parts for copy in part.copies}
         _finish(folder, sorted(files), format)
 
@@ -159,31 +159,40 @@ def _lay_out(
     return message[0]
 
 
-def _write_tensor(
-    tensors: Mapping[str, torch.Tensor], name: str, shape: Shape, blocks: Sequence[Block]
+def _write_tensors(
+    tensors: Mapping[str, torch.Tensor],
+    shapes: Mapping[str, Shape],
+    blocks: Blocks,
+    progress: Callable[[int], None] | None,
 ) -> None:
-    with all_or_none():
-        tensor = tensors[name]
-        check_shape(name, tuple(tensor.shape), shape)
-        held, local = local_box(tensor), local_part(tensor)
-        check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(held))
-    boxes = from_every_rank(held)
-    with all_or_none():
-        shares = [_share(boxes, rank) for rank in range(len(boxes))]
-        if sum(prod(box_shape(share)) for share in shares) != prod(shape):
-            raise CheckpointError(f"The ranks' parts of {name} do not add up to the whole tensor.")
-        share = shares[rank_and_size()[0]]
-        write_box(blocks, share, local[relative_box(share, held)])
+    names = list(shapes)
+    for start in range(0, len(names), _TENSORS_PER_AGREEMENT):
+        batch = names[start : start + _TENSORS_PER_AGREEMENT]
+        written, failures = {}, []
+        with all_or_none():
+            for done, name in enumerate(batch, start=start + 1):
+                try:
+                    written[name] = _write_share(name, tensors[name], shapes[name], blocks[name])
+                    if progress is not None:
+                        progress(done)
+                except Exception as error:  # go on, or the others hang in the next lookup
+                    failures.append(error.with_traceback(None) if failures else error)
+            if failures:
+                raise failures[0]
+        shares = from_every_rank(written)
+        for name in batch:
+            if sum(share[name] for share in shares) != prod(shapes[name]):
+                raise CheckpointError(f"The ranks' parts of {name} do not make up the whole.")
 
 
-def _share(boxes: list[Box], rank: int) -> Box:
-    """What a rank writes. Ranks that hold the same box divide its rows."""
-    rows, *rest = box = boxes[rank]
-    replicas, index = boxes.count(box), boxes[:rank].count(box)
-    start, stop = (
-        rows.start + (rows.stop - rows.start) * i // replicas for i in (index, index + 1)
-    )
-    return (slice(start, stop), *rest)
+def _write_share(name: str, tensor: torch.Tensor, shape: Shape, blocks: Sequence[Block]) -> int:
+    """Returns how many values this rank wrote."""
+    check_shape(name, tuple(tensor.shape), shape)
+    held, local = local_box(tensor), local_part(tensor)
+    check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(held))
+    share = unshared_box(tensor)
+    write_box(blocks, share, local[relative_box(share, held)])
+    return prod(box_shape(share))
 
 
 def _finish(folder: Path, files: list[Path], format: Format) -> None:

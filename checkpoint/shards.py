@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 
+from checkpoint.agreement import rank_and_size
+
 # One slice per dim, each with an explicit start and stop.
 Box = tuple[slice, ...]
 
@@ -45,6 +47,23 @@ def local_box(tensor: torch.Tensor) -> Box:
     if not isinstance(tensor, DTensor):
         return whole_box(tuple(tensor.shape))
     return box_on_mesh(tuple(tensor.shape), tensor.device_mesh, tensor.placements)
+
+
+def unshared_box(tensor: torch.Tensor) -> Box:
+    """The part of local_box that falls to this rank alone. Replicas divide its rows."""
+    index, replicas = rank_and_size()
+    rows, *rest = local_box(tensor)
+    count = rows.stop - rows.start
+    if isinstance(tensor, DTensor):
+        mesh, index, replicas = tensor.device_mesh, 0, 1
+        for axis, placement in enumerate(tensor.placements):
+            if placement.is_replicate():
+                index = index * mesh.size(axis) + mesh.get_local_rank(axis)
+                replicas *= mesh.size(axis)
+        if 0 not in mesh.mesh:  # a sub-mesh has twins, and the one with rank 0 acts for them
+            count = 0
+    start, stop = (rows.start + count * i // replicas for i in (index, index + 1))
+    return (slice(start, stop), *rest)
 
 
 def box_on_mesh(shape: tuple[int, ...], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:

@@ -142,6 +142,7 @@ class ModelSpec:
             "a tile is smaller than a patch": vision.tile_size < vision.patch_size,
             "a cross-attention layer is out of range": set(text.cross_layers)
             - set(range(text.layers)),
+            "a vision tap is out of range": set(vision.taps) - set(range(vision.layers)),
             f"numerics is {self.numerics!r}": self.numerics not in get_args(Numerics),
         }
         for fault, broken in rules.items():

@@ -85,7 +85,9 @@ def meta_model(folder, max_seq_len=256):
         params = json.loads((folder / "params.json").read_text())
         model = build_meta_model(params, read_sidecar(folder), max_seq_len)
         shard = folder / f"consolidated.{dist.get_rank():02}.pth"
-        model.load_state_dict(torch.load(shard, weights_only=True), strict=True)
+        state = torch.load(shard, weights_only=True)
+        state.pop("text_model.rope.freqs", None)  # in the release, but no longer in Meta's model
+        model.load_state_dict(state, strict=True)
         yield model
 
 

@@ -52,9 +52,9 @@ def run(args: Namespace) -> None:
 
     display = Display(speaks=os.environ.get("RANK", "0") == "0")
     with _ranks_of_torchrun():
-        if args.destination:
-            with all_or_none():  # before a download of the weights
-                described = describe(args.source)
+        with all_or_none():  # before a download of the weights
+            described = describe(args.source)
+            if args.destination:
                 spec = resized_spec(described.spec, args.tile_size, args.max_tiles)
                 check_format(spec.with_tables("grid"), args.to, args.meta_shards)
                 check_destination(Path(args.destination), described.folder, args.overwrite)
