@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog=f"tiletune {name}", description=_COMMANDS[name])
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(arguments[1:])
+    args.command_line = arguments  # for commands that start themselves again on several ranks
     with clean_exit():
         command.run(args)
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Column
+from rich.table import Column, Table
 
 # Called with the amount done so far and, optionally, a status.
 Advance = Callable[..., None]
@@ -19,8 +19,8 @@ class Display:
     def __init__(self, speaks: bool) -> None:
         self._console = Console(quiet=not speaks, highlight=False, markup=False, emoji=False)
 
-    def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+    def say(self, message: str | Table) -> None:
+        self._console.print(message, soft_wrap=isinstance(message, str))
 
     def facts(self, facts: Mapping[str, str]) -> None:
         width = max(map(len, facts))

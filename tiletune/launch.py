@@ -1,34 +1,52 @@
 """Starting ranks on this machine."""
 
+import argparse
 import logging
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from tiletune.errors import UserError
 
-def default_ranks() -> int:
+
+def add_ranks_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--nproc-per-node",
+        type=int,
+        metavar="N",
+        help=f"ranks to start on this machine (default: {default})",
+    )
+
+
+def ranks_to_start(asked: int | None, default: int | None = None) -> int:
+    """0 if this process should do the work itself: it is a rank already, or one is enough."""
+    if asked is not None and asked < 1:
+        raise UserError(f"--nproc-per-node is {asked}. Use 1 or more.")
+    if "RANK" in os.environ:
+        return 0
     import torch
 
-    return torch.cuda.device_count() or 1
+    ranks = asked or default or torch.cuda.device_count()
+    return ranks if ranks > 1 else 0
 
 
-def launch(recipe: str, arguments: Sequence[str], ranks: int) -> None:
-    """Run recipes/RECIPE.py under torchrun, and exit as it does if it fails."""
-    from torch.distributed import run
+def launch(arguments: Sequence[str], ranks: int) -> None:
+    """Run `tiletune ARGUMENTS` on each of `ranks` under torchrun, and fail as they do."""
+    from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     # By path: under `python -m`, a user's own checkpoint/ folder would shadow our package.
-    spec = find_spec(f"tiletune.recipes.{recipe}")
-    assert spec is not None and spec.origin is not None
+    entry = find_spec("tiletune.recipes.command")
+    assert entry is not None and entry.origin is not None
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // ranks, 1)))
     # torchrun's 30 s is too short to finish a step and save a large model.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    options = torchrun.parse_args(["--standalone", f"--nproc-per-node={ranks}", entry.origin])
+    options.training_script_args = list(arguments)
     try:
-        run.run(
-            run.parse_args(["--standalone", f"--nproc-per-node={ranks}", spec.origin, *arguments])
-        )
+        torchrun.run(options)
     except SignalException as stopped:
         raise SystemExit(128 + stopped.sigval) from None
     except ChildFailedError as failed:

@@ -19,7 +19,7 @@ _TARGET_NAMES = {
 
 
 class LoraLinear(nn.Module):
-    """Three plain linear layers, so that torch's TP styles apply. They refuse torchtune's."""
+    """Three plain linear layers, which TP splits like any other. torchtune's is not one."""
 
     def __init__(self, base: nn.Linear, update: LowRank, dropout: float) -> None:
         super().__init__()

@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from checkpoint.shards import local_box
 
-# Logits held at once. A GPU needs the larger chunk to keep its matrix units busy.
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+# Logits held at once: 256 MiB, or about 500 rows of Llama's vocabulary.
+_CHUNK_LOGITS = 2**26
 
 
 def summed_cross_entropy(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def summed_cross_entropy(states: Tensor, head: Tensor, labels: Tensor) -> Tensor
     if isinstance(head, DTensor):
         group, first_token = head.device_mesh.get_group(), local_box(head)[0].start
         head, shards = head.to_local(), group.size()
-    chunk = max(_CHUNK_LOGITS[states.device.type] * shards // vocabulary, 1)
+    chunk = max(_CHUNK_LOGITS * shards // vocabulary, 1)
     loss: Tensor = _CrossEntropy.apply(
         states, head, labels - first_token, chunk, group, torch.is_grad_enabled()
     )

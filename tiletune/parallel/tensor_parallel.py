@@ -1,99 +1,115 @@
-"""The tensor-parallel plan: heads, MLP channels and the vocabulary are split over ranks."""
+"""The tensor-parallel plan: heads, MLP channels and the vocabulary are split over ranks.
 
-from torch import nn
+Parameters are DTensors, but the arithmetic runs on their local shards. Packed batches have a new
+row count almost every time, and with ColwiseParallel and RowwiseParallel each new shape makes
+DTensor plan every op again.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import cast
+
+import torch.nn.functional as F
+from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    ParallelStyle,
-    PrepareModuleInput,
-    RowwiseParallel,
-    SequenceParallel,
-    parallelize_module,
-)
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from tiletune.model.decoder import CrossLayer
-from tiletune.model.lora import LoraLinear
+from checkpoint.shards import local_box
+from tiletune.model.decoder import RMSNorm
 from tiletune.model.mllama import Mllama
 
-Plan = dict[str, ParallelStyle]
-
-_COLUMNS = ("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.w1", "mlp.w3")
-_ROWS = ("attn.output_proj", "mlp.w2")
+# By a parameter's name within its linear layer. With LoRA, B follows the rows and A the columns.
+_SPLIT_OUTPUT = {"weight": Shard(0), "bias": Shard(0), "lora_b.weight": Shard(0)}
+_SPLIT_INPUT = {"weight": Shard(1), "lora_a.weight": Shard(1)}
+_PLAN = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "w1", "w3"), _SPLIT_OUTPUT),
+    **dict.fromkeys(("output_proj", "w2"), _SPLIT_INPUT),
+}
 
 
 def apply_tensor_parallel(model: Mllama, mesh: DeviceMesh) -> None:
-    """Between blocks, activations are plain tensors that every rank of the group holds whole."""
+    """Outside attention and MLPs, every rank of the group holds the whole activations."""
     for block in model.blocks():
-        parallelize_module(block, mesh, _block_plan(block), src_data_rank=None)
-        block.get_submodule("attn").register_forward_pre_hook(_ShareInputs(mesh))
-    plan = {
-        "decoder.tok_embeddings": RowwiseParallel(input_layouts=Replicate()),
-        # The image states stay a DTensor, so that the cross layers' partial gradients are added
-        # up locally and reduced once, not once per layer.
-        **_columns(model, "projector", output_layouts=Replicate(), use_local_output=False),
-    }
-    parallelize_module(model, mesh, plan, src_data_rank=None)
-    head = model.decoder.output
-    whole = DTensor.from_local(head.weight.detach(), mesh, [Replicate()], run_check=False)
-    head.weight = nn.Parameter(whole.redistribute(placements=[Shard(0)]), head.weight.requires_grad)
+        for region in (block.get_submodule("attn"), block.get_submodule("mlp")):
+            for name, child in region.named_children():
+                _localize(child, _PLAN.get(name, {}), mesh)
+            region.register_forward_pre_hook(partial(_enter, mesh))
+            region.register_forward_hook(partial(_sum_outputs, mesh))
+
+    _localize(model.projector, _SPLIT_OUTPUT, mesh)
+    model.projector.register_forward_pre_hook(partial(_enter, mesh))
+    model.projector.register_forward_hook(partial(_gather_image_states, mesh))
+
+    embedding, head = model.decoder.tok_embeddings, model.decoder.output
+    for module in (embedding, head):  # the loss takes the head's shard as it is
+        module.weight = _distributed(module.weight, mesh, Shard(0))
+    first_token = local_box(embedding.weight)[0].start
+    embedding.forward = partial(_embed, embedding, first_token)  # type: ignore[method-assign]
+    embedding.register_forward_hook(partial(_sum_outputs, mesh))
 
 
-def _block_plan(block: nn.Module) -> Plan:
-    present = dict(block.named_modules())
-    plan: Plan = {"mlp": _replicated_input(use_local_output=False)}
-    for name in _COLUMNS:
-        if name in present:
-            plan |= _columns(block, name)
-    for name in _ROWS:
-        plan |= _rows(block, name)
-    if isinstance(block, CrossLayer):
-        # These see only this rank's heads, [rows, heads, head_width], so their gradient is partial.
-        for name in ("attn.q_norm", "attn.k_norm"):
-            plan[name] = SequenceParallel(sequence_dim=1, use_local_output=True)
-    return plan
-
-
-def _columns(
-    parent: nn.Module,
-    name: str,
-    output_layouts: Replicate | None = None,
-    use_local_output: bool = True,
-) -> Plan:
-    style = ColwiseParallel(output_layouts=output_layouts, use_local_output=use_local_output)
-    if not isinstance(parent.get_submodule(name), LoraLinear):
-        return {name: style}
-    return {
-        f"{name}.base": style,
-        f"{name}.dropout": _replicated_input(use_local_output=True),
-        f"{name}.lora_b": style,
-    }
-
-
-def _rows(parent: nn.Module, name: str) -> Plan:
-    if not isinstance(parent.get_submodule(name), LoraLinear):
-        return {name: RowwiseParallel()}
-    return {f"{name}.base": RowwiseParallel(), f"{name}.lora_a": RowwiseParallel()}
-
-
-def _replicated_input(*, use_local_output: bool) -> ParallelStyle:
-    return PrepareModuleInput(
-        input_layouts=Replicate(),
-        desired_input_layouts=Replicate(),
-        use_local_output=use_local_output,
+def whole_logits(states: Tensor, head: Tensor) -> Tensor:
+    """[rows, vocabulary] on every rank, whether or not the head is split."""
+    if not isinstance(head, DTensor):
+        return F.linear(states, head)
+    local, shape = F.linear(states, head.to_local()), Size((len(states), len(head)))
+    split = DTensor.from_local(
+        local, head.device_mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
     )
+    return split.full_tensor()
 
 
-class _ShareInputs:
-    """Gives q, k and v one DTensor, so that backward has one all-reduce in place of three.
+def _localize(layer: nn.Module, plan: Mapping[str, Placement], mesh: DeviceMesh) -> None:
+    """Place the parameters, replicating any that the plan omits, and compute on local shards."""
+    for name, parameter in list(layer.named_parameters()):
+        path, _, attribute = name.rpartition(".")
+        placement = plan.get(name.removeprefix("base."), Replicate())
+        owner = layer.get_submodule(path)
+        setattr(owner, attribute, _distributed(parameter, mesh, placement))
+        owner.forward = partial(_norm if isinstance(owner, RMSNorm) else _linear, owner)
 
-    PrepareModuleInput would wrap self-attention's two arguments apart, and pay for two.
-    """
 
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self.mesh = mesh
+def _distributed(parameter: Tensor, mesh: DeviceMesh, placement: Placement) -> nn.Parameter:
+    whole = DTensor.from_local(parameter.detach(), mesh, [Replicate()])
+    return nn.Parameter(whole.redistribute(placements=[placement]), parameter.requires_grad)
 
-    def __call__(self, _: nn.Module, inputs: tuple[DTensor, ...]) -> tuple[DTensor, ...]:
-        x, y = inputs
-        shared = DTensor.from_local(x, self.mesh, [Replicate()], run_check=False)
-        return shared, shared if y is x else y
+
+def _local(parameter: Tensor) -> Tensor:
+    """A replicated parameter, such as q_norm, meets only this rank's share of the work."""
+    distributed = cast(DTensor, parameter)
+    replicated = distributed.placements[0].is_replicate()
+    return distributed.to_local(grad_placements=[Partial()] if replicated else None)
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    bias = None if module.bias is None else _local(module.bias)
+    placed = cast(DTensor, module.bias)
+    if bias is not None and placed.placements[0].is_replicate():
+        bias = bias / placed.device_mesh.size()  # the ranks' outputs are about to be summed
+    return F.linear(x, _local(module.weight), bias)
+
+
+def _norm(module: RMSNorm, x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], _local(module.scale), module.eps)
+
+
+def _embed(module: nn.Embedding, first_token: int, tokens: Tensor) -> Tensor:
+    weight, rows = _local(module.weight), tokens - first_token
+    held = (rows >= 0) & (rows < len(weight))
+    return F.embedding(rows * held, weight) * held.unsqueeze(1)
+
+
+def _enter(mesh: DeviceMesh, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Nothing in forward. In backward, one all-reduce for all the layers that read the input."""
+    x = inputs[0]
+    shared = DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    return tuple(shared if other is x else other for other in inputs)
+
+
+def _sum_outputs(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> Tensor:
+    return DTensor.from_local(output, mesh, [Partial()]).full_tensor()
+
+
+def _gather_image_states(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> Tensor:
+    """The cross layers' partial gradients add up locally, and are reduced once, here."""
+    return DTensor.from_local(output, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])

@@ -76,8 +76,6 @@ def check_mesh(config: MeshConfig, spec: ModelSpec, ranks: int, ranks_per_node: 
         f"the decoder's {spec.text.heads} heads": spec.text.heads,
         f"the decoder's {spec.text.kv_heads} key-value heads": spec.text.kv_heads,
         f"the encoder's {spec.vision.heads} heads": spec.vision.heads,
-        f"the decoder's MLP width, {spec.text.mlp_width}": spec.text.mlp_width,
-        f"the encoder's MLP width, {spec.vision.mlp_width}": spec.vision.mlp_width,
     }
     for what, size in sizes.items():
         if size % tp:

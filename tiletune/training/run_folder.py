@@ -17,6 +17,7 @@ from checkpoint import durable
 from checkpoint.agreement import all_or_none, from_every_rank, rank_and_size
 from checkpoint.errors import CheckpointError
 from checkpoint.resumable import read_progress
+from tiletune.dates import today
 from tiletune.errors import UserError
 
 FORMAT_VERSION = 1
@@ -24,7 +25,6 @@ EXPORTS = ("final", "adapter", "base", "best")
 _RECORD = "run.json"
 # NFS may take this long to show a new file to another node.
 _SHARING_SECONDS = 10.0
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 Identity = dict[str, Any]
 
@@ -123,9 +123,7 @@ def _inspect(path: Path) -> RunFolder:
             "Choose another output_dir."
         )
     if record is None:
-        now = time.localtime()
-        today = f"{now.tm_mday:02} {_MONTHS[now.tm_mon - 1]} {now.tm_year}"
-        return RunFolder(path, uuid.uuid4().hex[:12], today, None)
+        return RunFolder(path, uuid.uuid4().hex[:12], today(), None)
     if record["format_version"] > FORMAT_VERSION:
         raise CheckpointError(f"{path} was written by a newer tiletune. Upgrade to resume it.")
     return RunFolder(

@@ -1,0 +1,28 @@
+"""tiletune's model in this process, with no mesh."""
+
+from dataclasses import replace
+
+import torch
+
+from checkpoint.loading import load_weights
+from checkpoint.reading import open_source
+from tiletune.model.inputs import pack_samples
+from tiletune.model.mllama import Mllama
+
+
+def load_model(folder, numerics=None):
+    source = open_source(str(folder))
+    spec = source.description.spec
+    spec = replace(spec, numerics=numerics or spec.numerics)
+    with torch.device("meta"):
+        model = Mllama(spec)
+    load_weights(source, spec, model.to_empty(device="cpu").weights())
+    return model
+
+
+@torch.no_grad()
+def all_logits(model, samples, normalization):
+    """One [tokens, vocabulary] per sample, from a single packed pass."""
+    inputs, _ = pack_samples(samples, model.spec, normalization)
+    logits = model(replace(inputs, read_rows=torch.arange(len(inputs.tokens))))
+    return logits.split([len(sample.tokens) for sample in samples])

@@ -1,0 +1,86 @@
+"""Loss and gradients of the real step, against transformers on each sample alone."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from checkpoint.formats.hf_keys import newer_key
+from checkpoint.tensors import TILE_TABLES
+from tests.support.oracle import load_transformers, read_rows, token_mean_loss
+from tests.support.runs import ROWS, overrides, write_dataset
+from tests.support.tiny import ratios
+from tiletune.config_loading import compose_config
+from tiletune.training.building import build_model
+from tiletune.training.run import load_starting_weights, open_run
+from tiletune.training.step import accumulate_gradients
+
+
+def first_step(pairs):
+    config = compose_config(pairs)
+    with open_run(config) as run:
+        spec, world = run.target.spec, run.world
+        model = build_model(config, spec, run.start.source.dtypes, None, world)
+        load_starting_weights(run, model)
+        share = run.data.training.shares(spec, config.train.micro_batch_size, world)[1]
+        tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
+        loss = accumulate_gradients(model, share.micro_batches, int(tokens), world)
+        gradients = {
+            name: weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
+            for name, weight in model.trainable.items()
+        }
+        return float(loss), gradients if world.rank == 0 else None, spec
+
+
+@cache
+def transformers_step(checkpoint, data):
+    model, processor = load_transformers(checkpoint)
+    loss = token_mean_loss(model, processor, read_rows(data))
+    loss.backward()
+    return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def summed_over_copies(rows, shape):
+    slots, grid = rows.view(len(rows), *shape[1:]), torch.zeros(shape)
+    for index, (height, width) in enumerate(ratios(shape[0]), start=1):
+        grid[:height, :width] += slots[index, : height * width].unflatten(0, (height, width))
+    return grid
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("data"))
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "settings"),
+    [
+        (1, {"real_tokenizer": True}, ["train.micro_batch_size=7"]),
+        (2, {"real_tokenizer": True, "grid": False}, ["mesh.tp=2"]),
+        (2, {"text": {"intermediate_size": 37, "vocab_size": 515}}, ["mesh.tp=2"]),
+        (1, {"grid": False}, ["train.activation_checkpointing=false"]),
+        (2, {}, ["train.micro_batch_size=1", "train.activation_checkpointing=true"]),
+        (3, {"grid": False}, ["mesh.reshard_after_forward=false"]),
+        (4, {}, ["mesh.tp=2", "train.micro_batch_size=1", "train.activation_checkpointing=full"]),
+        (4, {}, ["mesh.replicate=2", "mesh.cpu_offload=true"]),
+    ],
+)
+def test_loss_and_gradients_equal_transformers(
+    ranks, tiny, data, tmp_path, size, options, settings
+):
+    checkpoint = tiny(**options)
+    everything = ["train.trainable=[encoder,fusion,decoder]", f"train.batch_size={len(ROWS)}"]
+    pairs = overrides(checkpoint, data, tmp_path, *everything, *settings)
+    loss, gradients, spec = ranks(size).run(first_step, pairs)[0]
+    expected_loss, expected = transformers_step(checkpoint, data)
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert len(gradients) == len(expected)
+    for name, gradient in gradients.items():
+        wanted = expected[newer_key(name, spec)]
+        if name in TILE_TABLES and spec.vision.table_layout == "grid":
+            wanted = summed_over_copies(wanted, gradient.shape)
+        scale = wanted.abs().max()
+        assert scale > 0, name
+        error = (gradient - wanted.view_as(gradient)).abs().max()
+        assert error <= 1e-4 * min(scale, 1), f"{name}: off by {error} of {scale}"

@@ -1,0 +1,47 @@
+"""tiletune eval: score a checkpoint on a dataset, at one tile size or several."""
+
+import argparse
+
+from tiletune.config_loading import add_config_arguments, load_config
+from tiletune.errors import UserError
+from tiletune.launch import add_ranks_argument, launch, ranks_to_start
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 448,560") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--tile-sizes",
+        type=_sizes,
+        metavar="N,N",
+        help="compare these sizes, resizing the checkpoint to each (default: model.tile_size)",
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=int, default=64, metavar="N", help="(default: %(default)s)"
+    )
+    add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
+    parser.epilog = (
+        "checkpoint.path, data.path and output_dir are required. "
+        "predictions.jsonl and scores.json go to output_dir."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args, required=("checkpoint.path", "data.path", "output_dir"))
+    if args.max_new_tokens < 1:
+        raise UserError(f"--max-new-tokens is {args.max_new_tokens}. Use 1 or more.")
+    if ranks := ranks_to_start(args.nproc_per_node):
+        from tiletune.training.preflight import preflight
+
+        preflight(config, ranks, ranks)
+        launch(args.command_line, ranks)
+    else:
+        from tiletune.inference.evaluation import evaluate
+
+        evaluate(config, args.tile_sizes, args.max_new_tokens)

@@ -1,0 +1,53 @@
+"""tiletune generate: stream one answer."""
+
+import argparse
+
+from tiletune.config_loading import add_config_arguments, load_config
+from tiletune.errors import UserError
+from tiletune.launch import launch, ranks_to_start
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the user's message")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="an image; repeat for more"
+    )
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument(
+        "--max-new-tokens", type=int, default=256, metavar="N", help="(default: %(default)s)"
+    )
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy"
+    )
+    parser.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="sample from this much probability"
+    )
+    parser.epilog = (
+        "checkpoint.path is required: a checkpoint in any format, a run's output_dir or an "
+        "adapter. mesh.tp=N splits the model over N GPUs, and train.seed seeds the sampling."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args, required=("checkpoint.path",))
+    if args.max_new_tokens < 1 or not args.temperature >= 0 or not 0 < args.top_p <= 1:
+        raise UserError(
+            "--max-new-tokens takes 1 or more, --temperature 0 or more, "
+            "and --top-p a number above 0 and at most 1."
+        )
+    if ranks := ranks_to_start(None, default=config.mesh.tp):
+        from tiletune.training.preflight import preflight
+
+        preflight(config, ranks, ranks)
+        launch(args.command_line, ranks)
+        return
+
+    from tiletune.data.conversation import Conversation
+    from tiletune.inference.answering import stream_answer
+    from tiletune.inference.generation import Sampling
+
+    question = Conversation.from_prompt(args.prompt, args.image, args.system)
+    sampling = Sampling(args.max_new_tokens, args.temperature, args.top_p, config.train.seed)
+    for piece in stream_answer(config, question, sampling):
+        print(piece, end="", flush=True)

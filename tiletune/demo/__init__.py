@@ -1,0 +1,1 @@
+"""An offline tour: a tiny model learns digits, and then a larger tile size."""

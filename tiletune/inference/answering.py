@@ -1,0 +1,38 @@
+"""One question to one answer, as a stream of text."""
+
+from collections.abc import Iterator
+
+from tiletune.config import Config
+from tiletune.data.conversation import Conversation
+from tiletune.data.processor import Processor
+from tiletune.dates import today
+from tiletune.inference.generation import Sampling, generate
+from tiletune.inference.loading import load_for_inference
+from tiletune.parallel.world import join_world, launched_ranks
+from tiletune.training.preflight import preflight, target_of
+from tiletune.training.weights import open_weights
+
+
+def stream_answer(config: Config, question: Conversation, sampling: Sampling) -> Iterator[str]:
+    """Collective. Only rank 0 gets the pieces, of which the last is a newline."""
+    processor = Processor(preflight(config, *launched_ranks()), config.data, today())
+    prepared = processor.prepare(question, generation_prompt=True)
+    assert prepared is not None
+    prompt = processor.load(prepared)
+    with join_world(config.mesh) as world:
+        source = open_weights(config, merge_adapter=True).source
+        spec = target_of(source.description, config.model).spec
+        model = load_for_inference(config, source, spec, world)
+        tokens: list[int] = []
+        text, shown = "", 0
+        stops = processor.stop_tokens
+        for chosen in generate(model, [prompt], processor.normalization, stops, sampling):
+            tokens.append(chosen[0])
+            text = processor.decode(tokens)
+            # A character may span tokens, and decodes as U+FFFD until it is whole.
+            ready = len(text.rstrip("\ufffd"))
+            if world.rank == 0 and ready > shown:
+                yield text[shown:ready]
+                shown = ready
+        if world.rank == 0:
+            yield text[shown:] + "\n"
