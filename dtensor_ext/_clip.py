@@ -102,6 +102,8 @@ def _reduced(
     partials = [(m, p) for m, p in enumerate(placements) if isinstance(p, Partial)]
     if not partials:
         return shards
+    if any(partial.reduce_op not in ("sum", "avg", "max", "min") for _, partial in partials):
+        raise ValueError(f"A gradient placed as {placements} cannot be scaled term by term.")
     values = []
     for batch in _batches(shards):
         flat = torch.cat([shard.reshape(-1) for shard in batch])

@@ -4,7 +4,7 @@ Every rank works out the same transfers from shapes alone, so no sizes are sent.
 one mesh dim at a time, in the mesh's own process groups, with one all-to-all for all windows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from math import prod
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from dtensor_ext._layout import Box, Coordinate, Layout, box_shape, overlaps, rank_at
+from dtensor_ext._layout import Box, Coordinate, Layout, box_shape, coordinates, overlaps, rank_at
 from dtensor_ext._torch_internals import all_to_all, sharded_dim
 
 
@@ -76,12 +76,29 @@ def fetch(mesh: DeviceMesh, shards: Sequence[Tensor], windows: Sequence[Window])
     for shard, window, parts in zip(shards, windows, plan.parts, strict=True):
         shape = box_shape(window.wanted[rank])
         if view := _slice_of(window.held[rank], window.wanted[rank]):
-            results.append(_narrow(shard, *view) if prod(shape) else shard.new_empty(shape))
+            fits = all(size <= limit for size, limit in zip(shape, shard.shape, strict=True))
+            results.append(_narrow(shard, *view) if fits else shard.new_empty(shape))
             continue
         results.append(shard.new_empty(shape))
         for slab, start in parts.items():
             _narrow(results[-1], start, slab.shape).copy_(read(slab))
     return results
+
+
+def my_box(mesh: DeviceMesh, boxes: Sequence[Box]) -> Box:
+    return boxes[rank_at(mesh.get_coordinate() or (), mesh.shape)]
+
+
+def copy_common(target: Tensor, target_box: Box, source: Tensor, source_box: Box) -> None:
+    """Copy the indices that two local tensors both stand for."""
+    for source_start, target_start, shape in _common_blocks(source_box, target_box):
+        _narrow(target, target_start, shape).copy_(_narrow(source, source_start, shape))
+
+
+def _common_blocks(first: Box, second: Box) -> Iterator[tuple[tuple[int, ...], ...]]:
+    """Each rectangle of common indices: its start in `first`, in `second`, and its shape."""
+    for stretches in product(*map(overlaps, first, second)):
+        yield tuple(tuple(stretch[field] for stretch in stretches) for field in range(3))
 
 
 def _narrow(tensor: Tensor, start: Sequence[int], shape: Sequence[int]) -> Tensor:
@@ -138,14 +155,10 @@ def _plan(mesh_shape: tuple[int, ...], me: Coordinate, windows: tuple[Window, ..
         held, wanted, sharded = windows[index]
         if any(a != b and not cut for a, b, cut in zip(owner, reader, sharded, strict=True)):
             return {}
-        per_dim = map(
-            overlaps, held[rank_at(owner, mesh_shape)], wanted[rank_at(reader, mesh_shape)]
+        blocks = _common_blocks(
+            held[rank_at(owner, mesh_shape)], wanted[rank_at(reader, mesh_shape)]
         )
-        found = {}
-        for stretches in product(*per_dim):
-            source, target, shape = (tuple(s[field] for s in stretches) for field in range(3))
-            found[_Slab(index, owner, source, shape)] = target
-        return found
+        return {_Slab(index, owner, source, shape): target for source, target, shape in blocks}
 
     def crossing(m: int, sender: int, receiver: int) -> list[_Slab]:
         # Before hop m, a slab sits at its reader's first m coordinates and its owner's others.
@@ -153,8 +166,8 @@ def _plan(mesh_shape: tuple[int, ...], me: Coordinate, windows: tuple[Window, ..
         if sender == receiver:
             return []
         found: dict[_Slab, tuple[int, ...]] = {}
-        for head in product(*map(range, mesh_shape[:m])):
-            for tail in product(*map(range, mesh_shape[m + 1 :])):
+        for head in coordinates(mesh_shape[:m]):
+            for tail in coordinates(mesh_shape[m + 1 :]):
                 for index in range(len(windows)):
                     found |= slabs(index, (*head, sender, *me[m + 1 :]), (*me[:m], receiver, *tail))
         return list(found)
@@ -170,6 +183,6 @@ def _plan(mesh_shape: tuple[int, ...], me: Coordinate, windows: tuple[Window, ..
             hops.append(_Hop(m, send, [crossing(m, peer, me[m]) for peer in peers]))
 
     parts: list[dict[_Slab, tuple[int, ...]]] = [{} for _ in windows]
-    for index, owner in product(range(len(windows)), product(*map(range, mesh_shape))):
+    for index, owner in product(range(len(windows)), coordinates(mesh_shape)):
         parts[index] |= slabs(index, owner, me)
     return _Plan(hops, parts)

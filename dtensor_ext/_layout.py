@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate, product
+from operator import mul
 
 from torch.distributed.tensor import DTensor, Placement
 
@@ -38,8 +39,12 @@ def within(runs: Runs, start: int, stop: int) -> Runs:
     return join(range(max(run.start, start) - start, min(run.stop, stop) - start) for run in runs)
 
 
-def shifted(runs: Runs, offset: int) -> Runs:
-    return tuple(range(run.start + offset, run.stop + offset) for run in runs)
+def select(indices: range, positions: Runs) -> Runs:
+    """The members of `indices` at `positions`."""
+    chosen = (indices[run.start : run.stop] for run in positions)
+    if indices.step == 1:
+        return join(chosen)
+    return join(range(index, index + 1) for run in chosen for index in run)
 
 
 def with_runs(box: Box, dim: int, runs: Runs) -> Box:
@@ -83,6 +88,36 @@ def rank_at(coordinate: Sequence[int], mesh_shape: Sequence[int]) -> int:
     return rank
 
 
+def cuts(placements: Sequence[Placement], mesh_shape: Sequence[int]) -> list[tuple[int, int, int]]:
+    """(tensor dim, mesh dim, split factor), in the order in which they apply.
+
+    A strided shard has two meanings, which differ only on uneven sizes. FSDP x TP writes
+    [_StridedShard(0, tp), Shard(0)] for plain chunks, by TP first. A factor that spells no such
+    order is an interleaved shard, as views make: cut into that many pieces, and chunk each.
+    """
+    literal = [
+        (dim, m, split_factor(placement))
+        for m, placement in enumerate(placements)
+        if (dim := sharded_dim(placement)) is not None
+    ]
+    orders: dict[int, list[int]] = {}
+    for dim, m, factor in reversed(literal):
+        order = orders.setdefault(dim, [])
+        pieces = list(accumulate((mesh_shape[earlier] for earlier in order), mul, initial=1))
+        if factor not in pieces:
+            return literal
+        order.insert(pieces.index(factor), m)
+    return [(dim, m, 1) for dim, order in orders.items() for m in order]
+
+
+def is_interleaved(placements: Sequence[Placement], mesh_shape: Sequence[int]) -> bool:
+    return any(factor > 1 for _, _, factor in cuts(placements, mesh_shape))
+
+
+def sharded_dims(placements: Sequence[Placement]) -> set[int]:
+    return {dim for placement in placements if (dim := sharded_dim(placement)) is not None}
+
+
 @dataclass(frozen=True)
 class Layout:
     shape: tuple[int, ...]
@@ -94,32 +129,8 @@ class Layout:
         """Symbolic sizes become constants here: who sends what depends on their values."""
         return Layout(tuple(map(int, tensor.shape)), tensor.device_mesh.shape, tensor.placements)
 
-    def mesh_dims(self, dim: int) -> list[int]:
-        """The mesh dims that shard tensor dim `dim`."""
-        return [m for m, placement in enumerate(self.placements) if sharded_dim(placement) == dim]
-
-    def cuts(self) -> list[tuple[int, int, int]]:
-        """(tensor dim, mesh dim, split factor), in the order in which they apply.
-
-        A strided shard has two meanings, which differ only on uneven sizes. FSDP x TP writes
-        [_StridedShard(0, tp), Shard(0)] for plain chunks, by TP first. A factor that spells no
-        such order, as views make, means: cut into that many pieces, and chunk each.
-        """
-        literal = [
-            (dim, m, split_factor(placement))
-            for m, placement in enumerate(self.placements)
-            if (dim := sharded_dim(placement)) is not None
-        ]
-        orders: dict[int, list[int]] = {}
-        for dim, m, factor in reversed(literal):
-            order = orders.setdefault(dim, [])
-            pieces = [1]
-            for earlier in order:
-                pieces.append(pieces[-1] * self.mesh_shape[earlier])
-            if factor not in pieces:
-                return literal
-            order.insert(pieces.index(factor), m)
-        return [(dim, m, 1) for dim, order in orders.items() for m in order]
+    def resized(self, shape: Sequence[int]) -> "Layout":
+        return Layout(tuple(map(int, shape)), self.mesh_shape, self.placements)
 
     @property
     def boxes(self) -> tuple[Box, ...]:
@@ -129,11 +140,11 @@ class Layout:
 
 @lru_cache(maxsize=4096)
 def _boxes(layout: Layout) -> tuple[Box, ...]:
-    cuts = layout.cuts()
+    order = cuts(layout.placements, layout.mesh_shape)
     boxes = []
     for coordinate in coordinates(layout.mesh_shape):
         box = [join([range(size)]) for size in layout.shape]
-        for dim, m, factor in cuts:
+        for dim, m, factor in order:
             pieces = (_chunk(box[dim], factor, index) for index in range(factor))
             box[dim] = join(
                 run
@@ -142,10 +153,3 @@ def _boxes(layout: Layout) -> tuple[Box, ...]:
             )
         boxes.append(tuple(box))
     return tuple(boxes)
-
-
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for dim in reversed(range(len(shape) - 1)):
-        strides[dim] = strides[dim + 1] * max(shape[dim + 1], 1)
-    return tuple(strides)

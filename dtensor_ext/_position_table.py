@@ -1,13 +1,14 @@
 """Resizing a ViT-style position table: prefix tokens, then a grid in row-major order."""
 
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
-from dtensor_ext._layout import contiguous_strides
+from dtensor_ext._install import installed
 from dtensor_ext._redistribute import redistribute
 
 
@@ -21,35 +22,50 @@ def resize_position_table(
     align_corners: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Resize [tokens, dim] or [1, tokens, dim]. The other options are `F.interpolate`'s."""
-    if isinstance(table, DTensor):
-        mesh = table.device_mesh
-        local = resize_position_table(
-            redistribute(table, [Shard(-1)] * mesh.ndim).to_local(),
-            new_grid,
-            prefix_tokens=prefix_tokens,
-            grid=grid,
-            mode=mode,
-            align_corners=align_corners,
-            antialias=antialias,
+    """Resize a table of shape [tokens, dim] or [1, tokens, dim] to `new_grid` rows and columns.
+
+    `grid` is the present one, square by default. The last three options are `F.interpolate`'s,
+    which runs in float32 or wider. A DTensor comes back in the placements it came in, with the
+    bits that one process would compute. The same grid returns `table` itself.
+    """
+    rows, columns = _checked_grid(table, prefix_tokens, grid)
+    if len(new_grid) != 2 or min(new_grid) < 1:
+        raise ValueError(f"new_grid must be two positive sizes, got {new_grid}.")
+    if tuple(new_grid) == (rows, columns):
+        return table
+
+    def resized() -> Tensor:
+        batch, dim = table.shape[:-2], table.size(-1)
+        prefix, cells = table.split([prefix_tokens, rows * columns], dim=-2)
+        cells = cells.contiguous().to(torch.promote_types(table.dtype, torch.float32))
+        cells = cells.view(1, rows, columns, dim).permute(0, 3, 1, 2)  # [1, dim, rows, columns]
+        cells = F.interpolate(
+            cells, tuple(new_grid), mode=mode, align_corners=align_corners, antialias=antialias
         )
-        shape = torch.Size((*local.shape[:-1], table.size(-1)))
-        resized = DTensor.from_local(
-            local,
-            mesh,
-            [Shard(table.ndim - 1)] * mesh.ndim,
-            shape=shape,
-            stride=contiguous_strides(shape),
+        cells = cells.to(table.dtype).permute(0, 2, 3, 1).reshape(*batch, -1, dim)
+        return torch.cat([prefix, cells], dim=-2)
+
+    if not isinstance(table, DTensor):
+        return resized()
+    with installed():
+        return redistribute(cast(DTensor, resized()), table.placements)
+
+
+def _checked_grid(
+    table: Tensor, prefix_tokens: int, grid: tuple[int, int] | None
+) -> tuple[int, int]:
+    if table.ndim < 2 or table.shape[:-2] not in ((), (1,)) or not table.is_floating_point():
+        raise ValueError(
+            "A position table holds floats in shape [tokens, dim] or [1, tokens, dim], "
+            f"got {table.dtype} in {list(table.shape)}."
         )
-        return redistribute(resized, table.placements)
-    tokens, dim = table.shape[-2:]
-    grid = grid or (math.isqrt(tokens - prefix_tokens),) * 2
-    if dim == 0:
-        return table.new_empty(*table.shape[:-2], prefix_tokens + math.prod(new_grid), 0)
-    prefix, cells = table.split([prefix_tokens, tokens - prefix_tokens], dim=-2)
-    planes = cells.reshape(-1, dim).t().reshape(dim, 1, *grid).contiguous().float()
-    planes = F.interpolate(
-        planes, new_grid, mode=mode, align_corners=align_corners, antialias=antialias
-    )
-    cells = planes.reshape(dim, -1).t().reshape(*table.shape[:-2], -1, dim).to(table.dtype)
-    return torch.cat([prefix, cells], dim=-2)
+    cells = table.size(-2) - prefix_tokens
+    if prefix_tokens < 0 or cells < 1:
+        raise ValueError(f"prefix_tokens must be in [0, {table.size(-2)}), got {prefix_tokens}.")
+    rows, columns = grid or (math.isqrt(cells),) * 2
+    if rows < 1 or rows * columns != cells:
+        raise ValueError(
+            f"After {prefix_tokens} prefix tokens the table has {cells} more, which is not a "
+            f"{rows} x {columns} grid. Check prefix_tokens, or pass grid=(rows, columns)."
+        )
+    return rows, columns

@@ -1,5 +1,6 @@
 """Changing placements through the window exchange."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -10,11 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from dtensor_ext._exchange import Window, fetch
-from dtensor_ext._layout import Layout, contiguous_strides
+from dtensor_ext._layout import Layout, sharded_dims
+from dtensor_ext._results import contiguous_meta, owned
 from dtensor_ext._torch_internals import (
-    Meta,
+    in_backward,
+    is_masked,
     local_of,
+    meta_of,
     reduce_partial,
+    replicates_implicitly,
     shard,
     sharded_dim,
     split_factor,
@@ -50,10 +55,8 @@ class _Redistribute(torch.autograd.Function):
     def forward(ctx: Any, tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
         ctx.placements = tensor.placements
         result = moved(tensor, placements)
-        if local_of(result) is local_of(tensor) or local_of(result)._base is not None:
-            # A slice would keep the whole of the old shard alive.
-            return cast(DTensor, result.clone())
-        return result
+        local = owned(local_of(result), local_of(tensor))
+        return wrap(local, tensor.device_mesh, placements, meta_of(result))
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
@@ -70,7 +73,7 @@ def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
     if placements == tensor.placements:
         return tensor
     mesh, local, layout = tensor.device_mesh, local_of(tensor), Layout.of(tensor)
-    meta = Meta(layout.shape, contiguous_strides(layout.shape), tensor.dtype)
+    meta = contiguous_meta(layout.shape, tensor.dtype)
     if mesh.get_coordinate() is None:
         return wrap(local, mesh, placements, meta)
 
@@ -78,8 +81,8 @@ def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
     for m, (old, new) in enumerate(zip(layout.placements, placements, strict=True)):
         if isinstance(old, Partial) and old != new:
             # A reduce-scatter gives the right rows only if nothing else cuts that dim.
-            scatters = type(new) is Shard and all(sharded_dim(p) != new.dim for p in current)
-            current[m] = new if scatters and local.numel() else Replicate()
+            scatters = type(new) is Shard and new.dim not in sharded_dims(current)
+            current[m] = new if scatters and math.prod(layout.shape) else Replicate()
             local = reduce_partial(local, old, mesh, m, current[m])
 
     source = replace(layout, placements=tuple(current))
@@ -89,6 +92,28 @@ def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
         if isinstance(new, Partial) and old != new:
             local = as_term(local, new, mesh, m)
     return wrap(local.contiguous(), mesh, placements, meta)
+
+
+def unmasked(tensor: DTensor) -> DTensor:
+    """Finish a row-wise embedding lookup, ahead of an op that would move its elements."""
+    if not any(map(is_masked, tensor.placements)):
+        return tensor
+    return moved(tensor, tuple(Replicate() if is_masked(p) else p for p in tensor.placements))
+
+
+def on_mesh(tensor: Tensor, mesh: DeviceMesh, op: object) -> DTensor:
+    """`tensor` as an operand of `op`. A plain tensor counts as replicated where that is safe."""
+    if isinstance(tensor, DTensor):
+        if tensor.device_mesh != mesh:
+            raise ValueError(f"{op} cannot combine tensors on {mesh} and {tensor.device_mesh}.")
+        return tensor
+    # In the backward pass, autograd itself makes plain zeros for the outputs that went unused.
+    if not (tensor.numel() <= 1 or in_backward() or replicates_implicitly()):
+        raise RuntimeError(
+            f"{op} got mixed torch.Tensor and DTensor. Convert the plain tensor, of shape "
+            f"{tuple(tensor.shape)}, with DTensor.from_local or distribute_tensor."
+        )
+    return wrap(tensor, mesh, (Replicate(),) * mesh.ndim, meta_of(tensor))
 
 
 def as_term(value: Tensor, partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
@@ -101,4 +126,4 @@ def neutral_term(partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> int | Non
     """What this rank contributes in place of a replicated value, or None for the value itself."""
     if mesh.get_local_rank(mesh_dim) == 0:
         return None
-    return {"sum": 0, "product": 1}.get(partial.reduce_op)
+    return {"sum": 0, "bxor": 0, "product": 1}.get(partial.reduce_op)

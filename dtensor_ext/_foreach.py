@@ -1,0 +1,107 @@
+"""foreach mul and div. Each pair is aligned on its own mesh, and one kernel takes all the shards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from dtensor_ext._exchange import Window, fetch
+from dtensor_ext._expand import expand
+from dtensor_ext._layout import Layout, join, sharded_dims
+from dtensor_ext._redistribute import moved, on_mesh, without_partial
+from dtensor_ext._results import is_outside_mesh
+from dtensor_ext._torch_internals import Op, infer, is_mutating, local_of, meta_of, wrap
+from dtensor_ext._write_guard import check_writable
+
+_LINEAR = (Partial("sum"), Partial("avg"))
+
+
+def foreach(op: Op, tensors: Sequence[Tensor], other: Any) -> list[Tensor] | None:
+    in_place = is_mutating(op)
+    if in_place:
+        check_writable(op, (tensor for tensor in tensors if isinstance(tensor, DTensor)))
+    if isinstance(other, (list, tuple)) and len(other) != len(tensors):
+        raise RuntimeError(f"{op} needs lists of one length, got {len(tensors)} and {len(other)}.")
+
+    operands = list(map(_scalable, tensors))
+    if isinstance(other, DTensor):
+        other = _whole_value(other)
+    elif isinstance(other, (list, tuple)) and isinstance(other[0], Tensor):
+        pairs = [_aligned(op, *pair, in_place) for pair in zip(operands, other, strict=True)]
+        operands, other = [operand for operand, _ in pairs], [local for _, local in pairs]
+    results = op([local_of(t) if isinstance(t, DTensor) else t for t in operands], other)
+
+    if not in_place:
+        return list(map(_like, operands, results))
+    for tensor, operand in zip(tensors, operands, strict=True):
+        if operand is not tensor and isinstance(tensor, DTensor) and isinstance(operand, DTensor):
+            local_of(tensor).copy_(local_of(moved(operand, tensor.placements)))
+    return None
+
+
+def _scalable(tensor: Tensor) -> Tensor:
+    """Scaling each term scales a sum or a mean. Any other Partial reduces first."""
+    if isinstance(tensor, DTensor):
+        for placement in tensor.placements:
+            if isinstance(placement, Partial) and placement not in _LINEAR:
+                return moved(tensor, without_partial(tensor.placements))
+    return tensor
+
+
+def _whole_value(scalar: DTensor) -> Tensor:
+    """One number scales tensors on any mesh, so it only has to be known on this rank."""
+    if scalar.numel() != 1:
+        raise RuntimeError(f"Expected one number, got a tensor of shape {tuple(scalar.shape)}.")
+    replicated = (Replicate(),) * scalar.device_mesh.ndim
+    return local_of(moved(scalar, replicated))
+
+
+def _aligned(op: Op, tensor: Tensor, other: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
+    """The left operand, and the part of the right one that meets its shard."""
+    if isinstance(other, DTensor) and other.ndim == 0:
+        return tensor, _whole_value(other)
+    if not isinstance(tensor, DTensor):
+        if not isinstance(other, DTensor):
+            return tensor, other
+        if in_place:
+            raise RuntimeError(f"{op} cannot write a DTensor's values into a plain torch.Tensor.")
+        tensor = on_mesh(tensor, other.device_mesh, op)
+    other = on_mesh(other, tensor.device_mesh, op)
+
+    shape = tensor.shape
+    if (
+        other.shape != shape
+        and (shape := torch.broadcast_shapes(shape, other.shape)) != tensor.shape
+    ):
+        if in_place:
+            raise RuntimeError(f"{op} cannot write {tuple(shape)} into {tuple(tensor.shape)}.")
+        tensor = expand(torch.ops.aten.expand.default, tensor, list(shape))
+    other = moved(other, without_partial(other.placements))
+    if other.shape == shape:
+        if not in_place and all(placement.is_replicate() for placement in tensor.placements):
+            tensor = moved(tensor, other.placements)
+        if other.placements in (tensor.placements, without_partial(tensor.placements)):
+            return tensor, local_of(other)
+    if is_outside_mesh(tensor):
+        return tensor, local_of(tensor).to(other.dtype)
+    if not sharded_dims(tensor.placements) and not sharded_dims(other.placements):
+        return tensor, local_of(other)
+
+    source, added = Layout.of(other), tensor.ndim - other.ndim
+    wanted = [
+        tuple(
+            runs if size == full else join([range(size)])
+            for size, full, runs in zip(source.shape, shape[added:], box[added:], strict=True)
+        )
+        for box in Layout.of(tensor).boxes
+    ]
+    return tensor, fetch(tensor.device_mesh, [local_of(other)], [Window.onto(source, wanted)])[0]
+
+
+def _like(operand: Tensor, local: Tensor) -> Tensor:
+    if not isinstance(operand, DTensor):
+        return local
+    meta = infer(torch.ops.aten.empty_like.default, meta_of(operand)._replace(dtype=local.dtype))
+    return wrap(local, operand.device_mesh, operand.placements, meta)

@@ -1,0 +1,154 @@
+"""F.interpolate and its backward, by torch's own kernels, so that they round as on one process.
+
+A kernel cannot be told that its input starts at some row. So a rank that holds a band lays its
+window on zeros of the full size, a few planes at a time, and keeps its own rows of the result.
+Traffic and memory fall with the number of ranks. The arithmetic per plane does not.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from dtensor_ext._exchange import Window, copy_common, fetch, my_box
+from dtensor_ext._layout import Box, Layout, Runs, box_shape, sharded_dims
+from dtensor_ext._redistribute import moved, unmasked
+from dtensor_ext._results import fresh, is_outside_mesh, memory_format, stand_in
+from dtensor_ext._taps import Axis, rows_read, rows_reading
+from dtensor_ext._torch_internals import (
+    INTERPOLATE_BACKWARD_OPS,
+    INTERPOLATE_OPS,
+    Meta,
+    Op,
+    infer,
+    local_of,
+    meta_of,
+)
+
+_MIN_CANVAS_BYTES = 1 << 20
+_VECTOR_BYTES = 64  # AVX-512, the widest
+
+
+def interpolate(op: Op, tensor: DTensor, output_size: Sequence[int], *options: Any) -> DTensor:
+    kind = INTERPOLATE_OPS[op]
+    meta = infer(op, meta_of(tensor), output_size, *options)
+    return _resample(
+        _linear_terms(tensor, copies_values=kind.startswith("nearest")),
+        meta,
+        lambda planes: op(planes, output_size, *options),
+        lambda dim, rows: rows_read(_axis(kind, dim, tensor.shape, meta.shape, options), rows),
+        _lanes(kind, tensor, output_size),
+    )
+
+
+def interpolate_backward(
+    op: Op, grad: DTensor, output_size: Sequence[int], input_size: Sequence[int], *options: Any
+) -> DTensor:
+    kind = INTERPOLATE_BACKWARD_OPS[op]
+    return _resample(
+        _linear_terms(grad, copies_values=False),
+        infer(op, meta_of(grad), output_size, input_size, *options),
+        lambda planes: op(planes, output_size, [*planes.shape[:2], *input_size[2:]], *options),
+        lambda dim, rows: rows_reading(_axis(kind, dim, input_size, grad.shape, options), rows),
+        lanes=1,
+    )
+
+
+def _axis(
+    kind: str, dim: int, shape: Sequence[int], new_shape: Sequence[int], options: Sequence[Any]
+) -> Axis:
+    """`options` is align_corners, except for nearest, and then any scale factors."""
+    align_corners, *factors = (False, *options) if kind.startswith("nearest") else options
+    factor = factors[dim - 2] if dim - 2 < len(factors) else None
+    return Axis(kind, int(shape[dim]), int(new_shape[dim]), align_corners, factor)
+
+
+def _linear_terms(tensor: DTensor, copies_values: bool) -> DTensor:
+    """Reduce each Partial that does not commute with a weighted sum."""
+    tensor = unmasked(tensor)
+    if copies_values:
+        return tensor
+    linear = ("sum", "avg") if tensor.is_floating_point() else ()
+    placements = tuple(
+        Replicate() if isinstance(p, Partial) and p.reduce_op not in linear else p
+        for p in tensor.placements
+    )
+    return moved(tensor, placements)
+
+
+def _lanes(kind: str, tensor: DTensor, output_size: Sequence[int]) -> int:
+    """How many channels the kernel takes at once, if that changes how it rounds.
+
+    For small or channels-last images, the CPU's bilinear and trilinear kernel runs vectors along
+    the channels, and rounds those left over differently. A channel must keep its lane.
+    """
+    if kind != "linear" or tensor.ndim == 3 or tensor.device.type != "cpu" or tensor.size(1) < 4:
+        return 1
+    if memory_format(meta_of(tensor)) == torch.contiguous_format and sum(output_size) > 128:
+        return 1
+    return _VECTOR_BYTES // tensor.element_size()
+
+
+def _resample(
+    tensor: DTensor,
+    meta: Meta,
+    kernel: Callable[[Tensor], Tensor],
+    rows_needed: Callable[[int, Runs], Runs],
+    lanes: int,
+) -> DTensor:
+    mesh, placements, local = tensor.device_mesh, tensor.placements, local_of(tensor)
+    if is_outside_mesh(tensor):
+        return stand_in(tensor, placements, meta)
+    cut = sharded_dims([p for m, p in enumerate(placements) if mesh.size(m) > 1])
+    order = memory_format(meta_of(tensor))
+    if cut <= ({0, 1} if lanes == 1 else {0}):
+        if not local.numel():
+            return fresh(local.new_empty(*local.shape[:2], *meta.shape[2:]), mesh, placements, meta)
+        return fresh(kernel(local.contiguous(memory_format=order)), mesh, placements, meta)
+
+    source = Layout.of(tensor)
+    target = source.resized(meta.shape)
+    spatial = range(2, tensor.ndim)
+    wanted = [
+        (*box[:2], *(rows_needed(dim, box[dim]) if dim in cut else held[dim] for dim in spatial))
+        for held, box in zip(source.boxes, target.boxes, strict=True)
+    ]
+    (window,) = fetch(mesh, [local], [Window.onto(source, wanted)])
+    window_box, box = my_box(mesh, wanted), my_box(mesh, target.boxes)
+    result = torch.empty(
+        box_shape(box), dtype=meta.dtype, device=local.device, memory_format=memory_format(meta)
+    )
+
+    plane, new_plane = source.shape[2:], target.shape[2:]
+    budget = max(_MIN_CANVAS_BYTES // local.element_size(), result.numel() // 4)
+    planes = max(budget // (prod(plane) + prod(new_plane)), 1)
+    channel_blocks = _channel_blocks(box[1], source.shape[1], planes, lanes)
+    images = max(planes // max(map(len, channel_blocks), default=1), 1)
+    batches = [run[i : i + images] for run in box[0] for i in range(0, len(run), images)]
+    for batch, channels in product(batches, channel_blocks) if result.numel() else ():
+        shape = (len(batch), len(channels), *plane)
+        canvas = torch.empty(shape, dtype=local.dtype, device=local.device, memory_format=order)
+        copy_common(canvas.zero_(), _whole_planes(batch, channels, plane), window, window_box)
+        copy_common(result, box, kernel(canvas), _whole_planes(batch, channels, new_plane))
+    return fresh(result, mesh, placements, meta)
+
+
+def _channel_blocks(mine: Runs, channels: int, at_most: int, lanes: int) -> list[range]:
+    """Blocks that cover `mine`, made of the same vectors as the whole tensor's channels."""
+    step = max(at_most // lanes, 1) * lanes
+    blocks = []
+    for run in mine:
+        stop = min(-(-run.stop // lanes) * lanes, channels)
+        for start in range(run.start // lanes * lanes, stop, step):
+            end = min(start + step, stop)
+            # Under 4 channels, the CPU would pick another kernel.
+            blocks.append(range(start - lanes if lanes > 1 and end - start < 4 else start, end))
+    return blocks
+
+
+def _whole_planes(batch: range, channels: range, plane: Sequence[int]) -> Box:
+    return ((batch,), (channels,), *((range(size),) for size in plane))

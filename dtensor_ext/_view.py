@@ -1,0 +1,107 @@
+"""view, and through it reshape, flatten and unflatten."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from dtensor_ext._exchange import fetch, my_box
+from dtensor_ext._layout import Layout, box_shape
+from dtensor_ext._redistribute import unmasked
+from dtensor_ext._results import contiguous_meta, is_outside_mesh, owned, stand_in
+from dtensor_ext._torch_internals import (
+    VIEW_OPS,
+    Meta,
+    Op,
+    Spec,
+    declare_alias,
+    from_spec,
+    infer,
+    is_masked,
+    local_of,
+    make_spec,
+    meta_of,
+    shard,
+    sharded_dim,
+    split_factor,
+    storage_of,
+    wrap,
+)
+from dtensor_ext._view_plan import cheapest_reshard, local_view
+from dtensor_ext._write_guard import guard
+
+_VIEW = torch.ops.aten.view.default
+
+
+def view(op: Op, tensor: DTensor, size: Sequence[int]) -> DTensor:
+    mesh, local = tensor.device_mesh, local_of(tensor)
+    key = (mesh, id(mesh), tensor.placements, meta_of(tensor), local.shape, tuple(size))
+    try:
+        plan = _plan(*key)
+    except TypeError:  # symbolic sizes have no hash
+        plan = _plan.__wrapped__(*key)
+
+    if plan is None:
+        result, aliases = _resharded(tensor, size)
+    elif local.is_contiguous():
+        result, aliases = from_spec(op(local, plan[1]), plan[0]), True
+    else:
+        # A shard's strides need not allow every view that those of the whole tensor do.
+        result = from_spec(local.reshape(plan[1]), plan[0])
+        aliases = storage_of(local_of(result)) is storage_of(local)
+    if not VIEW_OPS[op]:
+        return result
+    return declare_alias(result, tensor) if aliases else guard(result, tensor)
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    mesh: DeviceMesh,
+    mesh_identity: int,  # an equal mesh may belong to a process group that no longer exists
+    placements: tuple[Placement, ...],
+    meta: Meta,
+    local_shape: tuple[int, ...],
+    size: tuple[int, ...],
+) -> tuple[Spec, tuple[int, ...]] | None:
+    new = infer(_VIEW, meta, size)
+    if mesh.get_coordinate() is None or (any(map(is_masked, placements)) and new != meta):
+        return None
+    found = local_view(meta.shape, local_shape, new.shape, placements, mesh.shape)
+    return None if found is None else (make_spec(mesh, found.placements, new), found.shape)
+
+
+def _resharded(tensor: DTensor, size: Sequence[int]) -> tuple[DTensor, bool]:
+    """The view by the window exchange, and whether it aliases `tensor` after all."""
+    mesh, meta = tensor.device_mesh, infer(_VIEW, meta_of(tensor), tuple(size))
+    source = unmasked(tensor)
+    target, window = cheapest_reshard(Layout.of(source), tuple(map(int, meta.shape)))
+    if is_outside_mesh(tensor):
+        return stand_in(tensor, target.placements, meta), True
+
+    flat = local_of(source).reshape(box_shape(my_box(mesh, window.held)))
+    (local,) = fetch(mesh, [flat], [window])
+    local = local.reshape(box_shape(my_box(mesh, target.boxes)))
+    is_same = storage_of(local) is storage_of(local_of(tensor)) or not local.numel()
+    if is_same and window.is_slice():
+        return wrap(local, mesh, target.placements, meta), True
+    # A copy on every rank, even those that received nothing: half an alias would be worse.
+    local = owned(local, local_of(tensor))
+    return wrap(local, mesh, target.placements, contiguous_meta(target.shape, meta.dtype)), False
+
+
+def permute(op: Op, tensor: DTensor, *args: Any) -> DTensor:
+    """permute, transpose and t, for the releases that lose track of a strided shard."""
+    # Given its own index as each dim's size, the op's result spells the new order.
+    order = infer(op, contiguous_meta(range(tensor.ndim), tensor.dtype), *args).shape
+    placements = tuple(
+        p if (dim := sharded_dim(p)) is None else shard(order.index(dim), split_factor(p))
+        for p in tensor.placements
+    )
+    meta = infer(op, meta_of(tensor), *args)
+    if is_outside_mesh(tensor):
+        return stand_in(tensor, placements, meta)
+    local = op(local_of(tensor), *args)
+    return declare_alias(wrap(local, tensor.device_mesh, placements, meta), tensor)

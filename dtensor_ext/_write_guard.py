@@ -1,0 +1,38 @@
+"""A view that had to move data is a copy. A write to it raises, rather than miss its base.
+
+Copies are known by their storage, so views of a copy are guarded too. Once every tensor that it
+should have aliased is freed, nothing can tell it from a view, and it can be written.
+"""
+
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary, ref
+
+from torch import UntypedStorage
+from torch.distributed.tensor import DTensor
+
+from dtensor_ext._torch_internals import Op, in_backward, local_of, storage_of, written_by
+
+_sources: WeakKeyDictionary[UntypedStorage, list[ref[UntypedStorage]]] = WeakKeyDictionary()
+
+
+def guard(copy: DTensor, source: DTensor) -> DTensor:
+    # Autograd hands such copies out as gradients, which are theirs to keep and to change.
+    if not in_backward():
+        storage = storage_of(local_of(source))
+        _sources[storage_of(local_of(copy))] = [ref(storage), *_sources.get(storage, ())]
+    return copy
+
+
+def check_call(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> None:
+    if _sources:
+        check_writable(op, written_by(op, args, kwargs))
+
+
+def check_writable(op: Op, tensors: Iterable[DTensor]) -> None:
+    for tensor in tensors if _sources else ():
+        if any(source() is not None for source in _sources.get(storage_of(local_of(tensor)), ())):
+            raise RuntimeError(
+                f"{op} writes to a DTensor of shape {tuple(tensor.shape)} that came from a view, "
+                "split, slice or expand which had to copy its data, so the write cannot reach the "
+                "original tensor. Write to the original, or clone() the result first."
+            )
