@@ -22,10 +22,18 @@ def rank_and_size(group: Group = None) -> tuple[int, int]:
 def from_every_rank(value: T, group: Group = None) -> list[T]:
     """Each rank's value in rank order, sent over the group's CPU backend."""
     _, size = rank_and_size(group)
-    if size == 1:
-        return [value]
+    if size == 1 or dist.get_backend(group) == "fake":  # a plan's other ranks are imaginary
+        return [value] * size
     values: list[Any] = [None] * size
-    dist.all_gather_object(values, value, group=group)
+    try:
+        dist.all_gather_object(values, value, group=group)
+    except RuntimeError as error:
+        if "gloo/transport" not in str(error):
+            raise
+        raise CheckpointError(
+            "Lost contact with another rank, which has died or stopped answering. "
+            "Look for its error in the job's output, then run the same command again."
+        ) from error
     return values
 
 

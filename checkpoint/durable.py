@@ -2,21 +2,24 @@
 
 Unfinished work lies beside its destination under a hidden name:
 
-    .NAME.partial    being written
-    .NAME.replaced   the previous NAME, during an overwrite
-    .NAME.removed    being deleted
+    .NAME.TOKEN.partial   being written
+    .NAME.replaced        the previous NAME, during an overwrite
+    .NAME.removed         being deleted
 """
 
 import ctypes
+import glob
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from checkpoint.agreement import Group, all_or_none, rank_and_size
+from checkpoint.agreement import Group, all_or_none, from_every_rank, rank_and_size
 from checkpoint.errors import CheckpointError
 
+_TOKEN_BYTES = 4
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -43,7 +46,9 @@ def staged(destination: Path, overwrite: bool = False, group: Group = None) -> I
     what it writes, because on a network file system rank 0 cannot do that for it.
     """
     destination = destination.resolve()
-    folder = _hidden(destination, "partial")
+    # A second writer of the destination deletes this folder. Named apart, the two cannot mix.
+    token = from_every_rank(secrets.token_hex(_TOKEN_BYTES), group)[0]
+    folder = _hidden(destination, f"{token}.partial")
     leads = rank_and_size(group)[0] == 0
     with all_or_none(group):
         if leads:
@@ -99,8 +104,11 @@ def recover(destination: Path) -> None:
         remove(previous)
     elif previous.exists():
         previous.rename(destination)
-    _delete(_hidden(destination, "partial"))
-    _delete(_hidden(destination, "removed"))
+    doomed = _hidden(destination, "removed")
+    _delete(doomed)
+    pattern = f".{glob.escape(destination.name)}.{'[0-9a-f]' * 2 * _TOKEN_BYTES}.partial"
+    for partial in list(destination.parent.glob(pattern)):
+        _delete(partial.rename(doomed))  # a writer that still lives must not publish a remnant
     _delete(_hidden(previous, "removed"))
 
 

@@ -80,6 +80,16 @@ def test_only_an_empty_folder_is_replaced_unasked(tmp_path):
     assert content(tmp_path / "model") == OLD
 
 
+def test_two_writers_of_one_destination_never_mix_their_files(tmp_path):
+    destination = tmp_path / "model [1]"
+    with pytest.raises(CheckpointError), durable.staged(destination, overwrite=True) as first:
+        (first / "b").write_text("old")
+        write(destination, NEW)
+        (first / "a").write_text("old")
+    assert content(destination) == NEW
+    assert list(tmp_path.iterdir()) == [destination]
+
+
 def fail_while_overwriting(destination):
     with pytest.raises(CheckpointError, match="Rank 1"), durable.staged(destination, True) as new:
         (new / ("part" if dist.get_rank() == 0 else "absent/part")).write_text("new")
