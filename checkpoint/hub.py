@@ -51,6 +51,8 @@ def _needed(files: list[str], weights: bool) -> list[str]:
     if any(name.endswith(".distcp") for name in top):
         return files
     settings = [name for name in top if name in _SETTINGS]
+    if "adapter_config.json" in top:
+        return settings + [name for name in top if name.startswith("adapter_")]
     for pattern in (*_HF_WEIGHTS, *_OTHER_WEIGHTS):
         if held := [name for name in top if fnmatch(name, pattern)]:
             # The other formats are described by the headers of their weights.

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from checkpoint.adapter import adapted
+from checkpoint.adapter_files import is_adapter, read_adapter, read_origin
 from checkpoint.agreement import all_or_none
 from checkpoint.blocks import BlockSource
 from checkpoint.errors import CheckpointError
@@ -31,13 +33,20 @@ _SAMPLED_VALUES = 32
 
 def describe(location: str) -> Description:
     """Reads no weights and needs no other rank. Only open_source settles the table layout."""
-    return _describe(find_folder(location, weights=False))
+    folder = find_folder(location, weights=False)
+    if not is_adapter(folder):
+        return _describe(folder)
+    base = _describe_base(folder)
+    return replace(base, spec=read_origin(folder).applied_to(base.spec))
 
 
 def open_source(location: str) -> Source:
-    """Collective if there is a process group."""
+    """Collective if there is a process group. An adapter opens as its base with it merged in."""
     with all_or_none():
-        description = _describe(find_folder(location, weights=True))
+        folder = find_folder(location, weights=True)
+        description = None if is_adapter(folder) else _describe(folder)
+    if description is None:
+        return _open_merged(folder)
     if description.format == "dcp":
         return open_dcp(description.folder)
     if description.format == "hf":
@@ -70,6 +79,29 @@ def _describe(folder: Path) -> Description:
             "params.json (Meta), a torchtune state dict or .distcp files, or a run's output_dir."
         )
     return _DESCRIBE[format](folder)
+
+
+def _describe_base(adapter: Path) -> Description:
+    base = read_origin(adapter).base
+    try:
+        if Path(base).resolve() == adapter.resolve():
+            raise CheckpointError("It names its own folder.")
+        return describe(base)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{adapter} is an adapter, and its base model cannot be opened. {error} "
+            f"If the base has moved, give checkpoint.path=BASE lora.adapter={adapter}."
+        ) from error
+
+
+def _open_merged(folder: Path) -> Source:
+    with all_or_none():
+        _describe_base(folder)
+    base = open_source(read_origin(folder).base)
+    with all_or_none():
+        adapter = read_adapter(folder, base.description.spec)
+        fingerprint = weights_fingerprint(base)
+    return adapted(base, fingerprint, adapter, merged=True)
 
 
 def _open_hf(description: Description) -> Source:

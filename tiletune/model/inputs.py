@@ -34,10 +34,10 @@ class Inputs:
     labels: Tensor  # the next token of each of those
 
     def to(self, device: torch.device) -> Self:
-        return _map_tensors(self, lambda tensor: tensor.to(device, non_blocking=True))
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=True))
 
     def pin_memory(self) -> Self:
-        return _map_tensors(self, Tensor.pin_memory)
+        return map_tensors(self, Tensor.pin_memory)
 
 
 def pack_samples(
@@ -141,13 +141,13 @@ def _blank_image(spec: ModelSpec) -> TiledImage:
     return TiledImage(torch.zeros(1, 3, side, side, dtype=torch.uint8), rows=1, columns=1)
 
 
-def _map_tensors(node: _Node, function: Callable[[Tensor], Tensor]) -> _Node:
+def map_tensors(node: _Node, function: Callable[[Tensor], Tensor]) -> _Node:
     mapped: Any = node
     if isinstance(node, Tensor):
         mapped = function(node)
     elif isinstance(node, tuple):
-        mapped = tuple(_map_tensors(item, function) for item in node)
+        mapped = tuple(map_tensors(item, function) for item in node)
     elif is_dataclass(node) and not isinstance(node, type):
-        changes = {f.name: _map_tensors(getattr(node, f.name), function) for f in fields(node)}
+        changes = {f.name: map_tensors(getattr(node, f.name), function) for f in fields(node)}
         mapped = replace(node, **changes)
     return cast(_Node, mapped)

@@ -112,4 +112,5 @@ def _sum_outputs(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> 
 
 def _gather_image_states(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> Tensor:
     """The cross layers' partial gradients add up locally, and are reduced once, here."""
-    return DTensor.from_local(output, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])
+    whole = DTensor.from_local(output, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])
+    return whole.clone()  # FSDP warns about a module that returns a view

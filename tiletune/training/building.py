@@ -41,6 +41,18 @@ def build_model(
     lora: LoraPlan | None,
     world: World,
 ) -> ShardedModel:
+    outline = outline_model(config, spec, source_dtypes, lora, world)
+    return allocate(outline, config, world)
+
+
+def outline_model(
+    config: Config,
+    spec: ModelSpec,
+    source_dtypes: Mapping[str, torch.dtype],
+    lora: LoraPlan | None,
+    world: World,
+) -> Mllama:
+    """Sharded, and still on the meta device."""
     with torch.device("meta"):
         model = Mllama(spec)
         if lora:
@@ -53,8 +65,12 @@ def build_model(
         if name not in trainable and name not in POSITION_TABLES and source_dtypes[name] == dtype:
             parameter.data = parameter.data.to(dtype)
     parallelize(model, world, config, dtype)
+    return model
+
+
+def allocate(model: Mllama, config: Config, world: World) -> ShardedModel:
     model.to_empty(device="cpu" if config.mesh.cpu_offload else world.device)
-    return ShardedModel(model, model.weights(), dtype)
+    return ShardedModel(model, model.weights(), compute_dtype(config, world.device))
 
 
 def _trainable_names(model: Mllama, config: Config, lora: LoraPlan | None) -> set[str]:

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from checkpoint.adapter import Adapter, AdapterOrigin
-from checkpoint.adapter_files import is_adapter, write_adapter
+from checkpoint.adapter_files import write_adapter
 from checkpoint.durable import staged
 from checkpoint.lora import LoraLayers, factor_names, merge
 from checkpoint.reading import open_source, weights_fingerprint
@@ -44,7 +44,7 @@ def adapter_origin(run: Run) -> AdapterOrigin:
 def needs_own_base(run: Run) -> bool:
     """Whether PEFT would find nothing at checkpoint.path that the adapter fits."""
     base = run.start.base.description
-    return base.format != "hf" or is_adapter(base.folder) or is_resized(base.spec, run.target.spec)
+    return base.format != "hf" or run.start.is_merged or is_resized(base.spec, run.target.spec)
 
 
 def _write_model(run: Run, model: ShardedModel, name: str, merged: LoraLayers) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checkpoint.adapter import Adapter, adapted
-from checkpoint.adapter_files import read_adapter
+from checkpoint.adapter_files import is_adapter, read_adapter
 from checkpoint.agreement import all_or_none
 from checkpoint.locations import find_folder
 from checkpoint.reading import open_source, weights_fingerprint
@@ -15,6 +15,7 @@ from tiletune.config import Config
 @dataclass(frozen=True)
 class StartingWeights:
     base: Source  # checkpoint.path as it is
+    is_merged: bool  # checkpoint.path is itself an adapter
     location: str  # where to find it from any working folder
     fingerprint: str
     adapter: Adapter | None  # lora.adapter
@@ -27,11 +28,12 @@ def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeig
     adapter = None
     with all_or_none():
         fingerprint = weights_fingerprint(base)
+        base_folder = find_folder(config.checkpoint.path, weights=False)
         if config.lora.adapter:
             folder = find_folder(config.lora.adapter, weights=True)
             adapter = read_adapter(folder, base.description.spec)
     if adapter:
         source = adapted(base, fingerprint, adapter, merged=merge_adapter)
     is_local = Path(config.checkpoint.path).expanduser().exists()
-    location = str(base.description.folder.resolve()) if is_local else config.checkpoint.path
-    return StartingWeights(base, location, fingerprint, adapter, source)
+    location = str(base_folder.resolve()) if is_local else config.checkpoint.path
+    return StartingWeights(base, is_adapter(base_folder), location, fingerprint, adapter, source)

@@ -1,0 +1,14 @@
+# The 90B with every weight trained, on 64 GPUs of 80 GB in nodes of 8.
+defaults: [finetune, _self_]
+
+checkpoint:
+  path: meta-llama/Llama-3.2-90B-Vision-Instruct
+mesh:
+  tp: 8
+train:
+  trainable: [encoder, fusion, decoder]
+  batch_size: 128
+  micro_batch_size: 2
+  activation_checkpointing: full
+optimizer:
+  lr: 5.0e-6

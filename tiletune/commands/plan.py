@@ -1,0 +1,51 @@
+"""tiletune plan: what a run will need, before any GPU is booked."""
+
+import argparse
+import json
+
+from tiletune.config_loading import add_config_arguments, load_config
+from tiletune.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--gpus", type=int, required=True, metavar="N", help="over all nodes")
+    parser.add_argument(
+        "--gpus-per-node", type=int, default=8, metavar="N", help="(default: %(default)s)"
+    )
+    parser.add_argument(
+        "--gpu-memory",
+        type=float,
+        metavar="GIB",
+        help="say whether the run fits GPUs of this size and, if not, what would",
+    )
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        metavar="N",
+        help="per sample (default: from data.path if given, or else data.max_tokens)",
+    )
+    parser.add_argument(
+        "--images",
+        type=int,
+        metavar="N",
+        help="per sample, each of model.max_tiles (default: from data.path if given, or else 1)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.epilog = "checkpoint.path is required, and needs to hold only config.json."
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args, required=("checkpoint.path",))
+    if min(args.gpus, args.gpus_per_node) < 1:
+        raise UserError("--gpus and --gpus-per-node take 1 or more.")
+
+    from tiletune.display import Display
+    from tiletune.planning.report import make_plan, plan_facts
+
+    gpu_bytes = None if args.gpu_memory is None else args.gpu_memory * 2**30
+    plan = make_plan(config, args.gpus, args.gpus_per_node, gpu_bytes, args.tokens, args.images)
+    if args.json:
+        print(json.dumps(plan, indent=2))
+    else:
+        Display(speaks=True).facts(plan_facts(plan))

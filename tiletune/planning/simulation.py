@@ -1,0 +1,119 @@
+"""Rank 0 of a run, on fake tensors and a fake process group: load, forward, backward, update."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+import dtensor_ext
+from checkpoint.loading import load_weights
+from checkpoint.shards import Box, box_shape, local_part
+from checkpoint.source import Description
+from checkpoint.spec import ModelSpec
+from checkpoint.tensors import tensor_shapes
+from dtensor_ext._torch_internals import FakeTensorMode
+from tiletune.batching.loader import pack_micro_batch
+from tiletune.config import Config
+from tiletune.data.sample import Sample
+from tiletune.model.inputs import map_tensors
+from tiletune.parallel.world import World
+from tiletune.planning.tracing import Trace
+from tiletune.training import step
+from tiletune.training.building import allocate, outline_model
+from tiletune.training.lora_setup import plan_lora
+from tiletune.training.optimizer import build_optimizer, optimizer_state
+from tiletune.training.preflight import is_resized
+
+_STATE = ("parameters", "gradients", "optimizer")
+
+
+@dataclass(frozen=True)
+class Simulation:
+    memory: Counter[str]  # bytes by kind, at the device's fullest moment
+    host_bytes: int  # offloaded state, and the copy that a background save writes from
+    work: Counter[str]  # of this rank in one step: "flops", and each collective's payload bytes
+    trainable_parameters: int
+    checkpoint_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.memory.total()
+
+
+@dataclass(frozen=True)
+class _BlankSource:
+    description: Description
+    dtypes: Mapping[str, torch.dtype]
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        return torch.empty(box_shape(box), dtype=self.dtypes[name])
+
+
+def stored_dtype(description: Description) -> torch.dtype:
+    config = description.assets.settings("config.json")
+    dtype: torch.dtype = getattr(
+        torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    )
+    return dtype
+
+
+def simulate(
+    config: Config, source: Description, spec: ModelSpec, ranks: int, samples: Sequence[Sample]
+) -> Simulation:
+    """`samples` is a full micro-batch. Compilation is left out, and offload applied afterwards."""
+    offload = config.mesh.cpu_offload
+    train = replace(config.train, compile=False, precision=config.train.precision or "bf16")
+    config = replace(config, train=train, mesh=replace(config.mesh, cpu_offload=False))
+    per_rank = -(-train.batch_size * config.mesh.tp // ranks)
+    rounds = -(-per_rank // train.micro_batch_size)
+    blank = _BlankSource(source, dict.fromkeys(tensor_shapes(spec), stored_dtype(source)))
+    lora = plan_lora(config, spec, is_resized(source.spec, spec))
+    micro = pack_micro_batch(samples[:per_rank], spec, ((1,) * 3, (0,) * 3), encoder_runs=False)
+
+    trace = Trace()
+    with _fake_world(config, ranks) as world, ExitStack() as modes:
+        outline = outline_model(config, spec, blank.dtypes, lora, world)
+        fake = modes.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        modes.enter_context(trace.recording())
+        model = allocate(outline, config, world)
+        optimizer = build_optimizer(model.trainable, config.optimizer)
+        load_weights(blank, spec, {name: model.weights[name] for name in blank.dtypes})
+        trace.work.clear()
+        micro = replace(micro, inputs=map_tensors(micro.inputs, fake.from_tensor))
+        step.accumulate_gradients(model, [micro], 1, world)
+        work = Counter({name: amount * rounds for name, amount in trace.work.items()})
+        step.clip_gradients(model, config.optimizer.max_grad_norm)
+        step.update_weights(optimizer, config.optimizer.lr)
+
+        state = list(optimizer_state(optimizer, model.trainable).values())
+        gradients = [weight.grad for weight in model.trainable.values() if weight.grad is not None]
+        held = (list(model.weights.values()), gradients, state)
+        for kind, tensors in zip(_STATE, held, strict=True):
+            trace.label(tensors, kind)
+        saved = [model.weights[n] for n in (*lora.factors, *lora.whole)] if lora else held[0]
+        on_host = [
+            *model.trainable.values(),
+            *state,
+            *(t for kind in held for t in kind if offload),
+        ]
+        return Simulation(
+            # Every round but the first finds the gradients already there.
+            memory=trace.peak(always=["gradients"] * (rounds > 1), never=_STATE * offload),
+            host_bytes=sum(local_part(tensor).nbytes for tensor in on_host),
+            work=work,
+            trainable_parameters=sum(weight.numel() for weight in model.trainable.values()),
+            checkpoint_bytes=sum(t.numel() * t.element_size() for t in (*saved, *state)),
+        )
+
+
+@contextmanager
+def _fake_world(config: Config, ranks: int) -> Iterator[World]:
+    dist.init_process_group("fake", rank=0, world_size=ranks)
+    try:
+        dtensor_ext.install()
+        yield World.of_process_group(config.mesh, torch.device("cpu"))
+    finally:
+        dist.destroy_process_group()

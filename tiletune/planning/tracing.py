@@ -1,0 +1,124 @@
+"""Records the memory, matrix work and collectives of whatever runs under it."""
+
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from checkpoint.shards import local_part
+from dtensor_ext._torch_internals import TorchDispatchMode
+
+ACTIVATIONS, COMMUNICATION = "activations", "communication"
+_COLLECTIVES = {
+    "allgather": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "alltoall": "all_to_all",
+}
+_aten = torch.ops.aten
+# The CPU's attention kernels take the leading arguments of the GPU's, but have no formula.
+_COUNTED_AS = {
+    _aten._scaled_dot_product_flash_attention_for_cpu: _aten._scaled_dot_product_flash_attention,
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        _aten._scaled_dot_product_flash_attention_backward
+    ),
+    _aten.addmm_: _aten.addmm,
+}
+
+
+@dataclass(eq=False)
+class _Allocation:
+    size: int = 0
+    kind: str = ACTIVATIONS
+
+
+class Trace(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.work: Counter[str] = Counter()  # "flops", and the payload bytes of each collective
+        self._live: dict[int, _Allocation] = {}
+        self._changes: list[tuple[_Allocation, int]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # FSDP frees and refills gathered weights by resizing their storage, which is no torch op.
+        stock_resize = torch.UntypedStorage.resize_
+
+        def resize(storage: torch.UntypedStorage, size: int) -> object:
+            resized = stock_resize(storage, size)
+            self._note(storage).kind = COMMUNICATION
+            return resized
+
+        with patch.object(torch.UntypedStorage, "resize_", resize), self:
+            yield
+
+    def label(self, tensors: Iterable[torch.Tensor], kind: str) -> None:
+        """Applies to the whole life of their memory, the past included."""
+        for tensor in tensors:
+            self._note(local_part(tensor).untyped_storage()).kind = kind
+
+    def peak(self, always: Collection[str] = (), never: Collection[str] = ()) -> Counter[str]:
+        """Bytes by kind at the fullest moment, with some kinds held throughout or elsewhere."""
+        held: Counter[str] = Counter()
+        fullest, total, most = held.copy(), 0, 0
+        permanent: Counter[str] = Counter()
+        for allocation, change in self._changes:
+            if allocation.kind in never:
+                continue
+            if allocation.kind in always:
+                permanent[allocation.kind] += max(change, 0)
+                continue
+            held[allocation.kind] += change
+            total += change
+            if total > most:
+                fullest, most = held.copy(), total
+        return fullest + permanent
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        for tensor in _tensors(result):
+            if tensor.device.type != "meta":
+                self._note(local_part(tensor).untyped_storage())
+        if "c10d" in op.namespace:
+            self._count_collective(op, args, result)
+        elif formula := flop_registry.get(_COUNTED_AS.get(op.overloadpacket, op.overloadpacket)):
+            self.work["flops"] += formula(*args, out_val=result)
+        return result
+
+    def _count_collective(self, op: Any, args: Any, result: Any) -> None:
+        spelling = op.name().replace("_", "")
+        for fragment, name in _COLLECTIVES.items():
+            if fragment in spelling:
+                tensors = [*_tensors(args), *_tensors(result)]
+                self.work[name] += max(tensor.nbytes for tensor in tensors)
+                if op.namespace == "c10d" and name != "all_reduce":  # FSDP's own buffers
+                    self.label(tensors, COMMUNICATION)
+
+    def _note(self, storage: torch.UntypedStorage) -> _Allocation:
+        key = id(storage)
+        if key not in self._live:
+            self._live[key] = _Allocation()
+            weakref.finalize(storage, self._free, key)
+        allocation = self._live[key]
+        if change := storage.nbytes() - allocation.size:
+            allocation.size += change
+            self._changes.append((allocation, change))
+        return allocation
+
+    def _free(self, key: int) -> None:
+        allocation = self._live.pop(key)
+        self._changes.append((allocation, -allocation.size))
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
