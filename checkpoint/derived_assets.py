@@ -38,27 +38,31 @@ _IMAGE_SETTINGS = {
     "resample": 2,
     "rescale_factor": 1 / 255,
 }
-_TOKENIZER_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
+_TOKENIZER_CLASS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 _PROCESSOR = {"processor_class": "MllamaProcessor"}
 
 
 def completed_assets(assets: Assets, spec: ModelSpec) -> Assets:
     """For Meta and torchtune folders: the settings that their runtimes hold in code."""
-    derived = _processor_files(assets, spec)
-    if "tokenizer.model" in assets.files and "tokenizer.json" not in assets.files:
-        _check_tokenizer_size(assets, spec)
-        missing = _token_settings(spec)
-        if assets.chat_template() is None:
-            missing["chat_template.json"] = {"chat_template": _CHAT_TEMPLATE}
-        derived |= {name: content for name, content in missing.items() if name not in assets.files}
-    return _with_settings(assets, derived)
+    assets = _with_image_settings(assets, spec)
+    if "tokenizer.model" not in assets.files or "tokenizer.json" in assets.files:
+        return assets
+    _check_tokenizer_size(assets, spec)
+    derived = _token_settings(spec)
+    if assets.chat_template() is None:
+        derived["chat_template.json"] = {"chat_template": _CHAT_TEMPLATE}
+    return _with_settings(assets, {n: file for n, file in derived.items() if n not in assets.files})
 
 
 def exported_assets(
     description: Description, dtypes: Mapping[str, torch.dtype], format: Format
 ) -> Assets:
     """The source's files, restating the geometry, dtype and numerics of the export."""
-    assets, spec = description.assets, description.spec
+    spec = description.spec
+    assets = _with_image_settings(description.assets, spec)
     [(dtype, _)] = Counter(dtypes.values()).most_common(1)
     config = assets.settings("config.json")
     if not config:
@@ -66,7 +70,7 @@ def exported_assets(
         ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
         # transformers' default padding id lies outside a small embedding.
         config = {"text_config": {"pad_token_id": None, **ids}}
-    settings = {"config.json": updated_config(config, spec, dtype)} | _processor_files(assets, spec)
+    settings = {"config.json": updated_config(config, spec, dtype)}
     tokenizer = assets.settings("tokenizer_config.json")
     if tokenizer.get("tokenizer_class") == "TokenizersBackend":  # unknown to transformers 4
         settings["tokenizer_config.json"] = tokenizer | _TOKENIZER_CLASS
@@ -94,19 +98,24 @@ def _with_settings(assets: Assets, settings: Mapping[str, dict[str, Any]]) -> As
     return replace(assets, files={**assets.files, **written})
 
 
-def _processor_files(assets: Assets, spec: ModelSpec) -> dict[str, dict[str, Any]]:
-    """Both files, because versions of transformers differ in which one they believe."""
+def _with_image_settings(assets: Assets, spec: ModelSpec) -> Assets:
+    """In preprocessor_config.json alone, where every version of transformers finds them.
+
+    A copy in processor_config.json would win in transformers 5, and makes 4.45 to 4.51 raise.
+    """
     side = spec.vision.tile_size
     images = {
         **(assets.image_settings() or _IMAGE_SETTINGS),
         "size": {"height": side, "width": side},
         "max_image_tiles": spec.vision.max_tiles,
     }
-    processor = _PROCESSOR | assets.settings("processor_config.json")
-    return {
-        "preprocessor_config.json": images | _PROCESSOR,
-        "processor_config.json": processor | {"image_processor": images},
-    }
+    settings = {"preprocessor_config.json": images | _PROCESSOR}
+    processor = assets.settings("processor_config.json")
+    processor.pop("image_processor", None)
+    if processor.keys() - _PROCESSOR.keys():
+        settings["processor_config.json"] = processor
+    files = {name: file for name, file in assets.files.items() if name != "processor_config.json"}
+    return _with_settings(replace(assets, files=files), settings)
 
 
 def _check_tokenizer_size(assets: Assets, spec: ModelSpec) -> None:
@@ -130,7 +139,6 @@ def _token_settings(spec: ModelSpec) -> dict[str, dict[str, Any]]:
             "eos_token": stops[-1],
             "pad_token": pad,
             "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
             "model_max_length": spec.text.max_positions,
             **_PROCESSOR,
         },

@@ -70,11 +70,12 @@ def test_transformers_generates_from_a_resized_export(tiny, tmp_path, monkeypatc
     model, report = MllamaForConditionalGeneration.from_pretrained(export, output_loading_info=True)
     assert not any(report.values())
 
-    for _ in ("processor_config.json wins", "older versions read preprocessor_config.json"):
-        processor = AutoProcessor.from_pretrained(export)
-        inputs = processor(Image.open(PHOTOS[0]), "<|image|>Who?", return_tensors="pt")
-        assert inputs.pixel_values.shape == (1, 1, max_tiles, 3, 42, 42)
-        (export / "processor_config.json").unlink(missing_ok=True)
+    # The source has one. With it, the processor of transformers 4.45 to 4.51 does not load.
+    assert not (export / "processor_config.json").exists()
+    processor = AutoProcessor.from_pretrained(export)
+    inputs = processor(Image.open(PHOTOS[0]), "<|image|>Who?", return_tensors="pt")
+    assert inputs.pixel_values.shape == (1, 1, max_tiles, 3, 42, 42)
+    assert processor.image_processor.image_mean[0] == 0.48145466
     tokens = model.generate(**inputs, min_new_tokens=2, max_new_tokens=2)
     assert tokens.shape[1] == inputs.input_ids.shape[1] + 2
 

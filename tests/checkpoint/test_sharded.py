@@ -12,14 +12,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint.errors import CheckpointError
+from checkpoint.formats.native import RELEASED_VISION
 from checkpoint.loading import load_weights, resized_spec
 from checkpoint.reading import open_source
-from checkpoint.resizing import Channels
+from checkpoint.resizing import Channels, resize_table
 from checkpoint.saving import save_checkpoint
 from checkpoint.shards import local_part
-from checkpoint.tensors import tensor_shapes
+from checkpoint.tensors import TILED_TABLE, tensor_shapes
 from tests.checkpoint.weights import assert_same_bits, converted, loaded
 
 MESHES = {"fsdp3": (1, 3, 1), "tp2": (1, 1, 2), "fsdp2xtp2": (1, 2, 2), "hsdp2x2": (2, 2, 1)}
@@ -118,6 +120,25 @@ def test_ranks_with_no_channel_of_a_table_take_part(tiny, ranks, tmp_path):
     results = ranks(3).run(load_and_export, source, (1, 3, 1), (42, 2), tmp_path / "out", "dcp")
     assert_same_bits(results[0][0], loaded(source, 42, 2))
     assert_same_bits(loaded(tmp_path / "out"), results[0][0])
+
+
+def resize_released_table(width, vision, tile_size):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None
+    channels = Channels(width, mesh)
+    table = torch.randn(4, 4, 1025, width, generator=torch.Generator().manual_seed(0))
+    new = replace(vision, tile_size=tile_size)
+    with CommDebugMode() as traffic:
+        resized = resize_table(TILED_TABLE, table[..., channels.span], vision, new, channels)
+    assert traffic.get_total_counts() == 0
+    return resized
+
+
+@pytest.mark.parametrize(("width", "full"), [(70, True), (7, False)])
+def test_a_table_of_the_released_size_resizes_with_no_traffic_to_the_same_bits(ranks, width, full):
+    # torch picks its kernel by the canvas size and the number of channels.
+    vision = replace(RELEASED_VISION, tile_size=448, all_cells_known=full)
+    parts = ranks(3).run(resize_released_table, width, vision, 560)
+    assert torch.equal(torch.cat(parts, dim=-1), resize_released_table(width, vision, 560))
 
 
 def interpolate_for_a_gpu_mesh(canvas):
