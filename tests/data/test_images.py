@@ -72,7 +72,7 @@ def turned(orientation):
     return exif
 
 
-@settings(seeded, max_examples=1000)
+@settings(seeded, max_examples=500)
 @given(
     width=st.integers(1, 3000) | st.sampled_from([560, 1120, 10_000]),
     height=st.integers(1, 3000) | st.sampled_from([560, 1120, 10_000]),

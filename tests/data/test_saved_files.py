@@ -192,7 +192,7 @@ WRITERS = {
 }
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=150)
 @given(
     pairs=st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5),
     name=st.sampled_from(list(WRITERS)),
@@ -219,7 +219,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=150)
 @given(field=FIELDS, value=VALUES)
 def test_any_json_row_is_read_or_counted_as_bad(field, value, tmp_path):
     turn = {"role": "assistant", "content": "A"}

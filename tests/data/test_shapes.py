@@ -1,6 +1,7 @@
 import base64
 import gzip
 import json
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -118,6 +119,14 @@ def test_embedded_images_equal_their_files(folder):
     write(folder / "bare.jsonl", [SHAPES["flat"](i.split(",")[1], q, a) for i, q, a in uris])
     for name in ("raw.parquet", "struct.parquet", "openai.jsonl", "uris.csv", "bare.jsonl"):
         assert list(map(outline, load(folder / name))) == facts(folder), name
+
+
+def test_images_are_read_from_a_zip_as_datasets_points_into_it(folder):
+    with zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in (DOG, ACCENTED):
+            archive.write(folder / name, name)
+    rows = [{**row, "image": {"path": f"zip://{row['image']}::{folder}/a.zip"}} for row in FLAT]
+    assert list(map(outline, load(write(folder / "a.jsonl", rows)))) == facts(folder)
 
 
 def test_shapes_agree_on_several_turns_and_images_and_a_system_prompt(folder, make_processor):

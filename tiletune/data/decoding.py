@@ -65,7 +65,7 @@ def _opened(reference: ImageRef) -> Iterator[tuple[Image.Image, int]]:
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise RowProblem(f"cannot open image {name}: {error.strerror}") from None
     except Exception as error:  # each of Pillow's decoders has its own errors
-        raise RowProblem(f"image {name} is corrupt ({error}). Replace it") from None
+        raise RowProblem(f"image {name} is corrupt: {error}") from None
 
 
 def _orientation(image: Image.Image, file: IO[bytes]) -> int:

@@ -10,9 +10,11 @@ import time
 import unicodedata
 import urllib.parse
 import urllib.request
+import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 import xxhash
@@ -21,7 +23,7 @@ from tiletune.data.cache import cached_file
 from tiletune.data.conversation import ImageRef, RowProblem
 from tiletune.data.limits import MAX_ROW_BYTES
 
-_SCHEME = re.compile(r"(data:|https?://)", re.IGNORECASE)
+_SCHEME = re.compile(r"(data:|zip://|https?://)", re.IGNORECASE)
 _BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")  # JPEG, PNG, GIF, WebP
 _SILENCE_SECONDS = 15
 _DOWNLOAD_SECONDS = 120
@@ -48,6 +50,8 @@ class ImageFinder:
             return self._file(cell)
         if scheme[0].lower() == "data:":
             return _from_base64(urllib.parse.unquote(cell.partition(",")[2]))
+        if scheme[0].lower() == "zip://":
+            return _from_archive(cell)
         if not self.allow_urls:
             raise RowProblem(f"image {cell:.200} is a URL. Set data.allow_urls=true to download it")
         path = cached_file(cell, "", partial(_download, cell))
@@ -103,6 +107,22 @@ def _from_base64(text: str) -> ImageRef:
         return _embedded(base64.b64decode(text + "==", altchars=b"-_"))
     except (binascii.Error, ValueError):
         raise RowProblem("an embedded image is not valid base64. Encode it again") from None
+
+
+def _from_archive(address: str) -> ImageRef:
+    """zip://NAME::ARCHIVE is how `datasets` points into a zipped imagefolder."""
+    name, _, path = address[len("zip://") :].partition("::")
+    try:
+        with _archive(path, os.getpid()).open(name) as file:
+            return _embedded(file.read(MAX_ROW_BYTES + 1))._replace(name=address)
+    except (OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise RowProblem(f"cannot read image {address:.300}: {error}") from None
+
+
+@lru_cache(maxsize=32)
+def _archive(path: str, process: int) -> zipfile.ZipFile:
+    """One per process, since forks would share the file's position."""
+    return zipfile.ZipFile(path)
 
 
 def _download(url: str, target: BinaryIO) -> None:
