@@ -1,6 +1,8 @@
 """Checks that name what is wrong with a checkpoint's file."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,18 @@ def parse_settings(path: Path, content: bytes) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise CheckpointError(f"{path} does not hold a JSON object. Download it again.")
     return settings
+
+
+@contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Blame the settings in `path` for a missing key or an impossible value in the block."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise CheckpointError(
+            f"{path} is not usable: {fault}. Restore the file that came with the weights."
+        ) from error
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -168,7 +168,8 @@ def _write_tensors(
     names = list(shapes)
     for start in range(0, len(names), _TENSORS_PER_AGREEMENT):
         batch = names[start : start + _TENSORS_PER_AGREEMENT]
-        written, failures = {}, []
+        written: dict[str, int] = {}
+        failures: list[Exception] = []
         with all_or_none():
             for done, name in enumerate(batch, start=start + 1):
                 try:

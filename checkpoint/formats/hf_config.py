@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from checkpoint.errors import CheckpointError
+from checkpoint.files import interpreting
 from checkpoint.spec import ModelSpec, RopeScaling, TextSpec, VisionSpec, aspect_ratios
 
 # Spec field: its key, and the default of transformers, which many configs omit.
@@ -54,14 +55,9 @@ def spec_from_config(config: dict[str, Any], path: Path) -> ModelSpec:
         )
     if config.get("quantization_config"):
         raise CheckpointError(f"{path} describes a quantized model. Use the unquantized one.")
-    try:
+    with interpreting(path):
         spec = _parse(config)
         spec.check()
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise CheckpointError(
-            f"{path} is not usable: {fault}. Restore the file that came with the weights."
-        ) from error
     return spec
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint.errors import CheckpointError
+from checkpoint.files import interpreting
 from checkpoint.formats.native import RELEASED_POSITIONS, RELEASED_VISION, cross_layer_numbers
 from checkpoint.spec import ModelSpec, RopeScaling, TextSpec
 
@@ -16,14 +17,9 @@ def spec_from_params(params: dict[str, Any], path: Path) -> ModelSpec:
         raise CheckpointError(
             f"{path} describes a text-only model. Use a Llama 3.2 Vision checkpoint."
         )
-    try:
+    with interpreting(path):
         spec = parse_params(params)
         spec.check()
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise CheckpointError(
-            f"{path} is not usable: {fault}. Restore the file that came with the weights."
-        ) from error
     return spec
 
 

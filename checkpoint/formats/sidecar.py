@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from checkpoint.errors import CheckpointError
-from checkpoint.files import read_settings, settings_bytes
+from checkpoint.files import interpreting, read_settings, settings_bytes
 from checkpoint.spec import ModelSpec
 
 SIDECAR = "tiletune.json"
@@ -24,9 +24,7 @@ def read_sidecar(folder: Path) -> ModelSpec | None:
             f"{path} has version {content.get('version')}, and this tiletune reads {_VERSION}. "
             "Upgrade tiletune."
         )
-    try:
+    with interpreting(path):
         spec = ModelSpec.from_json(content["spec"])
         spec.check()
-    except (KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is damaged ({error!r}). Copy it again.") from error
     return spec

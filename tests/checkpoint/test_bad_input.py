@@ -84,6 +84,20 @@ def test_a_wrong_config(folder, section, change, message):
     assert "config.json" in found
 
 
+def test_wrong_meta_settings(tiny, tmp_path):
+    folder = converted(tiny(), tmp_path / "out", "meta")
+    edit_json(folder / "tiletune.json", lambda sidecar: sidecar["spec"].pop("text"))
+    assert "tiletune.json is not usable: 'text' is missing" in refusal(describe, str(folder))
+    edit_json(folder / "tiletune.json", lambda sidecar: sidecar.update(version=2))
+    assert "Upgrade tiletune" in refusal(describe, str(folder))
+    (folder / "tiletune.json").unlink()
+    assert "the model that params.json describes" in refusal(open_source, str(folder))
+    edit_json(folder / "params.json", lambda params: params.pop("dim"))
+    assert "params.json is not usable: 'dim' is missing" in refusal(describe, str(folder))
+    edit_json(folder / "params.json", lambda params: params.pop("vision_chunk_size"))
+    assert "text-only" in refusal(describe, str(folder))
+
+
 def test_missing_files(tiny, tmp_path):
     folder = shutil.copytree(tiny(dtype=torch.bfloat16, shard_size="40KB"), tmp_path / "copy")
     shards = sorted(folder.glob("*.safetensors"))
