@@ -112,7 +112,7 @@ def report(layers: int, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[5, 15], help="5 or more each")
+    parser.add_argument("--layers", type=int, nargs="+", default=[5, 10], help="5 or more each")
     parser.add_argument("--scratch", type=Path, help="needs room for two checkpoints")
     args = parser.parse_args()
     print("| Layers | GB | Conversion | Peak GB | Peak / largest tensor | Seconds |")

@@ -22,6 +22,7 @@ from checkpoint.reading import describe
 from checkpoint.saving import compatibility_notice
 from checkpoint.tensors import tensor_shapes
 from tests.support.meta_reference import model_parallel_group
+from tests.support.released import TEXT_90B
 
 ROPE = {
     "rope_type": "llama3",
@@ -29,13 +30,6 @@ ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
-}
-TEXT_90B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_attention_heads": 64,
-    "num_hidden_layers": 100,
-    "cross_attention_layers": list(range(3, 100, 5)),
 }
 
 
