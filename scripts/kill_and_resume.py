@@ -28,7 +28,7 @@ import torch.distributed as dist
 from checkpoint.formats.dcp import verify_dcp
 from tiletune.errors import UserError
 from tiletune.exiting import clean_exit
-from tiletune.training.metrics import read_metrics
+from tiletune.training.metrics import Metrics, read_metrics
 
 # What each kill waits for, in turn. A random delay follows.
 TARGETS = ("save", "step", "launch", "save", "step", "export")
@@ -127,8 +127,8 @@ def _is_exporting(output: Path) -> bool:
     return any(output.glob(".final.*"))
 
 
-def _kill(job: Job, target: str, step_seconds: float, chance: random.Random) -> bool:
-    """False if the job ended before the moment came."""
+def _kill(job: Job, target: str, history: list[Metrics], chance: random.Random) -> bool:
+    """`history` is the reference's. False if the job ended before the moment came."""
     output = job.output
     metrics = output / "metrics.jsonl"
 
@@ -136,11 +136,16 @@ def _kill(job: Job, target: str, step_seconds: float, chance: random.Random) -> 
         return metrics.stat().st_mtime_ns if metrics.exists() else 0
 
     launched = last_write()
-    if target != "launch":  # until then, the last kill's leftovers would pass for new work
+    further = chance.randint(1, max(len(history) // 2, 1))
+    goal = min(max(saved_steps(output), default=0) + further, len(history))
+    if target != "launch":
+        # Until the job rewrites its metrics, the last kill's leftovers would pass for new work.
         job.wait_for(lambda: last_write() != launched)
+        job.wait_for(lambda: metrics.read_bytes().count(b"\n") >= goal)
     if target in ("save", "export"):
         job.wait_for(lambda: (_is_saving if target == "save" else _is_exporting)(output))
-    longest = {"launch": 8, "step": 4, "save": 1, "export": 0.5}[target] * step_seconds
+    step_seconds = statistics.median(row["seconds"] or 0 for row in history)
+    longest = {"launch": 12, "step": 2, "save": 1, "export": 0.5}[target] * step_seconds
     job.wait_for(lambda: False, chance.uniform(0, longest))
     if any(process.exitcode is not None for process in job.ranks):
         return False
@@ -155,13 +160,13 @@ def kill_and_resume(
 ) -> Counter[str]:
     """One kill per target, over as many runs as that takes. Counts what the kills interrupted."""
     chance, pending, tally = random.Random(seed), list(targets), Counter[str]()
-    step_seconds = statistics.median(row["seconds"] or 0 for row in read_metrics(reference))
+    history = read_metrics(reference)
     for number in count(1):
         output = reference.with_name(f"killed-{number}")
         while True:
             newest = saved_steps(output)[-1:]
             with closing(start(output)) as job:
-                if not pending or not _kill(job, pending[0], step_seconds, chance):
+                if not pending or not _kill(job, pending[0], history, chance):
                     job.finish()
                     break
             pending.pop(0)
