@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_ext._exchange import Window, fetch, my_box
 from dtensor_ext._layout import Layout, box_shape, sharded_dims
-from dtensor_ext._redistribute import unmasked
+from dtensor_ext._redistribute import settled
 from dtensor_ext._results import is_outside_mesh, owned, stand_in
 from dtensor_ext._torch_internals import (
     Op,
@@ -23,7 +23,7 @@ from dtensor_ext._write_guard import guard
 
 
 def expand(op: Op, tensor: DTensor, size: Sequence[int], *, implicit: bool = False) -> DTensor:
-    source = unmasked(tensor)
+    source = settled(tensor)
     mesh, local, meta = source.device_mesh, local_of(source), infer(op, meta_of(source), size)
     added = len(size) - source.ndim
     placements = tuple(

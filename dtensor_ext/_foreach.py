@@ -1,4 +1,4 @@
-"""foreach mul and div. Each pair is aligned on its own mesh, and one kernel takes all the shards."""
+"""foreach mul and div. Each pair is aligned on its own mesh, and one kernel takes all shards."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,18 +12,22 @@ from dtensor_ext._expand import expand
 from dtensor_ext._layout import Layout, join, sharded_dims
 from dtensor_ext._redistribute import moved, on_mesh, without_partial
 from dtensor_ext._results import is_outside_mesh
-from dtensor_ext._torch_internals import Op, infer, is_mutating, local_of, meta_of, wrap
+from dtensor_ext._torch_internals import (
+    Op,
+    infer,
+    is_mutating,
+    is_special_partial,
+    local_of,
+    meta_of,
+    wrap,
+)
 from dtensor_ext._write_guard import check_writable
-
-_LINEAR = (Partial("sum"), Partial("avg"))
 
 
 def foreach(op: Op, tensors: Sequence[Tensor], other: Any) -> list[Tensor] | None:
     in_place = is_mutating(op)
     if in_place:
         check_writable(op, (tensor for tensor in tensors if isinstance(tensor, DTensor)))
-    if isinstance(other, (list, tuple)) and len(other) != len(tensors):
-        raise RuntimeError(f"{op} needs lists of one length, got {len(tensors)} and {len(other)}.")
 
     operands = list(map(_scalable, tensors))
     if isinstance(other, DTensor):
@@ -45,7 +49,9 @@ def _scalable(tensor: Tensor) -> Tensor:
     """Scaling each term scales a sum or a mean. Any other Partial reduces first."""
     if isinstance(tensor, DTensor):
         for placement in tensor.placements:
-            if isinstance(placement, Partial) and placement not in _LINEAR:
+            if isinstance(placement, Partial) and (
+                is_special_partial(placement) or placement.reduce_op not in ("sum", "avg")
+            ):
                 return moved(tensor, without_partial(tensor.placements))
     return tensor
 

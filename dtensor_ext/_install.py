@@ -10,7 +10,7 @@ from dtensor_ext._expand import expand
 from dtensor_ext._foreach import foreach
 from dtensor_ext._interpolate import interpolate, interpolate_backward
 from dtensor_ext._pad import constant_pad
-from dtensor_ext._split_cat import cat, slice_, split
+from dtensor_ext._split_cat import cat, slice_, slice_backward, split
 from dtensor_ext._view import permute, view
 from dtensor_ext._write_guard import check_call
 
@@ -20,6 +20,7 @@ _HANDLERS: dict[internals.Op, internals.Handler] = {
     **dict.fromkeys(internals.SPLIT_OPS, split),
     torch.ops.aten.cat.default: cat,
     torch.ops.aten.slice.Tensor: slice_,
+    torch.ops.aten.slice_backward.default: slice_backward,
     torch.ops.aten.constant_pad_nd.default: constant_pad,
     torch.ops.aten.expand.default: expand,
     **dict.fromkeys(internals.VIEW_OPS, view),

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from dtensor_ext._exchange import Window, copy_common, fetch, my_box
-from dtensor_ext._layout import Box, Layout, Runs, box_shape, sharded_dims
-from dtensor_ext._redistribute import moved, unmasked
+from dtensor_ext._layout import Box, Layout, Runs, box_shape, join, sharded_dims
+from dtensor_ext._redistribute import moved, settled
 from dtensor_ext._results import fresh, is_outside_mesh, memory_format, stand_in
 from dtensor_ext._taps import Axis, rows_read, rows_reading
 from dtensor_ext._torch_internals import (
@@ -36,11 +36,18 @@ _VECTOR_BYTES = 64  # AVX-512, the widest
 def interpolate(op: Op, tensor: DTensor, output_size: Sequence[int], *options: Any) -> DTensor:
     kind = INTERPOLATE_OPS[op]
     meta = infer(op, meta_of(tensor), output_size, *options)
+
+    def rows_needed(dim: int, rows: Runs) -> Runs:
+        if kind.startswith("antialiased") and output_size[-1] == 1 and dim == 2 and rows:
+            # For a one-column output, torch's CPU kernel gives every row the first one's taps.
+            rows = join([range(1), *rows])
+        return rows_read(_axis(kind, dim, tensor.shape, meta.shape, options), rows)
+
     return _resample(
         _linear_terms(tensor, copies_values=kind.startswith("nearest")),
         meta,
         lambda planes: op(planes, output_size, *options),
-        lambda dim, rows: rows_read(_axis(kind, dim, tensor.shape, meta.shape, options), rows),
+        rows_needed,
         _lanes(kind, tensor, output_size),
     )
 
@@ -69,7 +76,7 @@ def _axis(
 
 def _linear_terms(tensor: DTensor, copies_values: bool) -> DTensor:
     """Reduce each Partial that does not commute with a weighted sum."""
-    tensor = unmasked(tensor)
+    tensor = settled(tensor)
     if copies_values:
         return tensor
     linear = ("sum", "avg") if tensor.is_floating_point() else ()

@@ -1,6 +1,5 @@
 """Changing placements through the window exchange."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -15,7 +14,7 @@ from dtensor_ext._layout import Layout, sharded_dims
 from dtensor_ext._results import contiguous_meta, owned
 from dtensor_ext._torch_internals import (
     in_backward,
-    is_masked,
+    is_special_partial,
     local_of,
     meta_of,
     reduce_partial,
@@ -82,7 +81,7 @@ def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
         if isinstance(old, Partial) and old != new:
             # A reduce-scatter gives the right rows only if nothing else cuts that dim.
             scatters = type(new) is Shard and new.dim not in sharded_dims(current)
-            current[m] = new if scatters and math.prod(layout.shape) else Replicate()
+            current[m] = new if scatters and 0 not in layout.shape else Replicate()
             local = reduce_partial(local, old, mesh, m, current[m])
 
     source = replace(layout, placements=tuple(current))
@@ -94,11 +93,13 @@ def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
     return wrap(local.contiguous(), mesh, placements, meta)
 
 
-def unmasked(tensor: DTensor) -> DTensor:
-    """Finish a row-wise embedding lookup, ahead of an op that would move its elements."""
-    if not any(map(is_masked, tensor.placements)):
+def settled(tensor: DTensor) -> DTensor:
+    """Finish a pending norm or embedding lookup, which would not survive its elements moving."""
+    if not any(map(is_special_partial, tensor.placements)):
         return tensor
-    return moved(tensor, tuple(Replicate() if is_masked(p) else p for p in tensor.placements))
+    return moved(
+        tensor, tuple(Replicate() if is_special_partial(p) else p for p in tensor.placements)
+    )
 
 
 def on_mesh(tensor: Tensor, mesh: DeviceMesh, op: object) -> DTensor:

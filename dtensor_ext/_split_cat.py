@@ -1,5 +1,6 @@
 """split, its backward cat, and cat's backward slice. Pieces of a sharded dim stay sharded."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -7,9 +8,18 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from dtensor_ext._exchange import Window, fetch
-from dtensor_ext._layout import Layout, is_interleaved, select, sharded_dims, with_runs, within
-from dtensor_ext._redistribute import as_term, moved, on_mesh, unmasked
+from dtensor_ext._exchange import Window, copy_common, fetch, my_box
+from dtensor_ext._layout import (
+    Layout,
+    box_shape,
+    is_interleaved,
+    join,
+    select,
+    sharded_dims,
+    with_runs,
+    within,
+)
+from dtensor_ext._redistribute import as_term, moved, on_mesh, settled
 from dtensor_ext._results import contiguous_meta, fresh, is_outside_mesh, owned, stand_in
 from dtensor_ext._torch_internals import (
     SPLIT_OPS,
@@ -27,7 +37,7 @@ from dtensor_ext._write_guard import guard
 
 
 def split(op: Op, tensor: DTensor, sizes: int | Sequence[int], dim: int = 0) -> list[DTensor]:
-    source = unmasked(tensor)
+    source = settled(tensor)
     metas = infer(op, meta_of(source), sizes, dim)
     dim %= source.ndim
     if is_outside_mesh(source):
@@ -51,7 +61,7 @@ def slice_(
     end: int | None = None,
     step: int = 1,
 ) -> DTensor:
-    source = unmasked(tensor)
+    source = settled(tensor)
     meta, local = infer(op, meta_of(source), dim, start, end, step), local_of(source)
     dim %= source.ndim
     if is_outside_mesh(source):
@@ -63,6 +73,34 @@ def slice_(
     else:
         (piece,) = _take(source, dim, [range(source.size(dim))[start:end:step]])
     return _piece_of(tensor, source, meta, *piece, is_view=True)
+
+
+def slice_backward(
+    op: Op, grad: DTensor, shape: Sequence[int], dim: int, start: int, end: int, step: int
+) -> DTensor:
+    """Zeros of the input's shape, with `grad` in the rows that the slice took."""
+    grad = settled(grad)
+    mesh, placements, local = grad.device_mesh, grad.placements, local_of(grad)
+    meta = infer(op, meta_of(grad), shape, dim, start, end, step)
+    dim %= grad.ndim
+    if is_outside_mesh(grad):
+        return stand_in(grad, placements, meta)
+    if dim not in sharded_dims(placements):
+        local_shape = [*local.shape[:dim], shape[dim], *local.shape[dim + 1 :]]
+        return fresh(op(local, local_shape, dim, start, end, step), mesh, placements, meta)
+
+    layout, rows = Layout.of(grad), range(shape[dim])[start:end:step]
+
+    def taken(run: range) -> range:
+        return range(bisect_left(rows, run.start), bisect_left(rows, run.stop))
+
+    boxes = layout.resized(shape).boxes
+    wanted = [with_runs(box, dim, join(map(taken, box[dim]))) for box in boxes]
+    (window,) = fetch(mesh, [local], [Window.onto(layout, wanted)])
+    box, window_box = my_box(mesh, boxes), my_box(mesh, wanted)
+    result = local.new_zeros(box_shape(box))
+    copy_common(result, box, window, with_runs(box, dim, select(rows, window_box[dim])))
+    return fresh(result, mesh, placements, meta)
 
 
 def _take(tensor: DTensor, dim: int, selections: list[range]) -> list[tuple[Tensor, bool]]:
@@ -90,7 +128,7 @@ def _piece_of(
 
 def cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> DTensor:
     mesh = next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
-    parts = [unmasked(on_mesh(tensor, mesh, op)) for tensor in tensors]
+    parts = [settled(on_mesh(tensor, mesh, op)) for tensor in tensors]
     meta = infer(op, tuple(map(meta_of, parts)), dim)
     # torch.cat skips a tensor of shape (0,) among tensors of any other rank.
     parts = [part for part in parts if part.ndim == len(meta.shape)]

@@ -58,7 +58,6 @@ _TensorMeta = _require(f"{_SPECS}:TensorMeta")
 _StridedShard = _require("torch.distributed.tensor.placement_types:_StridedShard")
 _require(f"{_SPECS}:DTensorSpec.use_strided_shard_as_shard_order")
 _shard_order = _require(f"{_SPECS}:DTensorSpec._maybe_convert_StridedShard_to_shard_order")
-_MaskPartial = _require("torch.distributed.tensor.placement_types:_MaskPartial")
 _Pending = _require("torch.distributed._functional_collectives:AsyncCollectiveTensor")
 _all_reduce = _require("torch:ops._c10d_functional.all_reduce")
 _all_to_all = _require("torch:ops._c10d_functional.all_to_all_single")
@@ -216,9 +215,9 @@ def shard(dim: int, split_factor: int = 1) -> Placement:
     return cast(Placement, _StridedShard(dim, split_factor=int(split_factor)))
 
 
-def is_masked(placement: Placement) -> bool:
-    """A row-wise embedding's output, whose pending mask fits only the shape it has now."""
-    return isinstance(placement, _MaskPartial)
+def is_special_partial(placement: Placement) -> bool:
+    """More is pending than a reduction: a norm's root, or a row-wise embedding's mask."""
+    return isinstance(placement, Partial) and type(placement) is not Partial
 
 
 def reduce_partial(

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from dtensor_ext._exchange import fetch, my_box
 from dtensor_ext._layout import Layout, box_shape
-from dtensor_ext._redistribute import unmasked
+from dtensor_ext._redistribute import settled
 from dtensor_ext._results import contiguous_meta, is_outside_mesh, owned, stand_in
 from dtensor_ext._torch_internals import (
     VIEW_OPS,
@@ -20,7 +20,7 @@ from dtensor_ext._torch_internals import (
     declare_alias,
     from_spec,
     infer,
-    is_masked,
+    is_special_partial,
     local_of,
     make_spec,
     meta_of,
@@ -67,7 +67,7 @@ def _plan(
     size: tuple[int, ...],
 ) -> tuple[Spec, tuple[int, ...]] | None:
     new = infer(_VIEW, meta, size)
-    if mesh.get_coordinate() is None or (any(map(is_masked, placements)) and new != meta):
+    if mesh.get_coordinate() is None or (any(map(is_special_partial, placements)) and new != meta):
         return None
     found = local_view(meta.shape, local_shape, new.shape, placements, mesh.shape)
     return None if found is None else (make_spec(mesh, found.placements, new), found.shape)
@@ -76,7 +76,7 @@ def _plan(
 def _resharded(tensor: DTensor, size: Sequence[int]) -> tuple[DTensor, bool]:
     """The view by the window exchange, and whether it aliases `tensor` after all."""
     mesh, meta = tensor.device_mesh, infer(_VIEW, meta_of(tensor), tuple(size))
-    source = unmasked(tensor)
+    source = settled(tensor)
     target, window = cheapest_reshard(Layout.of(source), tuple(map(int, meta.shape)))
     if is_outside_mesh(tensor):
         return stand_in(tensor, target.placements, meta), True

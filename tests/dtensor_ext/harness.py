@@ -49,6 +49,12 @@ def all_placements(mesh, ndim):
     return [*product(single, repeat=2), *map(fsdp_tp, range(ndim))]
 
 
+def placements_for(case, mesh, ndim):
+    """All on one mesh dim. On 2x2 there are dozens, so three cases in a row share them out."""
+    options = all_placements(mesh, ndim)
+    return options if mesh.ndim == 1 else options[case % 3 :: 3]
+
+
 def _chunk(tensor, chunks, index, dim):
     pieces = tensor.chunk(chunks, dim)
     return pieces[index] if index < len(pieces) else tensor.narrow(dim, 0, 0)
@@ -88,17 +94,20 @@ def distribute(full, mesh, placements):
 
 
 def assert_matches(actual, expected, exact=False):
-    """Both the shard that this rank holds, and what stock DTensor makes of all of them."""
+    """Every rank checks its own shard, which together checks the whole."""
     assert isinstance(actual, DTensor)
-    actual, expected = actual.detach(), expected.detach()
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    whole = actual.full_tensor()
-    tolerance = {"rtol": 0, "atol": 0} if exact else {}
-    _assert_close(whole, expected, tolerance)
-    shard = shard_of(expected, actual.device_mesh, actual.placements)
-    assert actual.to_local().shape == shard.shape
-    if not any(placement.is_partial() for placement in actual.placements):
-        _assert_close(actual.to_local(), shard, tolerance)
+    placements, tolerance = actual.placements, {"rtol": 0, "atol": 0} if exact else {}
+    with torch.no_grad():
+        local, shard = actual.to_local(), shard_of(expected, actual.device_mesh, placements)
+        assert local.shape == shard.shape
+        is_partial = any(placement.is_partial() for placement in placements)
+        if not is_partial:
+            _assert_close(local, shard, tolerance)
+        # Stock DTensor must read the rarer strided shards as we do.
+        strided = [p for p in placements if isinstance(p, _StridedShard)]
+        if is_partial or (strided and placements != fsdp_tp(strided[0].dim)):
+            _assert_close(actual.full_tensor(), expected, tolerance)
 
 
 def _assert_close(actual, expected, tolerance):

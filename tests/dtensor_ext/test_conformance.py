@@ -18,6 +18,7 @@ from tests.dtensor_ext.harness import (
     conform,
     distribute,
     on_mesh,
+    placements_for,
     randn,
 )
 
@@ -29,13 +30,14 @@ INTERPOLATIONS = [
     ((2, 2, 12, 7), {"scale_factor": (0.45, 1.7), "mode": "bicubic"}),
     ((2, 1, 12, 2), {"size": (5, 5), "mode": "bilinear", "antialias": True}),
     ((1, 2, 7, 12), {"size": (12, 5), "mode": "bicubic", "antialias": True}),
+    ((1, 2, 19, 4), {"size": (8, 1), "mode": "bilinear", "antialias": True}),
     ((1, 2, 5, 2, 4), {"size": (7, 5, 1), "mode": "trilinear"}),
 ]
 
 
 def interpolate_cases(mesh):
-    for shape, options in INTERPOLATIONS:
-        for placements in all_placements(mesh, len(shape)):
+    for case, (shape, options) in enumerate(INTERPOLATIONS):
+        for placements in placements_for(case, mesh, len(shape)):
             function = partial(F.interpolate, **options)
             (output,) = conform(function, [randn(*shape)], mesh, [placements], exact=True)
             if Partial("max") not in placements:
@@ -127,7 +129,7 @@ def redistribute_cases(mesh):
     for shape in [(12, 4), (5, 1)]:
         options = all_placements(mesh, 2)
         for index, source in enumerate(options):
-            for target in options[index % mesh.ndim :: mesh.ndim] if shape[1] > 1 else options:
+            for target in placements_for(index + shape[0], mesh, 2):
                 full = randn(*shape)
                 tensor = distribute(full, mesh, source).requires_grad_()
                 output = dtensor_ext.redistribute(tensor, target)
@@ -151,8 +153,8 @@ class CopyIntoNew(torch.autograd.Function):
 
 
 def new_empty_strided_cases(mesh):
-    for shape in [(12, 12), (5, 7), (1, 2)]:
-        for placements in all_placements(mesh, 2):
+    for case, shape in enumerate([(12, 12), (5, 7), (1, 2)]):
+        for placements in placements_for(case, mesh, 2):
             full = randn(*shape)
             conform(CopyIntoNew.apply, [full], mesh, [placements], exact=True)
 

@@ -8,12 +8,12 @@ import dtensor_ext
 from dtensor_ext import resize_position_table
 from tests.dtensor_ext.harness import (
     MESHES,
-    all_placements,
     assert_matches,
     conform,
     distribute,
     fsdp_tp,
     on_mesh,
+    placements_for,
     randn,
 )
 
@@ -64,8 +64,8 @@ def test_bad_input_is_named(table, options, message):
 
 
 def resize_everywhere(mesh):
-    for shape, new_grid, options in CASES:
-        for index, placements in enumerate(all_placements(mesh, len(shape))):
+    for case, (shape, new_grid, options) in enumerate(CASES):
+        for index, placements in enumerate(placements_for(case, mesh, len(shape))):
             full = torch.randn(shape).to(torch.bfloat16 if index % 3 == 2 else torch.float32)
             is_partial = any(isinstance(placement, Partial) for placement in placements)
             full = full.double() if is_partial else full

@@ -145,6 +145,21 @@ def test_stock_ops_accept_what_a_view_returns(ranks, shape):
     on_mesh(ranks, shape, linear_on_sharded_sequence)
 
 
+def finish_special_partials(mesh):
+    weight, tokens = randn(6, 4), torch.tensor([[0, 5, 2], [3, 3, 1]])
+    for function in [
+        lambda w, t: F.embedding(t, w).view(-1, 2),
+        lambda w, t: F.pad(w.norm(dim=0), (1, 1), value=-2.0),
+        lambda w, t: torch._foreach_mul([w.norm()], -2.0)[0],
+    ]:
+        sharded = distribute(weight, mesh, [Shard(0)]), distribute(tokens, mesh, [Replicate()])
+        assert_matches(function(*sharded), function(weight, tokens))
+
+
+def test_a_pending_norm_or_embedding_is_finished_first(ranks):
+    on_mesh(ranks, (2,), finish_special_partials)
+
+
 def infer_without_autograd(mesh):
     def function(x):
         x = F.interpolate(x, (7, 3), mode="bicubic").flatten(2).unflatten(2, (3, 7))
