@@ -114,7 +114,7 @@ def _read_file(path: Path) -> "DictConfig":
 
 
 def _quoted(override: str, schema: "DictConfig") -> str:
-    """Check the key, and shield a path from Hydra's grammar, which rejects `é`, `(` and `=`."""
+    """Check the key, and shield paths and text from Hydra's grammar, which rejects `é`, `(` and `=`."""
     from omegaconf import OmegaConf
 
     key, equals, value = override.partition("=")
@@ -124,8 +124,8 @@ def _quoted(override: str, schema: "DictConfig") -> str:
     bare = key.lstrip("+")
     if not any(f"{bare}.".startswith(f"{name}.") for name in known if "." in name or name == bare):
         raise UserError(_unknown_key(bare, known))
-    is_path = bare.endswith(("path", "_dir", "folder", "adapter"))
-    if is_path and value != "null" and not value.startswith(("'", '"', "[")):
+    is_text = bare.endswith(("path", "_dir", "_root", "adapter", "_prompt")) or ".columns." in bare
+    if is_text and value != "null" and not value.startswith(("'", '"', "[")):
         return "{}='{}'".format(key, value.replace("'", r"\'"))
     return override
 

@@ -34,7 +34,7 @@ def test_packed_logits_equal_transformers_on_each_sample_alone(tiny, tmp_path, o
     for logits, row in zip(ours, read_rows(data), strict=True):
         with torch.no_grad():
             expected = reference(**encode(processor, *row)).logits[0]
-        torch.testing.assert_close(logits, expected, atol=1e-5, rtol=1e-5)
+        torch.testing.assert_close(logits, expected, atol=1e-5, rtol=0)
 
 
 def test_parameters_have_the_names_and_shapes_of_the_checkpoint_package(tiny):

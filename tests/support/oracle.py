@@ -63,6 +63,11 @@ def token_mean_loss(model, processor, rows):
     return total / count
 
 
+def normalized(image, normalization):
+    scale, shift = torch.tensor(normalization)[:, :, None, None]
+    return image.pixels * scale + shift, (image.rows, image.columns)
+
+
 def our_samples(checkpoint, path):
     """The same rows through tiletune's data pipeline, and its pixel normalization."""
     config = DataConfig(path=str(path))

@@ -1,6 +1,7 @@
 """One rank's share of each step, made ready in worker processes."""
 
 import os
+import pickle
 import signal
 import warnings
 from collections import Counter
@@ -118,20 +119,35 @@ class Shares(torch.utils.data.Dataset[Share]):
         return samples
 
     def prefetch(self, steps: range, workers: int, device: torch.device) -> Iterator[Share]:
+        workers = min(workers, len(steps))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
                 self,
                 batch_size=None,
                 sampler=steps,
-                num_workers=min(workers, len(steps)),
-                collate_fn=_unchanged,
+                num_workers=workers,
+                collate_fn=_Parcel if workers else _unchanged,
                 pin_memory=device.type == "cuda",
                 worker_init_fn=_ignore_stop_signals,
-                multiprocessing_context="fork" if min(workers, len(steps)) else None,
+                multiprocessing_context="fork" if workers else None,
                 generator=torch.Generator(),  # or it draws from the global one
             )
             return iter(loader)
+
+
+class _Parcel:
+    """Crosses to the rank as plain bytes, and arrives as its content.
+
+    Shared memory would take a file descriptor for each of a step's many small tensors, and more
+    of /dev/shm than a container has by default.
+    """
+
+    def __init__(self, content: Any) -> None:
+        self._bytes = pickle.dumps(content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
 
 
 def _unchanged(share: Any) -> Any:

@@ -2,10 +2,10 @@
 
 import argparse
 import tempfile
-from datetime import date
 from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, load_config
+from tiletune.dates import today
 from tiletune.errors import UserError
 
 
@@ -49,8 +49,7 @@ def run(args: argparse.Namespace) -> None:
     sources = open_shards(config.data)
     description = describe(config.checkpoint.path)
     spec = description.spec.resized(config.model.tile_size, config.model.max_tiles)
-    today = date.today().strftime("%d %b %Y")
-    processor = Processor(replace(description, spec=spec), config.data, today)
+    processor = Processor(replace(description, spec=spec), config.data, today())
 
     console = Console(highlight=False, markup=False, emoji=False)
     found = survey(

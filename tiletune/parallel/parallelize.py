@@ -54,6 +54,9 @@ def _recompute_in_backward(module: nn.Module) -> None:
 def _apply_fsdp(model: Mllama, world: World, config: MeshConfig, dtype: torch.dtype) -> None:
     mesh = world.mesh["replicate", "shard"] if config.replicate > 1 else world.mesh["shard"]
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
+    shards = mesh.size(mesh.ndim - 1)
+    # With nothing to gather, cast or reduce, FSDP would only copy these in every pass.
+    as_they_are = {p for p in model.parameters() if not p.requires_grad and p.dtype == dtype}
     shard = partial(
         fully_shard,
         mesh=mesh,
@@ -61,7 +64,8 @@ def _apply_fsdp(model: Mllama, world: World, config: MeshConfig, dtype: torch.dt
         mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         offload_policy=offload if config.cpu_offload else OffloadPolicy(),
         reshard_after_forward=config.reshard_after_forward,
-        shard_placement_fn=partial(_placement, shards=mesh.size(mesh.ndim - 1)),
+        shard_placement_fn=partial(_placement, shards=shards),
+        ignored_params=as_they_are if shards == 1 and not config.cpu_offload else None,
     )
     decoder = model.decoder
     for module in (*model.blocks(), model.encoder, model.projector, decoder.tok_embeddings):

@@ -51,7 +51,8 @@ def _ever_leaner(
     if train.activation_checkpointing not in (True, "full"):
         train.activation_checkpointing = "full"
         yield config
-    for mesh.tp in range(mesh.tp + 1, ranks[1] + 1):
+    while mesh.tp < ranks[1]:
+        mesh.tp += 1
         try:
             check_mesh(mesh, spec, *ranks)
         except UserError:

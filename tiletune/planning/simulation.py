@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import dtensor_ext
 from checkpoint.loading import load_weights
-from checkpoint.shards import Box, box_shape, local_part
+from checkpoint.shards import Box, box_shape
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import tensor_shapes
+from checkpoint.tensors import POSITION_TABLES, tensor_shapes
 from dtensor_ext._torch_internals import FakeTensorMode
 from tiletune.batching.loader import pack_micro_batch
 from tiletune.config import Config
@@ -33,7 +35,7 @@ _STATE = ("parameters", "gradients", "optimizer")
 @dataclass(frozen=True)
 class Simulation:
     memory: Counter[str]  # bytes by kind, at the device's fullest moment
-    host_bytes: int  # offloaded state, and the copy that a background save writes from
+    host_bytes: int  # offloaded state, and a background save's copy of all that changes
     work: Counter[str]  # of this rank in one step: "flops", and each collective's payload bytes
     trainable_parameters: int
     checkpoint_bytes: int
@@ -77,10 +79,17 @@ def simulate(
     with _fake_world(config, ranks) as world, ExitStack() as modes:
         outline = outline_model(config, spec, blank.dtypes, lora, world)
         fake = modes.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        modes.enter_context(trace.recording())
         model = allocate(outline, config, world)
         optimizer = build_optimizer(model.trainable, config.optimizer)
-        load_weights(blank, spec, {name: model.weights[name] for name in blank.dtypes})
+        weights = list(model.weights.values())
+        state = list(optimizer_state(optimizer, model.trainable).values())
+        trace.label(weights, "parameters")
+        trace.label(state, "optimizer")
+        modes.enter_context(trace.recording())
+        if train.precision == "bf16":
+            modes.enter_context(patch.object(F, "rms_norm", _as_the_gpu_kernel))
+        # Every other tensor is copied straight into its shard.
+        load_weights(blank, spec, {name: model.weights[name] for name in POSITION_TABLES})
         trace.work.clear()
         micro = replace(micro, inputs=map_tensors(micro.inputs, fake.from_tensor))
         step.accumulate_gradients(model, [micro], 1, world)
@@ -88,25 +97,24 @@ def simulate(
         step.clip_gradients(model, config.optimizer.max_grad_norm)
         step.update_weights(optimizer, config.optimizer.lr)
 
-        state = list(optimizer_state(optimizer, model.trainable).values())
-        gradients = [weight.grad for weight in model.trainable.values() if weight.grad is not None]
-        held = (list(model.weights.values()), gradients, state)
-        for kind, tensors in zip(_STATE, held, strict=True):
-            trace.label(tensors, kind)
-        saved = [model.weights[n] for n in (*lora.factors, *lora.whole)] if lora else held[0]
-        on_host = [
-            *model.trainable.values(),
-            *state,
-            *(t for kind in held for t in kind if offload),
-        ]
+        trace.label(weights, "parameters")  # FSDP has moved uneven shards into padded storage
+        trace.label((weight.grad for weight in weights if weight.grad is not None), "gradients")
+        saved = [model.weights[n] for n in (*lora.factors, *lora.whole)] if lora else weights
         return Simulation(
             # Every round but the first finds the gradients already there.
             memory=trace.peak(always=["gradients"] * (rounds > 1), never=_STATE * offload),
-            host_bytes=sum(local_part(tensor).nbytes for tensor in on_host),
+            host_bytes=trace.total(["gradients", "optimizer"]) + trace.total(_STATE * offload),
             work=work,
             trainable_parameters=sum(weight.numel() for weight in model.trainable.values()),
             checkpoint_bytes=sum(t.numel() * t.element_size() for t in (*saved, *state)),
         )
+
+
+def _as_the_gpu_kernel(
+    x: torch.Tensor, shape: torch.Size, scale: torch.Tensor, eps: float
+) -> torch.Tensor:
+    """CUDA's RMSNorm keeps for backward what LayerNorm does. The CPU's keeps fp32 copies too."""
+    return F.layer_norm(x, shape, scale, None, eps)
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry
 
-from checkpoint.shards import local_part
-from dtensor_ext._torch_internals import TorchDispatchMode
+from dtensor_ext._torch_internals import TorchDispatchMode, local_of
 
 ACTIVATIONS, COMMUNICATION = "activations", "communication"
 _COLLECTIVES = {
@@ -61,7 +61,10 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
     def label(self, tensors: Iterable[torch.Tensor], kind: str) -> None:
         """Applies to the whole life of their memory, the past included."""
         for tensor in tensors:
-            self._note(local_part(tensor).untyped_storage()).kind = kind
+            self._note(_storage(tensor)).kind = kind
+
+    def total(self, kinds: Collection[str]) -> int:
+        return sum(held.size for held in self._live.values() if held.kind in kinds)
 
     def peak(self, always: Collection[str] = (), never: Collection[str] = ()) -> Counter[str]:
         """Bytes by kind at the fullest moment, with some kinds held throughout or elsewhere."""
@@ -83,8 +86,7 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for tensor in _tensors(result):
-            if tensor.device.type != "meta":
-                self._note(local_part(tensor).untyped_storage())
+            self._note(_storage(tensor))
         if "c10d" in op.namespace:
             self._count_collective(op, args, result)
         elif formula := flop_registry.get(_COUNTED_AS.get(op.overloadpacket, op.overloadpacket)):
@@ -114,6 +116,10 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
     def _free(self, key: int) -> None:
         allocation = self._live.pop(key)
         self._changes.append((allocation, -allocation.size))
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return (local_of(tensor) if isinstance(tensor, DTensor) else tensor).untyped_storage()
 
 
 def _tensors(value: object) -> Iterator[torch.Tensor]:

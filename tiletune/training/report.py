@@ -71,13 +71,13 @@ def _geometry(vision: VisionSpec) -> str:
 
 def _losses_of_data(history: list[Metrics]) -> list[str]:
     meanings = {
-        "cut": "samples were cut to data.max_tokens",
-        "dropped": "samples were dropped for exceeding data.max_tokens",
-        "bad_rows": "bad rows were skipped during training",
-        "skipped": "steps were skipped for a non-finite loss or gradient",
+        "cut": "Samples cut to data.max_tokens",
+        "dropped": "Samples dropped for exceeding data.max_tokens",
+        "bad_rows": "Bad rows skipped during training",
+        "skipped": "Steps skipped for a non-finite loss or gradient",
     }
     totals = {key: sum(row.get(key) or 0 for row in history) for key in meanings}
-    return [f"{total:,} {meanings[key]}." for key, total in totals.items() if total]
+    return [f"{meanings[key]}: {total:,}." for key, total in totals.items() if total]
 
 
 def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:

@@ -1,15 +1,19 @@
 """Everything about a run that is settled before its model is built."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from checkpoint.loading import load_weights
 from checkpoint.source import Description
 from tiletune.config import Config
 from tiletune.config_loading import config_yaml
 from tiletune.display import Display
+from tiletune.errors import UserError
 from tiletune.parallel.world import World, join_world, launched_ranks
 from tiletune.training.building import ShardedModel
 from tiletune.training.datasets import RunData, open_run_data
@@ -37,7 +41,11 @@ class Run:
 def open_run(config: Config) -> Iterator[Run]:
     """Check the config, the data and the checkpoint, cheapest first, and claim the folder."""
     planned = preflight(config, *launched_ranks())
+    if config.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     with (
+        _explaining_out_of_memory(),
         join_world(config.mesh) as world,
         claim_folder(Path(config.output_dir).expanduser()) as folder,
     ):
@@ -50,6 +58,20 @@ def open_run(config: Config) -> Iterator[Run]:
         folder.adopt(identity, config_yaml(config))
         display = Display(speaks=world.rank == 0)
         yield Run(config, world, display, folder, data, start, target, lora, identity)
+
+
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise UserError(
+            f"Out of memory: {str(error).splitlines()[0]}\n"
+            f"`tiletune plan --gpus {launched_ranks()[0]} --gpu-memory GIB`, with the same keys, "
+            "finds a mesh and a micro-batch size that fit. The run can resume with those."
+        ) from error
 
 
 def load_starting_weights(run: Run, model: ShardedModel) -> None:

@@ -1,0 +1,115 @@
+"""Run tiletune, transformers and torchtune in turn on one checkpoint and dataset, and compare."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.throughput.workload import MIXES, scaled_spec, write_data, write_model
+from tiletune.training.metrics import read_metrics
+
+Row = dict[str, Any]
+NAMES = ("tiletune", "transformers", "torchtune")
+# Dense bf16, from NVIDIA's data sheets.
+_PEAK_TFLOPS = {"H100 PCIe": 756.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
+
+
+def main() -> None:
+    gpus = torch.cuda.device_count()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.throughput", description=__doc__)
+    add = parser.add_argument
+    add("--scale", type=int, choices=(1, 2, 4, 8), default=2 if gpus else 8, help="1 is the 11B")
+    add("--ranks", type=int, nargs="+", default=[1, 2][: gpus or 2])
+    add("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
+    add("--contenders", nargs="+", choices=NAMES, default=NAMES)
+    add("--batch-size", type=int, default=6)
+    add("--micro-batch-size", type=int, default=3)
+    add("--steps", type=int, default=3, help="timed steps, of which the median counts")
+    add("--fsdp", action="store_true", default=gpus > 0, help="shard weights, as GPUs always do")
+    add("--peak-tflops", type=float, help="of one GPU in bf16, for MFU")
+    add("--skip-growth", action="store_true", help="leave out the run on ten times the samples")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, tile_size = Path(name), scaled_spec(args.scale).vision.tile_size
+        write_model(folder, args.scale, torch.bfloat16 if gpus else torch.float32)
+        datasets = {m: str(write_data(folder, m, args.batch_size, tile_size)) for m in args.mixes}
+        job = json.dumps({**vars(args), "folder": name, "datasets": datasets})
+        rows: list[Row] = []
+        for ranks in args.ranks:
+            _torchrun(ranks, "-m", "benchmarks.throughput.measure", job, str(folder / "rows.json"))
+            rows += json.loads((folder / "rows.json").read_text())
+        _print_tables(rows, args)
+        if not args.skip_growth:
+            _print_growth(folder, tile_size, args)
+
+
+def _torchrun(ranks: int, *arguments: str) -> None:
+    threads = max(len(os.sched_getaffinity(0)) // ranks, 1)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    subprocess.run(
+        [*launcher, f"--nproc-per-node={ranks}", *arguments],
+        env={**os.environ, "OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        stdout=sys.stderr,
+        check=True,
+    )
+
+
+def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
+    same_size = [row for row in rows if row["micro_batch_size"] == args.micro_batch_size]
+    _table("Samples per second, each at its fastest", rows, "samples_per_second", max)
+    _table("Encoder alone, images per second", rows, "encoder_per_second", max)
+    title = f"Peak MiB above the weights, each at its leanest for {args.micro_batch_size} samples"
+    _table(title, same_size, "peak_bytes", min, unit=2**20)
+    print(
+        "\ntorchtune computes another function: it has no filler tokens and no mask, "
+        "and pads only to the batch's largest image."
+    )
+    if torch.cuda.is_available():
+        gpu = torch.cuda.get_device_name()
+        peak = args.peak_tflops or next((v for k, v in _PEAK_TFLOPS.items() if k in gpu), None)
+        for row in (row for row in rows if "flops_per_sample" in row):
+            tflops = row["flops_per_sample"] * row["samples_per_second"] / row["ranks"] / 1e12
+            share = f"MFU {tflops / peak:.1%}" if peak else "give --peak-tflops for MFU"
+            where = f"{row['ranks']} x {gpu}, {row['mix']}, micro-batch {row['micro_batch_size']}"
+            print(f"tiletune on {where}: {tflops:.0f} TFLOP/s each, {share}")
+
+
+def _table(title: str, rows: list[Row], key: str, best: Any, unit: int = 1) -> None:
+    rows = [row for row in rows if key in row]
+    names = list(dict.fromkeys(row["name"] for row in rows))
+    header = ["Ranks", "Images", *names, *(f"Ratio to {name}" for name in names[1:])]
+    print(f"\n{title}\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
+    for case in dict.fromkeys((row["ranks"], row["mix"]) for row in rows):
+        own = [row for row in rows if (row["ranks"], row["mix"]) == case]
+        values = [best(row[key] for row in own if row["name"] == name) / unit for name in names]
+        ratios = [f"{values[0] / value:.2f}x" for value in values[1:]]
+        figures = [f"{value:.0f}" if value >= 100 else f"{value:.3g}" for value in values]
+        print(f"| {' | '.join([*map(str, case), *figures, *ratios])} |")
+
+
+def _print_growth(folder: Path, tile_size: int, args: argparse.Namespace) -> None:
+    print("\nOne epoch of the recipe on mixed images\n")
+    print("| Samples | Median seconds per step | Peak MiB of the process |\n|---|---|---|")
+    recipe = Path(__file__).parents[2] / "recipes" / "finetune.py"
+    for samples in (5 * args.batch_size, 50 * args.batch_size):
+        output = folder / f"run-{samples}"
+        data = write_data(folder, "mixed", samples, tile_size)
+        keys = [f"checkpoint.path={folder / 'hf'}", f"data.path={data}", f"output_dir={output}"]
+        keys += [f"train.batch_size={args.batch_size}", "data.shuffle=false", "checkpoint.every=0"]
+        _torchrun(1, str(recipe), *keys)
+        history = read_metrics(output)
+        seconds = median(row["seconds"] or 0 for row in history[1:])
+        print(
+            f"| {samples} | {seconds:.3g} | {(history[-1]['peak_memory_bytes'] or 0) / 2**20:.0f} |"
+        )
+
+
+main()

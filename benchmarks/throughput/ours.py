@@ -1,0 +1,57 @@
+"""tiletune, through the functions that its trainer calls. Unlike the peers, it decodes images."""
+
+from pathlib import Path
+
+import torch
+
+from benchmarks.throughput.contender import Contender, Settings, Steps
+from checkpoint.loading import load_weights
+from checkpoint.reading import open_source
+from tiletune.config_loading import compose_config
+from tiletune.dates import today
+from tiletune.parallel.world import World
+from tiletune.training import step
+from tiletune.training.building import build_model
+from tiletune.training.datasets import open_run_data
+from tiletune.training.optimizer import build_optimizer
+
+
+def tiletune(settings: Settings) -> Contender:
+    config = compose_config(
+        [
+            f"train.batch_size={settings.batch_size}",
+            f"train.activation_checkpointing={'selective' if settings.recompute else 'false'}",
+            f"mesh.replicate={1 if settings.fsdp else settings.world.size}",
+            "data.shuffle=false",
+        ]
+    )
+    world = World.of_process_group(config.mesh, settings.world.device)
+    source = open_source(str(settings.folder / "hf"))
+    spec = source.description.spec
+    model = build_model(config, spec, source.dtypes, None, world)
+    load_weights(source, spec, model.weights)
+    optimizer = build_optimizer(model.trainable, config.optimizer)
+
+    def steps_on(data: Path) -> Steps:
+        config.data.path = str(data)
+        split = open_run_data(config, source.description, today()).training
+        shares = split.shares(spec, settings.micro_batch_size, world)
+        packed = [micro.inputs.to(world.device).images for micro in shares[1].micro_batches]
+
+        def train() -> torch.Tensor:
+            share = shares[1]
+            tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
+            loss = step.accumulate_gradients(model, share.micro_batches, int(tokens), world)
+            step.clip_gradients(model, 1.0)
+            step.update_weights(optimizer, 0.0)
+            optimizer.zero_grad()
+            return loss
+
+        def encoder() -> None:
+            for images in packed:
+                model.module.encoder(images).sum().backward()
+            optimizer.zero_grad()
+
+        return Steps(train, encoder)
+
+    return Contender(optimizer, steps_on)

@@ -1,0 +1,192 @@
+"""transformers and torchtune. Their batches are made before the clock starts."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+from torchtune.data import Message, padded_collate_tiled_images_and_mask
+from torchtune.models import llama3_2_vision as tune
+from torchtune.modules import TransformerCrossAttentionLayer, TransformerSelfAttentionLayer
+from torchtune.modules.loss import CEWithChunkedOutputLoss
+from torchtune.modules.model_fusion import DeepFusionModel
+from torchtune.training import set_activation_checkpointing
+from transformers import AutoProcessor, MllamaForConditionalGeneration
+
+from benchmarks.throughput.contender import Contender, Settings, Steps
+from benchmarks.throughput.workload import ANSWER, QUESTION, TOKENIZER, images_of
+from checkpoint.reading import describe
+
+Batch = dict[str, Any]
+_IGNORED = -100
+
+
+def transformers(settings: Settings) -> Contender:
+    folder = settings.folder / "hf"
+    model = MllamaForConditionalGeneration.from_pretrained(folder, attn_implementation="sdpa")
+    processor = AutoProcessor.from_pretrained(folder)
+    inner = model.model
+    cross = [
+        inner.language_model.layers[i] for i in model.config.text_config.cross_attention_layers
+    ]
+    if settings.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+    text = processor.apply_chat_template([question, {"role": "assistant", "content": ANSWER}])
+    answer_tokens = len(processor.tokenizer.encode(ANSWER, add_special_tokens=False)) + 1
+
+    def collate(images: Sequence[Image.Image]) -> Batch:
+        nested, texts = [[image] for image in images], [text] * len(images)
+        batch = processor(nested, texts, add_special_tokens=False, return_tensors="pt")
+        labels = batch["input_ids"].clone()
+        labels[:, :-answer_tokens] = _IGNORED
+        return {**batch, "labels": labels}
+
+    def encode(batch: Batch) -> Any:
+        keys = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
+        return inner.vision_model(*(batch[key] for key in keys))[0]
+
+    return _contender(
+        settings,
+        model,
+        trained=[inner.vision_model, inner.multi_modal_projector, *cross],
+        layers=[m for m in model.modules() if type(m).__name__.endswith("Layer")],
+        collate=collate,
+        loss=lambda wrapped, batch: wrapped(**batch, use_cache=False).loss,
+        encode=encode,
+    )
+
+
+def torchtune(settings: Settings) -> Contender:
+    spec = describe(str(settings.folder / "hf")).spec
+    text, vision = spec.text, spec.vision
+    geometry = {"tile_size": vision.tile_size, "patch_size": vision.patch_size}
+    encoder = tune.llama3_2_vision_encoder(
+        **geometry,
+        num_heads=vision.heads,
+        clip_embed_dim=vision.width,
+        clip_num_layers=vision.layers,
+        clip_hidden_states=list(vision.taps),
+        num_layers_projection=vision.global_layers,
+        decoder_embed_dim=text.width,
+    )
+    decoder = tune.llama3_2_vision_decoder(
+        vocab_size=text.vocab_size,
+        num_layers=text.layers - len(text.cross_layers),
+        fusion_interval=4,
+        num_special_tokens=8,
+        num_heads=text.heads,
+        num_kv_heads=text.kv_heads,
+        embed_dim=text.width,
+        max_seq_len=8192,
+        encoder_max_seq_len=vision.max_tiles * vision.tokens_per_tile,
+        intermediate_dim=text.mlp_width,
+    )
+    model = DeepFusionModel(decoder, encoder)
+    [weights] = (settings.folder / "torchtune").glob("*.pt")
+    model.load_state_dict(torch.load(weights, weights_only=True, mmap=True))
+    layer_types = (TransformerSelfAttentionLayer, TransformerCrossAttentionLayer)
+    layers = [module for module in model.modules() if isinstance(module, layer_types)]
+    if settings.recompute:
+        set_activation_checkpointing(model, set(layer_types))
+    chunked_loss = CEWithChunkedOutputLoss()
+    decoder.set_num_output_chunks(chunked_loss.num_output_chunks)
+    transform = tune.Llama3VisionTransform(TOKENIZER, **geometry)
+
+    def collate(images: Sequence[Image.Image]) -> Batch:
+        samples = []
+        for image in images:
+            parts = [{"type": "image", "content": image}, {"type": "text", "content": QUESTION}]
+            turns = [Message("user", parts, masked=True), Message("assistant", ANSWER)]
+            sample = transform({"messages": turns})
+            pairs = zip(sample["tokens"], sample["mask"], strict=True)
+            labels = [_IGNORED if masked else token for token, masked in pairs]
+            samples.append({**sample, "labels": [*labels[1:], _IGNORED]})
+        batch: Batch = padded_collate_tiled_images_and_mask(samples)
+        batch["encoder_input"]["images"] = batch["encoder_input"]["images"].float()
+        return batch
+
+    def loss(wrapped: nn.Module, batch: Batch) -> Any:
+        inputs = {key: value for key, value in batch.items() if key != "labels"}
+        return chunked_loss(wrapped(**inputs), batch["labels"])
+
+    return _contender(
+        settings,
+        model,
+        trained=[encoder, *(m for m in layers if isinstance(m, TransformerCrossAttentionLayer))],
+        layers=layers,
+        collate=collate,
+        loss=loss,
+        encode=lambda batch: encoder(**batch["encoder_input"]),
+    )
+
+
+def _contender(
+    settings: Settings,
+    model: nn.Module,
+    *,
+    trained: Sequence[nn.Module],
+    layers: Sequence[nn.Module],
+    collate: Callable[[Sequence[Image.Image]], Batch],
+    loss: Callable[[nn.Module, Batch], Tensor],
+    encode: Callable[[Batch], Tensor],
+) -> Contender:
+    """As in tiletune: fp32 masters for what trains, and bf16 for all else on a GPU."""
+    world, size = settings.world, settings.micro_batch_size
+    on_gpu = world.device.type == "cuda"
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    model.requires_grad_(False).train()
+    for module in trained:
+        module.requires_grad_(True)
+    for weight in model.parameters():
+        weight.data = weight.data.to(torch.float32 if weight.requires_grad else dtype, copy=True)
+    wrapped = model
+    if settings.fsdp:
+        policy = MixedPrecisionPolicy(dtype, torch.float32)
+        for module in (*layers, model):
+            fully_shard(module, mesh=world.mesh["shard"], mp_policy=policy)
+    elif world.size > 1:
+        wrapped = DistributedDataParallel(model.to(world.device), broadcast_buffers=False)
+    else:
+        model.to(world.device)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=0.0, fused=True)
+    autocast = partial(torch.autocast, world.device.type, torch.bfloat16, enabled=on_gpu)
+
+    def steps_on(data: Path) -> Steps:
+        images = images_of(data)[world.rank :: world.size]
+        batches = [collate(images[start : start + size]) for start in range(0, len(images), size)]
+        batches = tree_map_only(Tensor, lambda tensor: tensor.to(world.device), batches)
+
+        def train() -> Tensor:
+            total = torch.zeros((), device=world.device)
+            for batch in batches:
+                defers = wrapped is not model and batch is not batches[-1]
+                with wrapped.no_sync() if defers else nullcontext():  # type: ignore[operator]
+                    with autocast():
+                        mean = loss(wrapped, batch) / len(batches)
+                    mean.backward()
+                total += mean.detach()
+            nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            return total
+
+        def encoder() -> None:
+            for batch in batches:
+                with autocast():
+                    features = encode(batch)
+                features.sum().backward()
+            optimizer.zero_grad()
+
+        return Steps(train, encoder)
+
+    return Contender(optimizer, steps_on)

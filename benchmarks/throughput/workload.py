@@ -1,0 +1,104 @@
+"""A model with the 11B's proportions, and datasets of 1-tile, 4-tile and mixed images."""
+
+import json
+import shutil
+from dataclasses import replace
+from importlib.resources import files
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from checkpoint.assets import Assets
+from checkpoint.converting import convert
+from checkpoint.derived_assets import completed_assets
+from checkpoint.formats.native import RELEASED_VISION
+from checkpoint.shards import Box, box_shape
+from checkpoint.source import Description
+from checkpoint.spec import ModelSpec, RopeScaling, TextSpec
+from checkpoint.tensors import tensor_shapes
+
+MIXES = {"1 tile": [(1, 1)], "4 tiles": [(2, 2)], "mixed": [(1, 1), (1, 2), (2, 2)]}
+QUESTION = "Look closely at this picture, and tell me in a sentence or two what you can see in it."
+ANSWER = (
+    "A small dog stands on a skateboard in the middle of a quiet street. It looks straight at "
+    "the camera, and there are parked cars and a green door behind it."
+)
+_META = files("llama_models")
+TOKENIZER = str(_META / "llama3" / "tokenizer.model")
+
+
+def scaled_spec(scale: int) -> ModelSpec:
+    """Widths and tokens per tile over `scale`, depth over at most 4. Heads keep their width."""
+    shallower = min(scale, 4)
+    layers = 40 // shallower
+    text = TextSpec(
+        vocab_size=128256,
+        width=4096 // scale,
+        mlp_width=14336 // scale,
+        heads=32 // scale,
+        kv_heads=8 // scale,
+        layers=layers,
+        cross_layers=tuple(range(3, layers, 5)),
+        norm_eps=1e-5,
+        rope_theta=500000.0,
+        rope_scaling=RopeScaling(),
+        max_positions=131072,
+    )
+    vision = replace(
+        RELEASED_VISION,
+        width=1280 // scale,
+        mlp_width=5120 // scale,
+        heads=16 // scale,
+        layers=32 // shallower,
+        global_layers=8 // shallower,
+        taps=tuple(tap // shallower for tap in RELEASED_VISION.taps),
+        tile_size=14 * round(40 / scale**0.5),
+        all_cells_known=False,
+    )
+    return ModelSpec(text, vision, image_token_id=128256, numerics="transformers")
+
+
+class _RandomWeights:
+    def __init__(self, description: Description, dtype: torch.dtype) -> None:
+        self.description = description
+        self.dtypes = dict.fromkeys(tensor_shapes(description.spec), dtype)
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        shape = box_shape(box)
+        return torch.full(shape, 0.5) if len(shape) == 1 else 0.02 * torch.randn(shape)
+
+
+def write_model(folder: Path, scale: int, dtype: torch.dtype) -> None:
+    """The same random weights in folder/hf and folder/torchtune."""
+    spec, origin = scaled_spec(scale), folder / "random"
+    assets = completed_assets(
+        Assets(origin, {"tokenizer.model": Path(TOKENIZER).read_bytes()}), spec
+    )
+    source = _RandomWeights(Description(origin, "hf", spec, assets), dtype)
+    for format in ("hf", "torchtune"):
+        torch.manual_seed(0)
+        convert(source, folder / format, format)
+
+
+def write_data(folder: Path, mix: str, rows: int, tile_size: int) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(str(_META / "resources" / "dog.jpg"), folder / "dog.jpg")
+    names = []
+    for height, width in MIXES[mix]:
+        names.append(f"{height}x{width}.jpg")
+        photo = Image.open(folder / "dog.jpg").resize((width * tile_size, height * tile_size))
+        photo.save(folder / names[-1])
+    path = folder / f"{mix}, {rows} rows.jsonl"
+    lines = (
+        json.dumps({"image": name, "question": QUESTION, "answer": ANSWER}) + "\n"
+        for name in islice(cycle(names), rows)
+    )
+    path.write_text("".join(lines))
+    return path
+
+
+def images_of(path: Path) -> list[Image.Image]:
+    rows = map(json.loads, path.read_text().splitlines())
+    return [Image.open(path.parent / row["image"]).convert("RGB") for row in rows]

@@ -1,0 +1,63 @@
+"""The package as users install it, run from a folder that has a checkpoint/ of its own."""
+
+import re
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.oracle import load_transformers
+from tests.support.runs import run_command, write_dataset
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ("checkpoint", "configs", "dtensor_ext", "recipes", "scripts", "tiletune")
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+@pytest.fixture
+def repository(tmp_path):
+    folder = tmp_path / "repository"
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def install(requirement, folder):
+    """Into a new environment that sees our dependencies, but not the checkout."""
+    venv.create(folder / "env", symlinks=True)
+    [packages] = (folder / "env").glob("lib/python*/site-packages")
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    command = [folder / "env/bin/python", *PIP[1:], "install", "--ignore-installed", *OFFLINE]
+    subprocess.run([*command, requirement], check=True, cwd=folder)
+    shutil.rmtree(folder / "repository")
+    (folder / "checkpoint").mkdir()
+    return folder / "env/bin/tiletune"
+
+
+def test_the_demo_learns_digits_from_a_wheel(repository, tmp_path):
+    subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository], check=True)
+    tiletune = install(next(tmp_path.glob("*.whl")), tmp_path)
+    done = run_command([tiletune, "demo", "--steps", "150"], cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    trained, resized, tuned = map(float, re.findall(r"([\d.]+)%$", done.stdout, re.MULTILINE))
+    assert min(trained, tuned) > 30 and tuned > resized  # chance is 10
+    load_transformers(tmp_path / "tiletune-demo" / "tile-56" / "final")
+
+
+def test_train_runs_from_a_git_url(repository, tiny, tmp_path):
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+        subprocess.run([*git, *words], check=True)
+    tiletune = install(f"git+{repository.as_uri()}", tmp_path)
+    keys = [f"checkpoint.path={tiny()}", f"data.path={write_dataset(tmp_path)}", "output_dir=run"]
+    command = [tiletune, "train", "--nproc-per-node", "2", "--config", "11b_lora", *keys]
+    done = run_command(command, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "run" / "adapter" / "adapter_config.json").is_file()

@@ -1,0 +1,103 @@
+"""Bad input ends with one message that names the cause, before any weight is read."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.runs import (
+    overrides,
+    refusal,
+    run_command,
+    run_recipe,
+    torchrun_command,
+    write_dataset,
+)
+from tiletune.cli import main
+from tiletune.config_loading import compose_config
+from tiletune.training import step
+
+
+@pytest.fixture(scope="module")
+def weightless(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weightless") / "model"
+    return shutil.copytree(tiny(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("size", "override", "named"),
+    [
+        (1, "model.tilesize=70", "Did you mean model.tile_size?"),
+        (1, "lr=1", "Did you mean optimizer.lr?"),
+        (1, "train.steps=five", "train.steps"),
+        (1, "train.steps", "KEY=VALUE"),
+        (1, "train.trainable=[encoder,vision]", "train.trainable cannot be vision"),
+        (1, "train.trainable=[]", "train.trainable is empty"),
+        (1, "train.batch_size=0", "train.batch_size cannot be 0"),
+        (1, "lora.alpha=8", "lora.rank is 0"),
+        (1, "validation.keep_best=true", "need validation data"),
+        (2, "checkpoint.path=/no/such/model", "/no/such/model"),
+        (2, "data.path=/no/such.jsonl", "/no/such.jsonl"),
+        (2, "model.tile_size=75", "Use 70 or 84"),
+        (3, "mesh.tp=2", "does not divide the world size, 3"),
+        (3, "mesh.tp=3", "does not divide the decoder's 4 heads"),
+        (4, "mesh.tp=4", "2 key-value heads"),
+        (2, "mesh.replicate=4", "mesh.replicate=4"),
+    ],
+)
+def test_every_rank_refuses_alike(ranks, weightless, tmp_path, size, override, named):
+    pairs = overrides(weightless, write_dataset(tmp_path), tmp_path / "run", override)
+    [message] = set(ranks(size).run(refusal, pairs))
+    assert named in message and "\n" not in message
+
+
+def test_under_torchrun_the_message_is_printed_once(weightless, tmp_path):
+    pairs = overrides(weightless, tmp_path / "absent.jsonl", tmp_path / "run")
+    done = run_command(torchrun_command(2, pairs))
+    assert done.returncode != 0
+    assert done.stderr.count("absent.jsonl") == 1
+
+
+def test_a_required_key_is_named(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["train", "checkpoint.path=a", "data.path=b"])
+    assert capsys.readouterr().err.startswith("error: output_dir is required")
+
+
+@pytest.mark.parametrize("path", ["a b/é (1).jsonl", "lr=3,x/it's", "data/*.jsonl", "007", "~/x"])
+def test_paths_need_no_quoting(path):
+    assert compose_config([f"data.path={path}"]).data.path == path
+
+
+def test_someone_elses_folder_is_not_overwritten(ranks, tiny, tmp_path):
+    shutil.copytree(tiny(), tmp_path / "final")
+    pairs = overrides(tiny(), write_dataset(tmp_path / "data"), tmp_path)
+    assert "Choose another output_dir" in ranks(1).run(refusal, pairs)[0]
+
+
+def run_out_of_memory(pairs):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(step, "summed_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        return refusal(pairs)
+
+
+def test_running_out_of_memory_points_to_the_planner_and_the_folder_stays_usable(
+    ranks, tiny, tmp_path
+):
+    pairs = overrides(tiny(), write_dataset(tmp_path), tmp_path / "run", "train.steps=1")
+    assert "tiletune plan --gpus 1" in ranks(1).run(run_out_of_memory, pairs)[0]
+    ranks(1).run(run_recipe, [*pairs, "train.batch_size=1"])
+    assert (tmp_path / "run" / "final").is_dir()
+
+
+@pytest.mark.parametrize(
+    "command", ["train", "convert", "check-data", "generate", "eval", "plan", "demo"]
+)
+def test_help_does_not_import_torch(command):
+    program = "import sys; sys.modules['torch'] = None; from tiletune.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", program, command, "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and f"usage: tiletune {command}" in done.stdout

@@ -1,0 +1,115 @@
+"""Generation and scores, against transformers."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+from torch.nn.modules.module import register_module_forward_hook
+
+from tests.support.oracle import encode, load_transformers, read_rows, token_mean_loss
+from tests.support.runs import IMAGE, ROWS, overrides, run_recipe, text, write_dataset
+from tiletune.config_loading import compose_config
+from tiletune.data.conversation import Conversation
+from tiletune.inference.answering import stream_answer
+from tiletune.inference.evaluation import evaluate
+from tiletune.inference.generation import Sampling
+from tiletune.inference.scores import anls, exact_match
+
+NEW_TOKENS = 24
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def run(ranks, tiny, data, tmp_path_factory):
+    """Trained until it gets some answers right and ends its turns."""
+    output = tmp_path_factory.mktemp("run")
+    settings = ("train.steps=40", "optimizer.lr=2e-2", "train.trainable=[encoder,fusion,decoder]")
+    resize = ("model.tile_size=42", "train.micro_batch_size=3")
+    ranks(1).run(run_recipe, overrides(tiny(), data, output, *settings, *resize))
+    return output
+
+
+def transformers_reply(model, processor, messages, images):
+    inputs = encode(processor, messages, images, prompt=True)
+    output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
+    return processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def answer(pairs, images, sampling):
+    encoder_passes = []
+
+    def count(module, *_):
+        encoder_passes.extend([1] * (type(module).__name__ == "Encoder"))
+
+    with register_module_forward_hook(count):
+        question = Conversation.from_prompt("What is it?", images)
+        return list(stream_answer(compose_config(pairs), question, sampling)), len(encoder_passes)
+
+
+@pytest.mark.parametrize(
+    ("tp", "names", "trained"),
+    [(1, ["1x1.png"], True), (2, ["2x2.png", "1x2.png"], False), (1, [], False)],
+)
+def test_greedy_generation_streams_what_transformers_generates(
+    ranks, tiny, run, data, tp, names, trained
+):
+    paths = [data.parent / name for name in names]
+    pairs = [f"checkpoint.path={run if trained else tiny()}", f"mesh.tp={tp}"]
+    (pieces, passes), *others = ranks(tp).run(answer, pairs, paths, Sampling(NEW_TOKENS))
+    messages = [{"role": "user", "content": [IMAGE] * len(paths) + [text("What is it?")]}]
+    reference = load_transformers(run / "final" if trained else tiny())
+    expected = transformers_reply(*reference, messages, list(map(Image.open, paths)))
+    assert "".join(pieces) == expected + "\n"
+    assert len(pieces) > 2
+    assert passes == bool(names)
+    assert all(not silent for silent, _ in others)
+
+
+def test_sampling_follows_the_seed_and_stays_in_the_nucleus():
+    logits = torch.tensor([0.1, 0.5, 0.05, 0.35]).log().expand(2000, 4)
+    first, second = (
+        Sampling(1, temperature=1.0, top_p=0.8).choose(logits, torch.Generator().manual_seed(0))
+        for _ in range(2)
+    )
+    assert first == second and set(first) == {1, 3}
+    assert first.count(1) / 2000 == pytest.approx(0.5 / 0.85, abs=0.04)
+
+
+def score(pairs, sizes):
+    return evaluate(compose_config(pairs), sizes, NEW_TOKENS)
+
+
+@pytest.mark.parametrize(("size", "tp"), [(1, 1), (3, 1), (4, 2)])
+def test_eval_scores_each_row_once_as_transformers_would(ranks, run, data, tmp_path, size, tp):
+    pairs = overrides(run, data, tmp_path, f"mesh.tp={tp}", "train.micro_batch_size=4")
+    trained, resized = ranks(size).run(score, pairs, [42, 28])[0]
+    model, processor = load_transformers(run / "final")
+    rows = read_rows(data)
+    replies = [transformers_reply(model, processor, turns[:-1], images) for turns, images in rows]
+    predictions = list(map(json.loads, (tmp_path / "predictions.jsonl").read_text().splitlines()))
+    assert [row["prediction"] for row in predictions if row["tile_size"] == 42] == replies
+    assert trained.loss == pytest.approx(token_mean_loss(model, processor, rows).item(), abs=1e-4)
+    right = sum(
+        reply == turns[-1]["content"] for reply, (turns, _) in zip(replies, rows, strict=True)
+    )
+    assert right > 0 and trained.exact_match == pytest.approx(right / len(ROWS))
+    assert (resized.tile_size, resized.samples) == (28, len(ROWS)) and resized.loss != trained.loss
+
+
+@pytest.mark.parametrize(
+    ("prediction", "answers", "exact", "similarity"),
+    [
+        (" Coca  Cola", ["pepsi", "coca cola"], 1, 1),
+        ("sitting", ["kitten"], 0, 1 - 3 / 7),
+        ("abxy", ["abcd"], 0, 0),
+        ("", ["a"], 0, 0),
+    ],
+)
+def test_scores_follow_the_docvqa_definition(prediction, answers, exact, similarity):
+    assert exact_match(prediction, answers) == exact
+    assert anls(prediction, answers) == pytest.approx(similarity)

@@ -1,0 +1,31 @@
+"""Fake CUDA tensors refuse mixed devices, and any read of a value, which would stall a GPU."""
+
+from functools import partial
+
+import torch
+
+from checkpoint.reading import describe
+from dtensor_ext._torch_internals import FakeTensorMode
+from tests.support.oracle import our_samples
+from tests.support.runs import write_dataset
+from tiletune.model.inputs import map_tensors, pack_samples
+from tiletune.model.mllama import Mllama
+from tiletune.parallel.loss import summed_cross_entropy
+
+
+def test_forward_and_loss_stay_on_the_device_and_read_no_value(tiny, tmp_path):
+    spec = describe(str(tiny())).spec
+    samples, normalization = our_samples(tiny(), write_dataset(tmp_path))
+    inputs, _ = pack_samples(samples, spec, normalization)
+    with torch.device("meta"):
+        model = Mllama(spec).to(torch.bfloat16)
+    with FakeTensorMode(), torch.no_grad():
+
+        def on_gpu(tensor):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda:0")
+
+        weights = {name: on_gpu(weight) for name, weight in model.named_parameters()}
+        inputs = map_tensors(inputs, on_gpu)
+        read_out = partial(summed_cross_entropy, labels=inputs.labels)
+        loss = torch.func.functional_call(model, weights, (inputs, read_out))
+    assert (loss.device.type, loss.dtype, loss.shape) == ("cuda", torch.float32, ())

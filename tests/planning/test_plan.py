@@ -1,0 +1,69 @@
+"""Plans against real runs of the recipe, measured by torch's profiler."""
+
+import json
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.peak_memory import added_peak_bytes
+from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
+from tiletune.cli import main
+from tiletune.config_loading import compose_config
+from tiletune.planning.report import make_plan
+
+ALL = "train.trainable=[encoder,fusion,decoder]"
+SHAPES = {
+    "wide decoder": (2, {"text": {"hidden_size": 256, "intermediate_size": 1024}}, [ALL]),
+    "large tiles": (1, {"vision": {"hidden_size": 64}}, ["model.tile_size=168"]),
+    "large vocabulary": (2, {"real_tokenizer": True}, [ALL, "mesh.tp=2", "lora.rank=4"]),
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    row = chat([IMAGE, text("What is it?")], "A dog on a board. " * 4, images=["2x2.png"])
+    return write_dataset(tmp_path_factory.mktemp("data"), [row] * 8, tile_size=168)
+
+
+def real_peak(pairs):
+    return added_peak_bytes(lambda: run_recipe(pairs), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_peak_memory_is_within_15_percent_of_a_real_run(ranks, tiny, data, tmp_path, shape):
+    size, options, settings = SHAPES[shape]
+    common = ("train.precision=fp32", "train.batch_size=8", "checkpoint.every=0")
+    pairs = overrides(tiny(**options), data, tmp_path, *common, *settings)
+    predicted = make_plan(compose_config(pairs), size)["peak_bytes_per_rank"]
+    measured = ranks(size).run(real_peak, pairs)[0]
+    print(f"{shape}: predicted {predicted:,}, measured {measured:,}")
+    assert predicted == pytest.approx(measured, rel=0.15)
+
+
+def real_flops(pairs):
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        run_recipe(pairs)
+    return counter.get_total_flops()
+
+
+def test_flops_match_torchs_counter_on_a_real_run(ranks, tiny, data, tmp_path):
+    checkpoint = tiny(**SHAPES["wide decoder"][1])
+    pairs = overrides(checkpoint, data, tmp_path, "train.batch_size=8", "checkpoint.every=0")
+    predicted = make_plan(compose_config(pairs), 1)["flops_per_step"]
+    # Flash kernels redo one of attention's products in backward, and the counted kernel does not.
+    assert predicted == pytest.approx(ranks(1).run(real_flops, pairs)[0], rel=0.02)
+
+
+def test_a_run_that_does_not_fit_gets_settings_that_do(tiny, capsys):
+    def plan(*more):
+        keys = [f"checkpoint.path={tiny()}", "train.micro_batch_size=8", *more]
+        main(["plan", "--gpus", "2", "--gpu-memory", "2.16", "--json", *keys])
+        return json.loads(capsys.readouterr().out)
+
+    first = plan()
+    assert not first["fits"]
+    second = plan(*first["suggestion"]["overrides"])
+    assert second["fits"]
+    assert second["peak_bytes_per_rank"] == first["suggestion"]["peak_bytes_per_rank"]

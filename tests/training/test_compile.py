@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+
+from tests.support.runs import ROWS, metrics, overrides, run_recipe, write_dataset
+
+
+def graphs_after_each(runs):
+    """Dynamo and AOTAutograd trace as usual. Inductor's C++ compiler runs only if asked for."""
+    from torch._dynamo.utils import counters
+
+    stock, counts = torch.compile, []
+    backend = os.environ.get("TILETUNE_TEST_COMPILER", "aot_eager")
+    torch.compile = lambda *args, **options: stock(*args, **options, backend=backend)
+    try:
+        for pairs in runs:
+            torch.compiler.reset()
+            counters.clear()
+            run_recipe(pairs)
+            counts.append(counters["stats"]["unique_graphs"])
+    finally:
+        torch.compile = stock
+    return counts
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tmp_path, tp):
+    data = write_dataset(tmp_path / "data", [row for row in ROWS if row["images"]])
+    settings = (
+        "data.shuffle=false",
+        "train.batch_size=1",
+        "train.trainable=[encoder,fusion,decoder]",
+    )
+    eager, short, long = (
+        overrides(tiny(), data, tmp_path / name, *settings, f"mesh.tp={tp}", *more)
+        for name, more in (
+            ("eager", ()),
+            ("short", ("train.compile=true", "train.steps=1")),
+            ("long", ("train.compile=true",)),
+        )
+    )
+    for counts in ranks(2).run(graphs_after_each, [eager, short, long], timeout=900):
+        assert counts[0] == 0 < counts[1] == counts[2]
+    for key in ("loss", "grad_norm"):
+        expected = metrics(tmp_path / "eager", key)
+        assert metrics(tmp_path / "long", key) == pytest.approx(expected, abs=1e-4, rel=0)
