@@ -33,9 +33,8 @@ import torch.distributed.tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torchtune import training
-from torchtune.models.llama3_2_vision import llama3_2_vision_decoder, llama3_2_vision_encoder
-from torchtune.modules.model_fusion import DeepFusionModel
 
+from benchmarks.stock_torchtune import stock_model
 from checkpoint import durable
 from checkpoint.agreement import from_every_rank
 from checkpoint.assets import Assets
@@ -46,7 +45,7 @@ from checkpoint.resumable import CheckpointStore
 from checkpoint.saving import save_checkpoint
 from checkpoint.shards import local_part
 from checkpoint.source import Description
-from checkpoint.spec import ADDED_TOKENS, ModelSpec
+from checkpoint.spec import ModelSpec
 from checkpoint.tensors import tensor_shapes
 
 Tensors = dict[str, torch.Tensor]
@@ -65,31 +64,8 @@ def scaled_11b(width: int, layers: int) -> ModelSpec:
 
 
 def torchtune_model(spec: ModelSpec, mesh: DeviceMesh) -> Any:
-    text, vision = spec.text, spec.vision
     with torch.device("meta"):
-        encoder = llama3_2_vision_encoder(
-            patch_size=vision.patch_size,
-            num_heads=vision.heads,
-            clip_embed_dim=vision.width,
-            clip_num_layers=vision.layers,
-            clip_hidden_states=list(vision.taps),
-            num_layers_projection=vision.global_layers,
-            decoder_embed_dim=text.width,
-            tile_size=vision.tile_size,
-        )
-        decoder = llama3_2_vision_decoder(
-            vocab_size=text.vocab_size,
-            num_layers=text.layers - len(text.cross_layers),
-            fusion_interval=4,
-            num_special_tokens=ADDED_TOKENS,
-            num_heads=text.heads,
-            num_kv_heads=text.kv_heads,
-            embed_dim=text.width,
-            max_seq_len=text.max_positions,
-            encoder_max_seq_len=vision.max_tiles * vision.tokens_per_tile,
-            intermediate_dim=text.mlp_width,
-        )
-    model = DeepFusionModel(decoder, encoder, decoder_trainable=True, encoder_trainable=True)
+        model = stock_model(spec)
     return fully_shard(model, mesh=mesh)
 
 

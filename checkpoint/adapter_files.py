@@ -117,7 +117,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"Cannot read {path}: {error}. Copy the adapter again.") from error
 
 
-def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], LoraLayers]:
+def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], dict[str, LowRank]]:
     config = _read_json(folder / _CONFIG)
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     if config.get("peft_type") != "LORA" or unsupported:
@@ -181,7 +181,7 @@ def _checked(
     spec: ModelSpec,
 ) -> Adapter:
     shapes = tensor_shapes(spec)
-    factor_shapes = {}
+    factor_shapes: dict[str, tuple[int, ...]] = {}
     for layer, update in layers.items():
         rows, columns = shapes.get(f"{layer}.weight", (0, 0))
         a, b = factor_names(layer)

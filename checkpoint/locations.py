@@ -11,6 +11,8 @@ from checkpoint.formats.meta import shard_files
 from checkpoint.formats.torchtune import weight_files
 from checkpoint.source import Format
 
+# In a run's folder: the step at which final/ was written.
+EXPORTED_STEP = ".exported-step"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 _STEP = re.compile(r"step-(\d+)")
 
@@ -51,11 +53,13 @@ def detect_format(folder: Path) -> Format | None:
 
 
 def _latest_of_run(folder: Path) -> Path | None:
-    if (folder / "final").is_dir():
-        return folder / "final"
+    """The export, unless the run has been extended since."""
     steps = {
         int(match[1]): path
         for path in folder.glob("checkpoints/step-*")
         if (match := _STEP.fullmatch(path.name))
     }
+    final, marker = folder / "final", folder / EXPORTED_STEP
+    if final.is_dir() and (not marker.exists() or max(steps, default=0) <= int(marker.read_text())):
+        return final
     return steps[max(steps)] if steps else None

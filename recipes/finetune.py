@@ -24,11 +24,10 @@ def finetune(config: Config) -> None:
         model = build_model(config, run.target.spec, run.start.source.dtypes, run.lora, run.world)
         run.display.facts(summary(run, model))
         with closing(Trainer(run, model)) as trainer:
-            if not trainer.has_every_weight_saved():
+            if not trainer.saver.has_every_weight():
                 load_starting_weights(run, model)
-            trainer.resume()
             trainer.train()
-        export(run, model)
+        export(run, model, trainer.progress.step)
         write_report(run, model)
 
 

@@ -1,8 +1,9 @@
 """The keys of a run. docs/configuration.md explains each."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from omegaconf import MISSING
 
@@ -131,7 +132,7 @@ _CHOICES: dict[str, Collection[object]] = {
 
 def check_values(config: Config) -> None:
     """Refuse values that have the right type and still make no sense."""
-    rules = [
+    rules: list[tuple[Collection[str], Callable[[Any], bool], str]] = [
         (_POSITIVE, lambda value: 0 < value < math.inf, "a number above 0"),
         (_NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
         (_FRACTIONS, lambda value: 0 <= value <= 1, "a fraction from 0 to 1"),

@@ -114,7 +114,7 @@ def _read_file(path: Path) -> "DictConfig":
 
 
 def _quoted(override: str, schema: "DictConfig") -> str:
-    """Check the key, and shield paths and text from Hydra's grammar, which rejects `é`, `(` and `=`."""
+    """Check the key, and shield text from Hydra's grammar, which rejects `é`, `(` and `=`."""
     from omegaconf import OmegaConf
 
     key, equals, value = override.partition("=")

@@ -3,8 +3,10 @@
 import argparse
 import logging
 import os
+import runpy
+import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
+from importlib.resources import files
 
 from tiletune.errors import UserError
 
@@ -30,20 +32,27 @@ def ranks_to_start(asked: int | None, default: int | None = None) -> int:
     return ranks if ranks > 1 else 0
 
 
+def run_finetune_here(arguments: Sequence[str]) -> None:
+    """Run recipes/finetune.py in this process, as torchrun would in a new one."""
+    path, own_arguments = _recipe("finetune"), sys.argv
+    sys.argv = [path, *arguments]
+    try:
+        runpy.run_path(path, run_name="__main__")
+    finally:
+        sys.argv = own_arguments
+
+
 def launch(arguments: Sequence[str], ranks: int) -> None:
     """Run `tiletune ARGUMENTS` on each of `ranks` under torchrun, and fail as they do."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    # By path: under `python -m`, a user's own checkpoint/ folder would shadow our package.
-    entry = find_spec("tiletune.recipes.command")
-    assert entry is not None and entry.origin is not None
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // ranks, 1)))
     # torchrun's 30 s is too short to finish a step and save a large model.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    options = torchrun.parse_args(["--standalone", f"--nproc-per-node={ranks}", entry.origin])
+    options = torchrun.parse_args(["--standalone", f"--nproc-per-node={ranks}", _recipe("command")])
     options.training_script_args = list(arguments)
     try:
         torchrun.run(options)
@@ -57,3 +66,8 @@ def launch(arguments: Sequence[str], ranks: int) -> None:
                 "`tiletune plan` finds settings that fit. The same command resumes."
             ) from None
         raise SystemExit(failure.exitcode) from None
+
+
+def _recipe(name: str) -> str:
+    """Recipes run by path: under `python -m`, a user's own checkpoint/ folder would hide ours."""
+    return str(files("tiletune.recipes") / f"{name}.py")

@@ -16,10 +16,10 @@ from torchtune.data import Message, padded_collate_tiled_images_and_mask
 from torchtune.models import llama3_2_vision as tune
 from torchtune.modules import TransformerCrossAttentionLayer, TransformerSelfAttentionLayer
 from torchtune.modules.loss import CEWithChunkedOutputLoss
-from torchtune.modules.model_fusion import DeepFusionModel
 from torchtune.training import set_activation_checkpointing
 from transformers import AutoProcessor, MllamaForConditionalGeneration
 
+from benchmarks.stock_torchtune import stock_model
 from benchmarks.throughput.contender import Contender, Settings, Steps
 from benchmarks.throughput.workload import ANSWER, QUESTION, TOKENIZER, images_of
 from checkpoint.reading import describe
@@ -67,30 +67,9 @@ def transformers(settings: Settings) -> Contender:
 
 def torchtune(settings: Settings) -> Contender:
     spec = describe(str(settings.folder / "hf")).spec
-    text, vision = spec.text, spec.vision
-    geometry = {"tile_size": vision.tile_size, "patch_size": vision.patch_size}
-    encoder = tune.llama3_2_vision_encoder(
-        **geometry,
-        num_heads=vision.heads,
-        clip_embed_dim=vision.width,
-        clip_num_layers=vision.layers,
-        clip_hidden_states=list(vision.taps),
-        num_layers_projection=vision.global_layers,
-        decoder_embed_dim=text.width,
-    )
-    decoder = tune.llama3_2_vision_decoder(
-        vocab_size=text.vocab_size,
-        num_layers=text.layers - len(text.cross_layers),
-        fusion_interval=4,
-        num_special_tokens=8,
-        num_heads=text.heads,
-        num_kv_heads=text.kv_heads,
-        embed_dim=text.width,
-        max_seq_len=8192,
-        encoder_max_seq_len=vision.max_tiles * vision.tokens_per_tile,
-        intermediate_dim=text.mlp_width,
-    )
-    model = DeepFusionModel(decoder, encoder)
+    geometry = {"tile_size": spec.vision.tile_size, "patch_size": spec.vision.patch_size}
+    model = stock_model(spec)
+    encoder, decoder = model.encoder, model.decoder
     [weights] = (settings.folder / "torchtune").glob("*.pt")
     model.load_state_dict(torch.load(weights, weights_only=True, mmap=True))
     layer_types = (TransformerSelfAttentionLayer, TransformerCrossAttentionLayer)

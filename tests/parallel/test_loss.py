@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,9 +10,9 @@ from tiletune.parallel.loss import summed_cross_entropy
 
 
 def compare_with_torch():
-    # So large a vocabulary takes two chunks alone, and does not divide among three ranks.
+    # The vocabulary does not divide among three ranks, and the last chunk is short.
     torch.manual_seed(0)
-    vocabulary, rows = 2**20, 70
+    vocabulary, rows = 100, 70
     states = torch.randn(rows, 2, requires_grad=True)
     head = torch.randn(vocabulary, 2, requires_grad=True)
     labels = torch.randint(vocabulary, (rows,))
@@ -22,7 +24,8 @@ def compare_with_torch():
     if split:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         head = distribute_tensor(head.detach(), mesh, [Shard(0)]).requires_grad_()
-    loss = summed_cross_entropy(states, head, labels)
+    with patch("tiletune.parallel.loss._CHUNK_LOGITS", 800):
+        loss = summed_cross_entropy(states, head, labels)
     (loss / 7).backward()
     torch.testing.assert_close(loss, expected.float())
     gradients = (states.grad, head.grad.full_tensor() if split else head.grad)

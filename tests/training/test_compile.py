@@ -13,10 +13,10 @@ def graphs_after_each(runs):
     stock, counts = torch.compile, []
     backend = os.environ.get("TILETUNE_TEST_COMPILER", "aot_eager")
     torch.compile = lambda *args, **options: stock(*args, **options, backend=backend)
+    torch.compiler.reset()
+    counters.clear()
     try:
         for pairs in runs:
-            torch.compiler.reset()
-            counters.clear()
             run_recipe(pairs)
             counts.append(counters["stats"]["unique_graphs"])
     finally:

@@ -3,7 +3,7 @@
 import argparse
 
 from tiletune.config_loading import add_config_arguments, config_yaml, load_config
-from tiletune.launch import add_ranks_argument, launch, ranks_to_start
+from tiletune.launch import add_ranks_argument, launch, ranks_to_start, run_finetune_here
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,4 @@ def run(args: argparse.Namespace) -> None:
         preflight(config, ranks, ranks)
         launch(args.command_line, ranks)
     else:
-        from tiletune.recipes.finetune import finetune
-
-        finetune(config)
+        run_finetune_here([f"--config={args.config}", *args.overrides])

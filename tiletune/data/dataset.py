@@ -56,8 +56,7 @@ class Dataset:
         self._mixture = Mixture.of([len(rows) for rows in self._sources], weights)
         self._summary = self._describe(config, findings)
         digests = [digest for _, digest in sorted(findings.digests.items())]
-        options = (config.supervise, config.max_tokens, config.overlong)
-        identity = repr((digests, self._mixture.draws, self._mixture.interleaved, options))
+        identity = repr((digests, self._mixture.draws, self._mixture.interleaved))
         self.fingerprint = xxhash.xxh3_128_hexdigest(identity.encode())
 
     def __len__(self) -> int:

@@ -4,14 +4,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from checkpoint.agreement import all_or_none
-from tiletune.config import Config, MeshConfig
+from tiletune.config import MeshConfig
 from tiletune.config_loading import compose_config
 from tiletune.demo.digits import NAMES, write_digits
 from tiletune.demo.tiny_model import write_tiny_model
 from tiletune.display import Display
 from tiletune.inference.evaluation import evaluate
+from tiletune.launch import run_finetune_here
 from tiletune.parallel.world import join_world
-from tiletune.recipes.finetune import finetune
 from tiletune.training.metrics import read_metrics
 
 _SMALL, _LARGE = 42, 56
@@ -31,12 +31,12 @@ def take_tour(folder: Path, steps: int) -> None:
             write_tiny_model(random, _SMALL, NAMES)
 
         display.say(f"1. Teach a random model to name digits, with tiles of {_SMALL} px\n")
-        finetune(_config(random, data / "train.jsonl", small, f"train.steps={steps}"))
+        run_finetune_here(_keys(random, data / "train.jsonl", small, f"train.steps={steps}"))
         before = _accuracy(small, data, [_SMALL, _LARGE])
 
         display.say(f"\n2. Resize its position tables to {_LARGE} px, and fine-tune\n")
         resize = (f"model.tile_size={_LARGE}", f"train.steps={steps // 3}")
-        finetune(_config(small / "final", data / "train.jsonl", large, *resize))
+        run_finetune_here(_keys(small / "final", data / "train.jsonl", large, *resize))
         (after,) = _accuracy(large, data, [_LARGE])
 
         accuracy = {
@@ -51,19 +51,17 @@ def take_tour(folder: Path, steps: int) -> None:
             display.say(f"\nWrote {folder / 'demo.png'}")
 
 
-def _config(checkpoint: Path, data: Path, output: Path, *more: str) -> Config:
-    return compose_config(
-        [
-            *(f"checkpoint.path={checkpoint}", f"data.path={data}", f"output_dir={output}"),
-            *("train.batch_size=32", "train.micro_batch_size=32", "optimizer.lr=3e-3"),
-            *("train.trainable=[encoder,fusion,decoder]", "train.activation_checkpointing=false"),
-            *("mesh.reshard_after_forward=false", "data.workers=0", *more),
-        ]
-    )
+def _keys(checkpoint: Path, data: Path, output: Path, *more: str) -> list[str]:
+    return [
+        *(f"checkpoint.path={checkpoint}", f"data.path={data}", f"output_dir={output}"),
+        *("train.batch_size=32", "train.micro_batch_size=32", "optimizer.lr=3e-3"),
+        *("train.trainable=[encoder,fusion,decoder]", "train.activation_checkpointing=false"),
+        *("mesh.reshard_after_forward=false", "data.workers=0", *more),
+    ]
 
 
 def _accuracy(run: Path, data: Path, tile_sizes: list[int]) -> list[float]:
-    config = _config(run, data / "test.jsonl", run)
+    config = compose_config(_keys(run, data / "test.jsonl", run))
     return [row.exact_match for row in evaluate(config, tile_sizes, max_new_tokens=2, quiet=True)]
 
 

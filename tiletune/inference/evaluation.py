@@ -12,6 +12,7 @@ import torch
 from rich.table import Table
 
 from checkpoint.agreement import all_or_none
+from checkpoint.durable import write_whole
 from tiletune.config import Config
 from tiletune.data.conversation import BadRow, Conversation
 from tiletune.data.dataset import Dataset, open_dataset
@@ -29,7 +30,6 @@ from tiletune.model.mllama import Mllama
 from tiletune.parallel.loss import summed_cross_entropy
 from tiletune.parallel.world import World, join_world, launched_ranks
 from tiletune.training.preflight import preflight, target_of
-from tiletune.training.run_folder import write_whole
 from tiletune.training.weights import open_weights
 
 

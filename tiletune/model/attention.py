@@ -18,9 +18,10 @@ class KVCache:
     keys: Tensor | None = None  # [rows, kv_heads, head_width]
     values: Tensor | None = None
 
-    def append(self, keys: Tensor, values: Tensor) -> None:
+    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         self.keys = keys if self.keys is None else torch.cat([self.keys, keys])
         self.values = values if self.values is None else torch.cat([self.values, values])
+        return self.keys, self.values
 
 
 class Attention(nn.Module):
@@ -51,21 +52,29 @@ class Attention(nn.Module):
         self, x: Tensor, y: Tensor | None, *, mask: AttentionPlan, input_pos: Rotation | None = None
     ) -> Tensor:
         """Queries come from x and keys from y, both [rows, width]. Without y, from the cache."""
-        heads = (-1, self.head_width)
-        queries = rotate(self.q_norm(self.q_proj(x).unflatten(1, heads)), input_pos)
-        if y is not None:
-            keys = rotate(self.k_norm(self.k_proj(y).unflatten(1, heads)), input_pos)
-            values = self.v_proj(y).unflatten(1, heads)
-        if self.cache is not None:
-            if y is not None:
-                self.cache.append(keys, values)
-            keys, values = self.cache.keys, self.cache.values  # type: ignore[assignment]
+        queries = self.project_queries(x, input_pos)
+        if y is None:
+            assert self.cache and self.cache.keys is not None and self.cache.values is not None
+            keys, values = self.cache.keys, self.cache.values
+        else:
+            keys, values = self.project_keys(y, input_pos)
+            if self.cache:
+                keys, values = self.cache.append(keys, values)
         output: Tensor = self.output_proj(attend(queries, keys, values, mask).flatten(1))
         return output
 
+    def project_queries(self, x: Tensor, rotation: Rotation | None) -> Tensor:
+        return rotate(self.q_norm(self._heads(self.q_proj(x))), rotation)
 
-# The plan differs for every batch. Left out of compiled graphs, it cannot cause a recompile.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+    def project_keys(self, y: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
+        """Keys and values."""
+        keys = rotate(self.k_norm(self._heads(self.k_proj(y))), rotation)
+        return keys, self._heads(self.v_proj(y))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (-1, self.head_width))
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
     """All of [rows, heads, head_width]."""
     head_width = queries.shape[-1]

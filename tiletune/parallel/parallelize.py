@@ -1,4 +1,4 @@
-"""Parallelism, applied from outside the model: TP, recomputation, compilation, then FSDP."""
+"""Parallelism, applied from outside the model: TP, compilation, recomputation, then FSDP."""
 
 from functools import partial
 from itertools import pairwise
@@ -27,11 +27,11 @@ def parallelize(model: Mllama, world: World, config: Config, compute_dtype: torc
         apply_tensor_parallel(model, world.mesh["tp"])
     recompute = config.train.activation_checkpointing
     for block in model.blocks():
+        if config.train.compile:
+            _compile(block)
         if recompute == "selective":
             # An MLP holds half of a block's activations, and takes a tenth of its time to redo.
             _recompute_in_backward(block.get_submodule("mlp"))
-        if config.train.compile:
-            block.forward = torch.compile(block.forward, dynamic=True)
         if recompute in (True, "full"):
             _recompute_in_backward(block)
     # Alone and in fp32, FSDP would only copy the weights.
@@ -44,6 +44,21 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def _compile(block: nn.Module) -> None:
+    """All but attention itself, whose plan differs for every batch. The row count stays dynamic."""
+    # Encoder, self and cross layers share code, and each has a graph with and without gradients.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 32)
+    attention, mlp = block.get_submodule("attn"), block.get_submodule("mlp")
+    for module, method in (
+        (attention, "project_queries"),
+        (attention, "project_keys"),
+        (mlp, "forward"),
+    ):
+        setattr(
+            module, method, torch.compile(getattr(module, method), dynamic=True, fullgraph=True)
+        )
 
 
 def _recompute_in_backward(module: nn.Module) -> None:

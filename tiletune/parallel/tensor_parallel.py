@@ -66,7 +66,8 @@ def _localize(layer: nn.Module, plan: Mapping[str, Placement], mesh: DeviceMesh)
         placement = plan.get(name.removeprefix("base."), Replicate())
         owner = layer.get_submodule(path)
         setattr(owner, attribute, _distributed(parameter, mesh, placement))
-        owner.forward = partial(_norm if isinstance(owner, RMSNorm) else _linear, owner)
+        # A class, unlike a patched instance, lets all layers share their compiled graphs.
+        owner.__class__ = _LocalNorm if isinstance(owner, RMSNorm) else _LocalLinear
 
 
 def _distributed(parameter: Tensor, mesh: DeviceMesh, placement: Placement) -> nn.Parameter:
@@ -81,16 +82,18 @@ def _local(parameter: Tensor) -> Tensor:
     return distributed.to_local(grad_placements=[Partial()] if replicated else None)
 
 
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    bias = None if module.bias is None else _local(module.bias)
-    placed = cast(DTensor, module.bias)
-    if bias is not None and placed.placements[0].is_replicate():
-        bias = bias / placed.device_mesh.size()  # the ranks' outputs are about to be summed
-    return F.linear(x, _local(module.weight), bias)
+class _LocalLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else _local(self.bias)
+        placed = cast(DTensor, self.bias)
+        if bias is not None and placed.placements[0].is_replicate():
+            bias = bias / placed.device_mesh.size()  # the ranks' outputs are about to be summed
+        return F.linear(x, _local(self.weight), bias)
 
 
-def _norm(module: RMSNorm, x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], _local(module.scale), module.eps)
+class _LocalNorm(RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], _local(self.scale), self.eps)
 
 
 def _embed(module: nn.Embedding, first_token: int, tokens: Tensor) -> Tensor:

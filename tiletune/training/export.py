@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import cast
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
+import dtensor_ext
 from checkpoint.adapter import Adapter, AdapterOrigin
 from checkpoint.adapter_files import write_adapter
-from checkpoint.durable import staged
+from checkpoint.agreement import all_or_none, from_every_rank
+from checkpoint.durable import staged, write_whole
+from checkpoint.locations import EXPORTED_STEP
 from checkpoint.lora import LoraLayers, factor_names, merge
 from checkpoint.reading import open_source, weights_fingerprint
 from checkpoint.saving import numerics_notice, save_checkpoint
@@ -19,11 +23,14 @@ from tiletune.training.preflight import is_resized
 from tiletune.training.run import Run
 
 
-def export(run: Run, model: ShardedModel) -> None:
+def export(run: Run, model: ShardedModel, step: int) -> None:
     """Collective. `final` is written last, so a folder that has it is complete."""
     if run.lora:
         _write_adapter(run, model, "adapter")
     _write_model(run, model, "final", run.lora.layers if run.lora else {})
+    with all_or_none():
+        if run.world.rank == 0:
+            write_whole(run.folder.path / EXPORTED_STEP, str(step))
     if notice := numerics_notice(run.target.spec, "hf"):
         run.display.say(notice)
 
@@ -60,7 +67,9 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
     origin = adapter_origin(run)
     if needs_own_base(run):
         base = (run.folder.path / "base").resolve()
-        if not base.exists():  # all that training changes in it, the adapter replaces
+        # Once is enough: what training changes, the adapter replaces. Only rank 0 looks, since NFS
+        # would let other nodes remember that the folder was absent.
+        if from_every_rank(run.world.rank == 0 and not base.exists())[0]:
             _write_model(run, model, "base", {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
         origin = replace(origin, base=str(base), fingerprints=fingerprints)
@@ -75,8 +84,10 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
 
 
 def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    tensor = tensor.detach()
-    return tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    whole = [Replicate()] * tensor.device_mesh.ndim
+    return dtensor_ext.redistribute(cast(DTensor, tensor.detach().to(device)), whole).to_local()
 
 
 class _Merged(Mapping[str, torch.Tensor]):

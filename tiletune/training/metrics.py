@@ -7,11 +7,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from checkpoint.durable import write_whole
 from tiletune.config import Config
-from tiletune.training.run_folder import RunFolder, write_whole
+from tiletune.training.run_folder import RunFolder
 
 Metrics = dict[str, float | None]
 _Tracker = Callable[[int, dict[str, float]], None]
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
 
 
 def read_metrics(folder: Path) -> list[Metrics]:
@@ -43,12 +49,9 @@ class MetricsLog:
             self._trackers.append(_wandb(folder, config, self._open))
 
     def write(self, step: int, metrics: Metrics) -> None:
-        # JSON has no NaN.
-        finite = {k: v for k, v in metrics.items() if v is not None and math.isfinite(v)}
-        row = {"step": step, **{key: finite.get(key) for key in metrics}}
-        self._file.write(json.dumps(row).encode() + b"\n")
+        self._file.write(json.dumps({"step": step, **metrics}).encode() + b"\n")
         for track in self._trackers:
-            track(step, finite)
+            track(step, {key: value for key, value in metrics.items() if value is not None})
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

@@ -4,12 +4,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from checkpoint.agreement import all_or_none
+from checkpoint.durable import write_whole
 from checkpoint.spec import VisionSpec
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import needs_own_base
 from tiletune.training.metrics import Metrics, read_metrics
 from tiletune.training.run import Run
-from tiletune.training.run_folder import write_whole
 
 
 def summary(run: Run, model: ShardedModel) -> dict[str, str]:
@@ -30,6 +30,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         "schedule": f"{run.data.steps:,} steps of {config.train.batch_size} samples, "
         f"peak learning rate {config.optimizer.lr:g}",
     }
+    facts["output"] = f"{run.folder.path} ({'continued' if run.folder.previous else 'a new run'})"
     if run.data.validation:
         facts["validation"] = f"{len(run.data.validation.order.samples):,} samples"
     return facts
@@ -82,6 +83,7 @@ def _losses_of_data(history: list[Metrics]) -> list[str]:
 
 def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     facts = summary(run, model)
+    del facts["output"]
     for key, name in (("loss", "last loss"), ("val_loss", "last validation loss")):
         if values := [row[key] for row in history if row.get(key) is not None]:
             facts[name] = f"{values[-1]:.4f}"

@@ -23,6 +23,7 @@ from tiletune.errors import UserError
 FORMAT_VERSION = 1
 EXPORTS = ("final", "adapter", "base", "best")
 _RECORD = "run.json"
+_REPORTS = ("README.md", "config.yaml", "metrics.jsonl", "loss.png")
 # NFS may take this long to show a new file to another node.
 _SHARING_SECONDS = 10.0
 
@@ -61,8 +62,10 @@ class RunFolder:
                 )
         with all_or_none():
             if rank_and_size()[0] == 0:
-                write_whole(self.path / _RECORD, json.dumps(self.record(identity), indent=2))
-                write_whole(self.path / "config.yaml", config_yaml)
+                durable.write_whole(
+                    self.path / _RECORD, json.dumps(self.record(identity), indent=2)
+                )
+                durable.write_whole(self.path / "config.yaml", config_yaml)
 
 
 @contextmanager
@@ -72,6 +75,7 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
     with ExitStack() as held:
         with all_or_none():
             if rank_and_size()[0] == 0:
+                _refuse_nesting(path.resolve())
                 path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(_locked(path))
                 folder = _inspect(path)
@@ -80,14 +84,6 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
         assert folder is not None
         _check_shared(path / f".shared-{token}")
         yield folder
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A kill leaves the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    durable.sync(partial)
-    partial.replace(path)
 
 
 @contextmanager
@@ -109,6 +105,15 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def _refuse_nesting(path: Path) -> None:
+    for folder in (path, *path.parents):
+        if folder.name in (*EXPORTS, "checkpoints") and (folder.parent / _RECORD).exists():
+            raise CheckpointError(
+                f"{path} belongs to the run in {folder.parent}, which may replace it. "
+                "Give that folder as output_dir to resume the run, or one outside it."
+            )
+
+
 def _inspect(path: Path) -> RunFolder:
     for name in EXPORTS:
         durable.recover(path / name)
@@ -117,10 +122,17 @@ def _inspect(path: Path) -> RunFolder:
     steps = list(path.glob("checkpoints/step-*"))
     results = steps + [path / name for name in EXPORTS if (path / name).exists()]
     record = _read_record(path, steps)
-    if record is None and results:
+    taken = results + [path / name for name in _REPORTS if (path / name).exists()]
+    if record is None and taken:
         raise CheckpointError(
-            f"{results[0]} exists, but {path / _RECORD} does not say which run made it. "
+            f"A run would overwrite {taken[0]}, and {path} is not a run's folder. "
             "Choose another output_dir."
+        )
+    log = path / "metrics.jsonl"
+    if not steps and (path / "final").exists() and log.exists() and log.stat().st_size:
+        raise CheckpointError(
+            f"{path} holds a finished run with no checkpoint to resume from, and starting over "
+            f"would replace it. Choose another output_dir. checkpoint.path={path} trains it further."
         )
     if record is None:
         return RunFolder(path, uuid.uuid4().hex[:12], today(), None)

@@ -12,15 +12,13 @@ class StopRequest:
 
 
 @contextmanager
-def catch_stop_signals() -> Iterator[StopRequest]:
-    request = StopRequest()
-
+def catch_stop_signals(request: StopRequest) -> Iterator[None]:
     def remember(number: int, _: object) -> None:
         request.signal_number = number
 
     previous = {n: signal.signal(n, remember) for n in (signal.SIGTERM, signal.SIGINT)}
     try:
-        yield request
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

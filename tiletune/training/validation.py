@@ -1,6 +1,6 @@
 """The token-mean loss over a whole dataset."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 
@@ -9,23 +9,23 @@ from tiletune.parallel.parallelize import reshard
 from tiletune.parallel.world import World
 from tiletune.training.building import ShardedModel
 from tiletune.training.step import summed_loss
+from tiletune.training.watchdog import Watchdog
 
 
+@torch.no_grad()
 def mean_loss(
-    model: ShardedModel, shares: Iterable[Share], world: World, on_progress: Callable[[], None]
-) -> tuple[float, list[str]]:
-    """Collective. The loss, and this rank's bad rows, which it leaves out."""
+    model: ShardedModel, shares: Iterable[Share], world: World, watchdog: Watchdog, step: int
+) -> float:
+    """Collective."""
     totals = torch.zeros(2, dtype=torch.float64, device=world.device)
-    problems = []
     model.module.eval()
-    with torch.no_grad():
-        for share in shares:
-            problems += share.problems
-            totals[1] += share.counts["supervised_tokens"]
-            for micro in share.micro_batches:
+    for share in shares:
+        totals[1] += share.counts["supervised_tokens"]
+        for micro in share.micro_batches:
+            with watchdog.stage(step, "validation"):
                 totals[0] += summed_loss(model, micro, world.device)
-                on_progress()
     model.module.train()
     reshard(model.module)
-    loss, tokens = world.sum_over_data(totals)
-    return float(loss / tokens), problems
+    with watchdog.stage(step, "validation"):
+        loss, tokens = world.sum_over_data(totals)
+        return float(loss / tokens)
