@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from checkpoint.errors import CheckpointError
 T = TypeVar("T")
 # None stands for the default group, or for this process alone if there is no group.
 Group = dist.ProcessGroup | None
+# How long a rank may wait for another's download, load or save.
+PATIENCE = timedelta(hours=12)
 
 
 def rank_and_size(group: Group = None) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from checkpoint.agreement import all_or_none, rank_and_size
 from checkpoint.errors import CheckpointError
-from checkpoint.loading import load_weights, resized_spec
+from checkpoint.loading import load_weights
 from checkpoint.reading import describe
 from checkpoint.regions import row_major_strides
 from checkpoint.saving import save_checkpoint
@@ -41,7 +41,7 @@ def convert(
         average_rows or rows_fit_grid(source)
     ):
         source = AveragedGrid(source)
-    spec = resized_spec(source.description.spec, tile_size, max_tiles)
+    spec = source.description.spec.resized(tile_size, max_tiles)
     spec = replace(spec, numerics=numerics or spec.numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
     save_checkpoint(

@@ -14,13 +14,6 @@ from checkpoint.spec import ModelSpec, VisionSpec
 from checkpoint.tensors import POSITION_TABLES, Shape, tensor_shapes
 
 
-def resized_spec(
-    source_spec: ModelSpec, tile_size: int | None = None, max_tiles: int | None = None
-) -> ModelSpec:
-    """The spec that load_weights can fill. A full grid stays full, and a partial one partial."""
-    return source_spec.resized(tile_size, max_tiles)
-
-
 @torch.no_grad()
 def load_weights(
     source: Source,

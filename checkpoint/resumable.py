@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from checkpoint import durable
-from checkpoint.agreement import Group, all_or_none, from_every_rank, rank_and_size
+from checkpoint.agreement import PATIENCE, Group, all_or_none, from_every_rank, rank_and_size
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp import STATE_PREFIX, check_names, check_shape
 from checkpoint.formats.dcp_reader import DcpReader
@@ -60,7 +60,7 @@ class CheckpointStore:
         rank, ranks = rank_and_size()
         self._leads = rank == 0
         # Collectives from the saving thread would interleave with training's on a shared group.
-        self._group = cast(Group, dist.new_group(backend="gloo")) if ranks > 1 else None
+        self._group = cast(Group, dist.new_group(backend="gloo", timeout=PATIENCE)) if ranks > 1 else None
         self._snapshot = Snapshot(self._group)
         self._files = RankFiles(rank, keep)
         self._saving: Thread | None = None

@@ -5,6 +5,9 @@
 #
 # A failed worker restarts all of them from the last checkpoint, up to three times. Ten minutes
 # before the time limit the run saves and exits, and the same command resumes it.
+#
+# Ranks coordinate over gloo, beside NCCL. If host names resolve to a loopback address, export
+# GLOO_SOCKET_IFNAME with the name of the cluster's network interface.
 #SBATCH --job-name=tiletune
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.throughput.workload import MIXES, scaled_spec, write_data, write_model
+from benchmarks.throughput.workload import ANSWERS, MIXES, scaled_spec, write_data, write_model
 from tiletune.training.metrics import read_metrics
 
 Row = dict[str, Any]
@@ -29,6 +29,7 @@ def main() -> None:
     add("--ranks", type=int, nargs="+", default=[1, 2][: gpus or 2])
     add("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
     add("--contenders", nargs="+", choices=NAMES, default=NAMES)
+    add("--answer", choices=ANSWERS, default="short", help="a few words, or a caption")
     add("--batch-size", type=int, default=6)
     add("--micro-batch-size", type=int, default=3)
     add("--steps", type=int, default=3, help="timed steps, of which the median counts")
@@ -40,7 +41,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, tile_size = Path(name), scaled_spec(args.scale).vision.tile_size
         write_model(folder, args.scale, torch.bfloat16 if gpus else torch.float32)
-        datasets = {m: str(write_data(folder, m, args.batch_size, tile_size)) for m in args.mixes}
+        datasets = {
+            m: str(write_data(folder, m, args.batch_size, tile_size, ANSWERS[args.answer]))
+            for m in args.mixes
+        }
         job = json.dumps({**vars(args), "folder": name, "datasets": datasets})
         rows: list[Row] = []
         for ranks in args.ranks:
@@ -63,11 +67,12 @@ def _torchrun(ranks: int, *arguments: str) -> None:
 
 
 def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
-    same_size = [row for row in rows if row["micro_batch_size"] == args.micro_batch_size]
     _table("Samples per second, each at its fastest", rows, "samples_per_second", max)
+    recomputing = [row for row in rows if row["recompute"]]
+    _table("The same with activation checkpointing", recomputing, "samples_per_second", max)
     _table("Encoder alone, images per second", rows, "encoder_per_second", max)
     title = f"Peak MiB above the weights, each at its leanest for {args.micro_batch_size} samples"
-    _table(title, same_size, "peak_bytes", min, unit=2**20)
+    _table(title, rows, "peak_bytes", min, unit=2**20)
     print(
         "\ntorchtune computes another function: it has no filler tokens and no mask, "
         "and pads only to the batch's largest image."
@@ -101,7 +106,7 @@ def _print_growth(folder: Path, tile_size: int, args: argparse.Namespace) -> Non
     recipe = Path(__file__).parents[2] / "recipes" / "finetune.py"
     for samples in (5 * args.batch_size, 50 * args.batch_size):
         output = folder / f"run-{samples}"
-        data = write_data(folder, "mixed", samples, tile_size)
+        data = write_data(folder, "mixed", samples, tile_size, ANSWERS[args.answer])
         keys = [f"checkpoint.path={folder / 'hf'}", f"data.path={data}", f"output_dir={output}"]
         keys += [f"train.batch_size={args.batch_size}", "data.shuffle=false", "checkpoint.every=0"]
         _torchrun(1, str(recipe), *keys)

@@ -13,6 +13,7 @@ from tiletune.parallel.world import World
 class Settings:
     folder: Path
     world: World
+    answer: str
     batch_size: int
     micro_batch_size: int
     recompute: bool

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from benchmarks.peak_memory import added_peak_bytes
 from benchmarks.throughput import ours, peers
 from benchmarks.throughput.contender import Contender, Settings
+from benchmarks.throughput.workload import ANSWERS
 from checkpoint.shards import local_part
 from tiletune.config import MeshConfig
 from tiletune.parallel.world import World, join_world
@@ -34,12 +35,24 @@ def measure(job: dict[str, Any], world: World) -> list[dict[str, Any]]:
     # Single samples spare torchtune all padding, and suit a CPU's caches.
     choices = dict.fromkeys([(size, False), (1, False), (size, True)])
     for (micro, recompute), name in product(choices, job["contenders"]):
-        settings = Settings(Path(job["folder"]), world, job["batch_size"], micro, recompute, fsdp)
+        settings = Settings(
+            Path(job["folder"]),
+            world,
+            ANSWERS[job["answer"]],
+            job["batch_size"],
+            micro,
+            recompute,
+            fsdp,
+        )
+        # Peers' shapes do not change here, so they keep cuDNN's attention where torch prefers it.
+        torch.backends.cuda.enable_cudnn_sdp(name != "tiletune")
         contender = CONTENDERS[name](settings)
         for mix, data in job["datasets"].items():
             row = {"name": name, "mix": mix, "ranks": world.size, "micro_batch_size": micro}
             row["recompute"] = recompute
-            rows.append(row | _figures(contender, Path(data), settings, job["steps"], name))
+            rows.append(
+                row | _figures(contender, Path(data), settings, job["steps"], name, micro == size)
+            )
             if world.rank == 0:
                 print(rows[-1], file=sys.stderr, flush=True)
         del contender
@@ -48,14 +61,15 @@ def measure(job: dict[str, Any], world: World) -> list[dict[str, Any]]:
 
 
 def _figures(
-    contender: Contender, data: Path, settings: Settings, repeats: int, name: str
+    contender: Contender, data: Path, settings: Settings, repeats: int, name: str, weigh: bool
 ) -> dict[str, float]:
     world, steps = settings.world, contender.steps_on(data)
     figures = {"loss": float(steps.train())}  # also the warm-up
     figures["samples_per_second"] = settings.batch_size / _seconds(steps.train, repeats, world)
     states = (state.values() for state in contender.optimizer.state.values())
     held = sum(local_part(tensor).nbytes for state in states for tensor in state)
-    figures["peak_bytes"] = held + added_peak_bytes(steps.train, world.device)
+    if weigh:
+        figures["peak_bytes"] = held + added_peak_bytes(steps.train, world.device)
     if world.size == 1 and not settings.recompute:
         figures["encoder_per_second"] = settings.batch_size / _seconds(
             steps.encoder, repeats, world

@@ -21,7 +21,7 @@ from transformers import AutoProcessor, MllamaForConditionalGeneration
 
 from benchmarks.stock_torchtune import stock_model
 from benchmarks.throughput.contender import Contender, Settings, Steps
-from benchmarks.throughput.workload import ANSWER, QUESTION, TOKENIZER, images_of
+from benchmarks.throughput.workload import QUESTION, TOKENIZER, images_of
 from checkpoint.reading import describe
 
 Batch = dict[str, Any]
@@ -37,11 +37,13 @@ def transformers(settings: Settings) -> Contender:
         inner.language_model.layers[i] for i in model.config.text_config.cross_attention_layers
     ]
     if settings.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
     question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
-    text = processor.apply_chat_template([question, {"role": "assistant", "content": ANSWER}])
-    answer_tokens = len(processor.tokenizer.encode(ANSWER, add_special_tokens=False)) + 1
+    text = processor.apply_chat_template(
+        [question, {"role": "assistant", "content": settings.answer}]
+    )
+    answer_tokens = len(processor.tokenizer.encode(settings.answer, add_special_tokens=False)) + 1
 
     def collate(images: Sequence[Image.Image]) -> Batch:
         nested, texts = [[image] for image in images], [text] * len(images)
@@ -84,7 +86,7 @@ def torchtune(settings: Settings) -> Contender:
         samples = []
         for image in images:
             parts = [{"type": "image", "content": image}, {"type": "text", "content": QUESTION}]
-            turns = [Message("user", parts, masked=True), Message("assistant", ANSWER)]
+            turns = [Message("user", parts, masked=True), Message("assistant", settings.answer)]
             sample = transform({"messages": turns})
             pairs = zip(sample["tokens"], sample["mask"], strict=True)
             labels = [_IGNORED if masked else token for token, masked in pairs]

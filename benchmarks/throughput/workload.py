@@ -21,10 +21,11 @@ from checkpoint.tensors import tensor_shapes
 
 MIXES = {"1 tile": [(1, 1)], "4 tiles": [(2, 2)], "mixed": [(1, 1), (1, 2), (2, 2)]}
 QUESTION = "Look closely at this picture, and tell me in a sentence or two what you can see in it."
-ANSWER = (
-    "A small dog stands on a skateboard in the middle of a quiet street. It looks straight at "
-    "the camera, and there are parked cars and a green door behind it."
-)
+ANSWERS = {
+    "short": "A dog on a skateboard.",
+    "long": "A small dog stands on a skateboard in the middle of a quiet street. It looks straight "
+    "at the camera, and there are parked cars and a green door behind it.",
+}
 _META = files("llama_models")
 TOKENIZER = str(_META / "llama3" / "tokenizer.model")
 
@@ -82,7 +83,7 @@ def write_model(folder: Path, scale: int, dtype: torch.dtype) -> None:
         convert(source, folder / format, format)
 
 
-def write_data(folder: Path, mix: str, rows: int, tile_size: int) -> Path:
+def write_data(folder: Path, mix: str, rows: int, tile_size: int, answer: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(str(_META / "resources" / "dog.jpg"), folder / "dog.jpg")
     names = []
@@ -92,7 +93,7 @@ def write_data(folder: Path, mix: str, rows: int, tile_size: int) -> Path:
         photo.save(folder / names[-1])
     path = folder / f"{mix}, {rows} rows.jsonl"
     lines = (
-        json.dumps({"image": name, "question": QUESTION, "answer": ANSWER}) + "\n"
+        json.dumps({"image": name, "question": QUESTION, "answer": answer}) + "\n"
         for name in islice(cycle(names), rows)
     )
     path.write_text("".join(lines))

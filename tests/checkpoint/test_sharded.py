@@ -16,7 +16,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.native import RELEASED_VISION
-from checkpoint.loading import load_weights, resized_spec
+from checkpoint.loading import load_weights
 from checkpoint.reading import open_source
 from checkpoint.resizing import Channels, resize_table
 from checkpoint.saving import save_checkpoint
@@ -54,7 +54,7 @@ def counted(call):
 
 def load_and_export(folder, degrees, geometry, destination, format):
     source = open_source(str(folder))
-    spec = resized_spec(source.description.spec, *geometry)
+    spec = source.description.spec.resized(*geometry)
     parameters, counts = sharded_parameters(spec, degrees), []
     with counted("preadv") as read:
         load_weights(source, spec, parameters, counts.append)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoint.converting import convert
-from checkpoint.loading import load_weights, resized_spec
+from checkpoint.loading import load_weights
 from checkpoint.reading import open_source
 from checkpoint.tensors import tensor_shapes
 
@@ -18,7 +18,7 @@ def converted(source, destination, format, **options):
 
 def loaded(folder, tile_size=None, max_tiles=None):
     source = open_source(str(folder))
-    spec = resized_spec(source.description.spec, tile_size, max_tiles)
+    spec = source.description.spec.resized(tile_size, max_tiles)
     tensors = {name: torch.full(shape, torch.nan) for name, shape in tensor_shapes(spec).items()}
     load_weights(source, spec, tensors)
     return tensors

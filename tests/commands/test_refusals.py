@@ -71,10 +71,21 @@ def test_paths_need_no_quoting(path):
     assert compose_config([f"data.path={path}"]).data.path == path
 
 
-def test_someone_elses_folder_is_not_overwritten(ranks, tiny, tmp_path):
-    shutil.copytree(tiny(), tmp_path / "final")
+@pytest.mark.parametrize("name", ["final/notes.txt", "README.md"])
+def test_someone_elses_files_are_not_overwritten(ranks, tiny, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
     pairs = overrides(tiny(), write_dataset(tmp_path / "data"), tmp_path)
     assert "Choose another output_dir" in ranks(1).run(refusal, pairs)[0]
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_finished_run_is_neither_started_over_nor_nested_in(ranks, tiny, tmp_path):
+    pairs = overrides(tiny(), write_dataset(tmp_path), tmp_path / "run", "checkpoint.every=0")
+    ranks(1).run(run_recipe, pairs)
+    assert "holds a finished run" in ranks(1).run(refusal, [*pairs, "train.steps=0"])[0]
+    nested = f"output_dir={tmp_path / 'run' / 'final' / 'more'}"
+    assert "belongs to the run" in ranks(1).run(refusal, [*pairs, nested])[0]
 
 
 def run_out_of_memory(pairs):

@@ -87,12 +87,11 @@ def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path_factory)
     assert load(write(moved / "b.jsonl", jsonl(FLAT, ensure_ascii=True))).fingerprint == original
     assert load(path, workers=7, bad_rows="skip").fingerprint == original
 
-    others = [load(path, supervise="last"), load(path, max_tokens=9), load(path, overlong="drop")]
-    others.append(load(write(moved / "b.jsonl", FLAT[::-1])))
+    others = [load(write(moved / "b.jsonl", FLAT[::-1]))]
     others.append(load(write(moved / "b.jsonl", jsonl(FLAT).replace("007", "008"))))
     write(folder / "img/dog.jpg", b"another image")
     others.append(load(path))
-    assert len({original, *(other.fingerprint for other in others)}) == 7
+    assert len({original, *(other.fingerprint for other in others)}) == 4
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -4,7 +4,9 @@ import json
 import math
 import os
 import shutil
+import signal
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.modules.module import register_module_forward_hook
 
+from checkpoint.reading import describe
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import (
     ROWS,
@@ -23,6 +26,7 @@ from tests.support.runs import (
     stored_tensors,
     write_dataset,
 )
+from tiletune.batching.loader import Shares
 from tiletune.config_loading import compose_config
 
 IN_ORDER = ("data.shuffle=false", "train.trainable=[encoder,fusion,decoder]")
@@ -93,6 +97,7 @@ def test_repeated_non_finite_steps_stop_every_rank(ranks, poisoned, tmp_path):
     data = write_dataset(tmp_path / "data", [chat("~", "No.")])
     pairs = overrides(poisoned, data, tmp_path, "train.steps=9", "train.max_skipped_steps=2")
     assert all("2 steps in a row" in message for message in ranks(2).run(refusal, pairs))
+    assert "2 steps in a row" in ranks(2).run(refusal, pairs)[0]  # as after an automatic restart
     assert len(metrics(tmp_path)) == 2
 
 
@@ -116,6 +121,52 @@ def test_an_image_that_fails_to_decode_is_named_and_loses_no_step(ranks, tiny, t
     ranks(2).run(run_recipe, [*pairs, "data.bad_rows=skip"])
     assert metrics(tmp_path, "bad_rows") == [0, 1, 0]
     assert metrics(tmp_path, "samples") == [3, 2, 1]
+
+
+def fail_a_header_on_rank_one(pairs):
+    stock = Shares._prepare
+
+    def prepare(self, step, record):
+        return stock(self, step, record)[step == 2 and self.rank == 1 :]
+
+    with patch.object(Shares, "_prepare", prepare):
+        return refusal(pairs)
+
+
+def test_ranks_that_read_different_data_save_and_stop(ranks, tiny, data, tmp_path):
+    pairs = overrides(tiny(), data, tmp_path, "data.bad_rows=skip")
+    for message in ranks(2).run(fail_a_header_on_rank_one, pairs):
+        assert "Ranks read different data" in message and "saved up to step 1" in message
+
+
+def stop_in_validation(pairs):
+    def interrupt(module, *_):
+        if not module.training:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with register_module_forward_hook(interrupt), pytest.raises(SystemExit, match="143"):
+        run_recipe(pairs)
+
+
+def test_a_stop_during_validation_saves_the_step_and_validates_on_resume(
+    ranks, tiny, data, tmp_path
+):
+    settings = (f"validation.path={data}", "validation.every=2")
+    stopped, straight = (overrides(tiny(), data, tmp_path / name, *settings) for name in "ab")
+    ranks(1).run(stop_in_validation, stopped)
+    assert (tmp_path / "a" / "checkpoints" / "step-2").is_dir()
+    for pairs in (stopped, straight):
+        ranks(1).run(run_recipe, pairs)
+    for key in ("step", "loss", "val_loss"):
+        assert metrics(tmp_path / "a", key) == metrics(tmp_path / "b", key)
+
+
+def test_a_run_folder_means_its_newest_weights(ranks, tiny, data, tmp_path):
+    pairs = overrides(tiny(), data, tmp_path, f"validation.path={data}")
+    ranks(1).run(run_recipe, [*pairs, "train.steps=1"])
+    assert describe(str(tmp_path)).folder == tmp_path / "final"
+    ranks(1).run(stop_in_validation, [*pairs, "train.steps=2"])
+    assert describe(str(tmp_path)).folder == tmp_path / "checkpoints" / "step-2"
 
 
 def encoder_passes(pairs):

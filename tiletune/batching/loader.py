@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,11 @@ class Share:
     micro_batches: list[MicroBatch] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)  # one message per bad row
+    batch_digest: int = 0  # equal on all ranks, if they found the same samples in the batch
+
+    def add_problem(self, error: BadRow) -> None:
+        self.problems.append(str(error))
+        self.counts["bad_rows"] += 1
 
     def pin_memory(self) -> Self:
         pinned = [replace(micro, inputs=micro.inputs.pin_memory()) for micro in self.micro_batches]
@@ -70,11 +76,14 @@ class Shares(torch.utils.data.Dataset[Share]):
 
     def __getitem__(self, step: int) -> Share:
         share = Share()
-        batch = self._prepare(step, share if self.rank == 0 else Share())
+        batch = self._prepare(step, share)
+        if self.rank:  # rank 0 counts what concerns the whole batch
+            share.counts.clear()
         costs = [
             forward_flops(self.spec, len(sample.tokens), [r * c for r, c in sample.layouts])
             for sample in batch
         ]
+        share.batch_digest = zlib.crc32(repr(costs).encode())
         for by_rank in spread(costs, self.ranks, self.micro_batch_size):
             samples = self._load([batch[index] for index in by_rank[self.rank]], share)
             encoder_runs = any(batch[index].layouts for members in by_rank for index in members)
@@ -83,7 +92,6 @@ class Shares(torch.utils.data.Dataset[Share]):
                     samples, self.spec, self.processor.normalization, encoder_runs=encoder_runs
                 )
             )
-        share.counts["bad_rows"] = len(share.problems)
         return share
 
     def _prepare(self, step: int, record: Share) -> list[Prepared]:
@@ -92,7 +100,7 @@ class Shares(torch.utils.data.Dataset[Share]):
             try:
                 prepared = self.processor.prepare(self.dataset[index])
             except BadRow as error:
-                record.problems.append(str(error))
+                record.add_problem(error)
                 continue
             if prepared is None:
                 record.counts["dropped"] += 1
@@ -107,7 +115,7 @@ class Shares(torch.utils.data.Dataset[Share]):
             try:
                 sample = self.processor.load(prepared)
             except BadRow as error:
-                record.problems.append(str(error))
+                record.add_problem(error)
                 continue
             samples.append(sample)
             record.counts.update(
@@ -118,7 +126,10 @@ class Shares(torch.utils.data.Dataset[Share]):
             )
         return samples
 
-    def prefetch(self, steps: range, workers: int, device: torch.device) -> Iterator[Share]:
+    def prefetch(
+        self, steps: range, workers: int, device: torch.device, *, fork: bool
+    ) -> Iterator[Share]:
+        """Forks start at once, but keep a copy of all host memory that the rank later changes."""
         workers = min(workers, len(steps))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -130,7 +141,7 @@ class Shares(torch.utils.data.Dataset[Share]):
                 collate_fn=_Parcel if workers else _unchanged,
                 pin_memory=device.type == "cuda",
                 worker_init_fn=_ignore_stop_signals,
-                multiprocessing_context="fork" if workers else None,
+                multiprocessing_context=("fork" if fork else "spawn") if workers else None,
                 generator=torch.Generator(),  # or it draws from the global one
             )
             return iter(loader)

@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,8 +19,6 @@ _WRITING_OPTIONS = (
     *("to", "tile_size", "max_tiles", "dtype", "numerics"),
     *("average_rows", "meta_shards", "overwrite"),
 )
-# Ranks wait for each other's downloads and checksums.
-_PATIENCE = timedelta(hours=12)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,7 +42,6 @@ def run(args: Namespace) -> None:
 
     from checkpoint.agreement import all_or_none
     from checkpoint.converting import check_destination
-    from checkpoint.loading import resized_spec
     from checkpoint.reading import describe, open_source
     from checkpoint.saving import check_format
     from tiletune.display import Display
@@ -55,7 +51,7 @@ def run(args: Namespace) -> None:
         with all_or_none():  # before a download of the weights
             described = describe(args.source)
             if args.destination:
-                spec = resized_spec(described.spec, args.tile_size, args.max_tiles)
+                spec = described.spec.resized(args.tile_size, args.max_tiles)
                 check_format(spec.with_tables("grid"), args.to, args.meta_shards)
                 check_destination(Path(args.destination), described.folder, args.overwrite)
         source = open_source(args.source)
@@ -86,9 +82,11 @@ def _check_arguments(args: Namespace) -> None:
 def _ranks_of_torchrun() -> Iterator[None]:
     import torch.distributed as dist
 
+    from checkpoint.agreement import PATIENCE
+
     ours = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
     if ours:
-        dist.init_process_group("gloo", timeout=_PATIENCE)
+        dist.init_process_group("gloo", timeout=PATIENCE)
     yield
     if ours:
         dist.destroy_process_group()

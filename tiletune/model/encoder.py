@@ -13,8 +13,9 @@ from tiletune.model.image_inputs import ImageInputs
 
 def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
     """[tiles, tokens or 1, width]. A grid has no entry for padding tiles, which get zeros."""
-    entries = table.flatten(0, 1).index_select(0, images.table_slots)
-    return _pad_tiles(entries, images)
+    # index_select's backward adds in any order on a GPU, and TP ranks' copies would drift apart.
+    entries = F.embedding(images.table_slots, table.flatten(2).flatten(0, 1))
+    return _pad_tiles(entries.unflatten(1, table.shape[2:]), images)
 
 
 def _pad_tiles(x: Tensor, images: ImageInputs) -> Tensor:

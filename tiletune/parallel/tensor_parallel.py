@@ -44,8 +44,7 @@ def apply_tensor_parallel(model: Mllama, mesh: DeviceMesh) -> None:
     for module in (embedding, head):  # the loss takes the head's shard as it is
         module.weight = _distributed(module.weight, mesh, Shard(0))
     first_token = local_box(embedding.weight)[0].start
-    embedding.forward = partial(_embed, embedding, first_token)  # type: ignore[method-assign]
-    embedding.register_forward_hook(partial(_sum_outputs, mesh))
+    embedding.forward = partial(_embed, mesh, embedding, first_token)  # type: ignore[method-assign]
 
 
 def whole_logits(states: Tensor, head: Tensor) -> Tensor:
@@ -96,10 +95,11 @@ class _LocalNorm(RMSNorm):
         return F.rms_norm(x, x.shape[-1:], _local(self.scale), self.eps)
 
 
-def _embed(module: nn.Embedding, first_token: int, tokens: Tensor) -> Tensor:
+def _embed(mesh: DeviceMesh, module: nn.Embedding, first_token: int, tokens: Tensor) -> Tensor:
     weight, rows = _local(module.weight), tokens - first_token
     held = (rows >= 0) & (rows < len(weight))
-    return F.embedding(rows * held, weight) * held.unsqueeze(1)
+    own = F.embedding(rows * held, weight) * held.unsqueeze(1)
+    return _sum_outputs(mesh, module, tokens, own).clone()  # FSDP warns about returned views
 
 
 def _enter(mesh: DeviceMesh, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -116,4 +116,4 @@ def _sum_outputs(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> 
 def _gather_image_states(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> Tensor:
     """The cross layers' partial gradients add up locally, and are reduced once, here."""
     whole = DTensor.from_local(output, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])
-    return whole.clone()  # FSDP warns about a module that returns a view
+    return whole.clone()  # FSDP warns about returned views

@@ -4,19 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import dtensor_ext
+from checkpoint.agreement import PATIENCE
 from checkpoint.spec import ModelSpec
 from tiletune.config import MeshConfig
 from tiletune.errors import UserError
-
-# A rank may wait this long for another's load or save. In a step, the watchdog's limit applies.
-_PATIENCE = timedelta(hours=12)
+from tiletune.parallel.rendezvous import fresh_store
 
 
 @dataclass(frozen=True)
@@ -110,24 +108,18 @@ def join_world(config: MeshConfig) -> Iterator[World]:
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # Hopper and later prefer cuDNN's attention, which builds a graph for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     ours = not dist.is_initialized()
     if ours:
-        _start_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        store, rank, size = fresh_store()
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     dtensor_ext.install()
     world = World.of_process_group(config, device)
     for group in world.mesh.get_all_groups():
-        group.set_timeout(_PATIENCE)
+        group.set_timeout(PATIENCE)  # within a step, the watchdog's limit applies
     yield world
     # Not on failure: tearing NCCL down waits for ranks that may never come.
     if ours:
         dist.destroy_process_group()
-
-
-def _start_process_group(backend: str) -> None:
-    store: dist.Store = dist.HashStore()
-    rank, size = 0, 1
-    if "RANK" in os.environ:
-        store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun keeps its store over a restart, with the dead workers' addresses in it.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)

@@ -7,12 +7,11 @@ from checkpoint.spec import ModelSpec
 from tiletune.config import Config
 from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh
-from tiletune.planning.simulation import Simulation
+from tiletune.planning.simulation import SHARDED_STATE, Simulation
 
 # The CUDA context, NCCL's buffers and the allocator's fragmentation, which no tensor accounts for.
 _FIXED_OVERHEAD = 2 * 2**30
 _FRAGMENTATION = 0.05
-_SHARDED = ("parameters", "gradients", "optimizer")
 
 
 def usable_bytes(gpu_bytes: float) -> int:
@@ -28,7 +27,7 @@ def find_fit(
     simulate: Callable[[Config], Simulation],
 ) -> tuple[list[str], Simulation] | None:
     """KEY=VALUE changes that bring the peak within the budget. `ranks` is (in all, per node)."""
-    sharded = sum(first.memory[kind] for kind in _SHARDED) // config.mesh.replicate
+    sharded = sum(first.memory[kind] for kind in SHARDED_STATE) // config.mesh.replicate
     # Only offload shrinks the sharded state, so without room for that, start from it.
     for offload in (False, True) if sharded < budget and not config.mesh.cpu_offload else (True,):
         for candidate in _ever_leaner(config, spec, ranks, offload):

@@ -29,7 +29,7 @@ from tiletune.training.lora_setup import plan_lora
 from tiletune.training.optimizer import build_optimizer, optimizer_state
 from tiletune.training.preflight import is_resized
 
-_STATE = ("parameters", "gradients", "optimizer")
+SHARDED_STATE = ("parameters", "gradients", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,9 @@ def simulate(
         saved = [model.weights[n] for n in (*lora.factors, *lora.whole)] if lora else weights
         return Simulation(
             # Every round but the first finds the gradients already there.
-            memory=trace.peak(always=["gradients"] * (rounds > 1), never=_STATE * offload),
-            host_bytes=trace.total(["gradients", "optimizer"]) + trace.total(_STATE * offload),
+            memory=trace.peak(always=["gradients"] * (rounds > 1), never=SHARDED_STATE * offload),
+            host_bytes=trace.total(["gradients", "optimizer"])
+            + trace.total(SHARDED_STATE * offload),
             work=work,
             trainable_parameters=sum(weight.numel() for weight in model.trainable.values()),
             checkpoint_bytes=sum(t.numel() * t.element_size() for t in (*saved, *state)),

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from typing import cast
 
 from checkpoint.adapter_files import read_origin
-from checkpoint.loading import resized_spec
 from checkpoint.locations import find_folder
 from checkpoint.reading import describe
 from checkpoint.source import Description
@@ -17,7 +16,7 @@ from tiletune.parallel.world import check_mesh
 
 def target_of(source: Description, config: ModelConfig) -> Description:
     """The source at the geometry and numerics that the run asks for."""
-    spec = resized_spec(source.spec, config.tile_size, config.max_tiles)
+    spec = source.spec.resized(config.tile_size, config.max_tiles)
     numerics = cast("Numerics", config.numerics or spec.numerics)
     return replace(source, spec=replace(spec, numerics=numerics))
 

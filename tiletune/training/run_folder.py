@@ -132,7 +132,8 @@ def _inspect(path: Path) -> RunFolder:
     if not steps and (path / "final").exists() and log.exists() and log.stat().st_size:
         raise CheckpointError(
             f"{path} holds a finished run with no checkpoint to resume from, and starting over "
-            f"would replace it. Choose another output_dir. checkpoint.path={path} trains it further."
+            "would replace it. Choose another output_dir. "
+            "To train it further, pass it as checkpoint.path."
         )
     if record is None:
         return RunFolder(path, uuid.uuid4().hex[:12], today(), None)

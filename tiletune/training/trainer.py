@@ -135,7 +135,9 @@ class Trainer:
             if roll.stop_signal:
                 self._save()
                 self.saver.wait()
-                self.display.say(f"Stopped at step {self.progress.step}. The same command resumes.")
+                self.display.say(
+                    f"Stopped after step {self.progress.step}. The same command resumes."
+                )
                 raise SystemExit(128 + roll.stop_signal)
             if roll.counts["bad_rows"] or not roll.same_batch:
                 self._report_bad_rows(share.problems, roll.same_batch)
