@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
-SUPPORTED_VERSIONS = "2.11 to 2.14"
+SUPPORTED_VERSIONS = "2.11 to 2.16"
 
 Op = Any  # an overload, such as torch.ops.aten.view.default
 Spec = Any  # a DTensorSpec

@@ -57,7 +57,7 @@ def test_under_torchrun_the_message_is_printed_once(weightless, tmp_path):
     pairs = overrides(weightless, tmp_path / "absent.jsonl", tmp_path / "run")
     done = run_command(torchrun_command(2, pairs))
     assert done.returncode != 0
-    assert done.stderr.count("absent.jsonl") == 1
+    assert done.stderr.count("error: data.path") == 1 and "absent.jsonl" in done.stderr
 
 
 def test_a_required_key_is_named(capsys):

@@ -57,7 +57,7 @@ def test_importing_changes_nothing():
 )
 def test_a_moved_private_name_fails_with_the_supported_versions(monkeypatch, owner, name):
     monkeypatch.delattr(owner, name)
-    with pytest.raises(RuntimeError, match=rf"supports torch 2\.11 to 2\.14\. It needs .*{name}"):
+    with pytest.raises(RuntimeError, match=rf"supports torch 2\.11 to 2\.16\. It needs .*{name}"):
         dtensor_ext.install()
 
 

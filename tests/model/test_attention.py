@@ -76,6 +76,23 @@ def test_counted_keys_equal_repeated_keys_in_plain_attention(copies):
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)
 
 
+def test_in_bf16_weighted_keys_are_no_less_accurate_than_repeated_ones():
+    torch.manual_seed(0)
+    copies, rows = torch.tensor([1] * 17 + [3] * 17 + [7, 21]), torch.arange(36)
+    weighted = Problem(rows, ((rows, 36),), copies)
+    repeated = Problem(rows.repeat_interleave(copies), ((rows, int(copies.sum())),))
+    *inputs, upstream = torch.randn(4, 36, 256, 8).bfloat16()
+
+    def results(problem, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in inputs]
+        output = attend(*leaves, plan_attention([problem], 36, 36))
+        return torch.stack([output, *torch.autograd.grad(output, leaves, upstream.to(dtype))])
+
+    exact = results(repeated, torch.float32)
+    ours, plain = ((results(p, torch.bfloat16) - exact).flatten(1) for p in (weighted, repeated))
+    assert (ours.norm(dim=1) <= plain.norm(dim=1)).all()
+
+
 def test_every_attention_call_suits_a_flash_kernel(tiny, tmp_path, monkeypatch):
     checkpoint = tiny(vision={"attention_heads": 2})
     model, stock, calls = load_model(checkpoint), F.scaled_dot_product_attention, []

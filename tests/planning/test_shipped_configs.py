@@ -29,7 +29,8 @@ def test_it_resizes_trains_and_fits_the_hardware_it_names(tmp_path, name):
     # Those that keep the released size must have room for one that is a little larger.
     config.model.tile_size = config.model.tile_size or 574
     plan = make_plan(config, gpus, gpu_bytes=gigabytes * 2**30)
-    assert plan["fits"], plan
+    print(name, plan)
+    assert plan["fits"]
     with torch.device("meta"):
         reference = MllamaForConditionalGeneration(MllamaConfig.from_pretrained(folder))
     assert plan["parameters"] == reference.num_parameters() == RELEASED_COUNTS[name[:3]]

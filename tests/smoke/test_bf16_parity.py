@@ -1,9 +1,8 @@
-"""In bf16, we are no further from transformers' fp32 than transformers' own bf16 is.
+"""In bf16, we are about as far from transformers' fp32 as transformers' own bf16 is.
 
 On a GPU if there is one.
 """
 
-import pytest
 import torch
 
 from tests.support.local_model import load_model
@@ -37,17 +36,23 @@ def with_gradient(logits, first_weight):
     return logits.float(), gradient.float()
 
 
-@pytest.mark.parametrize("grid", [True, False])
-def test_logits_and_gradients_are_as_close_as_bf16_allows(tiny, tmp_path, grid):
-    checkpoint = tiny(grid=grid, dtype=torch.bfloat16, tile_size=56, vision={"attention_heads": 2})
-    data = write_dataset(tmp_path, tile_size=56)
+def error_ratios(checkpoint, data):
+    """Our error over transformers', for the logits and for the first layer's gradient."""
     model = load_model(checkpoint).to(DEVICE, torch.bfloat16)
     samples, normalization = our_samples(checkpoint, data)
     inputs, _ = pack_samples(samples, model.spec, normalization)
     ours = with_gradient(model(inputs.to(DEVICE)), model.encoder.conv.weight)
-    exact, theirs = (
-        transformers_results(checkpoint, data, d) for d in (torch.float32, torch.bfloat16)
-    )
-    for our_value, their_value, truth in zip(ours, theirs, exact, strict=True):
-        # Two roundings of one computation differ by chance, so allow half as much again.
-        assert 0 < (our_value - truth).norm() <= 1.5 * (their_value - truth).norm()
+    exact = transformers_results(checkpoint, data, torch.float32)
+    theirs = transformers_results(checkpoint, data, torch.bfloat16)
+    triples = zip(ours, theirs, exact, strict=True)
+    return [float((our - truth).norm() / (their - truth).norm()) for our, their, truth in triples]
+
+
+def test_logits_and_gradients_are_as_close_as_bf16_allows(tiny, tmp_path):
+    data = write_dataset(tmp_path, tile_size=56)
+    sizes = {"dtype": torch.bfloat16, "tile_size": 56, "vision": {"attention_heads": 2}}
+    # For one tiny model the gradient's ratio falls anywhere from 0.7 to 2.5, hence the median.
+    # test_attention.py checks the kernel precisely.
+    ratios = [error_ratios(tiny(seed=seed, grid=seed % 4 > 0, **sizes), data) for seed in range(8)]
+    typical = torch.tensor(ratios).quantile(0.5, dim=0)
+    assert typical.min() > 0 and typical.max() <= 1.5, ratios

@@ -135,13 +135,20 @@ def randomize(model, grid):
 
 
 def write_checkpoint(
-    folder, *, grid=True, real_tokenizer=False, dtype=torch.float32, shard_size="5GB", **sizes
+    folder,
+    *,
+    grid=True,
+    real_tokenizer=False,
+    dtype=torch.float32,
+    shard_size="5GB",
+    seed=0,
+    **sizes,
 ):
     """`grid=False` gives tile tables whose rows fit no grid. `sizes` go to make_config."""
     tokenizer = make_tokenizer(real_tokenizer)
     config = make_config(tokenizer, **sizes)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         model = MllamaForConditionalGeneration(config)
         randomize(model, grid)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)

@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 import xxhash
 
 from tiletune.data.conversation import BadRow, Conversation
+from tiletune.data.forking import in_processes, spare_cores
 from tiletune.data.processor import Processor
 from tiletune.data.shard import Shard
-from tiletune.data.sharing import in_processes, spare_cores
 
 BLOCK_ROWS = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
