@@ -40,6 +40,7 @@ def weightless(tiny, tmp_path_factory):
         (1, "validation.keep_best=true", "need validation data"),
         (2, "checkpoint.path=/no/such/model", "/no/such/model"),
         (2, "data.path=/no/such.jsonl", "/no/such.jsonl"),
+        (1, "validation.path=/no/such.jsonl", "validation.path is '/no/such.jsonl'"),
         (2, "model.tile_size=75", "Use 70 or 84"),
         (3, "mesh.tp=2", "does not divide the world size, 3"),
         (3, "mesh.tp=3", "does not divide the decoder's 4 heads"),

@@ -40,11 +40,14 @@ def run(args: argparse.Namespace) -> None:
     if min(args.gpus, args.gpus_per_node) < 1:
         raise UserError("--gpus and --gpus-per-node take 1 or more.")
 
+    from rich.console import Console
+
     from tiletune.display import Display
     from tiletune.planning.report import make_plan, plan_facts
 
     gpu_bytes = None if args.gpu_memory is None else args.gpu_memory * 2**30
-    plan = make_plan(config, args.gpus, args.gpus_per_node, gpu_bytes, args.tokens, args.images)
+    with Console(stderr=True).status("Running a step on fake tensors"):
+        plan = make_plan(config, args.gpus, args.gpus_per_node, gpu_bytes, args.tokens, args.images)
     if args.json:
         print(json.dumps(plan, indent=2))
     else:

@@ -21,15 +21,6 @@ _COLLECTIVES = {
     "allreduce": "all_reduce",
     "alltoall": "all_to_all",
 }
-_aten = torch.ops.aten
-# The CPU's attention kernels take the leading arguments of the GPU's, but have no formula.
-_COUNTED_AS = {
-    _aten._scaled_dot_product_flash_attention_for_cpu: _aten._scaled_dot_product_flash_attention,
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward: (
-        _aten._scaled_dot_product_flash_attention_backward
-    ),
-    _aten.addmm_: _aten.addmm,
-}
 
 
 @dataclass(eq=False)
@@ -89,8 +80,8 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
             self._note(_storage(tensor))
         if "c10d" in op.namespace:
             self._count_collective(op, args, result)
-        elif formula := flop_registry.get(_COUNTED_AS.get(op.overloadpacket, op.overloadpacket)):
-            self.work["flops"] += formula(*args, out_val=result)
+        else:
+            self.work["flops"] += _flops(op, args, result)
         return result
 
     def _count_collective(self, op: Any, args: Any, result: Any) -> None:
@@ -116,6 +107,19 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
     def _free(self, key: int) -> None:
         allocation = self._live.pop(key)
         self._changes.append((allocation, -allocation.size))
+
+
+def _flops(op: Any, args: Any, result: Any) -> int:
+    name = op.name()
+    if "_scaled_dot_product" in name:  # torch has no formula for the CPU's kernels
+        backward = name.endswith("backward")
+        queries, keys = args[backward : backward + 2]
+        products = 5 if backward else 2
+        return int(2 * products * queries.numel() * keys.shape[2])
+    formula = flop_registry.get(
+        torch.ops.aten.addmm if name == "aten::addmm_" else op.overloadpacket
+    )
+    return int(formula(*args, out_val=result)) if formula else 0
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:

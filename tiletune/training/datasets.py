@@ -1,5 +1,6 @@
 """A run's training and validation samples."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,7 +43,11 @@ def open_run_data(config: Config, description: Description, date: str) -> RunDat
     validation = None
     if settings.path:
         keys = replace(config.data, path=settings.path, split=settings.split, mix=[], weight=None)
-        rows = open_dataset(keys, processor=processor)
+        try:
+            rows = open_dataset(keys, processor=processor)
+        except UserError as error:
+            message = re.sub(r"\bdata\.(path|split)\b", r"validation.\1", str(error))
+            raise UserError(message) from error
         validation = Split(rows, BatchOrder(np.arange(len(rows)), batch_size, None), processor)
     elif settings.fraction:
         row_ids = np.fromiter(map(dataset.row_id, range(len(dataset))), np.int64)
