@@ -33,7 +33,7 @@ def transformers_results(checkpoint, data, dtype):
 
 def with_gradient(logits, first_weight):
     [gradient] = torch.autograd.grad(logits.float().logsumexp(dim=1).sum(), first_weight)
-    return logits.float(), gradient.float()
+    return logits.detach().float(), gradient.float()
 
 
 def error_ratios(checkpoint, data):
