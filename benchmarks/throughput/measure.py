@@ -4,10 +4,10 @@ import gc
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from benchmarks.peak_memory import added_peak_bytes
 from benchmarks.throughput import ours, peers
-from benchmarks.throughput.contender import Contender, Settings
+from benchmarks.throughput.contender import Contender, Settings, Steps
 from benchmarks.throughput.workload import ANSWERS
 from checkpoint.shards import local_part
 from tiletune.config import MeshConfig
@@ -30,72 +30,82 @@ CONTENDERS = {
 
 
 def measure(job: dict[str, Any], world: World) -> list[dict[str, Any]]:
-    rows = []
-    size, fsdp = job["micro_batch_size"], job["fsdp"] and world.size > 1
-    # Single samples spare torchtune all padding, and suit a CPU's caches.
-    choices = dict.fromkeys([(size, False), (1, False), (size, True)])
-    for (micro, recompute), name in product(choices, job["contenders"]):
-        settings = Settings(
-            Path(job["folder"]),
-            world,
-            ANSWERS[job["answer"]],
-            job["batch_size"],
-            micro,
-            recompute,
-            fsdp,
-        )
-        # Peers' shapes do not change here, so they keep cuDNN's attention where torch prefers it.
-        torch.backends.cuda.enable_cudnn_sdp(name != "tiletune")
-        contender = CONTENDERS[name](settings)
-        for mix, data in job["datasets"].items():
-            row = {"name": name, "mix": mix, "ranks": world.size, "micro_batch_size": micro}
-            row["recompute"] = recompute
-            rows.append(
-                row | _figures(contender, Path(data), settings, job["steps"], name, micro == size)
-            )
+    size, names = job["micro_batch_size"], job["contenders"]
+    base = Settings(
+        Path(job["folder"]),
+        world,
+        ANSWERS[job["answer"]],
+        job["batch_size"],
+        size,
+        recompute=False,
+        fsdp=job["fsdp"] and world.size > 1,
+    )
+    variants = [(name, replace(base, recompute=on)) for on in (False, True) for name in names]
+    if "torchtune" in names and size > 1:  # single samples spare it all padding
+        variants.append(("torchtune", replace(base, micro_batch_size=1)))
+    # A shared CPU's speed drifts, so all take turns step by step. A GPU has no room for that.
+    groups = [variants] if world.device.type == "cpu" else [[variant] for variant in variants]
+    return [row for group in groups for row in _compare(group, job, world)]
+
+
+def _compare(
+    variants: list[tuple[str, Settings]], job: dict[str, Any], world: World
+) -> Iterator[dict[str, Any]]:
+    gc.collect()
+    # Peers' shapes do not change here, so they keep cuDNN's attention where torch prefers it.
+    torch.backends.cuda.enable_cudnn_sdp(variants[0][0] != "tiletune")
+    contenders = [CONTENDERS[name](settings) for name, settings in variants]
+    for mix, data in job["datasets"].items():
+        entries = []
+        for (name, settings), contender in zip(variants, contenders, strict=True):
+            steps = contender.steps_on(Path(data))
+            row: dict[str, Any] = {
+                "name": name,
+                "mix": mix,
+                "ranks": world.size,
+                "loss": float(steps.train()),
+            }
+            row |= {"micro_batch_size": settings.micro_batch_size, "recompute": settings.recompute}
+            if settings.micro_batch_size == job["micro_batch_size"]:
+                row["peak_bytes"] = _peak_bytes(contender, steps, world)
+            if name == "tiletune" and not settings.recompute and world.device.type == "cuda":
+                row["flops_per_sample"] = _flops(steps, world) / settings.batch_size
+            timed = {"samples_per_second": steps.train}
+            if world.size == 1 and not settings.recompute:
+                timed["encoder_per_second"] = steps.encoder
+            entries.append((row, timed))
+        for _, (row, timed) in product(range(job["steps"]), entries):
+            for key, work in timed.items():
+                row[key] = max(row.get(key, 0), job["batch_size"] / _seconds(work, world))
+        for row, _ in entries:
             if world.rank == 0:
-                print(rows[-1], file=sys.stderr, flush=True)
-        del contender
-        gc.collect()
-    return rows
+                print(row, file=sys.stderr, flush=True)
+            yield row
 
 
-def _figures(
-    contender: Contender, data: Path, settings: Settings, repeats: int, name: str, weigh: bool
-) -> dict[str, float]:
-    world, steps = settings.world, contender.steps_on(data)
-    figures = {"loss": float(steps.train())}  # also the warm-up
-    figures["samples_per_second"] = settings.batch_size / _seconds(steps.train, repeats, world)
+def _peak_bytes(contender: Contender, steps: Steps, world: World) -> int:
     states = (state.values() for state in contender.optimizer.state.values())
     held = sum(local_part(tensor).nbytes for state in states for tensor in state)
-    if weigh:
-        figures["peak_bytes"] = held + added_peak_bytes(steps.train, world.device)
-    if world.size == 1 and not settings.recompute:
-        figures["encoder_per_second"] = settings.batch_size / _seconds(
-            steps.encoder, repeats, world
-        )
-    if name == "tiletune" and not settings.recompute and world.device.type == "cuda":
-        trace = Trace()
-        with trace.recording():
-            steps.train()
-        flops = world.sum_over_data(torch.tensor(float(trace.work["flops"])))
-        figures["flops_per_sample"] = float(flops) / settings.batch_size
-    return figures
+    return held + added_peak_bytes(steps.train, world.device)
 
 
-def _seconds(work: Callable[[], object], repeats: int, world: World) -> float:
+def _flops(steps: Steps, world: World) -> float:
+    trace = Trace()
+    with trace.recording():
+        steps.train()
+    return float(world.sum_over_data(torch.tensor(float(trace.work["flops"]))))
+
+
+def _seconds(work: Callable[[], object], world: World) -> float:
     def clock() -> float:
         if world.device.type == "cuda":
             torch.cuda.synchronize()
         dist.all_reduce(torch.zeros(1))
         return time.perf_counter()
 
-    times = []
-    for _ in range(repeats):
-        began = clock()
-        work()
-        times.append(clock() - began)
-    return median(times)
+    began = clock()
+    work()
+    return clock() - began
 
 
 if __name__ == "__main__":
