@@ -70,7 +70,7 @@ def _compare(
                 row["peak_bytes"] = _peak_bytes(contender, steps, world)
             if name == "tiletune" and not settings.recompute and world.device.type == "cuda":
                 row["flops_per_sample"] = _flops(steps, world) / settings.batch_size
-            timed = {"samples_per_second": steps.train}
+            timed: dict[str, Callable[[], object]] = {"samples_per_second": steps.train}
             if world.size == 1 and not settings.recompute:
                 timed["encoder_per_second"] = steps.encoder
             entries.append((row, timed))

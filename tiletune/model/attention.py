@@ -72,7 +72,7 @@ class Attention(nn.Module):
         return keys, self._heads(self.v_proj(y))
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, self.head_width))
+        return torch.unflatten(x, 1, (-1, self.head_width))
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
