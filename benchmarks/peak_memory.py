@@ -1,5 +1,6 @@
 """The most tensor memory that a call adds, as torch's allocator counts it."""
 
+import gc
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -8,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def added_peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    gc.collect()  # earlier garbage, freed during the call, would count against its peak
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
