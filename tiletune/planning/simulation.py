@@ -99,7 +99,7 @@ def simulate(
 
         trace.label(weights, "parameters")  # FSDP has moved uneven shards into padded storage
         trace.label((weight.grad for weight in weights if weight.grad is not None), "gradients")
-        saved = [model.weights[n] for n in (*lora.factors, *lora.whole)] if lora else weights
+        saved = model.resumable(lora).values()
         return Simulation(
             # Every round but the first finds the gradients already there.
             memory=trace.peak(always=["gradients"] * (rounds > 1), never=SHARDED_STATE * offload),

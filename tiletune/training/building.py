@@ -28,6 +28,11 @@ class ShardedModel:
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
 
+    def resumable(self, lora: LoraPlan | None) -> dict[str, nn.Parameter]:
+        """The weights that a checkpoint holds. A LoRA run finds the rest in its base."""
+        names = (*lora.factors, *lora.whole) if lora else self.weights
+        return {name: self.weights[name] for name in names}
+
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
     precision = config.train.precision or ("bf16" if device.type == "cuda" else "fp32")

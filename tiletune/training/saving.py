@@ -34,8 +34,7 @@ class Saver:
     def __init__(self, run: Run, model: ShardedModel, optimizer: torch.optim.Optimizer) -> None:
         self._run = run
         self._state = optimizer_state(optimizer, model.trainable)
-        kept = (*run.lora.factors, *run.lora.whole) if run.lora else model.weights
-        self._weights = {name: model.weights[name] for name in kept}
+        self._weights = model.resumable(run.lora)
         self._frozen = self._weights.keys() - model.trainable.keys()
         self._saved = Progress()
         self._store = CheckpointStore(
