@@ -40,7 +40,8 @@ def test_text_sees_the_tiles_that_the_transformers_processor_unmasks(tiny, batch
     spec = describe(str(tiny())).spec
     samples = [build_sample(parts, spec) for parts in batch]
     inputs, located = pack_samples(samples, spec, PLAIN, force_encoder=True)
-    tiles, tokens = inputs.images.visible_tiles, spec.vision.tokens_per_tile
+    tokens = spec.vision.tokens_per_tile
+    tiles = inputs.images.visible_rows // tokens
     # With equal scores and one-hot values, a row's output is non-zero at the tiles it sees.
     values = torch.eye(tiles).repeat_interleave(tokens, dim=0).unsqueeze(1)
     queries = torch.zeros(len(inputs.tokens), 1, tiles)
@@ -59,6 +60,15 @@ def test_text_sees_the_tiles_that_the_transformers_processor_unmasks(tiny, batch
                     torch.tensor(mask[:, index, :count]) > 0
                 )
         assert torch.equal(ours, expected)
+
+
+@settings(derandomize=True, deadline=None, max_examples=30, database=None)
+@given(parts=SAMPLE, grid=st.booleans())
+def test_encoder_attention_needs_no_gather(tiny, parts, grid):
+    spec = describe(str(tiny() if grid else tiny(grid=False))).spec
+    inputs, _ = pack_samples([build_sample(parts, spec)], spec, PLAIN, force_encoder=True)
+    plan = inputs.images.attention
+    assert (plan.query_rows, plan.key_rows, plan.result_rows) == (None, None, None)
 
 
 @pytest.mark.parametrize("copies", [[1] * 20 + [2], [1, 3, 21] * 7], ids=["repeated", "weighted"])

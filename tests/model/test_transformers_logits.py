@@ -17,7 +17,6 @@ EVERY_LAYOUT = [
     [
         {},
         {"grid": False},
-        # Here the fillers of 3 and 4 tiles are repeated, where at 28 px they are weighted.
         {"tile_size": 140},
         {"text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}},
         {"vision": {"norm_eps": 1e-2}, "text": {"rms_norm_eps": 1e-2}},

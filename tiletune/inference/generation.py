@@ -55,7 +55,7 @@ def generate(
     inputs, images = pack_samples(prompts, spec, normalization)
     rows = torch.arange(len(inputs.tokens)).split([len(prompt.tokens) for prompt in prompts])
     inputs = replace(inputs, read_rows=torch.stack([own[-1] for own in rows]))
-    image_rows = inputs.images.visible_tiles * spec.vision.tokens_per_tile if inputs.images else 0
+    image_rows = inputs.images.visible_rows if inputs.images else 0
     running = {}
     for index, prompt in enumerate(prompts):
         *_, (_, _, seen) = visible_images(prompt.tokens, spec.image_token_id)

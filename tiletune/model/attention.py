@@ -1,12 +1,13 @@
 """Attention over packed tokens. No call takes a mask, so flash kernels apply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tiletune.model.attention_plan import AttentionPlan
+from tiletune.model.attention_plan import AttentionPlan, Call
 from tiletune.model.rope import Rotation, rotate
 
 # Flash kernels take head widths in multiples of 8.
@@ -77,57 +78,76 @@ class Attention(nn.Module):
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
     """All of [rows, heads, head_width]."""
-    head_width = queries.shape[-1]
-    scale = head_width**-0.5
-    query_shapes = [(call.problems, count) for call in plan.calls for count, _ in call.readers]
+    query_shapes = [(call.problems, sum(call.query_counts)) for call in plan.calls]
     key_shapes = [(call.problems, call.keys) for call in plan.calls]
-    readers = iter(_stacked(queries, plan.query_rows, query_shapes))
     outputs = []
-    for call, k, v in zip(
+    for call, q, k, v in zip(
         plan.calls,
+        _stacked(queries, plan.query_rows, query_shapes),
         _stacked(keys, plan.key_rows, key_shapes),
         _stacked(values, plan.key_rows, key_shapes),
         strict=True,
     ):
-        if call.log_copies is not None:
-            k = _with_bias_channels(k, call.log_copies / scale)
-            v = F.pad(v, (0, _SPARE_CHANNELS))
-        for _, seen in call.readers:
-            q = next(readers)
-            if call.log_copies is not None:
-                q = F.pad(q, (0, _SPARE_CHANNELS), value=1.0)
-            output = F.scaled_dot_product_attention(
-                q.transpose(1, 2),
-                _first(k, seen).transpose(1, 2),
-                _first(v, seen).transpose(1, 2),
-                is_causal=plan.causal,
-                scale=scale,
-                enable_gqa=q.shape[2] != k.shape[2],
-            )
-            outputs.append(output.transpose(1, 2)[..., :head_width].flatten(0, 1))
-    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        by_reader = _run(call, q, k, v, causal=plan.causal)
+        # A lone problem's outputs are already in row order, which saves a copy.
+        outputs += by_reader if call.problems == 1 else [_joined(by_reader, dim=1)]
+    joined = _joined([output.flatten(0, 1) for output in outputs], dim=0)
     return joined if plan.result_rows is None else joined.index_select(0, plan.result_rows)
+
+
+def _run(call: Call, q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> list[Tensor]:
+    """Each reader's output. All of [problems, tokens, heads, head_width]."""
+    head_width = q.shape[-1]
+    scale = head_width**-0.5
+    if call.log_copies is not None:
+        q = _widened(q, q.new_ones(()))
+        k = _widened(k, _bias_channels(call.log_copies / scale, k.dtype))
+        v = _widened(v, v.new_zeros(()))
+    outputs = []
+    for queries, seen in zip(_split(q, call.query_counts, dim=1), call.keys_seen, strict=True):
+        output = F.scaled_dot_product_attention(
+            queries.transpose(1, 2),
+            _first(k, seen).transpose(1, 2),
+            _first(v, seen).transpose(1, 2),
+            is_causal=causal,
+            scale=scale,
+            enable_gqa=q.shape[2] != k.shape[2],
+        )
+        outputs.append(output.transpose(1, 2)[..., :head_width])
+    return outputs
 
 
 def _stacked(x: Tensor, rows: Tensor | None, shapes: list[tuple[int, int]]) -> list[Tensor]:
     """[rows, heads, width] -> one [problems, tokens, heads, width] per shape."""
     ordered = x if rows is None else x.index_select(0, rows)
-    sizes = [problems * tokens for problems, tokens in shapes]
-    parts = ordered.split(sizes) if len(sizes) > 1 else [ordered]
+    parts = _split(ordered, [problems * tokens for problems, tokens in shapes], dim=0)
     return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+# Even with nothing to do, torch's split, cat and slice each copy, in forward or in backward.
+def _split(x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+    return x.split_with_sizes(sizes, dim) if len(sizes) > 1 else [x]
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
 def _first(x: Tensor, count: int) -> Tensor:
     return x if count == x.shape[1] else x[:, :count]
 
 
-def _with_bias_channels(keys: Tensor, bias: Tensor) -> Tensor:
-    """Append channels that sum to `bias`, [problems, keys], for queries that hold ones there.
+def _widened(x: Tensor, channels: Tensor) -> Tensor:
+    """Unlike F.pad, cat fills nothing first, and its backward is a view."""
+    return torch.cat([x, channels.expand(*x.shape[:-1], _SPARE_CHANNELS)], dim=-1)
+
+
+def _bias_channels(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """Key channels that sum to `bias`, [problems, keys], for queries that hold ones there.
 
     Adding log(n) to a key's score weighs it as n copies. Two channels carry the bias, as one
     in bf16 would be off by up to 0.4%.
     """
-    coarse = bias.to(keys.dtype)
-    pieces = torch.stack([coarse, (bias - coarse).to(keys.dtype)], dim=-1)
-    channels = F.pad(pieces, (0, _SPARE_CHANNELS - 2)).unsqueeze(2)
-    return torch.cat([keys, channels.expand(-1, -1, keys.shape[2], -1)], dim=-1)
+    coarse = bias.to(dtype)
+    pieces = torch.stack([coarse, (bias - coarse).to(dtype)], dim=-1)
+    return F.pad(pieces, (0, _SPARE_CHANNELS - 2)).unsqueeze(2)

@@ -30,7 +30,8 @@ class Call:
 
     problems: int
     keys: int
-    readers: tuple[tuple[int, int], ...]  # (queries, keys seen)
+    query_counts: tuple[int, ...]  # of each reader
+    keys_seen: tuple[int, ...]  # by each reader
     log_copies: Tensor | None  # [problems, keys]
 
 
@@ -39,7 +40,7 @@ class AttentionPlan:
     calls: tuple[Call, ...]
     causal: bool
     key_rows: Tensor | None  # every call's keys in turn; None if the rows are in that order
-    query_rows: Tensor | None  # every reader's queries in turn
+    query_rows: Tensor | None  # every problem's queries in turn, reader by reader
     result_rows: Tensor | None  # for each query row, its place among the calls' outputs
 
 
@@ -53,17 +54,18 @@ def plan_attention(
     for stack in _stacks(map(_repeat_few_copies, problems), causal):
         stacked_keys = _padded([problem.keys for problem in stack])
         key_rows.append(stacked_keys.flatten())
-        readers = []
-        for same_reader in zip(*(problem.readers for problem in stack), strict=True):
-            stacked = _padded([rows for rows, _ in same_reader])
-            query_rows.append(stacked.flatten())
-            readers.append((stacked.shape[1], same_reader[0][1]))
-            for rows, _ in same_reader:
+        by_reader = zip(*(problem.readers for problem in stack), strict=True)
+        stacked = [_padded([rows for rows, _ in same_reader]) for same_reader in by_reader]
+        query_rows.append(torch.cat(stacked, dim=1).flatten())
+        counts = tuple(rows.shape[1] for rows in stacked)
+        for problem in stack:
+            for (rows, _), count in zip(problem.readers, counts, strict=True):
                 result_rows[rows] = torch.arange(offset, offset + len(rows))
-                offset += stacked.shape[1]
+                offset += count
+        keys_seen = tuple(seen for _, seen in stack[0].readers)
         copies = [problem.copies for problem in stack if problem.copies is not None]
         log_copies = torch.stack(copies).float().log() if copies else None
-        calls.append(Call(len(stack), stacked_keys.shape[1], tuple(readers), log_copies))
+        calls.append(Call(len(stack), stacked_keys.shape[1], counts, keys_seen, log_copies))
     return AttentionPlan(
         tuple(calls),
         causal,

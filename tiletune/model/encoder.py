@@ -22,6 +22,11 @@ def _pad_tiles(x: Tensor, images: ImageInputs) -> Tensor:
     return F.pad(x, (0, 0, 0, 0, 0, images.tiles - len(x)))
 
 
+def _in_attention_order(tokens: Tensor, fillers: Tensor, images: ImageInputs) -> Tensor:
+    """[tiles, tokens, width] and [tiles, width] -> [rows, width]."""
+    return F.embedding(images.to_attention_order, torch.cat([tokens.flatten(0, 1), fillers]))
+
+
 class TilePositions(nn.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -85,8 +90,8 @@ class Encoder(nn.Module):
         x = _pad_tiles(self._embed_patches(images), images) + self.pre_tile(images)
         x = torch.cat([self.class_embedding.expand(images.tiles, 1, -1), x], dim=1)
         x = self.ln_pre(x + self.positions(images))  # [tiles, tokens, width]
-        tokens = x.shape[1]
-        x = F.pad(x.flatten(0, 1), (0, 0, 0, images.tiles))  # [rows, width], fillers last
+        tile_shape = x.shape
+        x = _in_attention_order(x, x.new_zeros(images.tiles, x.shape[2]), images)
 
         states = {0: x}
         for index, layer in enumerate(self.layers, start=1):
@@ -94,15 +99,14 @@ class Encoder(nn.Module):
             if index in self.tapped_states:
                 states[index] = x
 
-        tile_entries = self.post_tile(images)
-        row_entries = [tile_entries.expand(-1, tokens, -1).flatten(0, 1), tile_entries[:, 0]]
-        x = self.ln_post(x) + torch.cat(row_entries)
+        entries = self.post_tile(images)  # [tiles, 1, width]
+        x = self.ln_post(x) + _in_attention_order(entries.expand(tile_shape), entries[:, 0], images)
         for layer in self.global_layers:
             x = layer(x, mask=images.attention)
 
-        visible = images.visible_tiles * tokens
-        taps = torch.stack([states[index][:visible] for index in self.tapped_states], dim=-1)
-        return torch.cat([x[:visible], taps.flatten(1)], dim=-1)
+        visible = images.to_tile_order
+        taps = [states[index].index_select(0, visible) for index in self.tapped_states]
+        return torch.cat([x.index_select(0, visible), torch.stack(taps, dim=-1).flatten(1)], dim=-1)
 
     def _embed_patches(self, images: ImageInputs) -> Tensor:
         """The convolution as a matrix product, which cuDNN cannot round to TF32."""

@@ -4,7 +4,9 @@ The references pad each image to max_tiles tiles and each tile to a multiple of 
 tokens attend to that padding, so it cannot be dropped. But an image's padding tiles are equal at
 every layer, and so are a tile's filler tokens. Each is held once here, and counted as many times.
 
-Rows run: the tokens of every real tile, those of every padding tile, then one filler per tile.
+Tile order is the tokens of every real tile, those of every padding tile, then one filler per tile.
+The encoder starts and ends in it. Its layers run in attention order, image by image with alike
+images together, so that attention takes its queries, keys and values as views.
 """
 
 from collections.abc import Sequence
@@ -26,17 +28,32 @@ class ImageInputs:
     normalization: Tensor  # [2, 3]
     table_slots: Tensor  # for each tile that has one, its entry in the flattened tile tables
     tiles: int  # real and padding
-    visible_tiles: int  # how many of the first tiles some text can see
+    to_attention_order: Tensor  # for each of the layers' rows, its place in tile order
+    to_tile_order: Tensor  # for each token of the visible tiles, its row in the layers
     attention: AttentionPlan
+
+    @property
+    def visible_rows(self) -> int:
+        """How many tokens, the first in tile order, the encoder returns for the text to see."""
+        return len(self.to_tile_order)
 
 
 @dataclass(frozen=True)
 class ImageRows:
-    """Where one image's tokens lie among the encoder's rows."""
+    """Where one image's tokens lie in tile order."""
 
     real: Tensor
     padding: Tensor
     padding_copies: int
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """One image's rows in attention order."""
+
+    places: Tensor  # of each in tile order
+    real: int  # how many of the first ones are real tokens
+    copies: Tensor | None  # how many tokens each stands for
 
 
 def distinct_padding_tiles(real_tiles: int, vision: VisionSpec) -> int:
@@ -55,21 +72,25 @@ def pack_images(
     tiles = sum(real_counts) + sum(padding_counts)
     tile_ids = torch.arange(tiles).split(real_counts + padding_counts)
 
-    located, problems = [], []
+    located, layouts = [], []
     for real, padding in zip(tile_ids[: len(images)], tile_ids[len(images) :], strict=True):
         copies = (vision.max_tiles - len(real)) // max(len(padding), 1)
         rows = ImageRows(_token_rows(real, tokens), _token_rows(padding, tokens), copies)
         located.append(rows)
-        problems.append(_problem(rows, tiles * tokens + real, tiles * tokens + padding, tokens))
+        layouts.append(_lay_out(rows, tiles * tokens + real, tiles * tokens + padding, tokens))
+    layouts.sort(key=lambda layout: layout.real)
 
-    row_count = tiles * (tokens + 1)
+    order = torch.cat([layout.places for layout in layouts])
+    own_rows = torch.arange(len(order)).split([len(layout.places) for layout in layouts])
+    visible_tiles = tiles if spec.numerics == "transformers" else sum(real_counts)
     inputs = ImageInputs(
         pixels=torch.cat([image.pixels for image in images]),
         normalization=torch.tensor(normalization),
         table_slots=torch.tensor(_table_slots(images, vision)),
         tiles=tiles,
-        visible_tiles=tiles if spec.numerics == "transformers" else sum(real_counts),
-        attention=plan_attention(problems, row_count, row_count),
+        to_attention_order=order,
+        to_tile_order=order.argsort()[: visible_tiles * tokens],
+        attention=plan_attention(map(_problem, layouts, own_rows), len(order), len(order)),
     )
     return inputs, located
 
@@ -78,19 +99,23 @@ def _token_rows(tiles: Tensor, tokens: int) -> Tensor:
     return (tiles[:, None] * tokens + torch.arange(tokens)).flatten()
 
 
-def _problem(
+def _lay_out(
     rows: ImageRows, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
-) -> Problem:
-    """Real tokens see everything. Padding and fillers see the real tokens only."""
+) -> _Layout:
     fillers = -tokens % 8  # never 0: a square plus one is no multiple of 8
     parts = (rows.real, rows.padding, real_fillers, padding_fillers)
     copies = torch.tensor([1, rows.padding_copies, fillers, fillers * rows.padding_copies])
-    keys, real = torch.cat(parts), len(rows.real)
-    return Problem(
-        keys,
-        readers=((keys[:real], len(keys)), (keys[real:], real)),
-        copies=copies.repeat_interleave(torch.tensor([len(part) for part in parts])),
-    )
+    copies = copies.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    if rows.padding_copies > 1:
+        return _Layout(torch.cat(parts), len(rows.real), copies)
+    # With no tile to fold, the few fillers cost less to compute than weighting every key does.
+    return _Layout(torch.cat(parts).repeat_interleave(copies), len(rows.real), None)
+
+
+def _problem(layout: _Layout, rows: Tensor) -> Problem:
+    """Real tokens see everything. Padding and fillers see the real tokens only."""
+    real = layout.real
+    return Problem(rows, ((rows[:real], len(rows)), (rows[real:], real)), layout.copies)
 
 
 def _table_slots(images: Sequence[TiledImage], vision: VisionSpec) -> list[int]:

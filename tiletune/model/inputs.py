@@ -70,8 +70,7 @@ def pack_samples(
             for sample, sample_rows, sample_images in zip(samples, rows, located, strict=True)
             for start, stop, seen in visible_images(sample.tokens, spec.image_token_id)
         ]
-        image_rows = image_inputs.visible_tiles * spec.vision.tokens_per_tile
-        cross = plan_cross_attention(spans, len(tokens), image_rows, spec)
+        cross = plan_cross_attention(spans, len(tokens), image_inputs.visible_rows, spec)
 
     problems = [Problem(sample_rows, ((sample_rows, len(sample_rows)),)) for sample_rows in rows]
     inputs = Inputs(
