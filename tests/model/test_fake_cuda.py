@@ -1,7 +1,7 @@
 """Fake CUDA tensors refuse mixed devices, and any read of a value, which would stall a GPU."""
 
 from functools import partial
-from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -11,7 +11,7 @@ from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
 from tiletune.model.inputs import map_tensors, pack_samples
 from tiletune.model.mllama import Mllama
-from tiletune.parallel.loss import _CrossEntropy, summed_cross_entropy
+from tiletune.parallel.loss import _KnownGradients, summed_cross_entropy
 
 
 def test_forward_and_loss_stay_on_the_device_and_read_no_value(tiny, tmp_path):
@@ -32,7 +32,10 @@ def test_forward_and_loss_stay_on_the_device_and_read_no_value(tiny, tmp_path):
         head = weights["decoder.output.weight"]
         states = head.new_empty(len(inputs.labels), head.shape[1])
         # The loss finds its gradients in forward, which needs no autograd thread for the device.
-        context = SimpleNamespace(needs_input_grad=(True, True))
-        _CrossEntropy.forward(context, states, head, inputs.labels, 16, None, True)
-    assert [gradient.device.type for gradient in context.gradients] == ["cuda", "cuda"]
+        with torch.enable_grad(), patch.object(_KnownGradients, "apply") as attach:
+            for trains in (False, True):
+                leaves = states.requires_grad_(), head.detach().requires_grad_(trains)
+                summed_cross_entropy(*leaves, inputs.labels)
+    gradients = [gradient for call in attach.call_args_list for gradient in call.args[-1]]
+    assert [g.device.type for g in gradients if g is not None] == ["cuda"] * 3
     assert (loss.device.type, loss.dtype, loss.shape) == ("cuda", torch.float32, ())

@@ -1,4 +1,7 @@
-"""Cross-entropy straight from the final states, in chunks, over a vocabulary that may be split."""
+"""Cross-entropy straight from the final states, over a vocabulary that may be split.
+
+The gradients are found along with the loss, while its logits exist, so none is kept or redone.
+"""
 
 from typing import Any
 
@@ -11,69 +14,124 @@ from checkpoint.shards import local_box
 
 # Logits held at once: 256 MiB, or about 500 rows of Llama's vocabulary.
 _CHUNK_LOGITS = 2**26
+# A block of the vocabulary has this many tokens per channel of the states, and no fewer than the
+# minimum. Carrying sums from block to block then costs little beside the logits.
+_BLOCK_PER_CHANNEL, _MIN_BLOCK = 4, 2048
+
+_Group = dist.ProcessGroup | None
 
 
 def summed_cross_entropy(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
     """states [rows, width]; head [vocabulary, width], plain or Shard(0) over the TP group."""
-    group, first_token, shards = None, 0, 1
-    vocabulary = len(head)
+    group, shard_size = None, len(head)
     if isinstance(head, DTensor):
-        group, first_token = head.device_mesh.get_group(), local_box(head)[0].start
-        head, shards = head.to_local(), group.size()
-    chunk = max(_CHUNK_LOGITS * shards // vocabulary, 1)
-    loss: Tensor = _CrossEntropy.apply(
-        states, head, labels - first_token, chunk, group, torch.is_grad_enabled()
+        group, labels = head.device_mesh.get_group(), labels - local_box(head)[0].start
+        # The ranks must cut the same chunks, even where their shards differ in size.
+        head, shard_size = head.to_local(), -(-len(head) // group.size())
+    states_train, head_trains = (
+        torch.is_grad_enabled() and tensor.requires_grad for tensor in (states, head)
     )
-    return loss
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """Finds the gradients in forward, while a chunk's logits exist, so none is kept or redone."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        states: Tensor,
-        head: Tensor,
-        labels: Tensor,
-        chunk: int,
-        group: dist.ProcessGroup | None,
-        training: bool,
-    ) -> Tensor:
-        needs_states, needs_head = (training and needed for needed in ctx.needs_input_grad[:2])
-        states_grad = torch.empty_like(states) if needs_states else None
-        head_grad = torch.zeros_like(head) if needs_head else None
+    block = max(_BLOCK_PER_CHANNEL * states.shape[1], _MIN_BLOCK)
+    chunk = max(_CHUNK_LOGITS // (shard_size if head_trains else min(block, shard_size)), 1)
+    with torch.no_grad():
+        states_grad = torch.empty_like(states) if states_train else None
+        head_grad = torch.zeros_like(head) if head_trains else None
         loss = states.new_zeros((), dtype=torch.float32)
         for rows in (slice(start, start + chunk) for start in range(0, len(states), chunk)):
-            logits = (states[rows] @ head.T).float()
-            loss += _turn_into_gradient(logits, labels[rows], group)
-            logits_grad = logits.to(head.dtype)
-            if states_grad is not None:
-                torch.mm(logits_grad, head, out=states_grad[rows])
-            if head_grad is not None:
-                head_grad.addmm_(logits_grad.T, states[rows])
-            del logits, logits_grad  # before the next chunk is made
-        if states_grad is not None and group is not None:
-            dist.all_reduce(states_grad, group=group)
-        ctx.gradients = states_grad, head_grad
-        return loss
+            own_grad = None if states_grad is None else states_grad[rows]
+            if head_grad is None:
+                loss += _by_blocks(states[rows], head, labels[rows], group, own_grad, block)
+            else:
+                loss += _at_once(states[rows], head, labels[rows], group, own_grad, head_grad)
+        if states_grad is not None:
+            _all_reduce(states_grad, group)
+    attached: Tensor = _KnownGradients.apply(states, head, loss, (states_grad, head_grad))
+    return attached
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, head: Tensor, loss: Tensor, gradients: tuple[Tensor | None, ...]
+    ) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if g is None else g.mul_(loss_grad) for g in gradients), *[None] * 4
+        return *(None if g is None else g.mul_(loss_grad) for g in gradients), None, None
 
 
-def _turn_into_gradient(logits: Tensor, labels: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Overwrite logits with softmax minus one-hot, and return the summed loss."""
-    held = ((labels >= 0) & (labels < logits.shape[1])).unsqueeze(1).float()
-    columns = labels.clamp(0, logits.shape[1] - 1).unsqueeze(1)
-    peak = logits.amax(dim=1, keepdim=True)
-    if group is not None:
-        dist.all_reduce(peak, dist.ReduceOp.MAX, group=group)
+def _at_once(
+    states: Tensor,
+    head: Tensor,
+    labels: Tensor,
+    group: _Group,
+    states_grad: Tensor | None,
+    head_grad: Tensor,
+) -> Tensor:
+    """The head's gradient needs each row's whole softmax, so a chunk has few rows."""
+    logits = (states @ head.T).float()
+    columns, held = _locate(labels, len(head))
+    peak = _all_reduce(logits.amax(dim=1, keepdim=True), group, dist.ReduceOp.MAX)
     label_logit = logits.sub_(peak).gather(1, columns) * held
     sums = torch.stack([logits.exp_().sum(dim=1, keepdim=True), label_logit])
+    total, label_logit = _all_reduce(sums, group)
+    logits_grad = logits.div_(total).scatter_add_(1, columns, -held.float()).to(head.dtype)
+    if states_grad is not None:
+        torch.mm(logits_grad, head, out=states_grad)
+    head_grad.addmm_(logits_grad.T, states)
+    return torch.sum(total.log() - label_logit)
+
+
+def _by_blocks(
+    states: Tensor,
+    head: Tensor,
+    labels: Tensor,
+    group: _Group,
+    states_grad: Tensor | None,
+    block_size: int,
+) -> Tensor:
+    """A frozen head is read once, block by block, with a running softmax as in flash attention.
+
+    The sums cover the label's rivals and not the label. Subtracting it afterwards would leave a
+    well-predicted token's gradient to bf16's rounding.
+    """
+    peak = states.new_full((len(states), 1), torch.finfo(torch.float32).min, dtype=torch.float32)
+    rivals = torch.zeros_like(peak)  # the sum of exp(logit - peak)
+    pull = torch.zeros_like(peak)  # [rows, width] the same sum, over the head's rows
+    for start in range(0, len(head), block_size):
+        block = head[start : start + block_size]
+        columns, held = _locate(labels - start, len(block))
+        logits = (states @ block.T).float()
+        logits.scatter_add_(1, columns, torch.zeros_like(peak).masked_fill_(held, -torch.inf))
+        earlier_peak, peak = peak, torch.maximum(peak, logits.amax(dim=1, keepdim=True))
+        kept = (earlier_peak - peak).exp_()
+        rivals = torch.addcmul(logits.sub_(peak).exp_().sum(dim=1, keepdim=True), rivals, kept)
+        if states_grad is not None:
+            pull = torch.addcmul(logits.to(head.dtype) @ block, pull, kept)
+        del logits  # before the next block's are made
+
+    columns, held = _locate(labels, len(head))
+    label_rows = head.index_select(0, columns.flatten()).float().mul_(held)
+    highest = _all_reduce(peak.clone(), group, dist.ReduceOp.MAX)
+    kept = (peak - highest).exp_()
+    sums = torch.stack([rivals * kept, (states * label_rows).sum(dim=1, keepdim=True)])
+    rivals, label_logit = _all_reduce(sums, group)
+    odds_against = highest - label_logit + rivals.log()  # as a logarithm
+    if states_grad is not None:
+        states_grad.copy_(pull.mul_(kept / rivals).sub_(label_rows).mul_(odds_against.sigmoid()))
+    return torch.logaddexp(odds_against, torch.zeros_like(odds_against)).sum()
+
+
+def _locate(labels: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each label's column among so many tokens, and whether it is really there. Both [rows, 1]."""
+    columns = labels.clamp(0, tokens - 1)
+    return columns.unsqueeze(1), (columns == labels).unsqueeze(1)
+
+
+def _all_reduce(x: Tensor, group: _Group, op: Any = dist.ReduceOp.SUM) -> Tensor:
     if group is not None:
-        dist.all_reduce(sums, group=group)
-    logits.div_(sums[0]).scatter_add_(1, columns, -held)
-    return (sums[0].log() - sums[1]).sum()
+        dist.all_reduce(x, op, group=group)
+    return x
