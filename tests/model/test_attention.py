@@ -44,9 +44,11 @@ def test_text_sees_the_tiles_that_the_transformers_processor_unmasks(tiny, batch
     tiles = inputs.images.visible_rows // tokens
     # With equal scores and one-hot values, a row's output is non-zero at the tiles it sees.
     values = torch.eye(tiles).repeat_interleave(tokens, dim=0).unsqueeze(1)
-    queries = torch.zeros(len(inputs.tokens), 1, tiles)
-    seen = attend(queries, torch.zeros_like(values), values, inputs.cross.attention)[:, 0] > 0
-    by_sample = (seen & inputs.cross.sees_image).split([len(s.tokens) for s in samples])
+    cross, zeros = inputs.cross, torch.zeros(len(inputs.tokens), tiles)
+    queries = cross.attending.take(zeros).unsqueeze(1)
+    attended = attend(queries, torch.zeros_like(values), values, cross.attention)[:, 0]
+    weights = cross.seeing_image.take(cross.attending.add(zeros, attended))
+    by_sample = (cross.seeing_image.add(zeros, weights) > 0).split([len(s.tokens) for s in samples])
 
     for sample, images, ours in zip(samples, located, by_sample, strict=True):
         expected = torch.zeros_like(ours)

@@ -59,6 +59,7 @@ def data(tmp_path_factory):
         (1, {"real_tokenizer": True}, ["train.micro_batch_size=7"]),
         (2, {"real_tokenizer": True, "grid": False}, ["mesh.tp=2"]),
         (2, {"text": {"intermediate_size": 37, "vocab_size": 515}}, ["mesh.tp=2"]),
+        (1, {"text": {"cross_attention_layers": [1, 3]}}, []),
         (1, {"grid": False}, ["train.activation_checkpointing=false"]),
         (2, {}, ["train.micro_batch_size=1", "train.activation_checkpointing=true"]),
         (3, {"grid": False}, ["mesh.reshard_after_forward=false"]),

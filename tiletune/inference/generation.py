@@ -95,9 +95,7 @@ def _next_inputs(
         positions=positions,
         attention=plan_attention(problems, len(rows), cached + len(rows)),
         images=None,
-        cross=plan_cross_attention(spans, len(rows), image_rows, model.spec)
-        if image_rows
-        else None,
+        cross=plan_cross_attention(spans, image_rows, model.spec) if image_rows else None,
         read_rows=rows,
         labels=tokens[:0],
     )

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchtune.modules import FeedForward, TanhGate, TransformerSelfAttentionLayer
+from torchtune.modules import FeedForward, TanhGate
 
 from checkpoint.spec import ADDED_TOKENS, TextSpec
 from tiletune.model.attention import Attention
+from tiletune.model.attention_plan import AttentionPlan
 from tiletune.model.inputs import CrossInputs, Inputs
-from tiletune.model.rope import rotation_at
+from tiletune.model.rope import Rotation, rotation_at
 
 # From final states [rows, width] and the LM head's weight to logits, or straight to a loss.
 ReadOut = Callable[[Tensor, Tensor], Tensor]
@@ -46,18 +47,29 @@ def _mlp(text: TextSpec) -> nn.Module:
     return mlp
 
 
-def _self_layer(text: TextSpec) -> nn.Module:
-    layer: nn.Module = TransformerSelfAttentionLayer(
-        Attention(text.width, text.heads, text.kv_heads),
-        _mlp(text),
-        sa_norm=RMSNorm(text.width, text.norm_eps),
-        mlp_norm=RMSNorm(text.width, text.norm_eps),
-    )
-    return layer
+class SelfLayer(nn.Module):
+    """Unlike torchtune's, it can drop rows between the attention and the MLP."""
+
+    def __init__(self, text: TextSpec) -> None:
+        super().__init__()
+        self.attn = Attention(text.width, text.heads, text.kv_heads)
+        self.mlp = _mlp(text)
+        self.sa_norm = RMSNorm(text.width, text.norm_eps)
+        self.mlp_norm = RMSNorm(text.width, text.norm_eps)
+
+    def forward(
+        self, x: Tensor, plan: AttentionPlan, rotation: Rotation, kept_rows: Tensor | None
+    ) -> Tensor:
+        normed = self.sa_norm(x)
+        x = x + self.attn(normed, normed, mask=plan, input_pos=rotation)
+        if kept_rows is not None:
+            x = x.index_select(0, kept_rows)
+        output: Tensor = x + self.mlp(self.mlp_norm(x))
+        return output
 
 
 class CrossLayer(nn.Module):
-    """Unlike torchtune's, it can apply attention to a row and still withhold the MLP."""
+    """Unlike torchtune's, it computes only the rows it changes, and can withhold just the MLP."""
 
     def __init__(self, text: TextSpec) -> None:
         super().__init__()
@@ -70,10 +82,10 @@ class CrossLayer(nn.Module):
         self.mlp_scale = TanhGate()
 
     def forward(self, x: Tensor, image_states: Tensor | None, cross: CrossInputs) -> Tensor:
-        attended = self.attn(self.ca_norm(x), image_states, mask=cross.attention)
-        x = x + self.ca_scale(attended) * cross.attends
-        output: Tensor = x + self.mlp_scale(self.mlp(self.mlp_norm(x))) * cross.sees_image
-        return output
+        attending, seeing = cross.attending, cross.seeing_image
+        attended = self.attn(self.ca_norm(attending.take(x)), image_states, mask=cross.attention)
+        x = attending.add(x, self.ca_scale(attended))
+        return seeing.add(x, self.mlp_scale(self.mlp(self.mlp_norm(seeing.take(x)))))
 
 
 class Decoder(nn.Module):
@@ -82,7 +94,7 @@ class Decoder(nn.Module):
         self.spec = text
         self.tok_embeddings = nn.Embedding(text.vocab_size + ADDED_TOKENS, text.width)
         self.layers = nn.ModuleList(
-            CrossLayer(text) if index in text.cross_layers else _self_layer(text)
+            CrossLayer(text) if index in text.cross_layers else SelfLayer(text)
             for index in range(text.layers)
         )
         self.norm = RMSNorm(text.width, text.norm_eps)
@@ -91,10 +103,14 @@ class Decoder(nn.Module):
     def forward(self, inputs: Inputs, image_states: Tensor | None, read_out: ReadOut) -> Tensor:
         x = self.tok_embeddings(inputs.tokens)  # [rows, width]
         rotation = rotation_at(inputs.positions, self.spec)
-        for index, layer in enumerate(self.layers):
-            if index not in self.spec.cross_layers:
-                x = layer(x, mask=inputs.attention, input_pos=rotation)
+        last = self.layers[-1]
+        for layer in self.layers:
+            if isinstance(layer, SelfLayer):
+                kept_rows = inputs.read_rows if layer is last else None
+                x = layer(x, inputs.attention, rotation, kept_rows)
             elif inputs.cross is not None:
                 x = layer(x, image_states, inputs.cross)
-        output: Tensor = self.output(self.norm(x.index_select(0, inputs.read_rows)), read_out)
+        if isinstance(last, CrossLayer):
+            x = x.index_select(0, inputs.read_rows)
+        output: Tensor = self.output(self.norm(x), read_out)
         return output

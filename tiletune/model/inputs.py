@@ -17,10 +17,29 @@ _Node = TypeVar("_Node")
 
 
 @dataclass(frozen=True)
+class RowChoice:
+    """The text rows that a module adds to. With none, it runs on stand-ins and adds nothing."""
+
+    rows: Tensor
+    real: bool
+
+    @classmethod
+    def of(cls, parts: Sequence[Tensor]) -> Self:
+        # Two stand-ins, because torch.compile would make another graph for a single row.
+        return cls(torch.cat(list(parts)) if parts else torch.tensor([0, 0]), real=bool(parts))
+
+    def take(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.rows)
+
+    def add(self, x: Tensor, update: Tensor) -> Tensor:
+        return x.index_add(0, self.rows, update if self.real else update * 0)
+
+
+@dataclass(frozen=True)
 class CrossInputs:
-    attention: AttentionPlan
-    attends: Tensor  # [rows, 1] bool: the cross layers' attention adds to this row
-    sees_image: Tensor  # [rows, 1] bool: their MLP does
+    attention: AttentionPlan  # its queries are the attending rows alone
+    attending: RowChoice
+    seeing_image: RowChoice  # which get the MLP too
 
 
 @dataclass(frozen=True)
@@ -70,7 +89,7 @@ def pack_samples(
             for sample, sample_rows, sample_images in zip(samples, rows, located, strict=True)
             for start, stop, seen in visible_images(sample.tokens, spec.image_token_id)
         ]
-        cross = plan_cross_attention(spans, len(tokens), image_inputs.visible_rows, spec)
+        cross = plan_cross_attention(spans, image_inputs.visible_rows, spec)
 
     problems = [Problem(sample_rows, ((sample_rows, len(sample_rows)),)) for sample_rows in rows]
     inputs = Inputs(
@@ -102,26 +121,30 @@ def visible_images(tokens: Sequence[int], image_token: int) -> Iterator[tuple[in
 
 def plan_cross_attention(
     spans: Sequence[tuple[Tensor, Sequence[ImageRows], Sequence[ImageRows]]],
-    text_rows: int,
     image_rows: int,
     spec: ModelSpec,
 ) -> CrossInputs:
     """Each span is (text rows, the images they see, all the images of their sample)."""
-    attends = torch.zeros(text_rows, 1, dtype=torch.bool)
-    sees_image = torch.zeros_like(attends)
-    problems = []
+    attending, seeing_image, problems = [], [], []
+    count = 0
     for rows, seen, sample_images in spans:
+        queries = torch.arange(count, count + len(rows))
         if seen:
             keys = torch.cat([image.real for image in seen])
-            problems.append(Problem(keys, ((rows, len(keys)),)))
-            attends[rows] = sees_image[rows] = True
+            problems.append(Problem(keys, ((queries, len(keys)),)))
+            seeing_image.append(rows)
         elif sample_images and spec.numerics == "transformers":
-            problems.append(_attend_to_every_tile(rows, sample_images))
-            attends[rows] = True
+            problems.append(_attend_to_every_tile(queries, sample_images))
+        else:
+            continue
+        attending.append(rows)
+        count += len(rows)
+    chosen = RowChoice.of(attending)
     if not problems:
         first_row = torch.zeros(1, dtype=torch.long)
         problems.append(Problem(first_row, ((first_row, 1),)))
-    return CrossInputs(plan_attention(problems, text_rows, image_rows), attends, sees_image)
+    attention = plan_attention(problems, len(chosen.rows), image_rows)
+    return CrossInputs(attention, chosen, RowChoice.of(seeing_image))
 
 
 def _attend_to_every_tile(rows: Tensor, images: Sequence[ImageRows]) -> Problem:
