@@ -1,9 +1,11 @@
 """Plans against real runs of the recipe, measured by torch's profiler."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,7 +19,13 @@ ALL = "train.trainable=[encoder,fusion,decoder]"
 SHAPES = {
     "wide decoder": (2, {"text": {"hidden_size": 256, "intermediate_size": 1024}}, [ALL]),
     "large tiles": (1, {"vision": {"hidden_size": 64}}, ["model.tile_size=168"]),
-    "large vocabulary": (2, {"real_tokenizer": True}, [ALL, "mesh.tp=2", "lora.rank=4"]),
+    "large vocabulary": (2, {"real_tokenizer": True}, [ALL, "mesh.tp=2"]),
+    # The tiles lift the step above the load, whose buffer is host memory and in no GPU's plan.
+    "frozen vocabulary": (
+        2,
+        {"real_tokenizer": True},
+        [ALL, "mesh.tp=2", "lora.rank=4", "model.tile_size=168", "train.micro_batch_size=4"],
+    ),
 }
 
 
@@ -54,6 +62,27 @@ def test_flops_match_torchs_counter_on_a_real_run(ranks, tiny, data, tmp_path):
     predicted = make_plan(compose_config(pairs), 1)["flops_per_step"]
     # Flash kernels redo one of attention's products in backward, and the counted kernel does not.
     assert predicted == pytest.approx(ranks(1).run(real_flops, pairs)[0], rel=0.02)
+
+
+def bytes_between_replicas(pairs):
+    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        run_recipe(pairs)
+    # FSDP names its group. The trainer's own small sums use the default one.
+    return sum(
+        call.args[0].nbytes for call in all_reduce.call_args_list if call.kwargs.get("group")
+    )
+
+
+@pytest.mark.parametrize(("offload", "exchanges"), [(False, 1), (True, 2)])
+def test_replicas_exchange_gradients_once_a_step_unless_they_are_offloaded(
+    ranks, tiny, data, tmp_path, offload, exchanges
+):
+    settings = ("mesh.replicate=2", f"mesh.cpu_offload={offload}", "train.micro_batch_size=2")
+    pairs = overrides(tiny(), data, tmp_path, "train.batch_size=8", "checkpoint.every=0", *settings)
+    plan = make_plan(compose_config(pairs), 2)
+    expected = pytest.approx(exchanges * 4 * plan["trainable_parameters"], rel=0.001)
+    assert ranks(2).run(bytes_between_replicas, pairs)[0] == expected
+    assert plan["traffic_bytes_per_rank"]["all_reduce"] == expected
 
 
 def test_a_run_that_does_not_fit_gets_settings_that_do(tiny, capsys):

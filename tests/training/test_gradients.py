@@ -65,6 +65,9 @@ def data(tmp_path_factory):
         (3, {"grid": False}, ["mesh.reshard_after_forward=false"]),
         (4, {}, ["mesh.tp=2", "train.micro_batch_size=1", "train.activation_checkpointing=full"]),
         (4, {}, ["mesh.replicate=2", "mesh.cpu_offload=true"]),
+        # The cheapest round holds text alone.
+        (2, {}, ["mesh.replicate=2", "train.micro_batch_size=1"]),
+        (4, {}, ["mesh.replicate=2", "mesh.tp=2", "train.micro_batch_size=1"]),
     ],
 )
 def test_loss_and_gradients_equal_transformers(

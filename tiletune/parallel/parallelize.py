@@ -46,6 +46,11 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def defers_all_reduce(config: MeshConfig) -> bool:
+    """Whether replicas meet once a step. Their gradients wait on the GPU, so not with offload."""
+    return config.replicate > 1 and not config.cpu_offload
+
+
 def _compile(block: nn.Module) -> None:
     """All but attention itself, whose plan differs for every batch. The row count stays dynamic."""
     # Encoder, self and cross layers share code, and each has a graph with and without gradients.

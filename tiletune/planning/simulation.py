@@ -21,6 +21,7 @@ from tiletune.batching.loader import pack_micro_batch
 from tiletune.config import Config
 from tiletune.data.sample import Sample
 from tiletune.model.inputs import map_tensors
+from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World
 from tiletune.planning.tracing import Trace
 from tiletune.training import step
@@ -66,7 +67,7 @@ def simulate(
     config: Config, source: Description, spec: ModelSpec, ranks: int, samples: Sequence[Sample]
 ) -> Simulation:
     """`samples` is a full micro-batch. Compilation is left out, and offload applied afterwards."""
-    offload = config.mesh.cpu_offload
+    offload, defers = config.mesh.cpu_offload, defers_all_reduce(config.mesh)
     train = replace(config.train, compile=False, precision=config.train.precision or "bf16")
     config = replace(config, train=train, mesh=replace(config.mesh, cpu_offload=False))
     per_rank = -(-train.batch_size * config.mesh.tp // ranks)
@@ -99,6 +100,8 @@ def simulate(
 
         trace.label(weights, "parameters")  # FSDP has moved uneven shards into padded storage
         trace.label((weight.grad for weight in weights if weight.grad is not None), "gradients")
+        if defers:
+            work["all_reduce"] -= (rounds - 1) * trace.total(["gradients"])
         saved = model.resumable(lora).values()
         return Simulation(
             # Every round but the first finds the gradients already there.

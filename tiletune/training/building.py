@@ -12,7 +12,7 @@ from checkpoint.tensors import POSITION_TABLES
 from tiletune.config import Config
 from tiletune.model.lora import add_adapters
 from tiletune.model.mllama import Mllama, part_of
-from tiletune.parallel.parallelize import parallelize
+from tiletune.parallel.parallelize import defers_all_reduce, parallelize
 from tiletune.parallel.world import World
 from tiletune.training.lora_setup import LoraPlan
 
@@ -23,6 +23,7 @@ class ShardedModel:
     # The shards. While FSDP has a layer gathered, the module itself shows other tensors.
     weights: dict[str, nn.Parameter]
     compute_dtype: torch.dtype
+    defers_all_reduce: bool
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -75,7 +76,8 @@ def outline_model(
 
 def allocate(model: Mllama, config: Config, world: World) -> ShardedModel:
     model.to_empty(device="cpu" if config.mesh.cpu_offload else world.device)
-    return ShardedModel(model, model.weights(), compute_dtype(config, world.device))
+    dtype = compute_dtype(config, world.device)
+    return ShardedModel(model, model.weights(), dtype, defers_all_reduce(config.mesh))
 
 
 def _trainable_names(model: Mllama, config: Config, lora: LoraPlan | None) -> set[str]:

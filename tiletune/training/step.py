@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 import dtensor_ext
 from tiletune.batching.loader import MicroBatch
@@ -29,7 +31,11 @@ def accumulate_gradients(
 ) -> Tensor:
     """Backpropagate the mean loss over the global batch's supervised tokens, and return it."""
     total = torch.zeros((), device=world.device)
-    for micro in micro_batches:
+    # The last micro-batch all-reduces only what it runs, so it must run all that the others did.
+    ordered = sorted(micro_batches, key=lambda micro: micro.inputs.images is not None)
+    for count, micro in enumerate(ordered, start=1):
+        if model.defers_all_reduce:
+            cast(FSDPModule, model.module).set_requires_all_reduce(count == len(ordered))
         loss = summed_loss(model, micro, world.device) / supervised_tokens
         if loss.requires_grad:
             # FSDP averages over the data ranks, where the token mean needs their sum.
