@@ -101,11 +101,14 @@ def _by_blocks(
     peak = states.new_full((len(states), 1), torch.finfo(torch.float32).min, dtype=torch.float32)
     rivals = torch.zeros_like(peak)  # the sum of exp(logit - peak)
     pull = torch.zeros_like(peak)  # [rows, width] the same sum, over the head's rows
-    for start in range(0, len(head), block_size):
-        block = head[start : start + block_size]
-        columns, held = _locate(labels - start, len(block))
-        logits = (states @ block.T).float()
-        logits.scatter_add_(1, columns, torch.zeros_like(peak).masked_fill_(held, -torch.inf))
+    columns, held = _locate(labels, len(head))
+    blocks = head.split(block_size)
+    # [blocks, rows, 1] each label's column in its own block, and -inf to add there
+    indices = torch.arange(len(blocks), device=head.device).view(-1, 1, 1)
+    own = held & (columns // block_size == indices)
+    penalties = torch.zeros_like(own, dtype=torch.float32).masked_fill_(own, -torch.inf)
+    for block, column, penalty in zip(blocks, columns % block_size * own, penalties, strict=True):
+        logits = (states @ block.T).float().scatter_add_(1, column, penalty)
         earlier_peak, peak = peak, torch.maximum(peak, logits.amax(dim=1, keepdim=True))
         kept = (earlier_peak - peak).exp_()
         rivals = torch.addcmul(logits.sub_(peak).exp_().sum(dim=1, keepdim=True), rivals, kept)
@@ -113,7 +116,6 @@ def _by_blocks(
             pull = torch.addcmul(logits.to(head.dtype) @ block, pull, kept)
         del logits  # before the next block's are made
 
-    columns, held = _locate(labels, len(head))
     label_rows = head.index_select(0, columns.flatten()).float().mul_(held)
     highest = _all_reduce(peak.clone(), group, dist.ReduceOp.MAX)
     kept = (peak - highest).exp_()
