@@ -16,7 +16,7 @@ from benchmarks.throughput.workload import ANSWERS, MIXES, scaled_spec, write_da
 from tiletune.training.metrics import read_metrics
 
 Row = dict[str, Any]
-NAMES = ("tiletune", "transformers", "torchtune")
+NAMES = ("tiletune", "transformers", "transformers-trimmed", "torchtune")
 # Dense bf16, from NVIDIA's data sheets.
 _PEAK_TFLOPS = {"H100 PCIe": 756.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
 
@@ -32,7 +32,7 @@ def main() -> None:
     add("--answer", choices=ANSWERS, default="short", help="a few words, or a caption")
     add("--batch-size", type=int, default=6)
     add("--micro-batch-size", type=int, default=3)
-    add("--steps", type=int, default=3, help="timed steps, of which the fastest counts")
+    add("--steps", type=int, default=8, help="timed steps")
     add("--fsdp", action="store_true", default=gpus > 0, help="shard weights, as GPUs always do")
     add("--peak-tflops", type=float, help="of one GPU in bf16, for MFU")
     add("--skip-growth", action="store_true", help="leave out the run on ten times the samples")
@@ -71,16 +71,19 @@ def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
     recomputing = [row for row in rows if row["recompute"]]
     _table("The same with activation checkpointing", recomputing, "samples_per_second", max)
     _table("Encoder alone, images per second", rows, "encoder_per_second", max)
+    _table("GFLOP per sample", rows, "flops_per_sample", min, unit=10**9)
     title = f"Peak MiB above the weights, each at its leanest for {args.micro_batch_size} samples"
     _table(title, rows, "peak_bytes", min, unit=2**20)
     print(
-        "\ntorchtune computes another function: it has no filler tokens and no mask, "
+        "\nIn brackets: the first column's figure over this one.\n"
+        "transformers-trimmed is given logits_to_keep, which needs every answer to come last.\n"
+        "torchtune computes another function: it has no filler tokens and no mask, "
         "and pads only to the batch's largest image."
     )
     if torch.cuda.is_available():
         gpu = torch.cuda.get_device_name()
         peak = args.peak_tflops or next((v for k, v in _PEAK_TFLOPS.items() if k in gpu), None)
-        for row in (row for row in rows if "flops_per_sample" in row):
+        for row in (row for row in rows if row["name"] == "tiletune" and not row["recompute"]):
             tflops = row["flops_per_sample"] * row["samples_per_second"] / row["ranks"] / 1e12
             share = f"MFU {tflops / peak:.1%}" if peak else "give --peak-tflops for MFU"
             where = f"{row['ranks']} x {gpu}, {row['mix']}, micro-batch {row['micro_batch_size']}"
@@ -90,14 +93,17 @@ def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
 def _table(title: str, rows: list[Row], key: str, best: Any, unit: int = 1) -> None:
     rows = [row for row in rows if key in row]
     names = list(dict.fromkeys(row["name"] for row in rows))
-    header = ["Ranks", "Images", *names, *(f"Ratio to {name}" for name in names[1:])]
+    if not names:
+        return
+    header = ["Ranks", "Images", *names]
     print(f"\n{title}\n\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for case in dict.fromkeys((row["ranks"], row["mix"]) for row in rows):
         own = [row for row in rows if (row["ranks"], row["mix"]) == case]
         values = [best(row[key] for row in own if row["name"] == name) / unit for name in names]
-        ratios = [f"{values[0] / value:.2f}x" for value in values[1:]]
         figures = [f"{value:.0f}" if value >= 100 else f"{value:.3g}" for value in values]
-        print(f"| {' | '.join([*map(str, case), *figures, *ratios])} |")
+        ratios = ["", *(f" ({values[0] / value:.2f}x)" for value in values[1:])]
+        cells = (figure + ratio for figure, ratio in zip(figures, ratios, strict=True))
+        print(f"| {' | '.join([*map(str, case), *cells])} |")
 
 
 def _print_growth(folder: Path, tile_size: int, args: argparse.Namespace) -> None:

@@ -4,8 +4,10 @@ import gc
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,9 +24,10 @@ from tiletune.config import MeshConfig
 from tiletune.parallel.world import World, join_world
 from tiletune.planning.tracing import Trace
 
-CONTENDERS = {
+CONTENDERS: dict[str, Callable[[Settings], Contender]] = {
     "tiletune": ours.tiletune,
     "transformers": peers.transformers,
+    "transformers-trimmed": partial(peers.transformers, trimmed=True),
     "torchtune": peers.torchtune,
 }
 
@@ -68,16 +71,17 @@ def _compare(
             row |= {"micro_batch_size": settings.micro_batch_size, "recompute": settings.recompute}
             if settings.micro_batch_size == job["micro_batch_size"]:
                 row["peak_bytes"] = _peak_bytes(contender, steps, world)
-            if name == "tiletune" and not settings.recompute and world.device.type == "cuda":
+            if not settings.recompute:
                 row["flops_per_sample"] = _flops(steps, world) / settings.batch_size
             timed: dict[str, Callable[[], object]] = {"samples_per_second": steps.train}
-            if world.size == 1 and not settings.recompute:
+            if world.size == 1 and not settings.recompute and name != "transformers-trimmed":
                 timed["encoder_per_second"] = steps.encoder
-            entries.append((row, timed))
-        for _, (row, timed) in product(range(job["steps"]), entries):
-            for key, work in timed.items():
-                row[key] = max(row.get(key, 0), job["batch_size"] / _seconds(work, world))
-        for row, _ in entries:
+            entries.append((row, timed, Counter[str]()))
+        # Every step counts. The fastest would favour short steps, which fit into quiet moments.
+        for _, (_, timed, spent) in product(range(job["steps"]), entries):
+            spent.update({key: _seconds(work, world) for key, work in timed.items()})
+        for row, _, spent in entries:
+            row |= {key: job["steps"] * job["batch_size"] / total for key, total in spent.items()}
             if world.rank == 0:
                 print(row, file=sys.stderr, flush=True)
             yield row

@@ -1,4 +1,4 @@
-"""tiletune, through the functions that its trainer calls. Unlike the peers, it decodes images."""
+"""tiletune, through the functions that its trainer calls."""
 
 from pathlib import Path
 
@@ -35,11 +35,11 @@ def tiletune(settings: Settings) -> Contender:
     def steps_on(data: Path) -> Steps:
         config.data.path = str(data)
         split = open_run_data(config, source.description, today()).training
-        shares = split.shares(spec, settings.micro_batch_size, world)
-        packed = [micro.inputs.to(world.device).images for micro in shares[1].micro_batches]
+        # The trainer's workers make this ahead of the step, as a loader would for the peers.
+        share = split.shares(spec, settings.micro_batch_size, world)[1]
+        packed = [micro.inputs.to(world.device).images for micro in share.micro_batches]
 
         def train() -> torch.Tensor:
-            share = shares[1]
             tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
             loss = step.accumulate_gradients(model, share.micro_batches, int(tokens), world)
             step.clip_gradients(model, 1.0)

@@ -28,7 +28,8 @@ Batch = dict[str, Any]
 _IGNORED = -100
 
 
-def transformers(settings: Settings) -> Contender:
+def transformers(settings: Settings, *, trimmed: bool = False) -> Contender:
+    """`trimmed` asks for the answer's logits alone, which works as every answer is last."""
     folder = settings.folder / "hf"
     model = MllamaForConditionalGeneration.from_pretrained(folder, attn_implementation="sdpa")
     processor = AutoProcessor.from_pretrained(folder)
@@ -50,7 +51,8 @@ def transformers(settings: Settings) -> Contender:
         batch = processor(nested, texts, add_special_tokens=False, return_tensors="pt")
         labels = batch["input_ids"].clone()
         labels[:, :-answer_tokens] = _IGNORED
-        return {**batch, "labels": labels}
+        kept = answer_tokens + 1 if trimmed else 0  # 0 keeps all
+        return {**batch, "labels": labels[:, -kept:], "logits_to_keep": kept}
 
     def encode(batch: Batch) -> Any:
         keys = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
