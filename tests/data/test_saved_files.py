@@ -127,7 +127,7 @@ GOOD = json.dumps(chat("Q", "A"))
         ("a.csv", "img/dog.jpg,Q,A\n", "needs a header line"),
         ("a.csv", "question,answer\n", "has no rows"),
         ("a.jsonl", "", "has no rows"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "is damaged"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "is damaged"),
         ("a.parquet", b"PAR1 and no more", "is damaged or cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
