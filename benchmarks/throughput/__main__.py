@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import combinations
+from math import isclose
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +18,7 @@ from benchmarks.throughput.workload import ANSWERS, MIXES, scaled_spec, write_da
 from tiletune.training.metrics import read_metrics
 
 Row = dict[str, Any]
-NAMES = ("tiletune", "transformers", "transformers-trimmed", "torchtune")
+NAMES = ("tiletune", "transformers", "transformers-tuned", "torchtune")
 # Dense bf16, from NVIDIA's data sheets.
 _PEAK_TFLOPS = {"H100 PCIe": 756.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
 
@@ -50,6 +52,7 @@ def main() -> None:
         for ranks in args.ranks:
             _torchrun(ranks, "-m", "benchmarks.throughput.measure", job, str(folder / "rows.json"))
             rows += json.loads((folder / "rows.json").read_text())
+        _check_losses(rows, tolerance=2**-7 if gpus else 1e-5)
         _print_tables(rows, args)
         if not args.skip_growth:
             _print_growth(folder, tile_size, args)
@@ -66,17 +69,30 @@ def _torchrun(ranks: int, *arguments: str) -> None:
     )
 
 
+def _check_losses(rows: list[Row], tolerance: float) -> None:
+    """A ratio means nothing unless both sides did the same work. torchtune never does."""
+    alike = [row for row in rows if row["name"] != "torchtune"]
+    for first, other in combinations(alike, 2):
+        if first["mix"] == other["mix"] and not isclose(
+            first["loss"], other["loss"], rel_tol=tolerance
+        ):
+            sys.exit(f"These should have computed the same loss:\n{first}\n{other}")
+
+
 def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
     _table("Samples per second, each at its fastest", rows, "samples_per_second", max)
-    recomputing = [row for row in rows if row["recompute"]]
-    _table("The same with activation checkpointing", recomputing, "samples_per_second", max)
+    recomputing = [row for row in rows if row["recompute"] == "default"]
+    _table(
+        "The same with each one's activation checkpointing", recomputing, "samples_per_second", max
+    )
     _table("Encoder alone, images per second", rows, "encoder_per_second", max)
     _table("GFLOP per sample", rows, "flops_per_sample", min, unit=10**9)
     title = f"Peak MiB above the weights, each at its leanest for {args.micro_batch_size} samples"
     _table(title, rows, "peak_bytes", min, unit=2**20)
     print(
         "\nIn brackets: the first column's figure over this one.\n"
-        "transformers-trimmed is given logits_to_keep, which needs every answer to come last.\n"
+        "transformers checkpoints its decoder alone. transformers-tuned has its encoder wrapped "
+        "by hand too, and is given logits_to_keep, which needs every answer to come last.\n"
         "torchtune computes another function: it has no filler tokens and no mask, "
         "and pads only to the batch's largest image."
     )

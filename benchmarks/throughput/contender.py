@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -16,13 +17,13 @@ class Settings:
     answer: str
     batch_size: int
     micro_batch_size: int
-    recompute: bool
+    recompute: Literal[False, "default", "full"]  # "full" is for tiletune, whose default is less
     fsdp: bool  # or else every rank holds all the weights
 
 
 @dataclass(frozen=True)
 class Steps:
-    """On one dataset. `train` returns its share of the loss."""
+    """On one dataset. `train` returns the loss of the whole batch."""
 
     train: Callable[[], torch.Tensor]
     encoder: Callable[[], None]  # forward and backward, of the encoder alone

@@ -27,7 +27,7 @@ from tiletune.planning.tracing import Trace
 CONTENDERS: dict[str, Callable[[Settings], Contender]] = {
     "tiletune": ours.tiletune,
     "transformers": peers.transformers,
-    "transformers-trimmed": partial(peers.transformers, trimmed=True),
+    "transformers-tuned": partial(peers.transformers, tuned=True),
     "torchtune": peers.torchtune,
 }
 
@@ -43,7 +43,9 @@ def measure(job: dict[str, Any], world: World) -> list[dict[str, Any]]:
         recompute=False,
         fsdp=job["fsdp"] and world.size > 1,
     )
-    variants = [(name, replace(base, recompute=on)) for on in (False, True) for name in names]
+    variants = [(name, one) for one in (base, replace(base, recompute="default")) for name in names]
+    if "tiletune" in names:
+        variants.append(("tiletune", replace(base, recompute="full")))
     if "torchtune" in names and size > 1:  # single samples spare it all padding
         variants.append(("torchtune", replace(base, micro_batch_size=1)))
     # A shared CPU's speed drifts, so all take turns step by step. A GPU has no room for that.
@@ -74,7 +76,8 @@ def _compare(
             if not settings.recompute:
                 row["flops_per_sample"] = _flops(steps, world) / settings.batch_size
             timed: dict[str, Callable[[], object]] = {"samples_per_second": steps.train}
-            if world.size == 1 and not settings.recompute and name != "transformers-trimmed":
+            if world.size == 1 and not settings.recompute and name != "transformers-tuned":
+                steps.encoder()  # warm, as the step is by now
                 timed["encoder_per_second"] = steps.encoder
             entries.append((row, timed, Counter[str]()))
         # Every step counts. The fastest would favour short steps, which fit into quiet moments.

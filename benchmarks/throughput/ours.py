@@ -1,5 +1,6 @@
 """tiletune, through the functions that its trainer calls."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,10 +18,11 @@ from tiletune.training.optimizer import build_optimizer
 
 
 def tiletune(settings: Settings) -> Contender:
+    recompute = "selective" if settings.recompute == "default" else settings.recompute
     config = compose_config(
         [
             f"train.batch_size={settings.batch_size}",
-            f"train.activation_checkpointing={'selective' if settings.recompute else 'false'}",
+            f"train.activation_checkpointing={recompute}",
             f"mesh.replicate={1 if settings.fsdp else settings.world.size}",
             "data.shuffle=false",
         ]
@@ -37,19 +39,19 @@ def tiletune(settings: Settings) -> Contender:
         split = open_run_data(config, source.description, today()).training
         # The trainer's workers make this ahead of the step, as a loader would for the peers.
         share = split.shares(spec, settings.micro_batch_size, world)[1]
-        packed = [micro.inputs.to(world.device).images for micro in share.micro_batches]
+        batches = [replace(m, inputs=m.inputs.to(world.device)) for m in share.micro_batches]
 
         def train() -> torch.Tensor:
             tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
-            loss = step.accumulate_gradients(model, share.micro_batches, int(tokens), world)
+            loss = step.accumulate_gradients(model, batches, int(tokens), world)
             step.clip_gradients(model, 1.0)
             step.update_weights(optimizer, 0.0)
             optimizer.zero_grad()
             return loss
 
         def encoder() -> None:
-            for images in packed:
-                model.module.encoder(images).sum().backward()
+            for micro in batches:
+                model.module.encoder(micro.inputs.images).sum().backward()
             optimizer.zero_grad()
 
         return Steps(train, encoder)

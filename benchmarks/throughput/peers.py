@@ -28,8 +28,8 @@ Batch = dict[str, Any]
 _IGNORED = -100
 
 
-def transformers(settings: Settings, *, trimmed: bool = False) -> Contender:
-    """`trimmed` asks for the answer's logits alone, which works as every answer is last."""
+def transformers(settings: Settings, *, tuned: bool = False) -> Contender:
+    """`tuned` adds by hand what its Trainer does not do: fewer logits, more checkpointing."""
     folder = settings.folder / "hf"
     model = MllamaForConditionalGeneration.from_pretrained(folder, attn_implementation="sdpa")
     processor = AutoProcessor.from_pretrained(folder)
@@ -40,6 +40,8 @@ def transformers(settings: Settings, *, trimmed: bool = False) -> Contender:
     if settings.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
+        if tuned:  # the switch above does not reach the encoder's layers
+            set_activation_checkpointing(model, {type(inner.vision_model.transformer.layers[0])})
     question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
     text = processor.apply_chat_template(
         [question, {"role": "assistant", "content": settings.answer}]
@@ -51,7 +53,7 @@ def transformers(settings: Settings, *, trimmed: bool = False) -> Contender:
         batch = processor(nested, texts, add_special_tokens=False, return_tensors="pt")
         labels = batch["input_ids"].clone()
         labels[:, :-answer_tokens] = _IGNORED
-        kept = answer_tokens + 1 if trimmed else 0  # 0 keeps all
+        kept = answer_tokens + 1 if tuned else 0  # every answer comes last; 0 keeps all
         return {**batch, "labels": labels[:, -kept:], "logits_to_keep": kept}
 
     def encode(batch: Batch) -> Any:
@@ -161,7 +163,7 @@ def _contender(
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
-            return total
+            return world.sum_over_data(total) / world.size
 
         def encoder() -> None:
             for batch in batches:
