@@ -34,7 +34,7 @@ def main() -> None:
     add("--answer", choices=ANSWERS, default="short", help="a few words, or a caption")
     add("--batch-size", type=int, default=6)
     add("--micro-batch-size", type=int, default=3)
-    add("--steps", type=int, default=8, help="timed steps")
+    add("--steps", type=int, default=5, help="timed steps")
     add("--fsdp", action="store_true", default=gpus > 0, help="shard weights, as GPUs always do")
     add("--peak-tflops", type=float, help="of one GPU in bf16, for MFU")
     add("--skip-growth", action="store_true", help="leave out the run on ten times the samples")

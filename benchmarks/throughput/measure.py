@@ -75,7 +75,9 @@ def _compare(
                 row["peak_bytes"] = _peak_bytes(contender, steps, world)
             if not settings.recompute:
                 row["flops_per_sample"] = _flops(steps, world) / settings.batch_size
-            timed: dict[str, Callable[[], object]] = {"samples_per_second": steps.train}
+            timed: dict[str, Callable[[], object]] = {}
+            if settings.recompute != "full":  # which is here for its memory alone
+                timed["samples_per_second"] = steps.train
             if world.size == 1 and not settings.recompute and name != "transformers-tuned":
                 steps.encoder()  # warm, as the step is by now
                 timed["encoder_per_second"] = steps.encoder
