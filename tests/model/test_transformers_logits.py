@@ -18,10 +18,11 @@ EVERY_LAYOUT = [
         {},
         {"grid": False},
         {"tile_size": 140},
+        {"max_tiles": 9},
         {"text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}},
         {"vision": {"norm_eps": 1e-2}, "text": {"rms_norm_eps": 1e-2}},
     ],
-    ids=["grid", "rows", "large tiles", "plain rope", "other eps"],
+    ids=["grid", "rows", "large tiles", "nine tiles", "plain rope", "other eps"],
 )
 def test_packed_logits_equal_transformers_on_each_sample_alone(tiny, tmp_path, options):
     checkpoint = tiny(**options)

@@ -3,7 +3,17 @@ import os
 import pytest
 import torch
 
-from tests.support.runs import ROWS, metrics, overrides, run_recipe, write_dataset
+from tests.support.oracle import our_samples
+from tests.support.runs import (
+    IMAGE,
+    ROWS,
+    chat,
+    metrics,
+    overrides,
+    run_recipe,
+    text,
+    write_dataset,
+)
 
 
 def graphs_after_each(runs):
@@ -26,9 +36,13 @@ def graphs_after_each(runs):
 
 @pytest.mark.parametrize("tp", [1, 2])
 def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tmp_path, tp):
-    data = write_dataset(tmp_path / "data", [row for row in ROWS if row["images"]])
+    rows = [row for row in ROWS if row["images"]]
+    longest = chat([IMAGE, text("And this? " * 20)], "A dog.", images=["1x1.png"])
+    data = write_dataset(tmp_path / "data", [*rows, longest])
+    samples, _ = our_samples(tiny(), data)
     settings = (
         "data.shuffle=false",
+        f"data.max_tokens={samples[-1].supervised.index(True) + 1}",  # leaves one token to predict
         "train.batch_size=1",
         "train.trainable=[encoder,fusion,decoder]",
     )
@@ -42,6 +56,7 @@ def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tm
     )
     for counts in ranks(2).run(graphs_after_each, [eager, short, long], timeout=900):
         assert counts[0] == 0 < counts[1] == counts[2]
+    assert metrics(tmp_path / "long", "supervised_tokens")[-1] == 1
     for key in ("loss", "grad_norm"):
         expected = metrics(tmp_path / "eager", key)
         assert metrics(tmp_path / "long", key) == pytest.approx(expected, abs=1e-4, rel=0)

@@ -1,5 +1,6 @@
 """Loss and gradients of the real step, against transformers on each sample alone."""
 
+import re
 from functools import cache
 
 import pytest
@@ -15,6 +16,9 @@ from tiletune.config_loading import compose_config
 from tiletune.training.building import build_model
 from tiletune.training.run import load_starting_weights, open_run
 from tiletune.training.step import accumulate_gradients
+
+FROZEN_DECODER = "train.trainable=[encoder,fusion]"
+VISION_KEYS = r"vision_model|projector|language_model\.layers\.[02]\."
 
 
 def first_step(pairs):
@@ -68,6 +72,10 @@ def data(tmp_path_factory):
         # The cheapest round holds text alone.
         (2, {}, ["mesh.replicate=2", "train.micro_batch_size=1"]),
         (4, {}, ["mesh.replicate=2", "mesh.tp=2", "train.micro_batch_size=1"]),
+        # A frozen head takes another path through the loss, here over many blocks.
+        (2, {"real_tokenizer": True}, [FROZEN_DECODER]),
+        (2, {"real_tokenizer": True}, [FROZEN_DECODER, "mesh.tp=2"]),
+        (2, {}, [FROZEN_DECODER, "mesh.replicate=2", "train.micro_batch_size=1"]),
     ],
 )
 def test_loss_and_gradients_equal_transformers(
@@ -79,7 +87,8 @@ def test_loss_and_gradients_equal_transformers(
     loss, gradients, spec = ranks(size).run(first_step, pairs)[0]
     expected_loss, expected = transformers_step(checkpoint, data)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
-    assert len(gradients) == len(expected)
+    trained = VISION_KEYS if FROZEN_DECODER in settings else ""
+    assert len(gradients) == sum(bool(re.search(trained, key)) for key in expected)
     for name, gradient in gradients.items():
         wanted = expected[newer_key(name, spec)]
         if name in TILE_TABLES and spec.vision.table_layout == "grid":

@@ -12,6 +12,7 @@ MESHES = {
     "TP 2": (2, "mesh.tp=2", "train.micro_batch_size=2"),
     "2x2": (4, "mesh.tp=2", "train.micro_batch_size=1"),
     "HSDP": (4, "mesh.replicate=2"),
+    "replicas": (2, "mesh.replicate=2", "train.micro_batch_size=1"),
 }
 # In file order, step 1 leaves ranks with text alone, and step 3 has one sample for all of them.
 RUN = ("data.shuffle=false", "train.steps=5", "model.tile_size=42", "validation.every=2")
@@ -41,7 +42,7 @@ def train(ranks, tiny, tmp_path_factory):
     ("kind", "mesh"),
     [
         *(("everything", mesh) for mesh in MESHES),
-        *(("lora", mesh) for mesh in ("FSDP 2", "TP 2", "2x2")),
+        *(("lora", mesh) for mesh in ("FSDP 2", "TP 2", "2x2", "replicas")),
         *(("default", mesh) for mesh in ("FSDP 3", "TP 2")),
     ],
 )

@@ -104,13 +104,15 @@ class Decoder(nn.Module):
         x = self.tok_embeddings(inputs.tokens)  # [rows, width]
         rotation = rotation_at(inputs.positions, self.spec)
         last = self.layers[-1]
+        # For a single row, torch.compile would make the last MLP another graph.
+        drops_early = isinstance(last, SelfLayer) and len(inputs.read_rows) > 1
         for layer in self.layers:
             if isinstance(layer, SelfLayer):
-                kept_rows = inputs.read_rows if layer is last else None
+                kept_rows = inputs.read_rows if drops_early and layer is last else None
                 x = layer(x, inputs.attention, rotation, kept_rows)
             elif inputs.cross is not None:
                 x = layer(x, image_states, inputs.cross)
-        if isinstance(last, CrossLayer):
+        if not drops_early:
             x = x.index_select(0, inputs.read_rows)
         output: Tensor = self.output(self.norm(x), read_out)
         return output
