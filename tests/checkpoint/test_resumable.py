@@ -12,7 +12,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import xxhash
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -22,6 +21,7 @@ from checkpoint.formats.dcp import open_dcp
 from checkpoint.resumable import CheckpointStore, Restored, read_progress, read_weights
 from tests.checkpoint.dcp_samples import BF16, DAMAGE, DESCRIPTION, assert_same, flip_bit
 from tests.checkpoint.test_durable import killed_at_operation
+from tests.support.ranks import shared_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -61,7 +61,7 @@ def training_state(seed, replicate=1, tp=1):
     if dist.is_initialized():
         shape = (replicate, dist.get_world_size() // replicate // tp, tp)
         device = "cuda" if "nccl" in dist.get_backend() else "cpu"
-        mesh = init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard", "tp"))
+        mesh = shared_mesh(device, shape, mesh_dim_names=("replicate", "shard", "tp"))
         if tp > 1:
             parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
         fully_shard(model, mesh=mesh["replicate", "shard"] if replicate > 1 else mesh["shard"])
@@ -277,7 +277,7 @@ def test_another_dtype_is_restored_only_if_nothing_is_rounded(tmp_path):
 
 
 def save_a_pending_sum(folder):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = shared_mesh("cpu", (2,))
     weights = {"sum": DTensor.from_local(torch.ones(2), mesh, [Partial()])}
     with open_store(folder) as store, pytest.raises(CheckpointError, match="sum is placed as"):
         store.save(1, weights, {}, {})

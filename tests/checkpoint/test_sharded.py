@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint.errors import CheckpointError
@@ -23,6 +23,7 @@ from checkpoint.saving import save_checkpoint
 from checkpoint.shards import local_part
 from checkpoint.tensors import TILED_TABLE, tensor_shapes
 from tests.checkpoint.weights import assert_same_bits, converted, loaded
+from tests.support.ranks import shared_mesh
 
 MESHES = {"fsdp3": (1, 3, 1), "tp2": (1, 1, 2), "fsdp2xtp2": (1, 2, 2), "hsdp2x2": (2, 2, 1)}
 BY_ROWS = ("q_proj.weight", "k_proj.weight", "v_proj.weight", "w1.weight", "output.weight")
@@ -31,7 +32,7 @@ BY_COLUMNS = ("output_proj.weight", "w2.weight")
 
 def sharded_parameters(spec, degrees):
     """TP cuts the matrices. FSDP cuts everything, on a mesh that leaves TP's dim out."""
-    mesh = init_device_mesh("cpu", degrees, mesh_dim_names=("replicate", "shard", "tp"))
+    mesh = shared_mesh("cpu", degrees, mesh_dim_names=("replicate", "shard", "tp"))
     shapes, parameters = tensor_shapes(spec), nn.ParameterList()
     for name, shape in shapes.items():
         tensor = torch.full(shape, torch.nan)
@@ -123,7 +124,7 @@ def test_ranks_with_no_channel_of_a_table_take_part(tiny, ranks, tmp_path):
 
 
 def resize_released_table(width, vision, tile_size):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None
+    mesh = shared_mesh("cpu", (dist.get_world_size(),)) if dist.is_initialized() else None
     channels = Channels(width, mesh)
     table = torch.randn(4, 4, 1025, width, generator=torch.Generator().manual_seed(0))
     new = replace(vision, tile_size=tile_size)
@@ -142,7 +143,7 @@ def test_a_table_of_the_released_size_resizes_with_no_traffic_to_the_same_bits(r
 
 
 def interpolate_for_a_gpu_mesh(canvas):
-    cpu = init_device_mesh("cpu", (2, 2))
+    cpu = shared_mesh("cpu", (2, 2))
     gpu = DeviceMesh.from_group(cpu.get_all_groups(), "cuda", cpu.mesh, mesh_dim_names=("a", "b"))
     channels = Channels(canvas.shape[-1], gpu)
     return channels.interpolate(canvas[..., channels.span], (5, 7))

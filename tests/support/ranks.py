@@ -7,11 +7,15 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from functools import cache
 from multiprocessing.connection import wait
 from pickle import dumps, loads
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from tiletune.parallel import world
 
 # Imported once by the fork server, if the collected tests use them, so ranks start at once.
 SLOW_IMPORTS = (
@@ -25,6 +29,10 @@ SLOW_IMPORTS = (
     "transformers.models.mllama.processing_mllama",
     "peft",
 )
+
+
+# A mesh's groups outlive it and keep polling: a hundred idle ones take a seventh of a core.
+shared_mesh = cache(init_device_mesh)
 
 
 def process_context():
@@ -42,6 +50,7 @@ def _serve(rank, size, store, use_gpus, pipe):
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
+    world.init_device_mesh = shared_mesh
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if use_gpus else "gloo",
         init_method=f"file://{store}",
