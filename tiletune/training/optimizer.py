@@ -11,6 +11,9 @@ from checkpoint.shards import local_part
 from checkpoint.tensors import POSITION_TABLES
 from tiletune.config import OptimizerConfig
 
+# DTensor plans a fused call in time quadratic in its tensors: 20 s for the 90B's adapters at once.
+_GROUP_SIZE = 32
+
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     """Steps count from 1. The rate peaks at the end of the warm-up, and no step has rate 0."""
@@ -33,8 +36,12 @@ def build_optimizer(
         groups[getattr(parameter, "device_mesh", None), decays].append(parameter)
     optimizer = torch.optim.AdamW(
         [
-            {"params": members, "weight_decay": config.weight_decay if decays else 0.0}
+            {
+                "params": members[start : start + _GROUP_SIZE],
+                "weight_decay": config.weight_decay if decays else 0.0,
+            }
             for (_, decays), members in groups.items()
+            for start in range(0, len(members), _GROUP_SIZE)
         ],
         lr=config.lr,
         betas=(config.betas[0], config.betas[1]),
