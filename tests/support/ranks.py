@@ -1,5 +1,6 @@
 """Real ranks with real collectives, kept alive between test cases."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -42,6 +43,7 @@ def process_context():
 
 
 def _serve(rank, size, store, use_gpus, pipe):
+    gc.freeze()  # or the first collection would copy every page of the fork server's imports
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )
