@@ -1,4 +1,5 @@
 import os
+import time
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -9,12 +10,27 @@ from tests.support.ranks import Ranks
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    """`ranks(2).run(function, *args)` calls the function on a shared group of two ranks."""
+def rank_groups():
     groups = {}
-    yield lambda size, gpus=False: groups.setdefault((size, gpus), Ranks(size, gpus))
+    yield groups
     for group in groups.values():
         group.close()
+
+
+@pytest.fixture(scope="session")
+def ranks(rank_groups):
+    """`ranks(2).run(function, *args)` calls the function on a shared group of two ranks."""
+    return lambda size, gpus=False: rank_groups.setdefault((size, gpus), Ranks(size, gpus))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_idle_ranks(rank_groups):
+    """Idle ranks poll, which slows every other test. A closed group restarts when it is needed."""
+    started = time.monotonic()
+    yield
+    for group in rank_groups.values():
+        if group.last_used < started:
+            group.close()
 
 
 @pytest.fixture(scope="session")

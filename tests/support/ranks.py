@@ -79,10 +79,12 @@ class Ranks:
     def __init__(self, size, gpus=False):
         self.size = size
         self.use_gpus = gpus and torch.cuda.device_count() >= size
+        self.last_used = time.monotonic()
         self._processes = {}
 
     def run(self, function, *args, timeout=300, **kwargs):
         """Call a module-level function on every rank, and return the results in rank order."""
+        self.last_used = time.monotonic()
         if not self._processes:
             self._start()
         try:
