@@ -1,3 +1,4 @@
+import gc
 import os
 import time
 
@@ -7,6 +8,10 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 import pytest
 
 from tests.support.ranks import Ranks
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the test modules import
 
 
 @pytest.fixture(scope="session")
