@@ -25,7 +25,12 @@ def rank_groups():
 @pytest.fixture(scope="session")
 def ranks(rank_groups):
     """`ranks(2).run(function, *args)` calls the function on a shared group of two ranks."""
-    return lambda size, gpus=False: rank_groups.setdefault((size, gpus), Ranks(size, gpus))
+
+    def group(size, gpus=False):
+        new = Ranks(size, gpus)
+        return rank_groups.setdefault((size, new.use_gpus), new)
+
+    return group
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.throughput.workload import ANSWERS, MIXES, scaled_spec, write_data, write_model
+from checkpoint.source import Format
 from tiletune.training.metrics import read_metrics
 
 Row = dict[str, Any]
@@ -42,7 +43,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, tile_size = Path(name), scaled_spec(args.scale).vision.tile_size
-        write_model(folder, args.scale, torch.bfloat16 if gpus else torch.float32)
+        formats: list[Format] = ["hf", "torchtune"] if "torchtune" in args.contenders else ["hf"]
+        write_model(folder, args.scale, torch.bfloat16 if gpus else torch.float32, formats)
         datasets = {
             m: str(write_data(folder, m, args.batch_size, tile_size, ANSWERS[args.answer]))
             for m in args.mixes

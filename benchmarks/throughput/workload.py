@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib.resources import files
 from itertools import cycle, islice
@@ -15,7 +16,7 @@ from checkpoint.converting import convert
 from checkpoint.derived_assets import completed_assets
 from checkpoint.formats.native import RELEASED_VISION
 from checkpoint.shards import Box, box_shape
-from checkpoint.source import Description
+from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec, RopeScaling, TextSpec
 from checkpoint.tensors import tensor_shapes
 
@@ -68,19 +69,23 @@ class _RandomWeights:
 
     def read(self, name: str, box: Box) -> torch.Tensor:
         shape = box_shape(box)
-        return torch.full(shape, 0.5) if len(shape) == 1 else 0.02 * torch.randn(shape)
+        if len(shape) == 1:
+            return torch.full(shape, 0.5)
+        device = "cuda" if torch.cuda.is_available() else "cpu"  # a core takes minutes for the 11B
+        return torch.randn(shape, device=device).mul_(0.02).to(self.dtypes[name]).cpu()
 
 
-def write_model(folder: Path, scale: int, dtype: torch.dtype) -> None:
-    """The same random weights in folder/hf and folder/torchtune."""
+def write_model(folder: Path, scale: int, dtype: torch.dtype, formats: Iterable[Format]) -> None:
+    """The same random weights in each of folder/FORMAT."""
     spec, origin = scaled_spec(scale), folder / "random"
     assets = completed_assets(
         Assets(origin, {"tokenizer.model": Path(TOKENIZER).read_bytes()}), spec
     )
     source = _RandomWeights(Description(origin, "hf", spec, assets), dtype)
-    for format in ("hf", "torchtune"):
+    for format in formats:
         torch.manual_seed(0)
         convert(source, folder / format, format)
+    torch.cuda.empty_cache()  # other processes are about to use the GPU
 
 
 def write_data(folder: Path, mix: str, rows: int, tile_size: int, answer: str) -> Path:

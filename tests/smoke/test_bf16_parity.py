@@ -13,10 +13,8 @@ from tests.support.oracle import (
     our_samples,
     read_rows,
 )
-from tests.support.runs import write_dataset
+from tests.support.runs import DEVICE, write_dataset
 from tiletune.model.inputs import pack_samples
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def transformers_results(checkpoint, data, dtype):
@@ -52,7 +50,7 @@ def test_logits_and_gradients_are_as_close_as_bf16_allows(tiny, tmp_path):
     data = write_dataset(tmp_path, tile_size=56)
     sizes = {"dtype": torch.bfloat16, "tile_size": 56, "vision": {"attention_heads": 2}}
     # For one tiny model the gradient's ratio falls anywhere from 0.7 to 2.5, hence the median.
-    # test_attention.py checks the kernel precisely.
+    # test_attention_kernels.py checks the kernel precisely.
     ratios = [error_ratios(tiny(seed=seed, grid=seed % 4 > 0, **sizes), data) for seed in range(8)]
     typical = torch.tensor(ratios).quantile(0.5, dim=0)
     assert typical.min() > 0 and typical.max() <= 1.5, ratios

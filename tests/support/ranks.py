@@ -9,8 +9,10 @@ import time
 import traceback
 from datetime import timedelta
 from functools import cache
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pickle import dumps, loads
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -37,9 +39,22 @@ shared_mesh = cache(init_device_mesh)
 
 
 def process_context():
+    """For processes that see no GPU."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([name for name in SLOW_IMPORTS if name in sys.modules])
+    # Importing torchtune starts CUDA, which a forked process can then neither use nor hide.
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        forkserver.ensure_running()
     return context
+
+
+def _take_gpu(rank, size):
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    if size > torch.cuda.device_count():
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        world.local_device = lambda: device
+    torch.cuda.set_device(device)
 
 
 def _serve(rank, size, store, use_gpus, pipe):
@@ -48,9 +63,7 @@ def _serve(rank, size, store, use_gpus, pipe):
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )
     if use_gpus:
-        torch.cuda.set_device(rank)
-    else:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        _take_gpu(rank, size)
     torch.set_num_threads(1)
     world.init_device_mesh = shared_mesh
     dist.init_process_group(
@@ -74,11 +87,11 @@ def _serve(rank, size, store, use_gpus, pipe):
 
 
 class Ranks:
-    """`size` processes in one process group: NCCL if asked and GPUs suffice, otherwise gloo."""
+    """`size` processes in one process group: NCCL if asked and there is a GPU, otherwise gloo."""
 
     def __init__(self, size, gpus=False):
         self.size = size
-        self.use_gpus = gpus and torch.cuda.device_count() >= size
+        self.use_gpus = gpus and torch.cuda.is_available()
         self.last_used = time.monotonic()
         self._processes = {}
 
@@ -96,7 +109,7 @@ class Ranks:
             raise
 
     def _start(self):
-        context = process_context()
+        context = multiprocessing.get_context("spawn") if self.use_gpus else process_context()
         self._folder = tempfile.TemporaryDirectory()
         store = os.path.join(self._folder.name, "store")
         for rank in range(self.size):

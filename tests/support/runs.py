@@ -16,6 +16,7 @@ from tiletune.errors import EXPECTED_ERRORS
 from tiletune.recipes.finetune import finetune
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "finetune.py"
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 IMAGE = {"type": "image"}
 
 
