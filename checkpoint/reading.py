@@ -19,6 +19,7 @@ from checkpoint.formats.torchtune import describe_torchtune, open_torchtune
 from checkpoint.locations import detect_format, find_folder
 from checkpoint.regions import raw_bytes
 from checkpoint.source import Description, Source
+from checkpoint.spec import ModelSpec
 from checkpoint.table_layouts import rows_fit_grid, unused_cells_are_zero
 from checkpoint.tensors import tensor_shapes
 
@@ -29,6 +30,17 @@ _DESCRIBE = {
     "dcp": describe_dcp,
 }
 _SAMPLED_VALUES = 32
+# Stored runs and adapters know their model by these. A field that the spec gains must not join.
+_FINGERPRINTED = {
+    "text": (
+        *("vocab_size", "width", "mlp_width", "heads", "kv_heads", "layers", "cross_layers"),
+        *("norm_eps", "rope_theta", "rope_scaling", "max_positions"),
+    ),
+    "vision": (
+        *("width", "mlp_width", "heads", "layers", "global_layers", "taps", "norm_eps"),
+        *("patch_size", "tile_size", "max_tiles", "table_layout", "all_cells_known"),
+    ),
+}
 
 
 def describe(location: str) -> Description:
@@ -60,7 +72,7 @@ def open_source(location: str) -> Source:
 def weights_fingerprint(source: Source) -> str:
     """Tells models apart by a few values of every tensor. It is not a checksum."""
     spec = source.description.spec
-    digest = hashlib.sha256(json.dumps(spec.to_json(), sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps(_fingerprinted(spec), sort_keys=True).encode())
     for name, (*leading, last) in tensor_shapes(spec).items():
         count = min(last, _SAMPLED_VALUES)
         for halves in range(3):  # the start, the middle and the end
@@ -69,6 +81,12 @@ def weights_fingerprint(source: Source) -> str:
             box = (*(slice(row, row + 1) for row in rows), slice(start, start + count))
             digest.update(raw_bytes(source.read(name, box).to(torch.float64).contiguous()))
     return digest.hexdigest()[:32]
+
+
+def _fingerprinted(spec: ModelSpec) -> dict[str, object]:
+    stated = spec.to_json()
+    parts = {part: {n: stated[part][n] for n in names} for part, names in _FINGERPRINTED.items()}
+    return {**parts, "image_token_id": spec.image_token_id, "numerics": spec.numerics}
 
 
 def _describe(folder: Path) -> Description:

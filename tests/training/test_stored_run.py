@@ -6,15 +6,25 @@ from pathlib import Path
 
 import pytest
 
-from checkpoint.reading import open_source
+from checkpoint.reading import open_source, weights_fingerprint
 from tests.support.runs import metrics, run_recipe
 
 ARCHIVE = Path(__file__).with_name("run_version_1.tar.xz")
 
 
-def test_version_1_opens_and_resumes_to_the_loss_it_had(ranks, tmp_path):
+@pytest.fixture(autouse=True)
+def unpack(tmp_path):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
+
+
+def test_its_models_have_the_fingerprints_that_version_1_recorded(tmp_path):
+    recorded = json.loads((tmp_path / "run/adapter/tiletune.json").read_text())["fingerprints"]
+    sources = (open_source(str(tmp_path / name)) for name in ("model", "run/base"))
+    assert list(map(weights_fingerprint, sources)) == recorded
+
+
+def test_version_1_opens_and_resumes_to_the_loss_it_had(ranks, tmp_path):
     stored = json.loads((tmp_path / "expected.json").read_text())
     assert open_source(str(tmp_path / "run" / "adapter")).description.spec.vision.tile_size == 42
     paths = {"checkpoint.path": "model", "data.path": "data/train.jsonl", "output_dir": "run"}
