@@ -35,18 +35,18 @@ from torch.distributed.fsdp import fully_shard
 from torchtune import training
 
 from benchmarks.stock_torchtune import stock_model
-from checkpoint import durable
-from checkpoint.agreement import from_every_rank
-from checkpoint.assets import Assets
-from checkpoint.formats.hf_config import spec_from_config
+from checkpoint.assets.bundle import Assets
+from checkpoint.exporting import save_checkpoint
+from checkpoint.families.mllama.hf_config import spec_from_config
+from checkpoint.families.mllama.tensors import tensor_shapes
 from checkpoint.loading import load_weights
-from checkpoint.reading import open_source
-from checkpoint.resumable import CheckpointStore
-from checkpoint.saving import save_checkpoint
-from checkpoint.shards import local_part
+from checkpoint.opening import open_source
+from checkpoint.ranks.agreement import from_every_rank
+from checkpoint.ranks.boxes import local_part
+from checkpoint.resumable.store import CheckpointStore
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import tensor_shapes
+from checkpoint.storage import durable
 
 Tensors = dict[str, torch.Tensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq")

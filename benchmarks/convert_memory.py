@@ -20,14 +20,14 @@ from pathlib import Path
 
 import torch
 
-from checkpoint.assets import Assets
+from checkpoint.assets.bundle import Assets
 from checkpoint.converting import convert
-from checkpoint.formats.hf_config import spec_from_config
-from checkpoint.reading import open_source
-from checkpoint.shards import Box, box_shape
+from checkpoint.families.mllama.hf_config import spec_from_config
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.opening import open_source
+from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import tensor_shapes
 
 # Each step reads what the one before wrote: format, tile size, Meta shards.
 CHAIN: tuple[tuple[Format, int | None, int | None], ...] = (

@@ -1,23 +1,23 @@
 """Conversion: the trainer's load and export, joined one tensor at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-from checkpoint.agreement import all_or_none, rank_and_size
 from checkpoint.errors import CheckpointError
+from checkpoint.exporting import LazyTensors, save_checkpoint
+from checkpoint.families.mllama.table_layouts import AveragedGrid, rows_fit_grid
+from checkpoint.families.mllama.tensors import tensor_shapes
 from checkpoint.loading import load_weights
-from checkpoint.reading import describe
-from checkpoint.regions import row_major_strides
-from checkpoint.saving import save_checkpoint
-from checkpoint.shards import box_on_mesh, box_shape, whole_box
+from checkpoint.opening import describe
+from checkpoint.ranks.agreement import all_or_none, rank_and_size
+from checkpoint.ranks.boxes import box_on_mesh, box_shape, whole_box
 from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
-from checkpoint.table_layouts import AveragedGrid, rows_fit_grid
-from checkpoint.tensors import tensor_shapes
+from checkpoint.storage.regions import row_major_strides
 
 
 def convert(
@@ -45,7 +45,7 @@ def convert(
     spec = replace(spec, numerics=numerics or spec.numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
     save_checkpoint(
-        _LoadedOnAccess(source, spec, dtypes),
+        LazyTensors(dtypes, _Loader(source, spec, dtypes).load),
         replace(source.description, spec=spec),
         dtypes,
         destination,
@@ -85,7 +85,7 @@ def _is_checkpoint(folder: Path) -> bool:
         return False
 
 
-class _LoadedOnAccess(Mapping[str, torch.Tensor]):
+class _Loader:
     def __init__(self, source: Source, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> None:
         self._source, self._spec, self._dtypes = source, spec, dtypes
         self._shapes = tensor_shapes(spec)
@@ -93,13 +93,7 @@ class _LoadedOnAccess(Mapping[str, torch.Tensor]):
         _, size = rank_and_size()
         self._mesh = DeviceMesh("cpu", list(range(size))) if size > 1 else None
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
-
-    def __len__(self) -> int:
-        return len(self._shapes)
-
-    def __getitem__(self, name: str) -> torch.Tensor:
+    def load(self, name: str) -> torch.Tensor:
         shape, dtype = self._shapes[name], self._dtypes[name]
         box = whole_box(shape) if self._mesh is None else box_on_mesh(shape, self._mesh, [Shard(0)])
         resized = shape != self._stored_shapes[name]

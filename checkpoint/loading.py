@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.distributed.tensor import DTensor
 
-from checkpoint.agreement import all_or_none
 from checkpoint.errors import CheckpointError
-from checkpoint.resizing import Channels, resize_table
-from checkpoint.shards import box_shape, local_box, local_part, whole_box
+from checkpoint.families.mllama.resizing import Channels, resize_table
+from checkpoint.families.mllama.tensors import POSITION_TABLES, tensor_shapes
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.ranks.boxes import Shape, box_shape, local_box, local_part, whole_box
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec, VisionSpec
-from checkpoint.tensors import POSITION_TABLES, Shape, tensor_shapes
 
 
 @torch.no_grad()

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Protocol
 
 import torch
 
-from checkpoint.assets import Assets
-from checkpoint.shards import Box
+from checkpoint.assets.bundle import Assets
+from checkpoint.ranks.boxes import Box
 from checkpoint.spec import ModelSpec
+from checkpoint.storage.blocks import Blocks, read_box, stored_dtype
 
 Format = Literal["hf", "meta", "torchtune", "dcp"]
 
@@ -36,3 +38,16 @@ class Source(Protocol):
 
     def read(self, name: str, box: Box) -> torch.Tensor:
         """One box of one tensor, on the CPU, at the precision it is stored in."""
+
+
+@dataclass(frozen=True)
+class BlockSource:
+    description: Description
+    blocks: Blocks
+
+    @cached_property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return {name: stored_dtype(blocks) for name, blocks in self.blocks.items()}
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        return read_box(self.blocks[name], box)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from checkpoint.agreement import all_or_none, rank_and_size
-from checkpoint.blocks import Block, BlockSource
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.meta import CHECKLIST, verify_checklist
-from checkpoint.formats.torch_file import verify_torch_file
-from checkpoint.shards import whole_box
-from checkpoint.source import Source
-from checkpoint.tensors import tensor_shapes
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.formats.native.meta import CHECKLIST, verify_checklist
+from checkpoint.ranks.agreement import all_or_none, rank_and_size
+from checkpoint.ranks.boxes import whole_box
+from checkpoint.source import BlockSource, Source
+from checkpoint.storage.blocks import Block
+from checkpoint.storage.torch_file import verify_torch_file
 
 
 def verify(source: Source, progress: Callable[[int], None] | None = None) -> bool:

@@ -25,7 +25,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from checkpoint.formats.dcp import verify_dcp
+from checkpoint.formats.dcp.folder import verify_dcp
 from tiletune.errors import UserError
 from tiletune.exiting import clean_exit
 from tiletune.training.metrics import Metrics, read_metrics

@@ -1,4 +1,4 @@
-"""Errors that end a command with one message and no traceback."""
+"""Errors that end a command with one message and no traceback, and their wording."""
 
 from checkpoint.errors import CheckpointError
 
@@ -8,3 +8,7 @@ class UserError(Exception):
 
 
 EXPECTED_ERRORS = (UserError, CheckpointError)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -19,7 +19,7 @@ from benchmarks.peak_memory import added_peak_bytes
 from benchmarks.throughput import ours, peers
 from benchmarks.throughput.contender import Contender, Settings, Steps
 from benchmarks.throughput.workload import ANSWERS
-from checkpoint.shards import local_part
+from checkpoint.ranks.boxes import local_part
 from tiletune.config import MeshConfig
 from tiletune.parallel.world import World, join_world
 from tiletune.planning.tracing import Trace

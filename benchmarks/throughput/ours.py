@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.throughput.contender import Contender, Settings, Steps
 from checkpoint.loading import load_weights
-from checkpoint.reading import open_source
+from checkpoint.opening import open_source
 from tiletune.config_loading import compose_config
-from tiletune.dates import today
+from tiletune.data.processing.chat_template import today
 from tiletune.parallel.world import World
 from tiletune.training import step
 from tiletune.training.building import build_model

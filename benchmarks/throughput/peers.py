@@ -22,7 +22,7 @@ from transformers import AutoProcessor, MllamaForConditionalGeneration
 from benchmarks.stock_torchtune import stock_model
 from benchmarks.throughput.contender import Contender, Settings, Steps
 from benchmarks.throughput.workload import QUESTION, TOKENIZER, images_of
-from checkpoint.reading import describe
+from checkpoint.opening import describe
 
 Batch = dict[str, Any]
 _IGNORED = -100

@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from checkpoint.assets import Assets
+from checkpoint.assets.bundle import Assets
+from checkpoint.assets.derived import completed_assets
 from checkpoint.converting import convert
-from checkpoint.derived_assets import completed_assets
-from checkpoint.formats.native import RELEASED_VISION
-from checkpoint.shards import Box, box_shape
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.formats.native.conventions import RELEASED_VISION
+from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec, RopeScaling, TextSpec
-from checkpoint.tensors import tensor_shapes
 
 MIXES = {"1 tile": [(1, 1)], "4 tiles": [(2, 2)], "mixed": [(1, 1), (1, 2), (2, 2)]}
 QUESTION = "Look closely at this picture, and tell me in a sentence or two what you can see in it."

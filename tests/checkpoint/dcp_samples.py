@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from checkpoint.assets import Assets
+from checkpoint.assets.bundle import Assets
+from checkpoint.families.mllama.tensors import tensor_shapes
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec, RopeScaling, TextSpec, VisionSpec
-from checkpoint.tensors import tensor_shapes
 
 SPEC = ModelSpec(
     TextSpec(11, 8, 6, 4, 2, 2, (1,), 1e-5, 500000.0, RopeScaling(), 64),

@@ -3,8 +3,8 @@ import errno
 import pytest
 import torch.distributed as dist
 
-from checkpoint.agreement import all_or_none, from_every_rank
 from checkpoint.errors import CheckpointError
+from checkpoint.ranks.agreement import all_or_none, from_every_rank
 
 
 def fail_on_last_rank(error):

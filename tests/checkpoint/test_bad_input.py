@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.tensors import LOCAL_TABLE
 from checkpoint.loading import load_weights
-from checkpoint.reading import describe, open_source
-from checkpoint.tensors import LOCAL_TABLE
+from checkpoint.opening import describe, open_source
 from checkpoint.verifying import verify
 from tests.checkpoint.weights import converted, edit_json, safetensors_in
 
@@ -117,7 +117,9 @@ def test_missing_files(tiny, tmp_path):
 def test_a_mistyped_path_never_asks_the_hub(tmp_path, monkeypatch, location):
     (tmp_path / "models").mkdir()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("checkpoint.hub.download", lambda *_, **__: pytest.fail("asked the hub"))
+    monkeypatch.setattr(
+        "checkpoint.locations._download", lambda *_, **__: pytest.fail("asked the hub")
+    )
     assert f"{location!r} does not exist" in refusal(describe, location)
 
 

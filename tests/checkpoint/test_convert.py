@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from checkpoint.reading import open_source
-from checkpoint.saving import save_checkpoint
-from checkpoint.shards import whole_box
-from checkpoint.tensors import tensor_shapes
+from checkpoint.exporting import save_checkpoint
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.opening import open_source
+from checkpoint.ranks.boxes import whole_box
 from tests.checkpoint.weights import assert_same_bits, converted, loaded, safetensors_in
 from tests.support.ranks import process_context
 from tiletune.cli import main

@@ -16,11 +16,11 @@ import xxhash
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.dcp import describe_dcp, is_dcp, open_dcp, verify_dcp, write_dcp
-from checkpoint.formats.dcp_reader import DcpReader
-from checkpoint.manifest import read_manifest
-from checkpoint.resumable import CheckpointStore, Restored
-from checkpoint.shards import whole_box
+from checkpoint.formats.dcp.folder import describe_dcp, is_dcp, open_dcp, verify_dcp, write_dcp
+from checkpoint.formats.dcp.manifest import read_manifest
+from checkpoint.formats.dcp.reader import DcpReader
+from checkpoint.ranks.boxes import whole_box
+from checkpoint.resumable.store import CheckpointStore, Restored
 from tests.checkpoint.dcp_samples import (
     ASSET_FILES,
     BF16,

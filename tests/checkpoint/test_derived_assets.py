@@ -10,10 +10,10 @@ from PIL import Image
 from tokenizers import Tokenizer
 from transformers import AutoProcessor, MllamaForConditionalGeneration
 
-from checkpoint.assets import ASSET_NAMES, Assets
+from checkpoint.assets.bundle import ASSET_NAMES, Assets
+from checkpoint.assets.tokenizer_files import derive_tokenizer_model
 from checkpoint.errors import CheckpointError
-from checkpoint.reading import describe
-from checkpoint.tokenizer_files import derive_tokenizer_model
+from checkpoint.opening import describe
 from tests.checkpoint.weights import converted
 from tests.support.tiny import META_PACKAGE, PHOTOS, TOKENIZER_MODEL
 

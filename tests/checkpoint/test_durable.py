@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 import torch.distributed as dist
 
-from checkpoint import durable
 from checkpoint.errors import CheckpointError
+from checkpoint.storage import durable
 
 OLD = {"a": "old", "b": "old"}
 NEW = {"a": "new", "c": "new"}

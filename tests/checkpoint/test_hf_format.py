@@ -7,9 +7,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoProcessor, MllamaForConditionalGeneration
 
+from checkpoint.exporting import numerics_notice
 from checkpoint.formats import hf
-from checkpoint.reading import describe, open_source, weights_fingerprint
-from checkpoint.saving import numerics_notice
+from checkpoint.opening import describe, open_source, weights_fingerprint
 from tests.checkpoint.weights import assert_same_bits, converted, edit_json, safetensors_in
 from tests.support.tiny import PHOTOS
 

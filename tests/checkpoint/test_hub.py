@@ -11,14 +11,14 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from checkpoint.reading import open_source, weights_fingerprint
+from checkpoint.opening import open_source, weights_fingerprint
 
 COMMIT = "c" * 40
 # The hub's client reads its address when it is imported, so it needs a process of its own.
 CLIENT = """
 import sys
 from checkpoint.errors import CheckpointError
-from checkpoint.reading import describe, open_source, weights_fingerprint
+from checkpoint.opening import describe, open_source, weights_fingerprint
 
 for line in sys.stdin:
     action, location = line.split()

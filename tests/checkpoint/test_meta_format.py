@@ -12,8 +12,8 @@ from PIL import Image
 from transformers import AutoProcessor, MllamaForConditionalGeneration
 
 from checkpoint.errors import CheckpointError
-from checkpoint.reading import describe, open_source
-from checkpoint.tensors import TILED_TABLE
+from checkpoint.families.mllama.tensors import TILED_TABLE
+from checkpoint.opening import describe, open_source
 from tests.checkpoint.weights import assert_same_bits, converted, edit_json, loaded, safetensors_in
 from tests.support.meta_reference import meta_logits, meta_model
 from tests.support.tiny import PHOTOS

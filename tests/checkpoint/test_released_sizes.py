@@ -13,14 +13,14 @@ from safetensors import safe_open
 from torchtune.models.llama3_2_vision import llama3_2_vision_11b, llama3_2_vision_90b
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
-from checkpoint.blocks import write_box
-from checkpoint.formats.hf import create_hf
-from checkpoint.formats.hf_keys import newer_key, released_key
-from checkpoint.formats.meta import create_meta, open_meta
-from checkpoint.formats.torchtune import create_torchtune, open_torchtune
-from checkpoint.reading import describe
-from checkpoint.saving import compatibility_notice
-from checkpoint.tensors import tensor_shapes
+from checkpoint.exporting import compatibility_notice
+from checkpoint.families.mllama.hf_keys import newer_key, released_key
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.formats.hf.folder import create_hf
+from checkpoint.formats.native.meta import create_meta, open_meta
+from checkpoint.formats.native.torchtune import create_torchtune, open_torchtune
+from checkpoint.opening import describe
+from checkpoint.storage.blocks import write_box
 from tests.support.meta_reference import model_parallel_group
 from tests.support.released import TEXT_90B
 

@@ -6,9 +6,8 @@ from torchtune.models.clip._position_embeddings import (
     TilePositionalEmbedding,
 )
 
-from checkpoint.reading import open_source
-from checkpoint.saving import save_checkpoint
-from checkpoint.tensors import (
+from checkpoint.exporting import save_checkpoint
+from checkpoint.families.mllama.tensors import (
     LOCAL_TABLE,
     POSITION_TABLES,
     POST_TILE_TABLE,
@@ -16,6 +15,7 @@ from checkpoint.tensors import (
     TILE_TABLES,
     TILED_TABLE,
 )
+from checkpoint.opening import open_source
 from tests.checkpoint.weights import assert_same_bits, loaded
 from tests.support.tiny import ratios
 

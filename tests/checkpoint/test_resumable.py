@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.dcp import open_dcp
-from checkpoint.resumable import CheckpointStore, Restored, read_progress, read_weights
+from checkpoint.formats.dcp.folder import open_dcp, read_weights
+from checkpoint.resumable.store import CheckpointStore, Restored, read_progress
 from tests.checkpoint.dcp_samples import BF16, DAMAGE, DESCRIPTION, assert_same, flip_bit
 from tests.checkpoint.test_durable import killed_at_operation
 from tests.support.ranks import shared_mesh

@@ -15,13 +15,13 @@ from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.native import RELEASED_VISION
+from checkpoint.exporting import save_checkpoint
+from checkpoint.families.mllama.resizing import Channels, resize_table
+from checkpoint.families.mllama.tensors import TILED_TABLE, tensor_shapes
+from checkpoint.formats.native.conventions import RELEASED_VISION
 from checkpoint.loading import load_weights
-from checkpoint.reading import open_source
-from checkpoint.resizing import Channels, resize_table
-from checkpoint.saving import save_checkpoint
-from checkpoint.shards import local_part
-from checkpoint.tensors import TILED_TABLE, tensor_shapes
+from checkpoint.opening import open_source
+from checkpoint.ranks.boxes import local_part
 from tests.checkpoint.weights import assert_same_bits, converted, loaded
 from tests.support.ranks import shared_mesh
 

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoint.converting import convert
+from checkpoint.families.mllama.tensors import tensor_shapes
 from checkpoint.loading import load_weights
-from checkpoint.reading import open_source
-from checkpoint.tensors import tensor_shapes
+from checkpoint.opening import open_source
 
 
 def converted(source, destination, format, **options):

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.run import parse_args
 
-from checkpoint.reading import describe
+from checkpoint.opening import describe
 from tests.support.runs import refusal, write_dataset
 from tiletune.config import MeshConfig
 from tiletune.errors import UserError

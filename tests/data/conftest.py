@@ -4,12 +4,12 @@ from functools import cache
 
 import pytest
 
-from checkpoint.assets import Assets
-from checkpoint.reading import describe
+from checkpoint.assets.bundle import Assets
+from checkpoint.opening import describe
 from tests.data.rows import ACCENTED, DATE
 from tests.support.tiny import PHOTOS
 from tiletune.data.config import DataConfig
-from tiletune.data.processor import Processor
+from tiletune.data.processing.processor import Processor
 
 
 @pytest.fixture(autouse=True)

@@ -18,9 +18,9 @@ from transformers.models.mllama.image_processing_mllama import (
 from checkpoint.spec import aspect_ratios
 from tests.data.rows import chat, load, refusal, seeded, write
 from tests.support.tiny import PHOTOS
-from tiletune.data.canvas import choose_canvas
-from tiletune.data.conversation import BadRow, Conversation, ImageRef
-from tiletune.data.decoding import decode, upright_size
+from tiletune.data.processing.decoding import decode, upright_size
+from tiletune.data.processing.tiling import choose_canvas
+from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef
 
 TILE = 56
 

@@ -25,7 +25,7 @@ from tests.data.rows import (
     table,
     write,
 )
-from tiletune.data import text_table
+from tiletune.data.files import text_table
 from tiletune.errors import UserError
 
 CLEAN = {

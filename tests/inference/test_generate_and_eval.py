@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from tests.support.oracle import encode, load_transformers, read_rows, token_mean_loss
 from tests.support.runs import IMAGE, ROWS, overrides, run_recipe, text, write_dataset
 from tiletune.config_loading import compose_config
-from tiletune.data.conversation import Conversation
+from tiletune.data.rows.conversation import Conversation
 from tiletune.inference.answering import stream_answer
 from tiletune.inference.evaluation import evaluate
 from tiletune.inference.generation import Sampling

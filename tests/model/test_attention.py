@@ -6,8 +6,8 @@ from transformers.models.mllama.processing_mllama import (
     get_cross_attention_token_mask,
 )
 
-from checkpoint.reading import describe
-from tiletune.data.sample import Sample, TiledImage
+from checkpoint.opening import describe
+from tiletune.data.processing.sample import Sample, TiledImage
 from tiletune.model.attention import attend
 from tiletune.model.inputs import pack_samples
 

@@ -5,12 +5,12 @@ from unittest.mock import patch
 
 import torch
 
-from checkpoint.reading import describe
+from checkpoint.opening import describe
 from dtensor_ext._torch_internals import FakeTensorMode
 from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
+from tiletune.families.mllama.module import Mllama
 from tiletune.model.inputs import map_tensors, pack_samples
-from tiletune.model.mllama import Mllama
 from tiletune.parallel.loss import _KnownGradients, summed_cross_entropy
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import MllamaForConditionalGeneration
 
-from checkpoint.resumable import CheckpointStore
+from checkpoint.resumable.store import CheckpointStore
 from tests.checkpoint.dcp_samples import assert_same, flip_bit, truncate
 from tests.checkpoint.test_resumable import whole
 from tests.support.runs import ROWS, metrics, refusal, run_recipe, stored_tensors, write_dataset

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from checkpoint.loading import load_weights
-from checkpoint.reading import open_source
+from checkpoint.opening import open_source
+from tiletune.families.mllama.module import Mllama
 from tiletune.model.inputs import pack_samples
-from tiletune.model.mllama import Mllama
 
 
 def load_model(folder, numerics=None):

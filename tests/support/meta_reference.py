@@ -19,10 +19,9 @@ from llama_models.llama3.chat_format import create_vision_mask
 from llama_models.llama3.multimodal import model as reference
 
 from checkpoint.converting import convert
-from checkpoint.formats.meta import beyond_meta
-from checkpoint.formats.native import self_layers_before
-from checkpoint.formats.sidecar import read_sidecar
-from checkpoint.reading import open_source
+from checkpoint.formats.native.conventions import read_sidecar, self_layers_before
+from checkpoint.formats.native.meta import beyond_meta
+from checkpoint.opening import open_source
 
 
 def write_meta(source, folder, **options):

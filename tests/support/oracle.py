@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from PIL import Image
 from transformers import AutoProcessor, MllamaForConditionalGeneration
 
-from checkpoint.reading import describe
+from checkpoint.opening import describe
 from tiletune.data.config import DataConfig
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processor import Processor
+from tiletune.data.processing.processor import Processor
 
 
 def load_transformers(folder):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from checkpoint.formats.hf_keys import newer_key
-from checkpoint.tensors import TILE_TABLES
+from checkpoint.families.mllama.hf_keys import newer_key
+from checkpoint.families.mllama.tensors import TILE_TABLES
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import ROWS, overrides, write_dataset
 from tests.support.tiny import ratios

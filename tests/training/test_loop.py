@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.modules.module import register_module_forward_hook
 
-from checkpoint.reading import describe
+from checkpoint.opening import describe
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import (
     ROWS,

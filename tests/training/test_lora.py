@@ -9,8 +9,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 
 from checkpoint.errors import CheckpointError
-from checkpoint.reading import open_source
-from checkpoint.resumable import read_weights
+from checkpoint.formats.dcp.folder import read_weights
+from checkpoint.opening import open_source
 from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import encode, load_transformers, our_samples, read_rows, token_mean_loss
 from tests.support.runs import (

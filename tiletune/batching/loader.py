@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader
 from checkpoint.spec import ModelSpec
 from tiletune.batching.order import BatchOrder
 from tiletune.batching.spread import forward_flops, spread
-from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset
-from tiletune.data.processor import Prepared, Processor
-from tiletune.data.sample import Sample
-from tiletune.model.image_inputs import Normalization
+from tiletune.data.processing.processor import Prepared, Processor
+from tiletune.data.processing.sample import Sample
+from tiletune.data.rows.conversation import BadRow
+from tiletune.families.mllama.image_inputs import Normalization
 from tiletune.model.inputs import Inputs, pack_samples
 
 # What Share.counts holds. Summed over the data ranks, each describes the whole step.

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 
 from checkpoint.spec import ModelSpec
-from tiletune.model.image_inputs import distinct_padding_tiles
+from tiletune.families.mllama.image_inputs import distinct_padding_tiles
 
 
 def forward_flops(spec: ModelSpec, tokens: int, image_tiles: Sequence[int]) -> int:

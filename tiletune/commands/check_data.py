@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, load_config
-from tiletune.dates import today
+from tiletune.data.processing.chat_template import today
 from tiletune.errors import UserError
 
 
@@ -38,15 +38,15 @@ def run(args: argparse.Namespace) -> None:
 
     from rich.console import Console
 
-    from checkpoint.reading import describe
-    from tiletune.data.processor import Processor
-    from tiletune.data.report import print_problem, print_report
-    from tiletune.data.shard import open_shards
-    from tiletune.data.survey import survey
-    from tiletune.data.tiling_picture import save_tiling_picture
-    from tiletune.data.wording import count
+    from checkpoint.opening import describe
+    from tiletune.checking.report import print_problem, print_report
+    from tiletune.checking.survey import survey
+    from tiletune.checking.tiling_picture import save_tiling_picture
+    from tiletune.data.files.row_file import open_row_files
+    from tiletune.data.processing.processor import Processor
+    from tiletune.errors import count
 
-    sources = open_shards(config.data)
+    sources = open_row_files(config.data)
     description = describe(config.checkpoint.path)
     spec = description.spec.resized(config.model.tile_size, config.model.max_tiles)
     processor = Processor(replace(description, spec=spec), config.data, today())

@@ -40,10 +40,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     _check_arguments(args)
 
-    from checkpoint.agreement import all_or_none
     from checkpoint.converting import check_destination
-    from checkpoint.reading import describe, open_source
-    from checkpoint.saving import check_format
+    from checkpoint.exporting import check_format
+    from checkpoint.opening import describe, open_source
+    from checkpoint.ranks.agreement import all_or_none
     from tiletune.display import Display
 
     display = Display(speaks=os.environ.get("RANK", "0") == "0")
@@ -82,7 +82,7 @@ def _check_arguments(args: Namespace) -> None:
 def _ranks_of_torchrun() -> Iterator[None]:
     import torch.distributed as dist
 
-    from checkpoint.agreement import PATIENCE
+    from checkpoint.ranks.agreement import PATIENCE
 
     ours = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
     if ours:
@@ -96,7 +96,7 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
     import torch
 
     from checkpoint.converting import convert
-    from checkpoint.saving import compatibility_notice, numerics_notice
+    from checkpoint.exporting import compatibility_notice, numerics_notice
 
     with display.bar("Converting", len(source.dtypes)) as advance:
         spec = convert(
@@ -132,8 +132,8 @@ def _verify(source: "Source", display: "Display") -> None:
 
 
 def _facts(source: "Source") -> dict[str, str]:
-    from checkpoint.reading import weights_fingerprint
-    from checkpoint.tensors import tensor_shapes
+    from checkpoint.families.mllama.tensors import tensor_shapes
+    from checkpoint.opening import weights_fingerprint
 
     description = source.description
     spec = description.spec

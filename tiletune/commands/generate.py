@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         launch(args.command_line, ranks)
         return
 
-    from tiletune.data.conversation import Conversation
+    from tiletune.data.rows.conversation import Conversation
     from tiletune.inference.answering import stream_answer
     from tiletune.inference.generation import Sampling
 

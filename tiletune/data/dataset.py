@@ -6,26 +6,25 @@ from itertools import accumulate
 
 import xxhash
 
-from checkpoint.agreement import rank_and_size
+from checkpoint.ranks.agreement import rank_and_size
 from tiletune.data.config import DataConfig
-from tiletune.data.conversation import BadRow, Conversation
+from tiletune.data.files.row_file import RowFile, open_row_files
 from tiletune.data.mixture import Mixture
-from tiletune.data.processor import Processor
+from tiletune.data.processing.processor import Processor
+from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.data.scan import Findings, blocks_of, scan
-from tiletune.data.shard import Shard, open_shards
 from tiletune.data.sharing import on_every_rank
-from tiletune.data.wording import count
-from tiletune.errors import UserError
+from tiletune.errors import UserError, count
 
 
 class _GoodRows:
     """The rows of one dataset's files, without its bad ones."""
 
-    def __init__(self, shards: list[Shard], bad: list[tuple[int, int]]) -> None:
-        self.shards = shards
-        self._starts = [0, *accumulate(map(len, shards))]
+    def __init__(self, files: list[RowFile], bad: list[tuple[int, int]]) -> None:
+        self.files = files
+        self._starts = [0, *accumulate(map(len, files))]
         self._good_before_bad = [
-            self._starts[shard] + row - earlier for earlier, (shard, row) in enumerate(sorted(bad))
+            self._starts[file] + row - earlier for earlier, (file, row) in enumerate(sorted(bad))
         ]
 
     def __len__(self) -> int:
@@ -33,9 +32,9 @@ class _GoodRows:
 
     def __getitem__(self, index: int) -> Conversation:
         index += bisect_right(self._good_before_bad, index)
-        shard = bisect_right(self._starts, index) - 1
-        index -= self._starts[shard]
-        (row,) = self.shards[shard].read(index, index + 1)
+        file = bisect_right(self._starts, index) - 1
+        index -= self._starts[file]
+        (row,) = self.files[file].read(index, index + 1)
         if isinstance(row, BadRow):
             raise row
         return row
@@ -44,10 +43,12 @@ class _GoodRows:
 class Dataset:
     """Holds an index and no rows. It can be forked and pickled."""
 
-    def __init__(self, config: DataConfig, sources: list[list[Shard]], findings: Findings) -> None:
+    def __init__(
+        self, config: DataConfig, sources: list[list[RowFile]], findings: Findings
+    ) -> None:
         bad: list[list[tuple[int, int]]] = [[] for _ in sources]
         for block, rows in findings.bad.items():
-            bad[block.source] += ((block.shard, row) for row in rows)
+            bad[block.source] += ((block.file, row) for row in rows)
         self._sources = [_GoodRows(*pair) for pair in zip(sources, bad, strict=True)]
         self.skipped = sum(map(len, bad))
         _refuse_bad_rows(config, self._sources, findings, self.skipped)
@@ -81,9 +82,9 @@ class Dataset:
     def _describe(self, config: DataConfig, findings: Findings) -> str:
         parts = []
         for rows, draws in zip(self._sources, self._mixture.draws, strict=True):
-            more = f" and {len(rows.shards) - 1} more" if len(rows.shards) > 1 else ""
+            more = f" and {len(rows.files) - 1} more" if len(rows.files) > 1 else ""
             share = f" ({draws / len(self):.0%} of an epoch)" if config.mix else ""
-            parts.append(f"{count(len(rows), 'row')} from {rows.shards[0].name}{more}{share}")
+            parts.append(f"{count(len(rows), 'row')} from {rows.files[0].name}{more}{share}")
         if self.skipped:
             parts.append(f"{count(self.skipped, 'bad row')} skipped")
         if findings.cut or findings.dropped:
@@ -100,11 +101,11 @@ def open_dataset(config: DataConfig, processor: Processor | None = None) -> Data
     """Index and check every row. Under a process group, all ranks must call it."""
     config.validate()
     rank, ranks = rank_and_size()
-    sources: list[list[Shard]] = []
+    sources: list[list[RowFile]] = []
 
     def index_files() -> list[list[int]]:
-        sources.extend(open_shards(config, first=rank))
-        return [[len(shard) for shard in shards] for shards in sources]
+        sources.extend(open_row_files(config, first=rank))
+        return [[len(file) for file in files] for files in sources]
 
     sizes = on_every_rank(index_files)
     for other, theirs in enumerate(sizes):

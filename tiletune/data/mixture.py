@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
-from tiletune.data.limits import MAX_EPOCH_GROWTH
+from tiletune.data.rows.conversation import MAX_EPOCH_GROWTH
 from tiletune.errors import UserError
 
 

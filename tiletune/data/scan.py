@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 
 import xxhash
 
-from tiletune.data.conversation import BadRow, Conversation
-from tiletune.data.forking import in_processes, spare_cores
-from tiletune.data.processor import Processor
-from tiletune.data.shard import Shard
+from tiletune.data.files.row_file import RowFile
+from tiletune.data.processing.processor import Processor
+from tiletune.data.rows.conversation import BadRow, Conversation
+from tiletune.data.sharing import in_processes, spare_cores
 
 BLOCK_ROWS = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
@@ -22,7 +22,7 @@ BLOCKS_PER_PROCESS = 32  # fewer are checked before a fork pays off
 
 class Block(NamedTuple):
     source: int
-    shard: int
+    file: int
     start: int
     stop: int
 
@@ -49,17 +49,17 @@ class Findings:
         return whole
 
 
-def blocks_of(sources: list[list[Shard]]) -> list[Block]:
+def blocks_of(sources: list[list[RowFile]]) -> list[Block]:
     return [
-        Block(source, index, start, min(start + BLOCK_ROWS, len(shard)))
-        for source, shards in enumerate(sources)
-        for index, shard in enumerate(shards)
-        for start in range(0, len(shard), BLOCK_ROWS)
+        Block(source, index, start, min(start + BLOCK_ROWS, len(file)))
+        for source, files in enumerate(sources)
+        for index, file in enumerate(files)
+        for start in range(0, len(file), BLOCK_ROWS)
     ]
 
 
 def scan(
-    sources: list[list[Shard]], blocks: list[Block], processor: Processor | None, urls: bool
+    sources: list[list[RowFile]], blocks: list[Block], processor: Processor | None, urls: bool
 ) -> Findings:
     """What is found in these blocks. It does not depend on how they are divided."""
     shares = min(spare_cores(), 1 + len(blocks) // BLOCKS_PER_PROCESS)
@@ -68,13 +68,13 @@ def scan(
 
 
 def _scan(
-    sources: list[list[Shard]], blocks: list[Block], processor: Processor | None, urls: bool
+    sources: list[list[RowFile]], blocks: list[Block], processor: Processor | None, urls: bool
 ) -> Findings:
     findings = Findings()
-    stride = -(-sum(len(shard) for shards in sources for shard in shards) // PREPARED_ROWS)
+    stride = -(-sum(len(file) for files in sources for file in files) // PREPARED_ROWS)
     for block in blocks:
         digest = xxhash.xxh3_64()
-        rows = _read(sources[block.source][block.shard], block, urls)
+        rows = _read(sources[block.source][block.file], block, urls)
         for index, row in enumerate(rows, block.start):
             if processor is not None and isinstance(row, Conversation):
                 row = _try_processor(processor, row, findings, fully=index % stride == 0)
@@ -88,12 +88,12 @@ def _scan(
     return findings
 
 
-def _read(shard: Shard, block: Block, urls: bool) -> Iterable[Conversation | BadRow]:
+def _read(file: RowFile, block: Block, urls: bool) -> Iterable[Conversation | BadRow]:
     if not urls:
-        return shard.read(block.start, block.stop)
+        return file.read(block.start, block.stop)
     with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-        rows = shard.table.rows(block.start, block.stop)
-        return list(pool.map(shard.convert, range(block.start, block.stop), rows))
+        rows = file.table.rows(block.start, block.stop)
+        return list(pool.map(file.convert, range(block.start, block.stop), rows))
 
 
 def _try_processor(

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from checkpoint.assets import Assets
-from checkpoint.derived_assets import completed_assets
-from checkpoint.saving import save_checkpoint
+from checkpoint.assets.bundle import Assets
+from checkpoint.assets.derived import completed_assets
+from checkpoint.assets.tokenizer_files import SPECIAL_TOKENS
+from checkpoint.exporting import save_checkpoint
+from checkpoint.families.mllama.tensors import POSITION_TABLES, tensor_shapes
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
-from checkpoint.tensors import POSITION_TABLES, tensor_shapes
-from checkpoint.tokenizer_files import SPECIAL_TOKENS
 
 _WORDS = ("user", "assistant", "Digit", "\n\n")
 

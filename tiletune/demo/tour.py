@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from checkpoint.agreement import all_or_none
+from checkpoint.ranks.agreement import all_or_none
 from tiletune.config import MeshConfig
 from tiletune.config_loading import compose_config
 from tiletune.demo.digits import NAMES, write_digits

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from tiletune.config import Config
-from tiletune.data.conversation import Conversation
-from tiletune.data.processor import Processor
-from tiletune.dates import today
+from tiletune.data.processing.chat_template import today
+from tiletune.data.processing.processor import Processor
+from tiletune.data.rows.conversation import Conversation
 from tiletune.inference.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
 from tiletune.parallel.world import join_world, launched_ranks

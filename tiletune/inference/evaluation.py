@@ -11,22 +11,22 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from checkpoint.agreement import all_or_none
-from checkpoint.durable import write_whole
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.storage.durable import write_whole
 from tiletune.config import Config
-from tiletune.data.conversation import BadRow, Conversation
 from tiletune.data.dataset import Dataset, open_dataset
-from tiletune.data.processor import Processor
-from tiletune.data.sample import Sample
+from tiletune.data.processing.chat_template import today
+from tiletune.data.processing.processor import Processor
+from tiletune.data.processing.sample import Sample
+from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.data.sharing import on_every_rank
-from tiletune.dates import today
 from tiletune.display import Display
 from tiletune.errors import UserError
+from tiletune.families.mllama.module import Mllama
 from tiletune.inference.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
 from tiletune.inference.scores import anls, exact_match
 from tiletune.model.inputs import pack_samples
-from tiletune.model.mllama import Mllama
 from tiletune.parallel.loss import summed_cross_entropy
 from tiletune.parallel.world import World, join_world, launched_ranks
 from tiletune.training.preflight import preflight, target_of

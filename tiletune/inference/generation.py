@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tiletune.data.sample import Sample
+from tiletune.data.processing.sample import Sample
+from tiletune.families.mllama.image_inputs import ImageRows, Normalization
+from tiletune.families.mllama.module import Mllama
 from tiletune.model.attention import Attention, KVCache
 from tiletune.model.attention_plan import Problem, plan_attention
-from tiletune.model.image_inputs import ImageRows, Normalization
 from tiletune.model.inputs import Inputs, pack_samples, plan_cross_attention, visible_images
-from tiletune.model.mllama import Mllama
 from tiletune.parallel.tensor_parallel import whole_logits
 
 

@@ -6,7 +6,7 @@ from checkpoint.loading import load_weights
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
-from tiletune.model.mllama import Mllama
+from tiletune.families.mllama.module import Mllama
 from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
 from tiletune.training.building import compute_dtype

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from checkpoint.spec import ModelSpec
-from tiletune.data.sample import Sample, TiledImage
+from tiletune.data.processing.sample import Sample, TiledImage
+from tiletune.families.mllama.image_inputs import ImageInputs, ImageRows, Normalization, pack_images
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
-from tiletune.model.image_inputs import ImageInputs, ImageRows, Normalization, pack_images
 
 _Node = TypeVar("_Node")
 

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from checkpoint.lora import LoraLayers, LowRank
+from checkpoint.adapter.lora import LoraLayers, LowRank
+from checkpoint.families.mllama.tensors import tensor_shapes
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import tensor_shapes
-from tiletune.model.mllama import Mllama, part_of
+from tiletune.families.mllama.module import Mllama, part_of
 
 _ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj"}
 # From the last part of a layer's name to what transformers calls it.

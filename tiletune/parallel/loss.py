@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from checkpoint.shards import local_box
+from checkpoint.ranks.boxes import local_box
 
 # Logits held at once: 256 MiB, or about 500 rows of Llama's vocabulary.
 _CHUNK_LOGITS = 2**26

@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 from tiletune.config import Config, MeshConfig
+from tiletune.families.mllama.module import Mllama
 from tiletune.model.decoder import CrossLayer
-from tiletune.model.mllama import Mllama
 from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
 

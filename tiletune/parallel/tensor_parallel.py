@@ -14,9 +14,9 @@ from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from checkpoint.shards import local_box
+from checkpoint.ranks.boxes import local_box
+from tiletune.families.mllama.module import Mllama
 from tiletune.model.decoder import RMSNorm
-from tiletune.model.mllama import Mllama
 
 # By a parameter's name within its linear layer. With LoRA, B follows the rows and A the columns.
 _SPLIT_OUTPUT = {"weight": Shard(0), "bias": Shard(0), "lora_b.weight": Shard(0)}

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import dtensor_ext
-from checkpoint.agreement import PATIENCE
+from checkpoint.ranks.agreement import PATIENCE
 from checkpoint.spec import ModelSpec
 from tiletune.config import MeshConfig
 from tiletune.errors import UserError

@@ -3,9 +3,9 @@
 from math import prod
 from typing import Any
 
-from checkpoint.reading import describe
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.opening import describe
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import tensor_shapes
 from tiletune.config import Config
 from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh

@@ -11,15 +11,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import dtensor_ext
+from checkpoint.families.mllama.tensors import POSITION_TABLES, tensor_shapes
 from checkpoint.loading import load_weights
-from checkpoint.shards import Box, box_shape
+from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import POSITION_TABLES, tensor_shapes
 from dtensor_ext._torch_internals import FakeTensorMode
 from tiletune.batching.loader import pack_micro_batch
 from tiletune.config import Config
-from tiletune.data.sample import Sample
+from tiletune.data.processing.sample import Sample
 from tiletune.model.inputs import map_tensors
 from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World

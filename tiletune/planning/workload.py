@@ -9,9 +9,9 @@ from checkpoint.spec import ModelSpec
 from tiletune.batching.spread import forward_flops
 from tiletune.config import Config
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processor import Processor
-from tiletune.data.sample import Sample, TiledImage
-from tiletune.dates import today
+from tiletune.data.processing.chat_template import today
+from tiletune.data.processing.processor import Processor
+from tiletune.data.processing.sample import Sample, TiledImage
 from tiletune.errors import EXPECTED_ERRORS, UserError
 
 _SAMPLED_ROWS = 2000

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from checkpoint.lora import TABLES_AND_GATES
+from checkpoint.adapter.lora import TABLES_AND_GATES
+from checkpoint.families.mllama.tensors import POSITION_TABLES
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import POSITION_TABLES
 from tiletune.config import Config
+from tiletune.families.mllama.module import Mllama, part_of
 from tiletune.model.lora import add_adapters
-from tiletune.model.mllama import Mllama, part_of
 from tiletune.parallel.parallelize import defers_all_reduce, parallelize
 from tiletune.parallel.world import World
 from tiletune.training.lora_setup import LoraPlan

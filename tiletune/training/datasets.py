@@ -11,7 +11,7 @@ from tiletune.batching.loader import Shares
 from tiletune.batching.order import BatchOrder, hold_out
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, open_dataset
-from tiletune.data.processor import Processor
+from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
 from tiletune.parallel.world import World
 

@@ -1,23 +1,22 @@
 """What a run leaves for other tools: a Hugging Face folder and, for LoRA, a PEFT adapter."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 import dtensor_ext
-from checkpoint.adapter import Adapter, AdapterOrigin
-from checkpoint.adapter_files import write_adapter
-from checkpoint.agreement import all_or_none, from_every_rank
-from checkpoint.durable import staged, write_whole
-from checkpoint.locations import EXPORTED_STEP
-from checkpoint.lora import LoraLayers, factor_names, merge
-from checkpoint.reading import open_source, weights_fingerprint
-from checkpoint.saving import numerics_notice, save_checkpoint
-from checkpoint.shards import local_box, local_part
-from checkpoint.tensors import tensor_shapes
+from checkpoint.adapter.files import write_adapter
+from checkpoint.adapter.lora import LoraLayers, factor_names, merge
+from checkpoint.adapter.merging import Adapter, AdapterOrigin
+from checkpoint.exporting import LazyTensors, numerics_notice, save_checkpoint
+from checkpoint.opening import open_source, weights_fingerprint
+from checkpoint.ranks.agreement import all_or_none, from_every_rank
+from checkpoint.ranks.boxes import local_box, local_part
+from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL
+from checkpoint.storage.durable import staged, write_whole
 from tiletune.training.building import ShardedModel
 from tiletune.training.preflight import is_resized
 from tiletune.training.run import Run
@@ -26,8 +25,8 @@ from tiletune.training.run import Run
 def export(run: Run, model: ShardedModel, step: int) -> None:
     """Collective. `final` is written last, so a folder that has it is complete."""
     if run.lora:
-        _write_adapter(run, model, "adapter")
-    _write_model(run, model, "final", run.lora.layers if run.lora else {})
+        _write_adapter(run, model, ADAPTER)
+    _write_model(run, model, FINAL, run.lora.layers if run.lora else {})
     with all_or_none():
         if run.world.rank == 0:
             write_whole(run.folder.path / EXPORTED_STEP, str(step))
@@ -37,9 +36,9 @@ def export(run: Run, model: ShardedModel, step: int) -> None:
 
 def export_best(run: Run, model: ShardedModel) -> None:
     if run.lora:
-        _write_adapter(run, model, "best")
+        _write_adapter(run, model, BEST)
     else:
-        _write_model(run, model, "best", {})
+        _write_model(run, model, BEST, {})
 
 
 def adapter_origin(run: Run) -> AdapterOrigin:
@@ -55,8 +54,8 @@ def needs_own_base(run: Run) -> bool:
 
 
 def _write_model(run: Run, model: ShardedModel, name: str, merged: LoraLayers) -> None:
-    tensors = _Merged(model, merged, run.world.device)
     dtypes = run.start.source.dtypes
+    tensors = LazyTensors(dtypes, partial(_merged, model, merged, run.world.device))
     with run.display.bar(f"write {name}", len(tensors), transient=True) as advance:
         path = run.folder.path / name
         save_checkpoint(tensors, run.target, dtypes, path, "hf", overwrite=True, progress=advance)
@@ -66,11 +65,11 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
     assert run.lora is not None
     origin = adapter_origin(run)
     if needs_own_base(run):
-        base = (run.folder.path / "base").resolve()
+        base = (run.folder.path / BASE).resolve()
         # Once is enough: what training changes, the adapter replaces. Only rank 0 looks, since NFS
         # would let other nodes remember that the folder was absent.
         if from_every_rank(run.world.rank == 0 and not base.exists())[0]:
-            _write_model(run, model, "base", {})
+            _write_model(run, model, BASE, {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
         origin = replace(origin, base=str(base), fingerprints=fingerprints)
     factors, whole = (
@@ -90,25 +89,15 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return dtensor_ext.redistribute(cast(DTensor, tensor.detach().to(device)), whole).to_local()
 
 
-class _Merged(Mapping[str, torch.Tensor]):
-    """The model's tensors with LoRA updates added, one shard at a time."""
-
-    def __init__(self, model: ShardedModel, layers: LoraLayers, device: torch.device) -> None:
-        self._weights, self._layers, self._device = model.weights, layers, device
-        self._names = list(tensor_shapes(model.module.spec))
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        weight, layer = self._weights[name], name.removesuffix(".weight")
-        if layer not in self._layers:
-            return weight
-        a, b = (_gathered(self._weights[factor], self._device) for factor in factor_names(layer))
-        merged = torch.empty_like(weight, dtype=torch.float32)
-        values = merge(local_part(weight), local_box(weight), a, b, self._layers[layer].scale)
-        local_part(merged).copy_(values)
-        return merged
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+def _merged(
+    model: ShardedModel, layers: LoraLayers, device: torch.device, name: str
+) -> torch.Tensor:
+    """A tensor with its LoRA update added, still sharded."""
+    weight, layer = model.weights[name], name.removesuffix(".weight")
+    if layer not in layers:
+        return weight
+    a, b = (_gathered(model.weights[factor], device) for factor in factor_names(layer))
+    merged = torch.empty_like(weight, dtype=torch.float32)
+    values = merge(local_part(weight), local_box(weight), a, b, layers[layer].scale)
+    local_part(merged).copy_(values)
+    return merged

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from checkpoint.adapter import Adapter
-from checkpoint.lora import TABLES_AND_GATES, LoraLayers, LowRank, factor_names
-from checkpoint.shards import local_box, local_part
+from checkpoint.adapter.lora import TABLES_AND_GATES, LoraLayers, LowRank, factor_names
+from checkpoint.adapter.merging import Adapter
+from checkpoint.families.mllama.tensors import POSITION_TABLES
+from checkpoint.ranks.boxes import local_box, local_part
 from checkpoint.spec import ModelSpec
-from checkpoint.tensors import POSITION_TABLES
 from tiletune.config import Config
 from tiletune.errors import UserError
 from tiletune.model.lora import choose_layers

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from checkpoint.durable import write_whole
+from checkpoint.storage.durable import write_whole
 from tiletune.config import Config
 from tiletune.training.run_folder import RunFolder
 

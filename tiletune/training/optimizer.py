@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from checkpoint.shards import local_part
-from checkpoint.tensors import POSITION_TABLES
+from checkpoint.families.mllama.tensors import POSITION_TABLES
+from checkpoint.ranks.boxes import local_part
 from tiletune.config import OptimizerConfig
 
 # DTensor plans a fused call in time quadratic in its tensors: 20 s for the 90B's adapters at once.

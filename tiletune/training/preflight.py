@@ -4,9 +4,9 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import cast
 
-from checkpoint.adapter_files import read_origin
+from checkpoint.adapter.files import read_origin
 from checkpoint.locations import find_folder
-from checkpoint.reading import describe
+from checkpoint.opening import describe
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec, Numerics
 from tiletune.config import Config, ModelConfig

@@ -3,9 +3,10 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from checkpoint.agreement import all_or_none
-from checkpoint.durable import write_whole
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.run_layout import ADAPTER, FINAL
 from checkpoint.spec import VisionSpec
+from checkpoint.storage.durable import write_whole
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import needs_own_base
 from tiletune.training.metrics import Metrics, read_metrics
@@ -47,9 +48,7 @@ def write_report(run: Run, model: ShardedModel) -> None:
             write_whole(folder / "README.md", _model_card(run, model, history))
             for line in _losses_of_data(history):
                 run.display.say(line)
-    run.display.say(
-        f"Wrote {folder / 'final'}" + (f" and {folder / 'adapter'}" if run.lora else "")
-    )
+    run.display.say(f"Wrote {folder / FINAL}" + (f" and {folder / ADAPTER}" if run.lora else ""))
 
 
 def plot_loss(history: list[Metrics], path: Path) -> None:

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from checkpoint import durable
-from checkpoint.agreement import all_or_none, from_every_rank, rank_and_size
 from checkpoint.errors import CheckpointError
-from checkpoint.resumable import read_progress
-from tiletune.dates import today
+from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_size
+from checkpoint.resumable.store import read_progress
+from checkpoint.run_layout import CHECKPOINTS, EXPORTS, FINAL, step_folders
+from checkpoint.storage import durable
+from tiletune.data.processing.chat_template import today
 from tiletune.errors import UserError
 
 FORMAT_VERSION = 1
-EXPORTS = ("final", "adapter", "base", "best")
 _RECORD = "run.json"
 _REPORTS = ("README.md", "config.yaml", "metrics.jsonl", "loss.png")
 # NFS may take this long to show a new file to another node.
@@ -107,7 +107,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _refuse_nesting(path: Path) -> None:
     for folder in (path, *path.parents):
-        if folder.name in (*EXPORTS, "checkpoints") and (folder.parent / _RECORD).exists():
+        if folder.name in (*EXPORTS, CHECKPOINTS) and (folder.parent / _RECORD).exists():
             raise CheckpointError(
                 f"{path} belongs to the run in {folder.parent}, which may replace it. "
                 "Give that folder as output_dir to resume the run, or one outside it."
@@ -119,7 +119,7 @@ def _inspect(path: Path) -> RunFolder:
         durable.recover(path / name)
     for stale in path.glob(".shared-*"):
         stale.unlink()
-    steps = list(path.glob("checkpoints/step-*"))
+    steps = step_folders(path)
     results = steps + [path / name for name in EXPORTS if (path / name).exists()]
     record = _read_record(path, steps)
     taken = results + [path / name for name in _REPORTS if (path / name).exists()]
@@ -129,7 +129,7 @@ def _inspect(path: Path) -> RunFolder:
             "Choose another output_dir."
         )
     log = path / "metrics.jsonl"
-    if not steps and (path / "final").exists() and log.exists() and log.stat().st_size:
+    if not steps and (path / FINAL).exists() and log.exists() and log.stat().st_size:
         raise CheckpointError(
             f"{path} holds a finished run with no checkpoint to resume from, and starting over "
             "would replace it. Choose another output_dir. "

@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from checkpoint.adapter_files import run_record
-from checkpoint.resumable import CheckpointStore
+from checkpoint.adapter.files import run_record
+from checkpoint.resumable.store import CheckpointStore
+from checkpoint.run_layout import CHECKPOINTS
 from tiletune.errors import UserError
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import adapter_origin
@@ -38,7 +39,7 @@ class Saver:
         self._frozen = self._weights.keys() - model.trainable.keys()
         self._saved = Progress()
         self._store = CheckpointStore(
-            run.folder.path / "checkpoints",
+            run.folder.path / CHECKPOINTS,
             run.config.checkpoint.keep,
             run.target,
             run.start.source.dtypes,

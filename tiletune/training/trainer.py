@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from checkpoint.agreement import from_every_rank
+from checkpoint.ranks.agreement import from_every_rank
 from tiletune.batching.loader import Share
 from tiletune.errors import UserError
 from tiletune.training import step as arithmetic

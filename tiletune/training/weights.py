@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from checkpoint.adapter import Adapter, adapted
-from checkpoint.adapter_files import is_adapter, read_adapter
-from checkpoint.agreement import all_or_none
+from checkpoint.adapter.files import is_adapter, read_adapter
+from checkpoint.adapter.merging import Adapter, adapted
 from checkpoint.locations import find_folder
-from checkpoint.reading import open_source, weights_fingerprint
+from checkpoint.opening import open_source, weights_fingerprint
+from checkpoint.ranks.agreement import all_or_none
 from checkpoint.source import Source
 from tiletune.config import Config
 

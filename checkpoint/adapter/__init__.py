@@ -1,0 +1,1 @@
+"""LoRA adapters: their arithmetic, their files, and a base seen through one."""

@@ -1,0 +1,199 @@
+"""Adapters on disk: PEFT's folders, and the resumable checkpoints of a LoRA run."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from checkpoint.adapter.lora import TABLES_AND_GATES, LoraLayers, LowRank, factor_names
+from checkpoint.adapter.merging import Adapter, AdapterOrigin, as_rows
+from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.hf_keys import newer_key, released_key
+from checkpoint.families.mllama.tensors import TILE_TABLES, tensor_shapes
+from checkpoint.formats.dcp.folder import is_dcp, read_weights
+from checkpoint.formats.dcp.manifest import read_manifest
+from checkpoint.run_layout import BASE
+from checkpoint.spec import ModelSpec
+
+FORMAT_VERSION = 1
+_CONFIG, _WEIGHTS, _ORIGIN = "adapter_config.json", "adapter_model.safetensors", "tiletune.json"
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+# Settings that change what the factors mean.
+_UNSUPPORTED = ("use_dora", "lora_bias", "fan_in_fan_out", "layer_replication")
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / _CONFIG).is_file() or _run_record(folder) is not None
+
+
+def run_record(origin: AdapterOrigin, layers: LoraLayers) -> dict[str, Any]:
+    """Goes under "lora" in the progress of a resumable checkpoint, to make it an adapter."""
+    return {"origin": asdict(origin), "layers": {name: asdict(x) for name, x in layers.items()}}
+
+
+def read_origin(folder: Path) -> AdapterOrigin:
+    if record := _run_record(folder):
+        return AdapterOrigin(**record["origin"])
+    fields = _read_json(folder / _ORIGIN) if (folder / _ORIGIN).exists() else {}
+    if fields.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise CheckpointError(f"{folder} was written by a newer tiletune. Upgrade to read it.")
+    base = _read_json(folder / _CONFIG).get("base_model_name_or_path") or ""
+    beside = folder.resolve().parent / BASE
+    if fields and not Path(base).exists() and beside.is_dir():  # the run folder has moved
+        base = str(beside)
+    return AdapterOrigin(base, **fields)
+
+
+def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
+    if not is_adapter(folder):
+        raise CheckpointError(f"{folder} has no {_CONFIG}. Give a PEFT adapter's folder.")
+    origin = read_origin(folder)
+    spec = origin.applied_to(base).with_tables("rows")
+    if record := _run_record(folder):
+        tensors = read_weights(folder)
+        tensors |= {name: as_rows(tensors[name]) for name in TILE_TABLES if name in tensors}
+        layers = {name: LowRank(**fields) for name, fields in record["layers"].items()}
+    else:
+        tensors, layers = _read_peft(folder, spec)
+    return _checked(folder, origin, layers, tensors, spec)
+
+
+def write_adapter(adapter: Adapter, spec: ModelSpec, dropout: float) -> None:
+    """Write into adapter.folder, with the keys of transformers 4.52 and later."""
+    modules = {name: _module_key(name, spec) for name in adapter.layers}
+    tensors = {
+        f"{_PREFIX}{modules[layer]}.lora_{letter}.weight": adapter.factors[name]
+        for layer in adapter.layers
+        for letter, name in zip("AB", factor_names(layer), strict=True)
+    }
+    saved_whole = set()
+    for name, tensor in adapter.whole.items():
+        key = newer_key(name, spec)
+        tensors[_PREFIX + key] = as_rows(tensor).flatten(1) if name in TILE_TABLES else tensor
+        saved_whole.add(key.split(".")[2] if name in TABLES_AND_GATES else key.rpartition(".")[0])
+    usual = Counter(adapter.layers.values()).most_common(1)[0][0]
+    unusual = {modules[name]: update for name, update in adapter.layers.items() if update != usual}
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": adapter.origin.base,
+        "r": usual.rank,
+        "lora_alpha": usual.alpha,
+        "lora_dropout": dropout,
+        "rank_pattern": {module: update.rank for module, update in unusual.items()},
+        "alpha_pattern": {module: update.alpha for module, update in unusual.items()},
+        "target_modules": "|".join(map(re.escape, modules.values())),
+        "modules_to_save": sorted(saved_whole) or None,
+        "inference_mode": True,
+    }
+    origin = {"format_version": FORMAT_VERSION, **asdict(adapter.origin)}
+    del origin["base"]
+    contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    save_file(contiguous, adapter.folder / _WEIGHTS, metadata={"format": "pt"})
+    for name, content in ((_CONFIG, config), (_ORIGIN, origin)):
+        (adapter.folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _run_record(folder: Path) -> dict[str, Any] | None:
+    return (read_manifest(folder).progress or {}).get("lora") if is_dcp(folder) else None
+
+
+def _module_key(layer: str, spec: ModelSpec) -> str:
+    return newer_key(f"{layer}.weight", spec).removesuffix(".weight")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Copy the adapter again.") from error
+
+
+def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], dict[str, LowRank]]:
+    config = _read_json(folder / _CONFIG)
+    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
+    if config.get("peft_type") != "LORA" or unsupported:
+        raise CheckpointError(
+            f"{folder / _CONFIG} asks for {', '.join(unsupported) or config.get('peft_type')}, and "
+            "only plain LoRA is supported. Merge it with PEFT, and pass that as checkpoint.path."
+        )
+    try:
+        stored = load_file(folder / _WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(
+            f"Cannot read {folder / _WEIGHTS}: {error}. It may be missing, cut short or a Git LFS "
+            "pointer. Download it again."
+        ) from error
+    shapes = tensor_shapes(spec)
+    names = {
+        spelling(name, spec): name for name in shapes for spelling in (newer_key, released_key)
+    }
+    tensors, layers = {}, {}
+    for full_key, tensor in stored.items():
+        key = full_key.removeprefix(_PREFIX).replace(".base_layer.", ".")
+        factor = _FACTOR.fullmatch(key)
+        name = names.get(f"{factor[1]}.weight" if factor else key)
+        if name is None or (factor and not _takes_lora(name, shapes[name])):
+            raise CheckpointError(
+                f"{folder / _WEIGHTS} has {full_key}, which tiletune cannot apply to this model. "
+                "Check the base model, or merge the adapter with PEFT first."
+            )
+        if not factor:
+            fits = name in TILE_TABLES and tensor.numel() == math.prod(shapes[name])
+            tensors[name] = tensor.view(shapes[name]) if fits else tensor
+            continue
+        layer = name.removesuffix(".weight")
+        tensors[factor_names(layer)["AB".index(factor[2])]] = tensor
+        layers[layer] = _low_rank(config, factor[1])
+    return tensors, layers
+
+
+def _takes_lora(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and (".attn." in name or ".mlp." in name or name == "projector.weight")
+
+
+def _low_rank(config: Mapping[str, Any], module: str) -> LowRank:
+    def setting(key: str, patterns: str) -> Any:
+        for pattern, value in (config.get(patterns) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        return config.get(key, 8)  # PEFT's default for both
+
+    update = LowRank(setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern"))
+    if config.get("use_rslora"):
+        return replace(update, alpha=update.alpha * math.sqrt(update.rank))
+    return update
+
+
+def _checked(
+    folder: Path,
+    origin: AdapterOrigin,
+    layers: LoraLayers,
+    tensors: dict[str, torch.Tensor],
+    spec: ModelSpec,
+) -> Adapter:
+    shapes = tensor_shapes(spec)
+    factor_shapes: dict[str, tuple[int, ...]] = {}
+    for layer, update in layers.items():
+        rows, columns = shapes.get(f"{layer}.weight", (0, 0))
+        a, b = factor_names(layer)
+        factor_shapes |= {a: (update.rank, columns), b: (rows, update.rank)}
+    whole = {name: tensor for name, tensor in tensors.items() if name not in factor_shapes}
+    for name, shape in (factor_shapes | {name: shapes.get(name, ()) for name in whole}).items():
+        if name not in tensors or tensors[name].shape != shape:
+            found = list(tensors[name].shape) if name in tensors else "nothing"
+            raise CheckpointError(
+                f"The adapter {folder} has {found} for {name}, where the base model needs "
+                f"{list(shape)}. Use the adapter's own base, {origin.base}."
+            )
+    if not layers:
+        raise CheckpointError(f"The adapter {folder} has no LoRA weights. Copy it again.")
+    return Adapter(folder, origin, layers, {name: tensors[name] for name in factor_shapes}, whole)

@@ -1,0 +1,44 @@
+"""What a LoRA adapter adds to a model, whatever file it is kept in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from checkpoint.families.mllama.tensors import POSITION_TABLES
+from checkpoint.ranks.boxes import Box
+
+# PEFT saves whole modules, and each table shares one with its gate.
+TABLES_AND_GATES = (
+    *POSITION_TABLES,
+    *(f"encoder.{module}.gate" for module in ("positions", "pre_tile", "post_tile")),
+)
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The update alpha / rank * B @ A to one linear layer."""
+
+    rank: int
+    alpha: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+# By the layer's name, such as decoder.layers.0.attn.q_proj.
+LoraLayers = Mapping[str, LowRank]
+
+
+def factor_names(layer: str) -> tuple[str, str]:
+    """The names of A, [rank, in], and B, [out, rank]."""
+    return f"{layer}.lora_a.weight", f"{layer}.lora_b.weight"
+
+
+def merge(
+    weight: torch.Tensor, box: Box, a: torch.Tensor, b: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """One box of a weight with its update added, in fp32. A and B are whole."""
+    rows, columns = b[box[0]].to(weight.device), a[:, box[1]].to(weight.device)
+    return torch.addmm(weight.float(), rows.float(), columns.float(), alpha=scale)

@@ -1,0 +1,93 @@
+"""A LoRA adapter in memory, and a base model seen through one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from checkpoint.adapter.lora import LoraLayers, factor_names, merge
+from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.table_layouts import AveragedGrid, rows_fit_grid
+from checkpoint.families.mllama.tensors import TILE_TABLES, tensor_shapes
+from checkpoint.ranks.boxes import Box, whole_box
+from checkpoint.source import Description, Source
+from checkpoint.spec import ModelSpec, Numerics, aspect_ratios
+
+
+@dataclass(frozen=True)
+class AdapterOrigin:
+    """What an adapter was trained on. Other tools' adapters state only the location."""
+
+    base: str
+    # Of each model that it fits: the run's source, and the resized copy if one was written.
+    fingerprints: tuple[str, ...] = ()
+    tile_size: int | None = None
+    max_tiles: int | None = None
+    numerics: Numerics | None = None
+
+    def applied_to(self, base: ModelSpec) -> ModelSpec:
+        spec = base.resized(self.tile_size, self.max_tiles)
+        return replace(spec, numerics=self.numerics or spec.numerics)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    origin: AdapterOrigin
+    layers: LoraLayers
+    factors: Mapping[str, torch.Tensor] = field(repr=False)
+    # Tensors that replace the base's. Tile tables are in the rows layout.
+    whole: Mapping[str, torch.Tensor] = field(repr=False)
+
+
+def as_rows(table: torch.Tensor) -> torch.Tensor:
+    """A tile table in either layout, as rows. Only a grid is square."""
+    max_tiles = table.shape[1]
+    if len(table) != max_tiles:
+        return table
+    ratios = aspect_ratios(max_tiles)
+    rows = table.new_zeros(len(ratios) + 1, *table.shape[1:])
+    for index, (height, width) in enumerate(ratios, start=1):
+        rows[index, : height * width] = table[:height, :width].flatten(0, 1)
+    return rows
+
+
+def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -> Source:
+    """Collective. The base with the adapter's whole tensors and, if `merged`, its updates."""
+    if adapter.origin.fingerprints and fingerprint not in adapter.origin.fingerprints:
+        raise CheckpointError(
+            f"The adapter {adapter.folder} was not trained on {base.description.folder}. "
+            f"Use its own base, {adapter.origin.base}."
+        )
+    spec = adapter.origin.applied_to(base.description.spec)
+    whole, base_shapes = dict(adapter.whole), tensor_shapes(base.description.spec)
+    has_tables = any(name in whole for name in TILE_TABLES)
+    if has_tables:
+        spec = spec.with_tables("rows")
+        for name in set(TILE_TABLES) - set(whole):
+            whole[name] = as_rows(base.read(name, whole_box(base_shapes[name])))
+    layers = adapter.layers if merged else {}
+    description = replace(base.description, spec=spec)
+    source = _Adapted(description, base, replace(adapter, whole=whole, layers=layers))
+    return AveragedGrid(source) if has_tables and rows_fit_grid(source) else source
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    description: Description
+    base: Source
+    adapter: Adapter
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return self.base.dtypes
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        whole = self.adapter.whole.get(name)
+        values = self.base.read(name, box) if whole is None else whole[box]
+        layer = name.removesuffix(".weight")
+        if layer not in self.adapter.layers:
+            return values
+        a, b = (self.adapter.factors[factor] for factor in factor_names(layer))
+        return merge(values, box, a, b, self.adapter.layers[layer].scale)

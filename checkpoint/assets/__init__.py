@@ -1,0 +1,1 @@
+"""The tokenizer and the settings that travel with the weights."""

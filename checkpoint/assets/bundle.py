@@ -1,0 +1,73 @@
+"""The tokenizer, chat template and processor settings that travel with the weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from checkpoint.assets.tokenizer_files import derive_tokenizer_json
+from checkpoint.errors import CheckpointError
+from checkpoint.storage.files import parse_settings, read_file
+
+ASSET_NAMES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+)
+
+
+@dataclass(frozen=True)
+class Assets:
+    origin: Path
+    files: Mapping[str, bytes] = field(repr=False)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        paths = (folder / name for name in ASSET_NAMES)
+        return cls(folder, {path.name: read_file(path) for path in paths if path.is_file()})
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file's content, or nothing if the checkpoint lacks the file."""
+        return parse_settings(self.origin / name, self.files.get(name, b"{}"))
+
+    def tokenizer_json(self) -> str:
+        """The file's content, or the same tokenizer derived from Meta's tokenizer.model."""
+        if "tokenizer.json" in self.files:
+            return self.files["tokenizer.json"].decode()
+        if "tokenizer.model" not in self.files:
+            raise CheckpointError(
+                f"{self.origin} has no tokenizer.json or tokenizer.model. "
+                "Copy either there from the model's release."
+            )
+        try:
+            return derive_tokenizer_json(self.files["tokenizer.model"])
+        except ValueError as error:
+            raise CheckpointError(
+                f"{self.origin / 'tokenizer.model'} is not a Llama 3 tokenizer ({error}). "
+                "Copy it again from the model's release."
+            ) from error
+
+    def chat_template(self) -> str | None:
+        """The template that transformers' processor would use."""
+        template: str | None = (
+            self.settings("chat_template.json").get("chat_template")
+            or self.files.get("chat_template.jinja", b"").decode()
+            or self.settings("tokenizer_config.json").get("chat_template")
+        )
+        return template
+
+    def image_settings(self) -> dict[str, Any]:
+        """The image processor's fields, from the file that transformers gives precedence."""
+        nested: dict[str, Any] = self.settings("processor_config.json").get("image_processor", {})
+        return nested or self.settings("preprocessor_config.json")

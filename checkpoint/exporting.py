@@ -1,0 +1,246 @@
+"""Exporting a sharded model. Rank 0 lays out the files, and every rank fills in what it holds."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from checkpoint.assets.derived import exported_assets
+from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.formats.dcp.folder import check_names, check_shape, write_dcp
+from checkpoint.formats.hf.folder import create_hf
+from checkpoint.formats.native.meta import (
+    CHECKLIST,
+    beyond_meta,
+    checklist_line,
+    create_meta,
+    shard_count,
+)
+from checkpoint.formats.native.torchtune import create_torchtune
+from checkpoint.formats.native.torchtune_sizes import beyond_torchtune
+from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_size
+from checkpoint.ranks.boxes import (
+    Shape,
+    box_shape,
+    local_box,
+    local_part,
+    relative_box,
+    unshared_box,
+)
+from checkpoint.source import Description, Format
+from checkpoint.spec import ModelSpec
+from checkpoint.storage.blocks import Block, Blocks, write_box
+from checkpoint.storage.durable import staged, sync
+from checkpoint.storage.torch_file import seal_torch_file
+
+# Ranks that waited for each other after every tensor would all write at the pace of the slowest.
+_TENSORS_PER_AGREEMENT = 64
+
+
+@dataclass(frozen=True)
+class LazyTensors(Mapping[str, torch.Tensor]):
+    """Each is made when it is looked up, so that an export holds one at a time."""
+
+    names: Collection[str]
+    make: Callable[[str], torch.Tensor]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.make(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+@torch.no_grad()
+def save_checkpoint(
+    tensors: Mapping[str, torch.Tensor],
+    description: Description,
+    dtypes: Mapping[str, torch.dtype],
+    destination: Path,
+    format: Format,
+    *,
+    overwrite: bool = False,
+    progress: Callable[[int], None] | None = None,
+    meta_shards: int | None = None,
+) -> None:
+    """Collective if there is a process group. `destination` appears whole or not at all.
+
+    Every rank looks up every tensor once, in the same order, so a lookup may run collectives.
+    Ranks that hold the same box must hold the same values. By default Meta's format gets as many
+    shards as the release of that size.
+    """
+    spec = description.spec
+    shapes = tensor_shapes(spec)
+    with all_or_none():
+        check_format(spec, format, meta_shards)
+        check_names(f"The model to be written to {destination}", list(tensors), shapes)
+        if rank_and_size()[0] == 0:
+            description = replace(description, assets=exported_assets(description, dtypes, format))
+    with staged(destination, overwrite) as folder:
+        with all_or_none():
+            _check_disk(folder, sum(prod(shapes[n]) * dtypes[n].itemsize for n in shapes))
+        if format == "dcp":
+            write_dcp(folder, tensors, description, dtypes, progress)
+            return
+        blocks = _lay_out(folder, description, dtypes, format, meta_shards)
+        _write_tensors(tensors, shapes, blocks, progress)
+        files = {copy.path for parts in blocks.values() for part in parts for copy in part.copies}
+        _finish(folder, sorted(files), format)
+
+
+def check_format(spec: ModelSpec, format: Format, meta_shards: int | None = None) -> None:
+    """Refuse a model that the format cannot hold."""
+    if format in ("meta", "torchtune") and spec.vision.table_layout == "rows":
+        raise CheckpointError(
+            f"The {format} format holds one grid of tile positions, and this model's rows for the "
+            "aspect ratios fit none, as happens when transformers trains them. Convert with "
+            "--average-rows, which changes the model, or use hf or dcp, which keep it exactly."
+        )
+    if format == "meta":
+        shard_count(spec, meta_shards)
+
+
+def numerics_notice(spec: ModelSpec, format: Format) -> str | None:
+    """What to tell the user if the format's usual runtime computes another function."""
+    remedy = "tiletune itself reads the recorded numerics."
+    if format == "hf" and spec.numerics == "meta":
+        taps = [tap - 1 for tap in spec.vision.taps]
+        shift = f"set intermediate_layers_indices to {taps} in config.json for Meta's features, or "
+        return (
+            "This model uses Meta's numerics. transformers 4.56 and later tap the vision encoder "
+            "one layer later, and let text before the first image attend to it. To serve it there, "
+            f"{shift if min(taps, default=-1) >= 0 else ''}train with model.numerics=transformers. "
+            + remedy
+        )
+    if format in ("meta", "torchtune") and spec.numerics == "transformers":
+        runtime = "Meta's code" if format == "meta" else "torchtune"
+        return (
+            f"This model uses the numerics of transformers. {runtime} taps the vision encoder one "
+            "layer earlier, and hides the image from text before it. For weights that were trained "
+            f"in transformers' numerics, serve the hf format, or train with model.numerics=meta. "
+            + remedy
+        )
+    if format == "torchtune":
+        return (
+            "This model uses Meta's numerics. torchtune 0.6 leaves out the vision encoder's filler "
+            "tokens and padding mask, so its outputs differ. Serve the meta format to avoid that. "
+            + remedy
+        )
+    return None
+
+
+def compatibility_notice(spec: ModelSpec, format: Format) -> str | None:
+    """What to tell the user if the format's own runtime cannot build this model."""
+    if format == "meta" and (fields := beyond_meta(spec)):
+        runtime = "Meta's code"
+    elif format == "torchtune" and (fields := beyond_torchtune(spec)):
+        runtime = "torchtune"
+    else:
+        return None
+    return (
+        f"{runtime} cannot load this model as it is, because it hard-codes other values for "
+        f"{', '.join(fields)}. tiletune reads them from tiletune.json. Keep that file with the "
+        "weights."
+    )
+
+
+def _check_disk(folder: Path, needed: int) -> None:
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"Rank {rank_and_size()[0]} cannot see {folder.parent}. "
+            "Write to a file system that all nodes share."
+        )
+    disk = shutil.disk_usage(folder)
+    if disk.total and disk.free < needed:  # some network file systems report no size
+        raise CheckpointError(
+            f"The checkpoint needs {needed / 1e9:.1f} GB, and the disk of {folder.parent} has "
+            f"{disk.free / 1e9:.1f} GB free. Make room, or write elsewhere."
+        )
+
+
+def _lay_out(
+    folder: Path,
+    description: Description,
+    dtypes: Mapping[str, torch.dtype],
+    format: Format,
+    meta_shards: int | None,
+) -> Blocks:
+    rank, size = rank_and_size()
+    spec = description.spec
+    message: list[Blocks] = [{}]
+    with all_or_none():
+        if rank == 0:
+            description.assets.write(folder)
+            if format == "meta":
+                message = [create_meta(folder, spec, dtypes, meta_shards)]
+            else:
+                create = create_hf if format == "hf" else create_torchtune
+                message = [create(folder, spec, dtypes)]
+    if size > 1:
+        dist.broadcast_object_list(message, src=0)
+    return message[0]
+
+
+def _write_tensors(
+    tensors: Mapping[str, torch.Tensor],
+    shapes: Mapping[str, Shape],
+    blocks: Blocks,
+    progress: Callable[[int], None] | None,
+) -> None:
+    names = list(shapes)
+    for start in range(0, len(names), _TENSORS_PER_AGREEMENT):
+        batch = names[start : start + _TENSORS_PER_AGREEMENT]
+        written: dict[str, int] = {}
+        failures: list[Exception] = []
+        with all_or_none():
+            for done, name in enumerate(batch, start=start + 1):
+                try:
+                    written[name] = _write_share(name, tensors[name], shapes[name], blocks[name])
+                    if progress is not None:
+                        progress(done)
+                except Exception as error:  # go on, or the others hang in the next lookup
+                    failures.append(error.with_traceback(None) if failures else error)
+            if failures:
+                raise failures[0]
+        shares = from_every_rank(written)
+        for name in batch:
+            if sum(share[name] for share in shares) != prod(shapes[name]):
+                raise CheckpointError(f"The ranks' parts of {name} do not make up the whole.")
+
+
+def _write_share(name: str, tensor: torch.Tensor, shape: Shape, blocks: Sequence[Block]) -> int:
+    """Returns how many values this rank wrote."""
+    check_shape(name, tuple(tensor.shape), shape)
+    held, local = local_box(tensor), local_part(tensor)
+    check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(held))
+    share = unshared_box(tensor)
+    write_box(blocks, share, local[relative_box(share, held)])
+    return prod(box_shape(share))
+
+
+def _finish(folder: Path, files: list[Path], format: Format) -> None:
+    rank, size = rank_and_size()
+    with all_or_none():
+        for path in files:
+            sync(path)  # on a network file system, only the node that wrote can flush
+    if format == "hf":
+        return
+    with all_or_none():
+        for path in files[rank::size]:
+            seal_torch_file(path)
+            sync(path)
+    if format == "meta":
+        with all_or_none():
+            listed = [*files, folder / "params.json"][rank::size]
+            lines = {path: checklist_line(path) for path in listed}
+        lines = {path: line for part in from_every_rank(lines) for path, line in part.items()}
+        if rank == 0:
+            (folder / CHECKLIST).write_text("".join(lines[path] for path in sorted(lines)))

@@ -1,0 +1,152 @@
+"""Position tables at another tile size or tile count. docs/resizing.md states the rules.
+
+Interpolation never mixes channels, so each rank resizes its own channels with no traffic.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import dist, isqrt, log
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
+
+import dtensor_ext
+from checkpoint.families.mllama.tensors import LOCAL_TABLE, TILED_TABLE
+from checkpoint.ranks.boxes import box_on_mesh
+from checkpoint.spec import Cell, VisionSpec, aspect_ratios, unused_cells, used_cells
+from checkpoint.storage.regions import row_major_strides
+
+# The weight of a stand-in for an unknown cell. It counts only where no known cell is in reach.
+_STAND_IN_WEIGHT = 2.0**-60
+
+
+@dataclass(frozen=True)
+class Channels:
+    """This rank's share of the tables' last dim: Shard(-1) on every dim of the mesh."""
+
+    width: int
+    mesh: DeviceMesh | None
+
+    @property
+    def span(self) -> slice:
+        if self.mesh is None:
+            return slice(0, self.width)
+        return box_on_mesh((self.width,), self.mesh, [Shard(0)] * self.mesh.ndim)[0]
+
+    def interpolate(self, canvas: Tensor, size: tuple[int, int]) -> Tensor:
+        """[rows, columns, own channels] -> [*size, own channels]"""
+        rows, columns, channels = canvas.shape
+        table = canvas.reshape(rows * columns, channels)
+        if self.mesh is not None:
+            table = self._distributed(table, self._cpu_mesh)
+        table = dtensor_ext.resize_position_table(
+            table, size, prefix_tokens=0, grid=(rows, columns), align_corners=True
+        )
+        return (table.to_local() if isinstance(table, DTensor) else table).reshape(*size, channels)
+
+    def redistribute(self, table: Tensor, placements: Sequence[Placement]) -> Tensor:
+        """From this rank's channels to its shard under `placements`."""
+        assert self.mesh is not None
+        return dtensor_ext.redistribute(self._distributed(table, self.mesh), placements).to_local()
+
+    @cached_property
+    def _cpu_mesh(self) -> DeviceMesh:
+        """A GPU rounds otherwise, and the result must not depend on where it was computed."""
+        mesh = self.mesh
+        assert mesh is not None
+        if mesh.device_type == "cpu":
+            return mesh
+        names = tuple(map(str, range(mesh.ndim)))
+        return DeviceMesh.from_group(mesh.get_all_groups(), "cpu", mesh.mesh, mesh_dim_names=names)
+
+    def _distributed(self, local: Tensor, mesh: DeviceMesh) -> DTensor:
+        shape = (*local.shape[:-1], self.width)
+        return DTensor.from_local(
+            local.contiguous(),
+            mesh,
+            [Shard(local.ndim - 1)] * mesh.ndim,
+            shape=torch.Size(shape),
+            stride=row_major_strides(shape),
+        )
+
+
+def resize_table(
+    name: str, table: Tensor, old: VisionSpec, new: VisionSpec, channels: Channels
+) -> Tensor:
+    """`table` and the result are fp32, and hold only this rank's channels."""
+    tokens = new.tokens_per_tile if name in (LOCAL_TABLE, TILED_TABLE) else 1
+    if name == LOCAL_TABLE:
+        return _resize_tiles(table[None, None], (1, 1), tokens, channels)[0, 0]
+    if old.table_layout == "rows":
+        return _resize_rows(table, new.max_tiles, tokens, channels)
+    if old.all_cells_known:
+        return _resize_tiles(table, (new.max_tiles, new.max_tiles), tokens, channels)
+    return _resize_partial_grid(table, new.max_tiles, tokens, channels)
+
+
+def _resize_tiles(tiles: Tensor, grid: tuple[int, int], tokens: int, channels: Channels) -> Tensor:
+    """[rows, columns, old tokens, channels] -> [*grid, tokens, channels]"""
+    classes, patches = tiles[:, :, :1], tiles[:, :, 1:]
+    parts = [_resize_canvas(classes, grid, 1, channels)]
+    if tokens > 1:
+        parts.append(_resize_canvas(patches, grid, isqrt(tokens - 1), channels))
+    return torch.cat(parts, dim=2)
+
+
+def _resize_canvas(tiles: Tensor, grid: tuple[int, int], side: int, channels: Channels) -> Tensor:
+    """Stitch tiles of square patches together, resize the whole, and cut it up again."""
+    rows, columns, patches, width = tiles.shape
+    old_side = isqrt(patches)
+    if (rows, columns, old_side) == (*grid, side):
+        return tiles
+    canvas = tiles.unflatten(2, (old_side, old_side)).transpose(1, 2)
+    canvas = canvas.reshape(rows * old_side, columns * old_side, width)
+    canvas = channels.interpolate(canvas, (grid[0] * side, grid[1] * side))
+    canvas = canvas.reshape(grid[0], side, grid[1], side, width).transpose(1, 2)
+    return canvas.reshape(*grid, side * side, width)
+
+
+def _resize_partial_grid(table: Tensor, max_tiles: int, tokens: int, channels: Channels) -> Tensor:
+    """A weighted mean of the known cells. The cells that no aspect ratio reads stay zero."""
+    known = used_cells(len(table))
+    weights = torch.ones((*table.shape[:3], 1), dtype=table.dtype, device=table.device)
+    for cell in unused_cells(len(table)):
+        table[cell] = table[_nearest(cell, known)] * _STAND_IN_WEIGHT
+        weights[cell] = _STAND_IN_WEIGHT
+    grid = (max_tiles, max_tiles)
+    resized = _resize_tiles(table, grid, tokens, channels)
+    resized /= _resize_tiles(weights, grid, tokens, Channels(1, None))
+    for cell in unused_cells(max_tiles):
+        resized[cell] = 0
+    return resized
+
+
+def _nearest(cell: Cell, cells: Sequence[Cell]) -> Cell:
+    return min(cells, key=lambda other: dist(cell, other))
+
+
+def _resize_rows(table: Tensor, max_tiles: int, tokens: int, channels: Channels) -> Tensor:
+    """Each aspect ratio's tiles are a canvas of their own, and so is each padding slot."""
+    old_tiles = table.shape[1]
+    old_ratios, ratios = aspect_ratios(old_tiles), aspect_ratios(max_tiles)
+    resized = table.new_empty(len(ratios) + 1, max_tiles, tokens, table.shape[-1])
+    for row, ratio in zip(resized, [None, *ratios], strict=True):
+        used, padding = 0, table[0]  # id 0 is all padding
+        if ratio is not None:
+            model = _most_alike(ratio, old_ratios)
+            old_row = table[old_ratios.index(model) + 1]
+            tiles = old_row[: model[0] * model[1]].unflatten(0, model)
+            used = ratio[0] * ratio[1]
+            row[:used] = _resize_tiles(tiles, ratio, tokens, channels).flatten(0, 1)
+            padding = old_row if model == ratio else padding
+        for slot in range(used, max_tiles):
+            tile = padding[slot] if slot < old_tiles else table[0, -1]
+            row[slot] = _resize_tiles(tile[None, None], (1, 1), tokens, channels)[0, 0]
+    return resized
+
+
+def _most_alike(ratio: tuple[int, int], ratios: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """The ratio itself, or else the one that needs the least stretching."""
+    return min(ratios, key=lambda old: log(ratio[0] / old[0]) ** 2 + log(ratio[1] / old[1]) ** 2)

@@ -1,0 +1,146 @@
+"""DCP's .metadata file: which bytes of which file hold each chunk of each tensor."""
+
+import io
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from checkpoint.errors import CheckpointError
+from checkpoint.ranks.boxes import Shape
+
+INDEX = ".metadata"
+_EXPECTED_PACKAGES = ("torch", "pathlib", "collections")
+
+
+class Chunk(NamedTuple):
+    """A box of a tensor, stored as one torch.save archive inside a data file."""
+
+    corner: tuple[int, ...]
+    sizes: Shape
+    file: str
+    offset: int
+    length: int
+
+
+class StoredTensor(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    chunks: list[Chunk]
+
+
+@dataclass
+class _Place:
+    relative_path: str
+    offset: int
+    length: int
+
+
+# DCP has no public class for a chunk's place, but the name of its private one is part of the file
+# format. Protocol 2 spells class names as lines of text, so ours can be exchanged for it.
+_OUR_PLACE = f"c{__name__}\n{_Place.__name__}\n".encode()
+_DCP_PLACE = b"ctorch.distributed.checkpoint.filesystem\n_StorageInfo\n"
+
+
+def encode_index(tensors: Mapping[str, StoredTensor]) -> bytes:
+    entries: dict[str, STORAGE_TYPES] = {}
+    places = {}
+    for name, tensor in tensors.items():
+        _check_covered(name, tensor)
+        boxes = []
+        for position, chunk in enumerate(tensor.chunks):
+            boxes.append(ChunkStorageMetadata(torch.Size(chunk.corner), torch.Size(chunk.sizes)))
+            place = _Place(chunk.file, chunk.offset, chunk.length)
+            places[MetadataIndex(name, chunk.corner, position)] = place
+        properties = TensorProperties(tensor.dtype)
+        entries[name] = TensorStorageMetadata(properties, torch.Size(tensor.shape), boxes)
+    metadata = Metadata(entries, {name: (name,) for name in entries}, places, version="1.0.0")
+    return pickle.dumps(metadata, protocol=2).replace(_OUR_PLACE, _DCP_PLACE)
+
+
+def read_index(folder: Path) -> dict[str, StoredTensor]:
+    path = folder / INDEX
+    try:
+        tensors = _decode(load_inert(path.read_bytes()).state)
+    except Exception as error:  # a malformed pickle can raise nearly anything
+        raise CheckpointError(
+            f"{path} is not the index of a DCP checkpoint of tensors: {error}. "
+            "Write the checkpoint again with `tiletune convert`."
+        ) from error
+    for name, tensor in tensors.items():
+        _check_covered(f"{name} in {path}", tensor)
+    return tensors
+
+
+def _decode(metadata: dict[str, Any]) -> dict[str, StoredTensor]:
+    places = {
+        (key.state["fqn"], key.state.get("offset")): place.state
+        for key, place in metadata["storage_data"].items()
+    }
+    tensors = {}
+    for name, entry in metadata["state_dict_metadata"].items():
+        if not hasattr(entry, "state"):
+            raise ValueError(f"{name} is a pickled object")
+        chunks = []
+        for box in entry.state["chunks"]:
+            corner, sizes = box.state["offsets"], box.state["sizes"]
+            if prod(sizes):
+                place = places[name, corner]
+                where = place["relative_path"], place["offset"], place["length"]
+                chunks.append(Chunk(corner, sizes, *where))
+        dtype = entry.state["properties"].state[0]
+        tensors[name] = StoredTensor(entry.state["size"], dtype, chunks)
+    return tensors
+
+
+def _check_covered(name: str, tensor: StoredTensor) -> None:
+    held = sum(prod(chunk.sizes) for chunk in tensor.chunks)
+    if held != prod(tensor.shape):
+        raise CheckpointError(
+            f"The shards of {name} hold {held} values, but its shape is {tensor.shape}. "
+            "Every rank of its mesh must take part in the save."
+        )
+
+
+class Inert:
+    """Stands in for an object or a call, and keeps what the pickle gave it."""
+
+    arguments: tuple[Any, ...]
+    state: Any
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] not in _EXPECTED_PACKAGES:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which DCP does not use")
+        if (module, name) == ("torch", "Size"):
+            return tuple
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        return Inert
+
+    def persistent_load(self, reference: Any) -> Any:
+        return reference
+
+
+def load_inert(content: bytes) -> Any:
+    """Builtin values, dtypes and sizes come back as they are, and all else as Inert."""
+    return _InertUnpickler(io.BytesIO(content)).load()

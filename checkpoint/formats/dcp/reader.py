@@ -1,0 +1,114 @@
+"""Reads boxes out of DCP's data files.
+
+torch's own reader loads each chunk whole to take any part of it. This one finds the values inside
+the chunk's archive, so a rank reads only the rows that it needs.
+"""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.dcp.index import INDEX, Chunk, load_inert, read_index
+from checkpoint.formats.dcp.manifest import MANIFEST, Manifest
+from checkpoint.ranks.boxes import Box, box_shape, overlap, relative_box
+from checkpoint.storage.torch_file import seek_record
+
+
+class DcpReader:
+    """The tensors of a folder whose files have been checked against `manifest`."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.tensors = read_index(folder)
+        used = {chunk.file for tensor in self.tensors.values() for chunk in tensor.chunks}
+        if unlisted := (used | {INDEX}) - set(manifest.files):
+            raise CheckpointError(
+                f"{folder / MANIFEST} has no checksum for {min(unlisted)}. "
+                "Write the checkpoint again with `tiletune convert`."
+            )
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        values = torch.empty(box_shape(box), dtype=self.tensors[name].dtype, device="cpu")
+        self.read_into(name, box, values)
+        return values
+
+    def read_into(self, name: str, box: Box, target: torch.Tensor) -> None:
+        """`target` has the box's shape and the stored dtype, and may be on any device."""
+        stored = self.tensors[name]
+        if any(span.stop > size for span, size in zip(box, stored.shape, strict=True)):
+            raise CheckpointError(f"{box} lies outside {name}, whose shape is {stored.shape}.")
+        for chunk in stored.chunks:
+            ends = zip(chunk.corner, chunk.sizes, strict=True)
+            held = tuple(slice(start, start + size) for start, size in ends)
+            shared = overlap(box, held)
+            if shared is None:
+                continue
+            corner = [span.start for span in relative_box(shared, held)]
+            path = self.folder / chunk.file
+            try:
+                with path.open("rb", buffering=0) as file:
+                    _read_part(_Window(file, chunk), corner, target[relative_box(shared, box)])
+            except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+                raise CheckpointError(
+                    f"{name} cannot be read from {path}: {error}. Restore the file from a copy."
+                ) from error
+
+
+class _Window(io.RawIOBase):
+    """One chunk's bytes, as a file of their own."""
+
+    def __init__(self, file: io.FileIO, chunk: Chunk) -> None:
+        self.chunk = chunk
+        self._file = file
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.chunk.length)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(self.chunk.length - self._position, 0)]
+        self._file.seek(self.chunk.offset + self._position)
+        done = 0
+        while done < len(view):  # one read returns at most 2 GiB
+            count = self._file.readinto(view[done:])
+            if not count:
+                raise EOFError("the file ends early")
+            done += count
+        self._position += done
+        return done
+
+
+def _read_part(window: _Window, corner: list[int], target: torch.Tensor) -> None:
+    """Fill `target` with the chunk's values from `corner` on."""
+    origin, strides = _find_values(window, target.itemsize)
+    first = sum(index * stride for index, stride in zip(corner, strides, strict=True))
+    count = 1 + sum((size - 1) * stride for size, stride in zip(target.shape, strides, strict=True))
+    direct = target.is_cpu and target.is_contiguous() and target.stride() == strides
+    flat = target.view(-1) if direct else torch.empty(count, dtype=target.dtype, device="cpu")
+    window.seek(origin + first * target.itemsize)
+    if window.readinto(flat.view(torch.uint8).numpy()) != flat.nbytes:
+        raise EOFError("the chunk ends early")
+    if not direct:
+        target.copy_(flat.as_strided(target.shape, strides))
+
+
+def _find_values(window: _Window, itemsize: int) -> tuple[int, tuple[int, ...]]:
+    """The byte at which the tensor of a torch.save archive starts, and its strides."""
+    with zipfile.ZipFile(window) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+
+    seek_record(window, entries["data.pkl"])
+    tensor = load_inert(window.read(entries["data.pkl"].file_size))
+    (_, _, storage_key, *_), storage_offset, sizes, strides = tensor.arguments[:4]
+    if sizes != window.chunk.sizes:
+        raise ValueError(f"a chunk has shape {sizes}, and the index says {window.chunk.sizes}")
+    start = seek_record(window, entries[f"data/{storage_key}"])
+    return start + storage_offset * itemsize, strides

@@ -1,0 +1,1 @@
+"""Meta's and torchtune's formats, which hold Mllama alone."""

@@ -1,0 +1,128 @@
+"""Opening a checkpoint of any format, from a folder or the hub."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from checkpoint.adapter.files import is_adapter, read_adapter, read_origin
+from checkpoint.adapter.merging import adapted
+from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.table_layouts import rows_fit_grid, unused_cells_are_zero
+from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.formats.dcp.folder import describe_dcp, open_dcp
+from checkpoint.formats.hf.folder import describe_hf, open_hf
+from checkpoint.formats.native.meta import describe_meta, open_meta
+from checkpoint.formats.native.torchtune import describe_torchtune, open_torchtune
+from checkpoint.locations import detect_format, find_folder
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.source import BlockSource, Description, Source
+from checkpoint.spec import ModelSpec
+from checkpoint.storage.regions import raw_bytes
+
+_DESCRIBE = {
+    "hf": describe_hf,
+    "meta": describe_meta,
+    "torchtune": describe_torchtune,
+    "dcp": describe_dcp,
+}
+_SAMPLED_VALUES = 32
+# Stored runs and adapters know their model by these. A field that the spec gains must not join.
+_FINGERPRINTED = {
+    "text": (
+        *("vocab_size", "width", "mlp_width", "heads", "kv_heads", "layers", "cross_layers"),
+        *("norm_eps", "rope_theta", "rope_scaling", "max_positions"),
+    ),
+    "vision": (
+        *("width", "mlp_width", "heads", "layers", "global_layers", "taps", "norm_eps"),
+        *("patch_size", "tile_size", "max_tiles", "table_layout", "all_cells_known"),
+    ),
+}
+
+
+def describe(location: str) -> Description:
+    """Reads no weights and needs no other rank. Only open_source settles the table layout."""
+    folder = find_folder(location, weights=False)
+    if not is_adapter(folder):
+        return _describe(folder)
+    base = _describe_base(folder)
+    return replace(base, spec=read_origin(folder).applied_to(base.spec))
+
+
+def open_source(location: str) -> Source:
+    """Collective if there is a process group. An adapter opens as its base with it merged in."""
+    with all_or_none():
+        folder = find_folder(location, weights=True)
+        description = None if is_adapter(folder) else _describe(folder)
+    if description is None:
+        return _open_merged(folder)
+    if description.format == "dcp":
+        return open_dcp(description.folder)
+    if description.format == "hf":
+        return _open_hf(description)
+    with all_or_none():
+        source = (open_meta if description.format == "meta" else open_torchtune)(description)
+    spec = description.spec.with_tables("grid", all_cells_known=not unused_cells_are_zero(source))
+    return BlockSource(replace(description, spec=spec), source.blocks)
+
+
+def weights_fingerprint(source: Source) -> str:
+    """Tells models apart by a few values of every tensor. It is not a checksum."""
+    spec = source.description.spec
+    digest = hashlib.sha256(json.dumps(_fingerprinted(spec), sort_keys=True).encode())
+    for name, (*leading, last) in tensor_shapes(spec).items():
+        count = min(last, _SAMPLED_VALUES)
+        for halves in range(3):  # the start, the middle and the end
+            rows = [(size - 1) * halves // 2 for size in leading]
+            start = (last - count) * halves // 2
+            box = (*(slice(row, row + 1) for row in rows), slice(start, start + count))
+            digest.update(raw_bytes(source.read(name, box).to(torch.float64).contiguous()))
+    return digest.hexdigest()[:32]
+
+
+def _fingerprinted(spec: ModelSpec) -> dict[str, object]:
+    stated = spec.to_json()
+    parts = {part: {n: stated[part][n] for n in names} for part, names in _FINGERPRINTED.items()}
+    return {**parts, "image_token_id": spec.image_token_id, "numerics": spec.numerics}
+
+
+def _describe(folder: Path) -> Description:
+    format = detect_format(folder)
+    if format is None:
+        raise CheckpointError(
+            f"{folder} holds no checkpoint. Give a folder with config.json (Hugging Face), "
+            "params.json (Meta), a torchtune state dict or .distcp files, or a run's output_dir."
+        )
+    return _DESCRIBE[format](folder)
+
+
+def _describe_base(adapter: Path) -> Description:
+    base = read_origin(adapter).base
+    try:
+        if Path(base).resolve() == adapter.resolve():
+            raise CheckpointError("It names its own folder.")
+        return describe(base)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{adapter} is an adapter, and its base model cannot be opened. {error} "
+            f"If the base has moved, give checkpoint.path=BASE lora.adapter={adapter}."
+        ) from error
+
+
+def _open_merged(folder: Path) -> Source:
+    with all_or_none():
+        _describe_base(folder)
+    base = open_source(read_origin(folder).base)
+    with all_or_none():
+        adapter = read_adapter(folder, base.description.spec)
+        fingerprint = weights_fingerprint(base)
+    return adapted(base, fingerprint, adapter, merged=True)
+
+
+def _open_hf(description: Description) -> Source:
+    with all_or_none():
+        rows = open_hf(description, description.spec.with_tables("rows"))
+        grid = open_hf(description, description.spec.with_tables("grid"))
+    return grid if rows_fit_grid(rows) else rows

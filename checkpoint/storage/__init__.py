@@ -1,0 +1,1 @@
+"""Bytes in files: where a tensor lies, and how it gets there safely."""

@@ -1,0 +1,150 @@
+"""Folders that appear, change and vanish whole, whenever the process or the machine dies.
+
+Unfinished work lies beside its destination under a hidden name:
+
+    .NAME.TOKEN.partial   being written
+    .NAME.replaced        the previous NAME, during an overwrite
+    .NAME.removed         being deleted
+"""
+
+import ctypes
+import glob
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from checkpoint.errors import CheckpointError
+from checkpoint.ranks.agreement import Group, all_or_none, from_every_rank, rank_and_size
+
+_TOKEN_BYTES = 4
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def sync(path: Path) -> None:
+    """Flush a file's bytes, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A kill leaves the old content or the new, never a part."""
+    partial = _hidden(path, "partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
+@contextmanager
+def staged(destination: Path, overwrite: bool = False, group: Group = None) -> Iterator[Path]:
+    """Collective. Yield an empty folder that becomes `destination` once every rank is done.
+
+    The block runs under all_or_none, and on failure the folder is deleted. A rank should fsync
+    what it writes, because on a network file system rank 0 cannot do that for it.
+    """
+    destination = destination.resolve()
+    # A second writer of the destination deletes this folder. Named apart, the two cannot mix.
+    token = from_every_rank(secrets.token_hex(_TOKEN_BYTES), group)[0]
+    folder = _hidden(destination, f"{token}.partial")
+    leads = rank_and_size(group)[0] == 0
+    with all_or_none(group):
+        if leads:
+            recover(destination)
+            _check_free(destination, overwrite)
+            folder.mkdir(parents=True)
+    try:
+        with all_or_none(group):
+            yield folder
+        with all_or_none(group):
+            if leads:
+                publish(folder, destination, overwrite)
+    except BaseException:
+        if leads:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def publish(folder: Path, destination: Path, overwrite: bool = False) -> None:
+    """Flush `folder` and rename it. `destination` is never a mix of old and new files.
+
+    Where the file system cannot swap two names at once (NFS), a kill can leave `destination`
+    absent, with its old content under a hidden name. `recover` puts that back.
+    """
+    sync_tree(folder)
+    _check_free(destination, overwrite)
+    if not _is_taken(destination):
+        folder.rename(destination)
+        sync(destination.parent)
+    elif _exchange(folder, destination):
+        sync(destination.parent)
+        _delete(folder)
+    else:
+        previous = destination.rename(_hidden(destination, "replaced"))
+        folder.rename(destination)
+        sync(destination.parent)
+        remove(previous)
+
+
+def remove(folder: Path) -> None:
+    """Delete a folder without ever leaving a part of it under its name."""
+    doomed = _hidden(folder, "removed")
+    _delete(doomed)
+    folder.rename(doomed)
+    sync(folder.parent)
+    _delete(doomed)
+
+
+def recover(destination: Path) -> None:
+    """Undo what a killed writer of `destination` left behind."""
+    previous = _hidden(destination, "replaced")
+    if previous.exists() and destination.exists():
+        remove(previous)
+    elif previous.exists():
+        previous.rename(destination)
+    doomed = _hidden(destination, "removed")
+    _delete(doomed)
+    pattern = f".{glob.escape(destination.name)}.{'[0-9a-f]' * 2 * _TOKEN_BYTES}.partial"
+    for partial in list(destination.parent.glob(pattern)):
+        _delete(partial.rename(doomed))  # a writer that still lives must not publish a remnant
+    _delete(_hidden(previous, "removed"))
+
+
+def _hidden(path: Path, state: str) -> Path:
+    return path.with_name(f".{path.name}.{state}")
+
+
+def _is_taken(path: Path) -> bool:
+    return path.exists() and not (path.is_dir() and not any(path.iterdir()))
+
+
+def _check_free(destination: Path, overwrite: bool) -> None:
+    if _is_taken(destination) and not overwrite:
+        raise CheckpointError(
+            f"{destination} already exists. Choose another folder, or ask to overwrite it."
+        )
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, if the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    arguments = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE)
+    return rename is not None and rename(*arguments) == 0
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        with suppress(FileNotFoundError):
+            path.unlink()

@@ -1,0 +1,144 @@
+"""What `tiletune check-data` prints."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from itertools import accumulate, groupby
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from checkpoint.spec import VisionSpec
+from tiletune.checking.survey import Survey
+from tiletune.data.config import DataConfig
+from tiletune.data.mixture import Mixture
+from tiletune.data.processing.processor import Prepared, Processor
+from tiletune.data.processing.tiling import choose_canvas
+from tiletune.data.rows.conversation import BadRow
+from tiletune.errors import count
+
+Number = TypeVar("Number", int, float)
+
+_QUANTILES = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
+_TILE_SIZE_FACTORS = (0.4, 0.6, 0.8, 1.0, 1.2, 1.6, 2.0)  # 224 to 1120 for a 560 px checkpoint
+_SHOWN_CHARACTERS = 1200  # of each stretch of a sample
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def print_problem(console: Console, row: BadRow) -> None:
+    console.print(_printable(str(row)), style="red", soft_wrap=True)
+
+
+def print_report(
+    console: Console,
+    found: Survey,
+    processor: Processor,
+    config: DataConfig,
+    target: VisionSpec,
+    original: VisionSpec,
+) -> None:
+    console.print(_overview(found, config), soft_wrap=True)
+    if found.tokens:
+        console.print(_spread_table(found))
+    if found.sizes:
+        layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
+        console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
+        console.print(_resolution_table(found.sizes, target, original))
+    for sample in found.samples:
+        console.print(f"\n{sample.origin}, with the supervised tokens in [[ ]]", style="bold")
+        console.print(_highlighted(sample, processor), soft_wrap=True)
+
+
+def _overview(found: Survey, config: DataConfig) -> str:
+    good = sum(found.good)
+    lines = [f"{count(good + found.bad, 'row')}: {good:,} good, {found.bad:,} bad."]
+    if config.mix and all(found.good):
+        sources = list(config.sources().values())
+        mixture = Mixture.of(found.good, [source.weight for source in sources])
+        lines += (
+            f"  {source.path}: {count(rows, 'row')}, {draws / len(mixture):.0%} of an epoch, "
+            f"each row {draws / rows:.1f} times"
+            for source, rows, draws in zip(sources, found.good, mixture.draws, strict=True)
+        )
+    if found.measured < good:
+        lines.append(f"What follows is measured on {found.measured:,} of them.")
+    lines.append(
+        f"At data.max_tokens={config.max_tokens}, {found.cut:,} cut and {found.dropped:,} dropped."
+    )
+    return "\n".join(lines)
+
+
+def _quantile(counts: Mapping[Number, int], fraction: float) -> Number:
+    values = sorted(counts)
+    needed = fraction * sum(counts.values())
+    seen = accumulate(counts[value] for value in values)
+    return next(value for value, total in zip(values, seen, strict=True) if total >= needed)
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left")
+    return table
+
+
+def _spread_table(found: Survey) -> Table:
+    table = _table("per sample", *_QUANTILES, "total")
+    measures = {
+        "tokens": found.tokens,
+        "supervised tokens": found.supervised,
+        "images": found.images,
+        "tiles": found.tiles,
+    }
+    for name, counts in measures.items():
+        values = [_quantile(counts, fraction) for fraction in _QUANTILES.values()]
+        total = sum(value * times for value, times in counts.items())
+        table.add_row(name, *(f"{value:,}" for value in (*values, total)))
+    return table
+
+
+def _resolution_table(
+    sizes: Counter[tuple[int, int]], target: VisionSpec, original: VisionSpec
+) -> Table:
+    table = _table(
+        "tile size", "images that lose resolution", "median width kept", "vision tokens per image"
+    )
+    patch, images = target.patch_size, sizes.total()
+    others = {max(round(original.patches_per_side * f), 1) * patch for f in _TILE_SIZE_FACTORS}
+    for tile_size in sorted(others | {target.tile_size, original.tile_size}):
+        kept: Counter[float] = Counter()
+        tiles = 0
+        for (width, height), times in sizes.items():
+            canvas = choose_canvas(width, height, tile_size, target.max_tiles)
+            kept[min(max(canvas.width, canvas.height) / max(width, height), 1.0)] += times
+            tiles += canvas.rows * canvas.columns * times
+        shrunk = images - kept[1.0]
+        notes = {original.tile_size: " (checkpoint)", target.tile_size: " (this run)"}
+        table.add_row(
+            f"{tile_size}{notes.get(tile_size, '')}",
+            f"{shrunk:,} of {images:,} ({shrunk / images:.0%})",
+            f"{_quantile(+kept, 0.5):.0%}",
+            f"{tiles / images * ((tile_size // patch) ** 2 + 1):,.0f}",
+            style="bold" if tile_size == target.tile_size else None,
+        )
+    return table
+
+
+def _highlighted(sample: Prepared, processor: Processor) -> Text:
+    """Brackets as well as colour, so that the marks survive a pipe or a log file."""
+    text = Text()
+    pairs = zip(sample.tokens, sample.supervised, strict=True)
+    for supervised, run in groupby(pairs, key=lambda pair: pair[1]):
+        piece = _printable(processor.decode([token for token, _ in run], keep_special=True))
+        if len(piece) > _SHOWN_CHARACTERS:
+            piece = f"{piece[: _SHOWN_CHARACTERS // 2]} [...] {piece[-_SHOWN_CHARACTERS // 2 :]}"
+        text.append(f"[[{piece}]]" if supervised else piece, "bold green" if supervised else None)
+    return text
+
+
+def _printable(text: str) -> str:
+    """A row's control characters must not reach the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

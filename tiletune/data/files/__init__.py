@@ -1,0 +1,1 @@
+"""Containers: from a path to rows of plain values."""

@@ -1,0 +1,141 @@
+"""Which files a path means: itself, a glob's matches, or one split of a folder."""
+
+import difflib
+import glob
+import os
+import re
+from pathlib import Path
+
+from tiletune.data.config import SourceConfig
+from tiletune.data.files.llama_factory import listed_files
+from tiletune.errors import UserError
+
+CONTAINERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    ".json": "json",
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "arrow"),
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz)$")
+_NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_SPLITS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev", "eval"},
+    "test": {"test", "testing"},
+}
+
+
+def container_of(name: str) -> str | None:
+    return CONTAINERS.get(os.path.splitext(_COMPRESSED.sub("", name.lower()))[1])
+
+
+def is_hub_id(path: str) -> bool:
+    """Whether the path reads as owner/name, and nothing suggests a mistyped local path."""
+    return (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII) is not None
+        and container_of(path) is None
+        and not os.path.exists(path.split("/")[0])
+    )
+
+
+def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
+    """The dataset's folder, and its files in order."""
+    path = os.path.expanduser(config.path)
+    if not os.path.exists(path):
+        path = path.replace("\\", "/")
+    if os.path.isdir(path):
+        folder = Path(os.path.abspath(path))
+        return folder, _in_folder(key, config, folder)
+    if os.path.isfile(path):
+        files = [path]
+    elif os.path.exists(path):
+        raise UserError(f"{key}.path is {path!r}, a pipe or device. Save the data to a file first.")
+    else:
+        files = [name for name in glob.glob(path, recursive=True) if _holds_rows(name)]
+        if not files:
+            raise UserError(f"{key}.path is {config.path!r}, which {_why_missing(path)}")
+    paths = sorted((Path(os.path.abspath(name)) for name in files), key=_natural_order)
+    folder = Path(os.path.commonpath([file.parent for file in paths]))
+    # Ignoring a split that the names do not bear out could validate on the training data.
+    return folder, _in_split(key, config.split, folder.parent, paths) if config.split else paths
+
+
+def _why_missing(path: str) -> str:
+    if glob.has_magic(path):
+        return f"matches no data file ({', '.join(CONTAINERS)})."
+    folder, name = os.path.split(path)
+    neighbours = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
+    for similar in difflib.get_close_matches(name, neighbours, n=1):
+        return f"does not exist. Did you mean {os.path.join(folder, similar)}?"
+    return f"does not exist (looked for {os.path.abspath(path)})."
+
+
+def _holds_rows(path: str) -> bool:
+    name = os.path.basename(path)
+    # datasets writes cache-*.arrow beside a saved dataset whenever it is mapped or shuffled.
+    ignored = name in _NOT_ROWS or re.match(r"\.|~\$|cache-\w+\.arrow", name)
+    return container_of(name) is not None and not ignored and not os.path.isdir(path)
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    """Puts part-2 before part-10."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [*(int(piece) if i % 2 else piece for i, piece in enumerate(pieces))]
+
+
+def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
+    listed = listed_files(key, config, folder)
+    if not listed and config.subset:
+        folder /= config.subset
+        if not folder.is_dir():
+            raise UserError(f"{key}.subset is {config.subset!r}, but {folder} is not a folder.")
+    files = [file for path in listed or [folder] for file in _walk(path)]
+    if not files:
+        raise UserError(
+            f"{folder} holds no data file ({', '.join(CONTAINERS)}). A folder of images needs a "
+            "metadata.csv or metadata.jsonl with file_name and text columns."
+        )
+    if listed:
+        return files
+    metadata = [file for file in files if file.name.lower().startswith("metadata.")]
+    # Beside other data files, a metadata.json describes the dataset and holds no rows.
+    image_folder = [file for file in metadata if container_of(file.name) != "json"]
+    files = image_folder or [file for file in files if file not in metadata] or files
+    return _in_split(key, config.split, folder, files)
+
+
+def _walk(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    files: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(path, followlinks=True):
+        if os.path.realpath(parent) in visited:  # links can form a loop
+            folders.clear()
+            continue
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        files += (Path(parent, name) for name in names if _holds_rows(os.path.join(parent, name)))
+    return sorted(files, key=_natural_order)
+
+
+def _in_split(key: str, split: str | None, folder: Path, files: list[Path]) -> list[Path]:
+    def named(words: set[str]) -> list[Path]:
+        pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])")
+        return [file for file in files if pattern.search(str(file.relative_to(folder)).lower())]
+
+    found = {name: set(named(words)) for name, words in _SPLITS.items()}
+    held_out = found["validation"] | found["test"]
+    wanted = (split or "train").lower()
+    if wanted in _SPLITS["train"]:
+        chosen = [file for file in named(_SPLITS["train"]) or files if file not in held_out]
+    else:
+        synonyms = next((words for words in _SPLITS.values() if wanted in words), {wanted})
+        chosen = named({wanted}) or named(synonyms)
+    if not chosen:
+        splits = ", ".join(name for name, members in found.items() if members) or "none"
+        raise UserError(
+            f"{folder} has no {wanted} split (found: {splits}). "
+            f"Set {key}.split to one of them, or leave it unset and give files as {key}.path."
+        )
+    return chosen

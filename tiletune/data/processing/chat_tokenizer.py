@@ -1,0 +1,108 @@
+"""Turns as token ids, and which of them the loss covers."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from checkpoint.assets.bundle import Assets
+from tiletune.data.processing.chat_template import ChatTemplate
+from tiletune.data.rows.cells import check_unicode
+from tiletune.data.rows.conversation import RowProblem, Turn
+from tiletune.errors import UserError
+
+# Put inside a special token that a message spells out, so that only the template's own are
+# recognized. It is half a surrogate pair, which valid text never holds.
+_BREAK = "\ud800"
+_STOP_TOKENS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+
+
+class ChatTokenizer:
+    def __init__(self, assets: Assets, image_token: int, date: str) -> None:
+        self._template = ChatTemplate(assets, date)
+        self._image_token = image_token
+        content = assets.tokenizer_json()
+        try:
+            self._core = Tokenizer.from_str(content)
+        except Exception as error:  # tokenizers raises no narrower kind
+            raise UserError(
+                f"{assets.origin / 'tokenizer.json'} is damaged ({error}). Download it again."
+            ) from error
+        self._core.no_padding()
+        self._core.no_truncation()
+        added = self._core.get_added_tokens_decoder()
+        self._special: dict[str, int] = {
+            token.content: index for index, token in added.items() if token.special
+        }
+        self._special.setdefault("<|image|>", image_token)
+        if self._template.bos not in self._special:
+            raise UserError(
+                f"The tokenizer in {assets.origin} has no {self._template.bos} token. "
+                "Copy the tokenizer files from the model's release."
+            )
+        longest_first = sorted(self._special, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._core.encode_special_tokens = True
+        self.stop_tokens = _stop_tokens(assets, self._special)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._core.encode_special_tokens = True  # a Tokenizer's pickle leaves it out
+
+    def encode(
+        self, turns: Sequence[Turn], generation_prompt: bool
+    ) -> tuple[list[int], list[bool]]:
+        turns = [turn._replace(parts=tuple(map(self._escape, turn.parts))) for turn in turns]
+        text = self._template.render(turns, generation_prompt)
+        trained = bytearray(len(text))  # per character
+        if any(turn.supervised for turn in turns):
+            answers = (turn for turn in turns if turn.role == "assistant")
+            spans = self._template.answer_spans(turns, text)
+            for turn, (start, stop) in zip(answers, spans, strict=True):
+                trained[start:stop] = bytes([turn.supervised]) * (stop - start)
+
+        tokens: list[int] = []
+        supervised: list[bool] = []
+        start = 0
+        for piece in filter(None, self._pattern.split(text)):
+            flags = trained[start : start + len(piece)]
+            start += len(piece)
+            if piece in self._special:
+                tokens.append(self._special[piece])
+                supervised.append(bool(flags[0]) and tokens[-1] != self._image_token)
+                continue
+            if _BREAK in piece:
+                flags = bytearray(f for f, c in zip(flags, piece, strict=True) if c != _BREAK)
+            encoding = self._core.encode(piece.replace(_BREAK, ""), add_special_tokens=False)
+            tokens += encoding.ids
+            # By its last character: an answer's leading newline merges with the header's.
+            supervised += (bool(flags[max(stop - 1, 0)]) for _, stop in encoding.offsets)
+
+        images = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
+        if tokens.count(self._image_token) != images:
+            raise RowProblem(
+                f"the checkpoint's chat template writes {tokens.count(self._image_token)} image "
+                f"tokens for {images} images. Keep images in user turns, or change the template"
+            )
+        return tokens, supervised
+
+    def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str:
+        text: str = self._core.decode(list(tokens), skip_special_tokens=not keep_special)
+        return text
+
+    def _escape(self, part: Any) -> Any:
+        if not isinstance(part, str):
+            return part
+        check_unicode(part)
+        return self._pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], part)
+
+
+def _stop_tokens(assets: Assets, special: dict[str, int]) -> frozenset[int]:
+    """Fine-tuning teaches even a base model to stop at the end of a turn, so that is among them."""
+    tokens = {special[name] for name in _STOP_TOKENS if name in special}
+    text_config = assets.settings("config.json").get("text_config") or {}
+    for settings in (assets.settings("generation_config.json"), text_config):
+        stated = settings.get("eos_token_id")
+        tokens.update([stated] if isinstance(stated, int) else stated or [])
+    return frozenset(tokens)

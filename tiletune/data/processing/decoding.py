@@ -1,0 +1,114 @@
+"""An image file as upright 8-bit RGB."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from tiletune.data.rows.conversation import MAX_PIXELS, ImageRef, RowProblem
+
+# Pillow knows more, but some of those run other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow's own limit is below a phone's full resolution. Ours is an error, so its warning is noise.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def upright_size(reference: ImageRef) -> tuple[int, int]:
+    """Width and height, from the header alone."""
+    with _opened(reference) as (image, orientation):
+        return (image.height, image.width) if orientation >= 5 else image.size
+
+
+def decode(reference: ImageRef) -> Image.Image:
+    with _opened(reference) as (image, orientation):
+        image.load()
+        rgb = _on_white(_eight_bit(image))
+        return rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
+
+
+@contextmanager
+def _opened(reference: ImageRef) -> Iterator[tuple[Image.Image, int]]:
+    name, source = reference.name, reference.source
+    Image.init()
+    formats = [format for format in FORMATS if format in Image.OPEN]
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            image = Image.open(file, formats=formats)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image, _orientation(image, file)
+    except Image.DecompressionBombError:
+        raise RowProblem(
+            f"image {name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down"
+        ) from None
+    except Image.UnidentifiedImageError:
+        raise RowProblem(
+            f"image {name} is corrupt, or in none of the formats {', '.join(formats)}"
+        ) from None
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise RowProblem(f"cannot open image {name}: {error.strerror}") from None
+    except Exception as error:  # each of Pillow's decoders has its own errors
+        raise RowProblem(f"image {name} is corrupt: {error}") from None
+
+
+def _orientation(image: Image.Image, file: IO[bytes]) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    if image.format == "PNG" and "exif" not in image.info:
+        image.info.update(_late_png_exif(file))
+    try:
+        # PNG's own getexif would decode the whole image.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # viewers show a photo with broken EXIF as it is stored
+        return 1
+    return int(orientation) if orientation in _UPRIGHT else 1
+
+
+def _late_png_exif(file: IO[bytes]) -> dict[str, bytes]:
+    """EXIF that follows the pixels, found by skipping from chunk to chunk."""
+    file.seek(8)
+    while len(header := file.read(8)) == 8 and header[4:].isalpha() and header[4:] != b"IEND":
+        size = int.from_bytes(header[:4])
+        if header[4:] == b"eXIf":
+            return {"exif": file.read(size)}
+        file.seek(size + 4, io.SEEK_CUR)
+    return {}
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's conversion clips at 255, which turns a 16-bit image white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    peak = float(values.max())
+    # Floats and 32-bit integers state no range, so theirs is the first usual one that fits.
+    ranges = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
+    sixteen_bit = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
+    white = 65535.0 if sixteen_bit else next((top for top in ranges if peak <= top), peak)
+    grey = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")

@@ -1,0 +1,1 @@
+"""Shapes: from a row to a conversation."""

@@ -1,0 +1,85 @@
+"""One row of any dataset, in the form that all shapes share."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from tiletune.errors import UserError
+
+# The largest input that is read. Each limit lies well above what real datasets hold.
+MAX_PIXELS = 256_000_000  # the largest phone photos have 200 million
+MAX_ROW_BYTES = 256 * 2**20  # a row may hold its images; also the limit for one download
+MAX_CHARACTERS = 2_000_000  # of one conversation; the model's context holds about 500,000
+MAX_NESTING = 100
+MAX_IMAGES = 256
+MAX_EPOCH_GROWTH = 1000  # of a weighted mix, over the number of its rows
+
+
+class BadRow(UserError):
+    def __init__(self, origin: str, cause: str) -> None:
+        super().__init__(origin, cause)
+        self.origin = origin
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.cause}"
+
+
+class RowProblem(Exception):
+    """The cause of a BadRow, from code that does not know which row it works on."""
+
+
+class ImageRef(NamedTuple):
+    """An image that has not been decoded."""
+
+    name: str  # for messages
+    source: str | bytes  # a path, or the file's content
+    identity: str = ""  # tells it from other images, wherever the dataset lies
+
+
+class Turn(NamedTuple):
+    role: str  # "system", "user" or "assistant"
+    parts: tuple[str | ImageRef, ...]
+    supervised: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    origin: str  # such as train.jsonl:41
+    turns: tuple[Turn, ...]
+    accepted: tuple[str, ...] = ()  # every right answer, where the row lists them
+
+    @classmethod
+    def from_prompt(
+        cls,
+        text: str,
+        image_paths: Iterable[str | os.PathLike[str]] = (),
+        system: str | None = None,
+    ) -> Self:
+        """A question to generate from. Its images come first, so that the text can see them."""
+        images = [ImageRef(str(path), os.path.expanduser(path)) for path in image_paths]
+        question = Turn("user", (*images, text))
+        return cls("the prompt", (Turn("system", (system,)), question) if system else (question,))
+
+    @property
+    def images(self) -> list[ImageRef]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageRef)]
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """What counts as a right reply to `prompt()`."""
+        last = self._last_answer()
+        return self.accepted or tuple(turn.text for turn in self.turns[last : last + 1])
+
+    def prompt(self) -> Self:
+        """Everything before the last assistant turn."""
+        return replace(self, turns=self.turns[: self._last_answer()], accepted=())
+
+    def _last_answer(self) -> int:
+        answers = (index for index, turn in enumerate(self.turns) if turn.role == "assistant")
+        return max(answers, default=len(self.turns))

@@ -1,0 +1,151 @@
+"""From what a row says about an image to a file or its bytes."""
+
+import base64
+import binascii
+import http.client
+import os
+import re
+import stat
+import time
+import unicodedata
+import urllib.parse
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, BinaryIO
+
+import xxhash
+
+from tiletune.data.files.cache import cached_file
+from tiletune.data.rows.conversation import MAX_ROW_BYTES, ImageRef, RowProblem
+
+_SCHEME = re.compile(r"(data:|zip://|https?://)", re.IGNORECASE)
+_BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")  # JPEG, PNG, GIF, WebP
+_SILENCE_SECONDS = 15
+_DOWNLOAD_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class ImageFinder:
+    roots: tuple[str, ...]  # each ends with a separator
+    allow_urls: bool
+    key: str  # the prefix of this dataset's config keys
+
+    def find(self, cell: Any) -> ImageRef:
+        if isinstance(cell, dict):
+            fields = {key.lower(): value for key, value in cell.items()}
+            cell = fields.get("bytes") or fields.get("path") or fields.get("url")
+            if isinstance(cell, str) and fields.get("bytes"):
+                return _from_base64(cell)
+        if isinstance(cell, bytes):
+            return _embedded(cell)
+        if not isinstance(cell, str):
+            raise RowProblem(f"an image is {cell!r:.60}. Give a path, a data URI or a file's bytes")
+        scheme = _SCHEME.match(cell)
+        if scheme is None:
+            return self._file(cell)
+        if scheme[0].lower() == "data:":
+            return _from_base64(urllib.parse.unquote(cell.partition(",")[2]))
+        if scheme[0].lower() == "zip://":
+            return _from_archive(cell)
+        if not self.allow_urls:
+            raise RowProblem(f"image {cell:.200} is a URL. Set data.allow_urls=true to download it")
+        path = cached_file(cell, "", partial(_download, cell))
+        return ImageRef(cell, str(path), f"{cell} {path.stat().st_size}")
+
+    def _file(self, name: str) -> ImageRef:
+        for spelling in _spellings(name):
+            for root in self.roots:
+                path = spelling if spelling.startswith("/") else root + spelling
+                try:
+                    status = os.stat(path)
+                except (OSError, ValueError):
+                    continue
+                if not stat.S_ISREG(status.st_mode) or not status.st_size:
+                    raise RowProblem(f"image {path} is empty or not a file")
+                portable = name.rpartition("/")[2] if name.startswith("/") else name
+                return ImageRef(path, path, f"{portable} {status.st_size}")
+        if name.startswith(_BASE64_STARTS):
+            return _from_base64(name)
+        if re.match(r"/|[a-zA-Z]:[\\/]", name):
+            raise RowProblem(
+                f"image {name:.200} is missing. If the data has moved, make its paths relative"
+            )
+        missing = f"image {name:.200} is missing from {self.roots[0]}"
+        # Only suggested: a file of the same name in another folder may be another picture.
+        for guess in (f"{self.roots[0]}images", os.path.dirname(self.roots[0][:-1]), os.getcwd()):
+            if os.path.isfile(os.path.join(guess, name.replace("\\", "/"))):
+                raise RowProblem(f"{missing}. Did you mean {self.key}.image_root={guess}?")
+        raise RowProblem(f"{missing}. If the images are elsewhere, set {self.key}.image_root")
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """The name as written, then as other systems would have stored it."""
+    yield name
+    plain = name.strip().replace("\\", "/")
+    if plain.startswith("file://"):
+        plain = urllib.parse.unquote(plain.removeprefix("file://"))
+    plain = os.path.expanduser(plain) if plain.startswith("~/") else plain
+    forms = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
+    # Where the locale is not UTF-8, the names on disk usually still are.
+    on_disk = (os.fsdecode(form.encode(errors="replace")) for form in forms)
+    yield from (form for form in dict.fromkeys(on_disk) if form != name)
+
+
+def _embedded(content: bytes) -> ImageRef:
+    if not 0 < len(content) <= MAX_ROW_BYTES:
+        raise RowProblem(f"an embedded image is empty or over {MAX_ROW_BYTES >> 20} MiB")
+    return ImageRef("embedded in the row", content, xxhash.xxh3_64_hexdigest(content))
+
+
+def _from_base64(text: str) -> ImageRef:
+    try:
+        return _embedded(base64.b64decode(text + "==", altchars=b"-_"))
+    except (binascii.Error, ValueError):
+        raise RowProblem("an embedded image is not valid base64. Encode it again") from None
+
+
+def _from_archive(address: str) -> ImageRef:
+    """zip://NAME::ARCHIVE is how `datasets` points into a zipped imagefolder."""
+    name, _, path = address[len("zip://") :].partition("::")
+    try:
+        with _archive(path, os.getpid()).open(name) as file:
+            return _embedded(file.read(MAX_ROW_BYTES + 1))._replace(name=address)
+    except (OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise RowProblem(f"cannot read image {address:.300}: {error}") from None
+
+
+@lru_cache(maxsize=32)
+def _archive(path: str, process: int) -> zipfile.ZipFile:
+    """One per process, since forks would share the file's position."""
+    return zipfile.ZipFile(path)
+
+
+def _download(url: str, target: BinaryIO) -> None:
+    for chunk in _fetch(url):
+        target.write(chunk)
+
+
+def _fetch(url: str) -> Iterator[bytes]:
+    deadline = time.monotonic() + _DOWNLOAD_SECONDS
+    size = 0
+    try:
+        address = urllib.parse.quote(url.strip(), safe="%/:?#[]@!$&'()*+,;=")
+        request = urllib.request.Request(address, headers={"User-Agent": "tiletune"})
+        with urllib.request.urlopen(request, timeout=_SILENCE_SECONDS) as response:
+            if response.headers.get_content_type() == "text/html":
+                raise ValueError("the server sent a web page")
+            while chunk := response.read1(2**16):
+                size += len(chunk)
+                if size + (response.length or 0) > MAX_ROW_BYTES:
+                    raise ValueError(f"it is over the limit of {MAX_ROW_BYTES >> 20} MiB")
+                if time.monotonic() > deadline:
+                    raise ValueError(f"it takes over {_DOWNLOAD_SECONDS} s")
+                yield chunk
+            if response.length or not size:
+                raise ValueError("the server stopped before the end")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise RowProblem(f"cannot download image {url:.200}: {error}") from None

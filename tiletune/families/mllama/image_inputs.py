@@ -1,0 +1,137 @@
+"""The encoder's input: images packed into rows, with their padding folded.
+
+The references pad each image to max_tiles tiles and each tile to a multiple of 8 tokens. Real
+tokens attend to that padding, so it cannot be dropped. But an image's padding tiles are equal at
+every layer, and so are a tile's filler tokens. Each is held once here, and counted as many times.
+
+Tile order is the tokens of every real tile, those of every padding tile, then one filler per tile.
+The encoder starts and ends in it. Its layers run in attention order, image by image with alike
+images together, so that attention takes its queries, keys and values as views.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from checkpoint.spec import ModelSpec, VisionSpec, aspect_ratios
+from tiletune.data.processing.sample import TiledImage
+from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
+
+Normalization = tuple[Sequence[float], Sequence[float]]  # per channel: scale, then shift
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    pixels: Tensor  # [real tiles, 3, tile, tile], uint8
+    normalization: Tensor  # [2, 3]
+    table_slots: Tensor  # for each tile that has one, its entry in the flattened tile tables
+    tiles: int  # real and padding
+    to_attention_order: Tensor  # for each of the layers' rows, its place in tile order
+    to_tile_order: Tensor  # for each token of the visible tiles, its row in the layers
+    attention: AttentionPlan
+
+    @property
+    def visible_rows(self) -> int:
+        """How many tokens, the first in tile order, the encoder returns for the text to see."""
+        return len(self.to_tile_order)
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """Where one image's tokens lie in tile order."""
+
+    real: Tensor
+    padding: Tensor
+    padding_copies: int
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """One image's rows in attention order."""
+
+    places: Tensor  # of each in tile order
+    real: int  # how many of the first ones are real tokens
+    copies: Tensor | None  # how many tokens each stands for
+
+
+def distinct_padding_tiles(real_tiles: int, vision: VisionSpec) -> int:
+    """Tables held as rows give each padding slot its own values, so those tiles cannot fold."""
+    padding = vision.max_tiles - real_tiles
+    return min(padding, 1) if vision.table_layout == "grid" else padding
+
+
+def pack_images(
+    images: Sequence[TiledImage], spec: ModelSpec, normalization: Normalization
+) -> tuple[ImageInputs, list[ImageRows]]:
+    vision = spec.vision
+    tokens = vision.tokens_per_tile
+    real_counts = [len(image.pixels) for image in images]
+    padding_counts = [distinct_padding_tiles(count, vision) for count in real_counts]
+    tiles = sum(real_counts) + sum(padding_counts)
+    tile_ids = torch.arange(tiles).split(real_counts + padding_counts)
+
+    located, layouts = [], []
+    for real, padding in zip(tile_ids[: len(images)], tile_ids[len(images) :], strict=True):
+        copies = (vision.max_tiles - len(real)) // max(len(padding), 1)
+        rows = ImageRows(_token_rows(real, tokens), _token_rows(padding, tokens), copies)
+        located.append(rows)
+        layouts.append(_lay_out(rows, tiles * tokens + real, tiles * tokens + padding, tokens))
+    layouts.sort(key=lambda layout: layout.real)
+
+    order = torch.cat([layout.places for layout in layouts])
+    own_rows = torch.arange(len(order)).split([len(layout.places) for layout in layouts])
+    visible_tiles = tiles if spec.numerics == "transformers" else sum(real_counts)
+    inputs = ImageInputs(
+        pixels=torch.cat([image.pixels for image in images]),
+        normalization=torch.tensor(normalization),
+        table_slots=torch.tensor(_table_slots(images, vision)),
+        tiles=tiles,
+        to_attention_order=order,
+        to_tile_order=order.argsort()[: visible_tiles * tokens],
+        attention=plan_attention(map(_problem, layouts, own_rows), len(order), len(order)),
+    )
+    return inputs, located
+
+
+def _token_rows(tiles: Tensor, tokens: int) -> Tensor:
+    return (tiles[:, None] * tokens + torch.arange(tokens)).flatten()
+
+
+def _lay_out(
+    rows: ImageRows, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
+) -> _Layout:
+    fillers = -tokens % 8  # never 0: a square plus one is no multiple of 8
+    parts = (rows.real, rows.padding, real_fillers, padding_fillers)
+    copies = torch.tensor([1, rows.padding_copies, fillers, fillers * rows.padding_copies])
+    copies = copies.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    if rows.padding_copies > 1:
+        return _Layout(torch.cat(parts), len(rows.real), copies)
+    # With no tile to fold, the few fillers cost less to compute than weighting every key does.
+    return _Layout(torch.cat(parts).repeat_interleave(copies), len(rows.real), None)
+
+
+def _problem(layout: _Layout, rows: Tensor) -> Problem:
+    """Real tokens see everything. Padding and fillers see the real tokens only."""
+    real = layout.real
+    return Problem(rows, ((rows[:real], len(rows)), (rows[real:], real)), layout.copies)
+
+
+def _table_slots(images: Sequence[TiledImage], vision: VisionSpec) -> list[int]:
+    side = vision.max_tiles
+    if vision.table_layout == "grid":
+        return [
+            row * side + column
+            for image in images
+            for row in range(image.rows)
+            for column in range(image.columns)
+        ]
+    ratios = aspect_ratios(side)
+    real: list[int] = []
+    padding: list[int] = []
+    for image in images:
+        first = (ratios.index((image.rows, image.columns)) + 1) * side
+        real += range(first, first + len(image.pixels))
+        padding += range(first + len(image.pixels), first + side)
+    return real + padding
