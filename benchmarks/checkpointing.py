@@ -37,24 +37,24 @@ from torchtune import training
 from benchmarks.stock_torchtune import stock_model
 from checkpoint.assets.bundle import Assets
 from checkpoint.exporting import save_checkpoint
-from checkpoint.families.mllama.hf_config import spec_from_config
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
+from checkpoint.families.mllama.hf_config import parse_config
+from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
 from checkpoint.ranks.agreement import from_every_rank
 from checkpoint.ranks.boxes import local_part
 from checkpoint.resumable.store import CheckpointStore
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec
 from checkpoint.storage import durable
 
 Tensors = dict[str, torch.Tensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def scaled_11b(width: int, layers: int) -> ModelSpec:
+def scaled_11b(width: int, layers: int) -> MllamaSpec:
     """The 11B's proportions, with `layers` self-attention layers in each tower."""
-    spec = spec_from_config({"model_type": "mllama"}, Path("config.json")).resized(224)
+    spec = parse_config({}).resized(224)
     total, vocabulary = layers + layers // 4, 32 * width
     text = replace(spec.text, width=width, mlp_width=7 * width // 2, vocab_size=vocabulary)
     text = replace(text, layers=total, cross_layers=tuple(range(3, total, 5)))
@@ -63,7 +63,7 @@ def scaled_11b(width: int, layers: int) -> ModelSpec:
     return replace(spec, text=text, vision=vision, image_token_id=vocabulary)
 
 
-def torchtune_model(spec: ModelSpec, mesh: DeviceMesh) -> Any:
+def torchtune_model(spec: MllamaSpec, mesh: DeviceMesh) -> Any:
     with torch.device("meta"):
         model = stock_model(spec)
     return fully_shard(model, mesh=mesh)
@@ -197,7 +197,7 @@ def measure_dcp(bench: Bench, weights: Tensors) -> dict[str, float]:
     return {"stall": stall}
 
 
-def measure_torchtune(bench: Bench, spec: ModelSpec) -> dict[str, float]:
+def measure_torchtune(bench: Bench, spec: MllamaSpec) -> dict[str, float]:
     model, device = torchtune_model(spec, bench.mesh), torch.device(bench.mesh.device_type)
     leads = dist.get_rank() == 0
     checkpointer = training.FullModelHFCheckpointer(

@@ -22,12 +22,12 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.converting import convert
-from checkpoint.families.mllama.hf_config import spec_from_config
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
+from checkpoint.families.mllama.hf_config import parse_config
+from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.opening import open_source
 from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description, Format
-from checkpoint.spec import ModelSpec
 
 # Each step reads what the one before wrote: format, tile size, Meta shards.
 CHAIN: tuple[tuple[Format, int | None, int | None], ...] = (
@@ -52,8 +52,8 @@ class NoiseSource:
         return torch.randn(shape[-1], dtype=torch.bfloat16).expand(shape)
 
 
-def shortened_11b(layers: int) -> ModelSpec:
-    spec = spec_from_config({"model_type": "mllama"}, Path("config.json")).resized(560)
+def shortened_11b(layers: int) -> MllamaSpec:
+    spec = parse_config({}).resized(560)
     text = replace(spec.text, layers=layers, cross_layers=tuple(range(3, layers, 5)))
     vision = replace(spec.vision, layers=layers, global_layers=1, taps=(0, 1, 2, 3, 4))
     return replace(spec, text=text, vision=vision)

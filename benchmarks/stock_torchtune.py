@@ -5,10 +5,10 @@ from typing import Any
 from torchtune.models.llama3_2_vision import llama3_2_vision_decoder, llama3_2_vision_encoder
 from torchtune.modules.model_fusion import DeepFusionModel
 
-from checkpoint.spec import ADDED_TOKENS, ModelSpec
+from checkpoint.families.mllama.spec import ADDED_TOKENS, MllamaSpec
 
 
-def stock_model(spec: ModelSpec) -> Any:
+def stock_model(spec: MllamaSpec) -> Any:
     text, vision = spec.text, spec.vision
     encoder = llama3_2_vision_encoder(
         patch_size=vision.patch_size,

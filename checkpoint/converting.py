@@ -9,8 +9,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from checkpoint.errors import CheckpointError
 from checkpoint.exporting import LazyTensors, save_checkpoint
-from checkpoint.families.mllama.table_layouts import AveragedGrid, rows_fit_grid
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.loading import load_weights
 from checkpoint.opening import describe
 from checkpoint.ranks.agreement import all_or_none, rank_and_size
@@ -37,12 +36,8 @@ def convert(
     """Collective if there is a process group, whose ranks each take a part of every tensor."""
     with all_or_none():
         check_destination(destination, source.description.folder, overwrite)
-    if source.description.spec.vision.table_layout == "rows" and (
-        average_rows or rows_fit_grid(source)
-    ):
-        source = AveragedGrid(source)
-    spec = source.description.spec.resized(tile_size, max_tiles)
-    spec = replace(spec, numerics=numerics or spec.numerics)
+    source = family_of(source.description.spec).compacted(source, lossy=average_rows)
+    spec = source.description.spec.resized(tile_size, max_tiles, numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
     save_checkpoint(
         LazyTensors(dtypes, _Loader(source, spec, dtypes).load),

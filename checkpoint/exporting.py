@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from checkpoint.assets.derived import exported_assets
+from checkpoint.assets.exported import exported_assets
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.formats.dcp.folder import check_names, check_shape, write_dcp
 from checkpoint.formats.hf.folder import create_hf
+from checkpoint.formats.native.conventions import native_spec
 from checkpoint.formats.native.meta import (
     CHECKLIST,
     beyond_meta,
@@ -81,6 +82,7 @@ def save_checkpoint(
     shapes = tensor_shapes(spec)
     with all_or_none():
         check_format(spec, format, meta_shards)
+        family_of(spec).check_tables(spec, format)
         check_names(f"The model to be written to {destination}", list(tensors), shapes)
         if rank_and_size()[0] == 0:
             description = replace(description, assets=exported_assets(description, dtypes, format))
@@ -97,51 +99,22 @@ def save_checkpoint(
 
 
 def check_format(spec: ModelSpec, format: Format, meta_shards: int | None = None) -> None:
-    """Refuse a model that the format cannot hold."""
-    if format in ("meta", "torchtune") and spec.vision.table_layout == "rows":
+    """Refuse a family or a size that the format cannot hold."""
+    family = family_of(spec)
+    if format not in family.formats:
         raise CheckpointError(
-            f"The {format} format holds one grid of tile positions, and this model's rows for the "
-            "aspect ratios fit none, as happens when transformers trains them. Convert with "
-            "--average-rows, which changes the model, or use hf or dcp, which keep it exactly."
+            f"The {format} format cannot hold {family.title} models. "
+            f"Use {' or '.join(family.formats)}."
         )
     if format == "meta":
-        shard_count(spec, meta_shards)
-
-
-def numerics_notice(spec: ModelSpec, format: Format) -> str | None:
-    """What to tell the user if the format's usual runtime computes another function."""
-    remedy = "tiletune itself reads the recorded numerics."
-    if format == "hf" and spec.numerics == "meta":
-        taps = [tap - 1 for tap in spec.vision.taps]
-        shift = f"set intermediate_layers_indices to {taps} in config.json for Meta's features, or "
-        return (
-            "This model uses Meta's numerics. transformers 4.56 and later tap the vision encoder "
-            "one layer later, and let text before the first image attend to it. To serve it there, "
-            f"{shift if min(taps, default=-1) >= 0 else ''}train with model.numerics=transformers. "
-            + remedy
-        )
-    if format in ("meta", "torchtune") and spec.numerics == "transformers":
-        runtime = "Meta's code" if format == "meta" else "torchtune"
-        return (
-            f"This model uses the numerics of transformers. {runtime} taps the vision encoder one "
-            "layer earlier, and hides the image from text before it. For weights that were trained "
-            f"in transformers' numerics, serve the hf format, or train with model.numerics=meta. "
-            + remedy
-        )
-    if format == "torchtune":
-        return (
-            "This model uses Meta's numerics. torchtune 0.6 leaves out the vision encoder's filler "
-            "tokens and padding mask, so its outputs differ. Serve the meta format to avoid that. "
-            + remedy
-        )
-    return None
+        shard_count(native_spec(spec), meta_shards)
 
 
 def compatibility_notice(spec: ModelSpec, format: Format) -> str | None:
     """What to tell the user if the format's own runtime cannot build this model."""
-    if format == "meta" and (fields := beyond_meta(spec)):
+    if format == "meta" and (fields := beyond_meta(native_spec(spec))):
         runtime = "Meta's code"
-    elif format == "torchtune" and (fields := beyond_torchtune(spec)):
+    elif format == "torchtune" and (fields := beyond_torchtune(native_spec(spec))):
         runtime = "torchtune"
     else:
         return None
@@ -180,10 +153,11 @@ def _lay_out(
         if rank == 0:
             description.assets.write(folder)
             if format == "meta":
-                message = [create_meta(folder, spec, dtypes, meta_shards)]
+                message = [create_meta(folder, native_spec(spec), dtypes, meta_shards)]
+            elif format == "torchtune":
+                message = [create_torchtune(folder, native_spec(spec), dtypes)]
             else:
-                create = create_hf if format == "hf" else create_torchtune
-                message = [create(folder, spec, dtypes)]
+                message = [create_hf(folder, spec, dtypes)]
     if size > 1:
         dist.broadcast_object_list(message, src=0)
     return message[0]

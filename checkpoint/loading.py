@@ -6,12 +6,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.resizing import Channels, resize_table
-from checkpoint.families.mllama.tensors import POSITION_TABLES, tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.boxes import Shape, box_shape, local_box, local_part, whole_box
+from checkpoint.resizing import Channels
 from checkpoint.source import Source
-from checkpoint.spec import ModelSpec, VisionSpec
+from checkpoint.spec import ModelSpec
 
 
 @torch.no_grad()
@@ -23,10 +23,11 @@ def load_weights(
 ) -> None:
     """Collective if there is a process group. `targets` are any of the tensors of `spec`."""
     stored, wanted = tensor_shapes(source.description.spec), tensor_shapes(spec)
-    resized = [n for n in POSITION_TABLES if n in targets and stored[n] != wanted[n]]
+    tables = family_of(spec).position_tables
+    resized = [n for n in tables if n in targets and stored[n] != wanted[n]]
     direct = [name for name in targets if name not in resized]
     with all_or_none():
-        _check_targets(source, spec, targets, stored, wanted)
+        _check_targets(source, spec, targets, wanted)
         for done, name in enumerate(direct, start=1):
             local = local_part(targets[name])
             if local.numel():
@@ -34,7 +35,7 @@ def load_weights(
             if progress is not None:
                 progress(done)
     for done, name in enumerate(resized, start=len(direct) + 1):
-        _load_resized(source, name, stored[name], spec.vision, targets[name])
+        _load_resized(source, name, stored[name], spec, targets[name])
         if progress is not None:
             progress(done)
 
@@ -43,20 +44,17 @@ def _check_targets(
     source: Source,
     spec: ModelSpec,
     targets: Mapping[str, torch.Tensor],
-    stored: Mapping[str, Shape],
     wanted: Mapping[str, Shape],
 ) -> None:
-    folder, layout = source.description.folder, source.description.spec.vision.table_layout
-    if layout != spec.vision.table_layout:
-        raise CheckpointError(
-            f"{folder} holds its tile tables as {layout!r}, but the model as "
-            f"{spec.vision.table_layout!r}. Build the model from the spec of the opened source."
-        )
+    folder, vision = source.description.folder, spec.vision
+    # The source's own layout of its tables, at the target's geometry.
+    held = tensor_shapes(source.description.spec.resized(vision.tile_size, vision.max_tiles))
     for name, target in targets.items():
         shape = tuple(target.shape)
-        if shape != wanted.get(name) or (name not in POSITION_TABLES and shape != stored.get(name)):
+        if not shape == wanted.get(name) == held.get(name):
             raise CheckpointError(
-                f"{folder} has no {name} of shape {list(shape)}. Build the model from its spec."
+                f"{folder} has no {name} of shape {list(shape)}. "
+                "Build the model from the spec of the opened source."
             )
         local = local_part(target)
         if local.is_meta:
@@ -66,15 +64,15 @@ def _check_targets(
 
 
 def _load_resized(
-    source: Source, name: str, shape: Shape, vision: VisionSpec, target: torch.Tensor
+    source: Source, name: str, shape: Shape, spec: ModelSpec, target: torch.Tensor
 ) -> None:
-    channels = Channels(vision.width, target.device_mesh if isinstance(target, DTensor) else None)
+    channels = Channels(shape[-1], target.device_mesh if isinstance(target, DTensor) else None)
     box = (*whole_box(shape[:-1]), channels.span)
     with all_or_none():
         table = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
         if table.numel():
             table.copy_(source.read(name, box))
-        table = resize_table(name, table, source.description.spec.vision, vision, channels)
+        table = family_of(spec).resize_table(name, table, source.description.spec, spec, channels)
     if isinstance(target, DTensor):
         table = channels.redistribute(table, target.placements)
     local_part(target).copy_(table)

@@ -10,16 +10,15 @@ import torch
 from checkpoint.adapter.files import is_adapter, read_adapter, read_origin
 from checkpoint.adapter.merging import adapted
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.table_layouts import rows_fit_grid, unused_cells_are_zero
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import fingerprinted_sizes, tensor_shapes
 from checkpoint.formats.dcp.folder import describe_dcp, open_dcp
 from checkpoint.formats.hf.folder import describe_hf, open_hf
+from checkpoint.formats.native.conventions import with_known_cells
 from checkpoint.formats.native.meta import describe_meta, open_meta
 from checkpoint.formats.native.torchtune import describe_torchtune, open_torchtune
 from checkpoint.locations import detect_format, find_folder
 from checkpoint.ranks.agreement import all_or_none
-from checkpoint.source import BlockSource, Description, Source
-from checkpoint.spec import ModelSpec
+from checkpoint.source import Description, Source
 from checkpoint.storage.regions import raw_bytes
 
 _DESCRIBE = {
@@ -29,17 +28,6 @@ _DESCRIBE = {
     "dcp": describe_dcp,
 }
 _SAMPLED_VALUES = 32
-# Stored runs and adapters know their model by these. A field that the spec gains must not join.
-_FINGERPRINTED = {
-    "text": (
-        *("vocab_size", "width", "mlp_width", "heads", "kv_heads", "layers", "cross_layers"),
-        *("norm_eps", "rope_theta", "rope_scaling", "max_positions"),
-    ),
-    "vision": (
-        *("width", "mlp_width", "heads", "layers", "global_layers", "taps", "norm_eps"),
-        *("patch_size", "tile_size", "max_tiles", "table_layout", "all_cells_known"),
-    ),
-}
 
 
 def describe(location: str) -> Description:
@@ -61,17 +49,16 @@ def open_source(location: str) -> Source:
     if description.format == "dcp":
         return open_dcp(description.folder)
     if description.format == "hf":
-        return _open_hf(description)
+        return open_hf(description)
     with all_or_none():
         source = (open_meta if description.format == "meta" else open_torchtune)(description)
-    spec = description.spec.with_tables("grid", all_cells_known=not unused_cells_are_zero(source))
-    return BlockSource(replace(description, spec=spec), source.blocks)
+    return with_known_cells(source)
 
 
 def weights_fingerprint(source: Source) -> str:
     """Tells models apart by a few values of every tensor. It is not a checksum."""
     spec = source.description.spec
-    digest = hashlib.sha256(json.dumps(_fingerprinted(spec), sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps(fingerprinted_sizes(spec), sort_keys=True).encode())
     for name, (*leading, last) in tensor_shapes(spec).items():
         count = min(last, _SAMPLED_VALUES)
         for halves in range(3):  # the start, the middle and the end
@@ -80,12 +67,6 @@ def weights_fingerprint(source: Source) -> str:
             box = (*(slice(row, row + 1) for row in rows), slice(start, start + count))
             digest.update(raw_bytes(source.read(name, box).to(torch.float64).contiguous()))
     return digest.hexdigest()[:32]
-
-
-def _fingerprinted(spec: ModelSpec) -> dict[str, object]:
-    stated = spec.to_json()
-    parts = {part: {n: stated[part][n] for n in names} for part, names in _FINGERPRINTED.items()}
-    return {**parts, "image_token_id": spec.image_token_id, "numerics": spec.numerics}
 
 
 def _describe(folder: Path) -> Description:
@@ -119,10 +100,3 @@ def _open_merged(folder: Path) -> Source:
         adapter = read_adapter(folder, base.description.spec)
         fingerprint = weights_fingerprint(base)
     return adapted(base, fingerprint, adapter, merged=True)
-
-
-def _open_hf(description: Description) -> Source:
-    with all_or_none():
-        rows = open_hf(description, description.spec.with_tables("rows"))
-        grid = open_hf(description, description.spec.with_tables("grid"))
-    return grid if rows_fit_grid(rows) else rows

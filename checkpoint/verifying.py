@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
 from checkpoint.formats.native.meta import CHECKLIST, verify_checklist
 from checkpoint.ranks.agreement import all_or_none, rank_and_size
 from checkpoint.ranks.boxes import whole_box

@@ -22,6 +22,7 @@ from transformers import AutoProcessor, MllamaForConditionalGeneration
 from benchmarks.stock_torchtune import stock_model
 from benchmarks.throughput.contender import Contender, Settings, Steps
 from benchmarks.throughput.workload import QUESTION, TOKENIZER, images_of
+from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.opening import describe
 
 Batch = dict[str, Any]
@@ -72,7 +73,7 @@ def transformers(settings: Settings, *, tuned: bool = False) -> Contender:
 
 
 def torchtune(settings: Settings) -> Contender:
-    spec = describe(str(settings.folder / "hf")).spec
+    spec = MllamaSpec.of(describe(str(settings.folder / "hf")))
     geometry = {"tile_size": spec.vision.tile_size, "patch_size": spec.vision.patch_size}
     model = stock_model(spec)
     encoder, decoder = model.encoder, model.decoder

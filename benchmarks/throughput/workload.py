@@ -12,13 +12,14 @@ import torch
 from PIL import Image
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.assets.derived import completed_assets
 from checkpoint.converting import convert
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
+from checkpoint.families.mllama.settings import completed_assets
+from checkpoint.families.mllama.spec import MllamaSpec, MllamaText
 from checkpoint.formats.native.conventions import RELEASED_VISION
 from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description, Format
-from checkpoint.spec import ModelSpec, RopeScaling, TextSpec
+from checkpoint.spec import RopeScaling
 
 MIXES = {"1 tile": [(1, 1)], "4 tiles": [(2, 2)], "mixed": [(1, 1), (1, 2), (2, 2)]}
 QUESTION = "Look closely at this picture, and tell me in a sentence or two what you can see in it."
@@ -31,11 +32,11 @@ _META = files("llama_models")
 TOKENIZER = str(_META / "llama3" / "tokenizer.model")
 
 
-def scaled_spec(scale: int) -> ModelSpec:
+def scaled_spec(scale: int) -> MllamaSpec:
     """Widths and tokens per tile over `scale`, depth over at most 4. Heads keep their width."""
     shallower = min(scale, 4)
     layers = 40 // shallower
-    text = TextSpec(
+    text = MllamaText(
         vocab_size=128256,
         width=4096 // scale,
         mlp_width=14336 // scale,
@@ -59,7 +60,7 @@ def scaled_spec(scale: int) -> ModelSpec:
         tile_size=14 * round(40 / scale**0.5),
         all_cells_known=False,
     )
-    return ModelSpec(text, vision, image_token_id=128256, numerics="transformers")
+    return MllamaSpec(text, vision, image_token_id=128256, numerics="transformers")
 
 
 class _RandomWeights:

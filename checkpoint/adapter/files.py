@@ -13,11 +13,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from checkpoint.adapter.lora import TABLES_AND_GATES, LoraLayers, LowRank, factor_names
-from checkpoint.adapter.merging import Adapter, AdapterOrigin, as_rows
+from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names
+from checkpoint.adapter.merging import Adapter, AdapterOrigin
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.hf_keys import newer_key, released_key
-from checkpoint.families.mllama.tensors import TILE_TABLES, tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.formats.dcp.folder import is_dcp, read_weights
 from checkpoint.formats.dcp.manifest import read_manifest
 from checkpoint.run_layout import BASE
@@ -57,10 +56,13 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
     if not is_adapter(folder):
         raise CheckpointError(f"{folder} has no {_CONFIG}. Give a PEFT adapter's folder.")
     origin = read_origin(folder)
-    spec = origin.applied_to(base).with_tables("rows")
+    family = family_of(base)
+    spec = family.in_hf_layout(origin.applied_to(base))
     if record := _run_record(folder):
         tensors = read_weights(folder)
-        tensors |= {name: as_rows(tensors[name]) for name in TILE_TABLES if name in tensors}
+        tensors |= {
+            n: family.to_hf_layout(tensors[n]) for n in family.relaid_tables if n in tensors
+        }
         layers = {name: LowRank(**fields) for name, fields in record["layers"].items()}
     else:
         tensors, layers = _read_peft(folder, spec)
@@ -75,11 +77,11 @@ def write_adapter(adapter: Adapter, spec: ModelSpec, dropout: float) -> None:
         for layer in adapter.layers
         for letter, name in zip("AB", factor_names(layer), strict=True)
     }
-    saved_whole = set()
+    family = family_of(spec)
     for name, tensor in adapter.whole.items():
-        key = newer_key(name, spec)
-        tensors[_PREFIX + key] = as_rows(tensor).flatten(1) if name in TILE_TABLES else tensor
-        saved_whole.add(key.split(".")[2] if name in TABLES_AND_GATES else key.rpartition(".")[0])
+        stored = family.to_hf_layout(tensor).flatten(1) if name in family.relaid_tables else tensor
+        tensors[_PREFIX + family.module_key(name, spec)] = stored
+    saved_whole = {family.peft_module(name, spec) for name in adapter.whole}
     usual = Counter(adapter.layers.values()).most_common(1)[0][0]
     unusual = {modules[name]: update for name, update in adapter.layers.items() if update != usual}
     config = {
@@ -107,7 +109,7 @@ def _run_record(folder: Path) -> dict[str, Any] | None:
 
 
 def _module_key(layer: str, spec: ModelSpec) -> str:
-    return newer_key(f"{layer}.weight", spec).removesuffix(".weight")
+    return family_of(spec).module_key(f"{layer}.weight", spec).removesuffix(".weight")
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -132,9 +134,11 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
             f"Cannot read {folder / _WEIGHTS}: {error}. It may be missing, cut short or a Git LFS "
             "pointer. Download it again."
         ) from error
-    shapes = tensor_shapes(spec)
+    family, shapes = family_of(spec), tensor_shapes(spec)
     names = {
-        spelling(name, spec): name for name in shapes for spelling in (newer_key, released_key)
+        spelling(name, spec): name
+        for name in shapes
+        for spelling in (family.module_key, family.file_key)
     }
     tensors, layers = {}, {}
     for full_key, tensor in stored.items():
@@ -147,7 +151,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
                 "Check the base model, or merge the adapter with PEFT first."
             )
         if not factor:
-            fits = name in TILE_TABLES and tensor.numel() == math.prod(shapes[name])
+            fits = name in family.relaid_tables and tensor.numel() == math.prod(shapes[name])
             tensors[name] = tensor.view(shapes[name]) if fits else tensor
             continue
         layer = name.removesuffix(".weight")

@@ -5,14 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from checkpoint.families.mllama.tensors import POSITION_TABLES
 from checkpoint.ranks.boxes import Box
-
-# PEFT saves whole modules, and each table shares one with its gate.
-TABLES_AND_GATES = (
-    *POSITION_TABLES,
-    *(f"encoder.{module}.gate" for module in ("positions", "pre_tile", "post_tile")),
-)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ import torch
 
 from checkpoint.adapter.lora import LoraLayers, factor_names, merge
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.table_layouts import AveragedGrid, rows_fit_grid
-from checkpoint.families.mllama.tensors import TILE_TABLES, tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.ranks.boxes import Box, whole_box
 from checkpoint.source import Description, Source
-from checkpoint.spec import ModelSpec, Numerics, aspect_ratios
+from checkpoint.spec import ModelSpec, Numerics
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,7 @@ class AdapterOrigin:
     numerics: Numerics | None = None
 
     def applied_to(self, base: ModelSpec) -> ModelSpec:
-        spec = base.resized(self.tile_size, self.max_tiles)
-        return replace(spec, numerics=self.numerics or spec.numerics)
+        return base.resized(self.tile_size, self.max_tiles, self.numerics)
 
 
 @dataclass(frozen=True)
@@ -37,20 +35,8 @@ class Adapter:
     origin: AdapterOrigin
     layers: LoraLayers
     factors: Mapping[str, torch.Tensor] = field(repr=False)
-    # Tensors that replace the base's. Tile tables are in the rows layout.
+    # Tensors that replace the base's. Tables are in Hugging Face's layout.
     whole: Mapping[str, torch.Tensor] = field(repr=False)
-
-
-def as_rows(table: torch.Tensor) -> torch.Tensor:
-    """A tile table in either layout, as rows. Only a grid is square."""
-    max_tiles = table.shape[1]
-    if len(table) != max_tiles:
-        return table
-    ratios = aspect_ratios(max_tiles)
-    rows = table.new_zeros(len(ratios) + 1, *table.shape[1:])
-    for index, (height, width) in enumerate(ratios, start=1):
-        rows[index, : height * width] = table[:height, :width].flatten(0, 1)
-    return rows
 
 
 def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -> Source:
@@ -62,15 +48,16 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
         )
     spec = adapter.origin.applied_to(base.description.spec)
     whole, base_shapes = dict(adapter.whole), tensor_shapes(base.description.spec)
-    has_tables = any(name in whole for name in TILE_TABLES)
+    family = family_of(spec)
+    has_tables = any(name in whole for name in family.relaid_tables)
     if has_tables:
-        spec = spec.with_tables("rows")
-        for name in set(TILE_TABLES) - set(whole):
-            whole[name] = as_rows(base.read(name, whole_box(base_shapes[name])))
+        spec = family.in_hf_layout(spec)
+        for name in set(family.relaid_tables) - set(whole):
+            whole[name] = family.to_hf_layout(base.read(name, whole_box(base_shapes[name])))
     layers = adapter.layers if merged else {}
     description = replace(base.description, spec=spec)
     source = _Adapted(description, base, replace(adapter, whole=whole, layers=layers))
-    return AveragedGrid(source) if has_tables and rows_fit_grid(source) else source
+    return family.compacted(source) if has_tables else source
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """The tokenizer, chat template and processor settings that travel with the weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from checkpoint.assets.tokenizer_files import derive_tokenizer_json
 from checkpoint.errors import CheckpointError
-from checkpoint.storage.files import parse_settings, read_file
+from checkpoint.storage.files import parse_settings, read_file, settings_bytes
 
 ASSET_NAMES = (
     "config.json",
@@ -71,3 +71,20 @@ class Assets:
         """The image processor's fields, from the file that transformers gives precedence."""
         nested: dict[str, Any] = self.settings("processor_config.json").get("image_processor", {})
         return nested or self.settings("preprocessor_config.json")
+
+    def with_settings(self, settings: Mapping[str, dict[str, Any]]) -> Self:
+        written = {name: settings_bytes(content) for name, content in settings.items()}
+        return replace(self, files={**self.files, **written})
+
+    def with_image_settings(self, images: dict[str, Any]) -> Self:
+        """In preprocessor_config.json alone, where every version of transformers finds them.
+
+        A copy in processor_config.json would win in transformers 5, and makes 4.45 to 4.51 raise.
+        """
+        settings = {"preprocessor_config.json": images}
+        processor = self.settings("processor_config.json")
+        processor.pop("image_processor", None)
+        if processor.keys() - {"processor_class"}:
+            settings["processor_config.json"] = processor
+        files = {name: file for name, file in self.files.items() if name != "processor_config.json"}
+        return replace(self, files=files).with_settings(settings)

@@ -10,6 +10,11 @@ _SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# The name that every version of transformers knows.
+TOKENIZER_CLASS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 # They follow the ordinary tokens in this order, which leaves the image token outside the LM head.
 SPECIAL_TOKENS = tuple(
     f"<|{name}|>"

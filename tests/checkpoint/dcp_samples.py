@@ -9,13 +9,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
+from checkpoint.families.mllama.spec import MllamaSpec, MllamaText, MllamaVision
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec, RopeScaling, TextSpec, VisionSpec
+from checkpoint.spec import RopeScaling
 
-SPEC = ModelSpec(
-    TextSpec(11, 8, 6, 4, 2, 2, (1,), 1e-5, 500000.0, RopeScaling(), 64),
-    VisionSpec(4, 6, 2, 1, 1, (0,), 1e-5, patch_size=2, tile_size=4, max_tiles=2),
+SPEC = MllamaSpec(
+    MllamaText(11, 8, 6, 4, 2, 2, 1e-5, 500000.0, RopeScaling(), 64, cross_layers=(1,)),
+    MllamaVision(
+        4, 6, 2, 1, 1e-5, patch_size=2, tile_size=4, max_tiles=2, global_layers=1, taps=(0,)
+    ),
     image_token_id=11,
     numerics="transformers",
 )

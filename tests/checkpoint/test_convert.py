@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from checkpoint.exporting import save_checkpoint
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
 from checkpoint.opening import open_source
 from checkpoint.ranks.boxes import whole_box
 from tests.checkpoint.weights import assert_same_bits, converted, loaded, safetensors_in

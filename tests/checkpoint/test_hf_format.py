@@ -7,7 +7,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoProcessor, MllamaForConditionalGeneration
 
-from checkpoint.exporting import numerics_notice
+from checkpoint.families.mllama.runtimes import numerics_notice
 from checkpoint.formats import hf
 from checkpoint.opening import describe, open_source, weights_fingerprint
 from tests.checkpoint.weights import assert_same_bits, converted, edit_json, safetensors_in

@@ -14,8 +14,8 @@ from torchtune.models.llama3_2_vision import llama3_2_vision_11b, llama3_2_visio
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
 from checkpoint.exporting import compatibility_notice
+from checkpoint.families import tensor_shapes
 from checkpoint.families.mllama.hf_keys import newer_key, released_key
-from checkpoint.families.mllama.tensors import tensor_shapes
 from checkpoint.formats.hf.folder import create_hf
 from checkpoint.formats.native.meta import create_meta, open_meta
 from checkpoint.formats.native.torchtune import create_torchtune, open_torchtune

@@ -16,12 +16,14 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint.errors import CheckpointError
 from checkpoint.exporting import save_checkpoint
-from checkpoint.families.mllama.resizing import Channels, resize_table
-from checkpoint.families.mllama.tensors import TILED_TABLE, tensor_shapes
+from checkpoint.families import tensor_shapes
+from checkpoint.families.mllama.resizing import resize_table
+from checkpoint.families.mllama.tensors import TILED_TABLE
 from checkpoint.formats.native.conventions import RELEASED_VISION
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
 from checkpoint.ranks.boxes import local_part
+from checkpoint.resizing import Channels
 from tests.checkpoint.weights import assert_same_bits, converted, loaded
 from tests.support.ranks import shared_mesh
 

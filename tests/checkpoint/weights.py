@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoint.converting import convert
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
 

@@ -15,12 +15,12 @@ from transformers.models.mllama.image_processing_mllama import (
     get_optimal_tiled_canvas,
 )
 
-from checkpoint.spec import aspect_ratios
+from checkpoint.families.mllama.spec import aspect_ratios
 from tests.data.rows import chat, load, refusal, seeded, write
 from tests.support.tiny import PHOTOS
 from tiletune.data.processing.decoding import decode, upright_size
-from tiletune.data.processing.tiling import choose_canvas
 from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef
+from tiletune.families.mllama.canvas import choose_canvas
 
 TILE = 56
 

@@ -8,8 +8,8 @@ from transformers.models.mllama.processing_mllama import (
 
 from checkpoint.opening import describe
 from tiletune.data.processing.sample import Sample, TiledImage
+from tiletune.families.mllama.packing import pack_samples
 from tiletune.model.attention import attend
-from tiletune.model.inputs import pack_samples
 
 PLAIN = ((1, 1, 1), (0, 0, 0))
 # A sample is BOS, then text tokens (None) and images (rows, columns).

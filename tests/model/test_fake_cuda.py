@@ -9,8 +9,9 @@ from checkpoint.opening import describe
 from dtensor_ext._torch_internals import FakeTensorMode
 from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
-from tiletune.families.mllama.module import Mllama
-from tiletune.model.inputs import map_tensors, pack_samples
+from tiletune.families import architecture_of
+from tiletune.families.mllama.packing import pack_samples
+from tiletune.model.inputs import map_tensors
 from tiletune.parallel.loss import _KnownGradients, summed_cross_entropy
 
 
@@ -19,7 +20,7 @@ def test_forward_and_loss_stay_on_the_device_and_read_no_value(tiny, tmp_path):
     samples, normalization = our_samples(tiny(), write_dataset(tmp_path))
     inputs, _ = pack_samples(samples, spec, normalization)
     with torch.device("meta"):
-        model = Mllama(spec).to(torch.bfloat16)
+        model = architecture_of(spec).build().to(torch.bfloat16)
     with FakeTensorMode(), torch.no_grad():
 
         def on_gpu(tensor):

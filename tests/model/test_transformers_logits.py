@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
 from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import encode, load_transformers, our_samples, read_rows
 from tests.support.runs import IMAGE, ROWS, chat, text, write_dataset

@@ -8,9 +8,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.support.local_model import load_model
 from tests.support.oracle import our_samples
 from tests.support.runs import DEVICE, write_dataset
+from tiletune.families.mllama.packing import pack_samples
 from tiletune.model.attention import attend
 from tiletune.model.attention_plan import Problem, plan_attention
-from tiletune.model.inputs import map_tensors, pack_samples
+from tiletune.model.inputs import map_tensors
 
 
 def on_device(plan):

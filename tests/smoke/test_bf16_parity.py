@@ -14,7 +14,7 @@ from tests.support.oracle import (
     read_rows,
 )
 from tests.support.runs import DEVICE, write_dataset
-from tiletune.model.inputs import pack_samples
+from tiletune.families.mllama.packing import pack_samples
 
 
 def transformers_results(checkpoint, data, dtype):

@@ -6,8 +6,8 @@ import torch
 
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
-from tiletune.families.mllama.module import Mllama
-from tiletune.model.inputs import pack_samples
+from tiletune.families import architecture_of
+from tiletune.families.mllama.packing import pack_samples
 
 
 def load_model(folder, numerics=None):
@@ -15,7 +15,7 @@ def load_model(folder, numerics=None):
     spec = source.description.spec
     spec = replace(spec, numerics=numerics or spec.numerics)
     with torch.device("meta"):
-        model = Mllama(spec)
+        model = architecture_of(spec).build()
     load_weights(source, spec, model.to_empty(device="cpu").weights())
     return model
 

@@ -16,13 +16,13 @@ from torch.utils.data import DataLoader
 
 from checkpoint.spec import ModelSpec
 from tiletune.batching.order import BatchOrder
-from tiletune.batching.spread import forward_flops, spread
+from tiletune.batching.spread import spread
 from tiletune.data.dataset import Dataset
 from tiletune.data.processing.processor import Prepared, Processor
-from tiletune.data.processing.sample import Sample
+from tiletune.data.processing.sample import Normalization, Sample
 from tiletune.data.rows.conversation import BadRow
-from tiletune.families.mllama.image_inputs import Normalization
-from tiletune.model.inputs import Inputs, pack_samples
+from tiletune.families import architecture_of
+from tiletune.model.inputs import Inputs
 
 # What Share.counts holds. Summed over the data ranks, each describes the whole step.
 COUNTS = ("samples", "tokens", "supervised_tokens", "tiles", "cut", "dropped", "bad_rows")
@@ -54,7 +54,7 @@ def pack_micro_batch(
     samples: Sequence[Sample], spec: ModelSpec, normalization: Normalization, *, encoder_runs: bool
 ) -> MicroBatch:
     filler = Sample(tokens=[0, 0, 0], supervised=[False, True, True], images=[])
-    inputs, _ = pack_samples(samples or [filler], spec, normalization, force_encoder=encoder_runs)
+    inputs = architecture_of(spec).pack(samples or [filler], normalization, encoder_runs)
     return MicroBatch(inputs, is_filler=not samples)
 
 
@@ -79,14 +79,12 @@ class Shares(torch.utils.data.Dataset[Share]):
         batch = self._prepare(step, share)
         if self.rank:  # rank 0 counts what concerns the whole batch
             share.counts.clear()
-        costs = [
-            forward_flops(self.spec, len(sample.tokens), [r * c for r, c in sample.layouts])
-            for sample in batch
-        ]
+        flops = self.processor.architecture.forward_flops
+        costs = [flops(len(sample.tokens), sample.canvases) for sample in batch]
         share.batch_digest = zlib.crc32(repr(costs).encode())
         for by_rank in spread(costs, self.ranks, self.micro_batch_size):
             samples = self._load([batch[index] for index in by_rank[self.rank]], share)
-            encoder_runs = any(batch[index].layouts for members in by_rank for index in members)
+            encoder_runs = any(batch[index].images for members in by_rank for index in members)
             share.micro_batches.append(
                 pack_micro_batch(
                     samples, self.spec, self.processor.normalization, encoder_runs=encoder_runs

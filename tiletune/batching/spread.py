@@ -3,30 +3,6 @@
 import heapq
 from collections.abc import Sequence
 
-from checkpoint.spec import ModelSpec
-from tiletune.families.mllama.image_inputs import distinct_padding_tiles
-
-
-def forward_flops(spec: ModelSpec, tokens: int, image_tiles: Sequence[int]) -> int:
-    """The matrix work of one sample's forward pass, short of the LM head."""
-    text, vision = spec.text, spec.vision
-    kv_weights = 2 * text.width * text.kv_heads * text.head_width
-    other_weights = 2 * text.width**2 + 3 * text.width * text.mlp_width
-    cross_layers = len(text.cross_layers) if image_tiles else 0
-    self_layers = text.layers - len(text.cross_layers)
-    products = self_layers * tokens * (kv_weights + other_weights + tokens * text.width)
-    products += cross_layers * tokens * other_weights
-    encoder_weights = 4 * vision.width**2 + 2 * vision.width * vision.mlp_width
-    for tiles in image_tiles:
-        real = tiles * vision.tokens_per_tile
-        rows = real + distinct_padding_tiles(tiles, vision) * vision.tokens_per_tile
-        pairs = real * rows + (rows - real) * real
-        layer = rows * encoder_weights + 2 * pairs * vision.width
-        products += (vision.layers + vision.global_layers) * layer
-        products += rows * vision.output_width * text.width
-        products += cross_layers * (rows * kv_weights + 2 * tokens * real * text.width)
-    return 2 * products
-
 
 def spread(costs: Sequence[int], ranks: int, micro_batch_size: int) -> list[list[list[int]]]:
     """Sample positions by [round][rank]. Some micro-batches may be empty.

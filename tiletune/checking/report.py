@@ -11,14 +11,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from checkpoint.spec import VisionSpec
+from checkpoint.errors import CheckpointError
+from checkpoint.spec import ModelSpec, VisionSpec
 from tiletune.checking.survey import Survey
 from tiletune.data.config import DataConfig
 from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Prepared, Processor
-from tiletune.data.processing.tiling import choose_canvas
 from tiletune.data.rows.conversation import BadRow
 from tiletune.errors import count
+from tiletune.families import architecture_of
 
 Number = TypeVar("Number", int, float)
 
@@ -37,7 +38,6 @@ def print_report(
     found: Survey,
     processor: Processor,
     config: DataConfig,
-    target: VisionSpec,
     original: VisionSpec,
 ) -> None:
     console.print(_overview(found, config), soft_wrap=True)
@@ -46,7 +46,7 @@ def print_report(
     if found.sizes:
         layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
         console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
-        console.print(_resolution_table(found.sizes, target, original))
+        console.print(_resolution_table(found.sizes, processor.architecture.spec, original))
     for sample in found.samples:
         console.print(f"\n{sample.origin}, with the supervised tokens in [[ ]]", style="bold")
         console.print(_highlighted(sample, processor), soft_wrap=True)
@@ -101,27 +101,33 @@ def _spread_table(found: Survey) -> Table:
 
 
 def _resolution_table(
-    sizes: Counter[tuple[int, int]], target: VisionSpec, original: VisionSpec
+    sizes: Counter[tuple[int, int]], spec: ModelSpec, original: VisionSpec
 ) -> Table:
     table = _table(
         "tile size", "images that lose resolution", "median width kept", "vision tokens per image"
     )
-    patch, images = target.patch_size, sizes.total()
-    others = {max(round(original.patches_per_side * f), 1) * patch for f in _TILE_SIZE_FACTORS}
+    target, images = spec.vision, sizes.total()
+    step = target.tile_step
+    others = {max(round(original.tile_size // step * f), 1) * step for f in _TILE_SIZE_FACTORS}
     for tile_size in sorted(others | {target.tile_size, original.tile_size}):
+        try:
+            resized = spec.resized(tile_size)
+        except CheckpointError:
+            continue
+        architecture = architecture_of(resized)
         kept: Counter[float] = Counter()
         tiles = 0
         for (width, height), times in sizes.items():
-            canvas = choose_canvas(width, height, tile_size, target.max_tiles)
+            canvas = architecture.canvas(width, height)
             kept[min(max(canvas.width, canvas.height) / max(width, height), 1.0)] += times
-            tiles += canvas.rows * canvas.columns * times
+            tiles += canvas.tiles * times
         shrunk = images - kept[1.0]
         notes = {original.tile_size: " (checkpoint)", target.tile_size: " (this run)"}
         table.add_row(
             f"{tile_size}{notes.get(tile_size, '')}",
             f"{shrunk:,} of {images:,} ({shrunk / images:.0%})",
             f"{_quantile(+kept, 0.5):.0%}",
-            f"{tiles / images * ((tile_size // patch) ** 2 + 1):,.0f}",
+            f"{tiles / images * resized.vision.tokens_per_tile:,.0f}",
             style="bold" if tile_size == target.tile_size else None,
         )
     return table

@@ -15,7 +15,7 @@ from rich.progress import track
 from tiletune.data.files.row_file import RowFile
 from tiletune.data.processing.decoding import decode
 from tiletune.data.processing.processor import Prepared, Processor
-from tiletune.data.processing.tiling import Canvas
+from tiletune.data.processing.sample import Canvas
 from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef, RowProblem
 
 _ROWS_AT_ONCE = 64
@@ -123,7 +123,7 @@ def _add(found: Survey, measured: _Measured) -> None:
     found.tokens[len(prepared.tokens)] += 1
     found.supervised[sum(prepared.supervised)] += 1
     found.images[len(prepared.images)] += 1
-    found.tiles[sum(rows * columns for rows, columns in prepared.layouts)] += 1
+    found.tiles[sum(canvas.tiles for canvas in prepared.canvases)] += 1
     found.sizes.update(measured.sizes)
     for image, canvas in zip(prepared.images, prepared.canvases, strict=True):
         found.layouts[canvas.rows, canvas.columns] += 1

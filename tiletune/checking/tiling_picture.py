@@ -30,7 +30,7 @@ def save_tiling_picture(examples: Sequence[TilingExample], tile_size: int, path:
 
 
 def _cell(example: TilingExample, tile_size: int) -> Image.Image:
-    rows, columns, width, height = example.canvas
+    rows, columns, width, height, whole_view = example.canvas
     image = decode(example.image)
     canvas = Image.new("RGB", (columns * tile_size, rows * tile_size))
     canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR))
@@ -47,6 +47,6 @@ def _cell(example: TilingExample, tile_size: int) -> Image.Image:
     caption = (
         f"{example.origin[-50:]}\n{image.width}x{image.height} px to {width}x{height}, "
         f"on {rows}x{columns} tiles of {tile_size}"
-    )
+    ) + ", and whole" * whole_view
     draw.text((0, 0), caption, fill="black", font_size=14)
     return cell

@@ -34,8 +34,6 @@ def run(args: argparse.Namespace) -> None:
     if args.show < 0 or (args.measure is not None and args.measure < 1):
         raise UserError("--show takes 0 or more, and --measure 1 or more.")
 
-    from dataclasses import replace
-
     from rich.console import Console
 
     from checkpoint.opening import describe
@@ -45,17 +43,18 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.data.files.row_file import open_row_files
     from tiletune.data.processing.processor import Processor
     from tiletune.errors import count
+    from tiletune.training.preflight import target_of
 
     sources = open_row_files(config.data)
     description = describe(config.checkpoint.path)
-    spec = description.spec.resized(config.model.tile_size, config.model.max_tiles)
-    processor = Processor(replace(description, spec=spec), config.data, today())
+    target = target_of(description, config.model)
+    spec, processor = target.spec, Processor(target, config.data, today())
 
     console = Console(highlight=False, markup=False, emoji=False)
     found = survey(
         sources, processor, args.measure, args.show, lambda row: print_problem(console, row)
     )
-    print_report(console, found, processor, config.data, spec.vision, description.spec.vision)
+    print_report(console, found, processor, config.data, description.spec.vision)
     if found.tiling_examples:
         folder = None if args.picture else config.output_dir or tempfile.mkdtemp(prefix="tiletune-")
         picture = args.picture or Path(str(folder), "tiling.png")

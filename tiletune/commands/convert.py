@@ -51,8 +51,8 @@ def run(args: Namespace) -> None:
         with all_or_none():  # before a download of the weights
             described = describe(args.source)
             if args.destination:
-                spec = described.spec.resized(args.tile_size, args.max_tiles)
-                check_format(spec.with_tables("grid"), args.to, args.meta_shards)
+                spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
+                check_format(spec, args.to, args.meta_shards)
                 check_destination(Path(args.destination), described.folder, args.overwrite)
         source = open_source(args.source)
         if args.verify:
@@ -96,7 +96,8 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
     import torch
 
     from checkpoint.converting import convert
-    from checkpoint.exporting import compatibility_notice, numerics_notice
+    from checkpoint.exporting import compatibility_notice
+    from checkpoint.families import family_of
 
     with display.bar("Converting", len(source.dtypes)) as advance:
         spec = convert(
@@ -117,7 +118,8 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
         f"Wrote {args.destination}: {args.to} format, "
         f"up to {vision.max_tiles} tiles of {vision.tile_size} px."
     )
-    for notice in (compatibility_notice(spec, args.to), numerics_notice(spec, args.to)):
+    numerics_notice = family_of(spec).numerics_notice(spec, args.to)
+    for notice in (compatibility_notice(spec, args.to), numerics_notice):
         if notice:
             display.say(f"warning: {notice}")
 
@@ -132,7 +134,7 @@ def _verify(source: "Source", display: "Display") -> None:
 
 
 def _facts(source: "Source") -> dict[str, str]:
-    from checkpoint.families.mllama.tensors import tensor_shapes
+    from checkpoint.families import family_of, tensor_shapes
     from checkpoint.opening import weights_fingerprint
 
     description = source.description
@@ -141,20 +143,18 @@ def _facts(source: "Source") -> dict[str, str]:
     sizes = {name: prod(shape) for name, shape in tensor_shapes(spec).items()}
     gigabytes = sum(size * source.dtypes[name].itemsize for name, size in sizes.items()) / 1e9
     dtypes = Counter(str(dtype).removeprefix("torch.") for dtype in source.dtypes.values())
-    cells = "every cell" if vision.all_cells_known else "the cells that aspect ratios use"
-    tables = {"grid": f"a grid with {cells}", "rows": "a row per aspect ratio; they fit no grid"}
     return {
         "folder": str(description.folder),
         "format": description.format,
+        "family": family_of(spec).title,
         "parameters": f"{sum(sizes.values()):,} ({gigabytes:.3g} GB)",
         "tensors": ", ".join(f"{count} {dtype}" for dtype, count in dtypes.most_common()),
-        "decoder": f"{text.layers} layers ({len(text.cross_layers)} cross-attention), width "
-        f"{text.width}, {text.heads} heads ({text.kv_heads} key-value), {text.vocab_size:,} tokens",
-        "encoder": f"{vision.layers} local and {vision.global_layers} global layers, "
-        f"width {vision.width}, {vision.heads} heads",
+        "decoder": f"{text.layers} layers, width {text.width}, {text.heads} heads "
+        f"({text.kv_heads} key-value), {text.vocab_size:,} tokens",
+        "encoder": f"{vision.layers} layers, width {vision.width}, {vision.heads} heads",
         "tiles": f"up to {vision.max_tiles} of {vision.tile_size} px, "
         f"{vision.tokens_per_tile} tokens each",
-        "tile tables": tables[vision.table_layout],
+        **family_of(spec).facts(spec),
         "numerics": spec.numerics,
         "settings": ", ".join(sorted(description.assets.files)),
         "fingerprint": weights_fingerprint(source),

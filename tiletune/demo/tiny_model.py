@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.assets.derived import completed_assets
 from checkpoint.assets.tokenizer_files import SPECIAL_TOKENS
 from checkpoint.exporting import save_checkpoint
-from checkpoint.families.mllama.tensors import POSITION_TABLES, tensor_shapes
+from checkpoint.families import POSITION_TABLES, tensor_shapes
+from checkpoint.families.mllama.settings import completed_assets
+from checkpoint.families.mllama.spec import MllamaSpec, MllamaText, MllamaVision
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
 
 _WORDS = ("user", "assistant", "Digit", "\n\n")
 
@@ -21,7 +21,7 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
     pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in _WORDS + words]
     ranks = b"".join(b"%s %d\n" % (base64.b64encode(p), rank) for rank, p in enumerate(pieces))
     vocab_size = len(pieces) + len(SPECIAL_TOKENS) - 1
-    text = TextSpec(
+    text = MllamaText(
         vocab_size=vocab_size,
         width=48,
         mlp_width=96,
@@ -34,7 +34,7 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
         rope_scaling=None,
         max_positions=1024,
     )
-    vision = VisionSpec(
+    vision = MllamaVision(
         width=48,
         mlp_width=96,
         heads=4,
@@ -46,7 +46,7 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
         tile_size=tile_size,
         max_tiles=4,
     )
-    spec = ModelSpec(text, vision, image_token_id=vocab_size, numerics="transformers")
+    spec = MllamaSpec(text, vision, image_token_id=vocab_size, numerics="transformers")
     generator = torch.Generator().manual_seed(0)
     tensors = {
         name: _initial(name, shape, generator) for name, shape in tensor_shapes(spec).items()

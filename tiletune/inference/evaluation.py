@@ -22,11 +22,10 @@ from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.data.sharing import on_every_rank
 from tiletune.display import Display
 from tiletune.errors import UserError
-from tiletune.families.mllama.module import Mllama
 from tiletune.inference.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
 from tiletune.inference.scores import anls, exact_match
-from tiletune.model.inputs import pack_samples
+from tiletune.model.whole import Model
 from tiletune.parallel.loss import summed_cross_entropy
 from tiletune.parallel.world import World, join_world, launched_ranks
 from tiletune.training.preflight import preflight, target_of
@@ -87,7 +86,7 @@ def evaluate(
 
 @dataclass(frozen=True)
 class _Scorer:
-    model: Mllama
+    model: Model
     processor: Processor
     config: Config
     max_new_tokens: int
@@ -122,7 +121,7 @@ class _Scorer:
             return
         conversations, samples, prompts = zip(*loaded.values(), strict=True)
         normalization, stops = self.processor.normalization, self.processor.stop_tokens
-        inputs = pack_samples(samples, self.model.spec, normalization)[0].to(device)
+        inputs = self.processor.architecture.pack(samples, normalization).to(device)
         tally.loss += float(self.model(inputs, partial(summed_cross_entropy, labels=inputs.labels)))
         tally.tokens += len(inputs.labels)
         replies: dict[int, list[int]] = defaultdict(list)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tiletune.data.processing.sample import Sample
-from tiletune.families.mllama.image_inputs import ImageRows, Normalization
-from tiletune.families.mllama.module import Mllama
+from tiletune.data.processing.sample import Normalization, Sample
+from tiletune.families import architecture_of
 from tiletune.model.attention import Attention, KVCache
 from tiletune.model.attention_plan import Problem, plan_attention
-from tiletune.model.inputs import Inputs, pack_samples, plan_cross_attention, visible_images
+from tiletune.model.inputs import Inputs, sample_rows
+from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import whole_logits
 
 
@@ -34,75 +34,55 @@ class Sampling:
         return tokens.cpu().gather(1, picks).flatten().tolist()
 
 
-@dataclass
-class _Sequence:
-    cache_rows: Tensor
-    images: Sequence[ImageRows]
-    seen: Sequence[ImageRows]  # by new tokens, as by the prompt's last
-    last_token: int = 0
-
-
 @torch.no_grad()
 def generate(
-    model: Mllama,
+    model: Model,
     prompts: Sequence[Sample],
     normalization: Normalization,
     stop_tokens: Collection[int],
     sampling: Sampling,
 ) -> Iterator[dict[int, int]]:
     """For each position, the new token of every unfinished prompt. Stop tokens are included."""
-    spec, device = model.spec, model.encoder.class_embedding.device
-    inputs, images = pack_samples(prompts, spec, normalization)
-    rows = torch.arange(len(inputs.tokens)).split([len(prompt.tokens) for prompt in prompts])
-    inputs = replace(inputs, read_rows=torch.stack([own[-1] for own in rows]))
-    image_rows = inputs.images.visible_rows if inputs.images else 0
-    running = {}
-    for index, prompt in enumerate(prompts):
-        *_, (_, _, seen) = visible_images(prompt.tokens, spec.image_token_id)
-        running[index] = _Sequence(rows[index], images[index], [images[index][i] for i in seen])
-
+    device = model.decoder.norm.scale.device
+    inputs, plan_cross = architecture_of(model.spec).pack_prompts(prompts, normalization)
+    cache_rows = dict(enumerate(sample_rows(prompts)))  # of each unfinished prompt
+    inputs = replace(inputs, read_rows=torch.stack([own[-1] for own in cache_rows.values()]))
     generator = torch.Generator().manual_seed(sampling.seed)
     cached = len(inputs.tokens)
     with _caching(model):
         for _ in range(sampling.max_new_tokens):
             logits = model(inputs.to(device), whole_logits)
-            chosen = dict(zip(running, sampling.choose(logits, generator), strict=True))
+            chosen = dict(zip(cache_rows, sampling.choose(logits, generator), strict=True))
             yield chosen
-            for index, token in chosen.items():
-                running[index].last_token = token
-                if token in stop_tokens:
-                    del running[index]
+            running = {index: token for index, token in chosen.items() if token not in stop_tokens}
             if not running:
                 return
-            inputs = _next_inputs(model, list(running.values()), cached, image_rows)
+            # The new tokens' keys join the cache after the rows that it holds.
+            cache_rows = {
+                index: torch.cat([cache_rows[index], torch.tensor([row])])
+                for row, index in enumerate(running, start=cached)
+            }
             cached += len(running)
+            inputs = _next_inputs(list(running.values()), list(cache_rows.values()), cached)
+            inputs = replace(inputs, cross=plan_cross(list(running)))
 
 
-def _next_inputs(
-    model: Mllama, sequences: Sequence[_Sequence], cached: int, image_rows: int
-) -> Inputs:
-    """One row per sequence. Their keys join the cache after the `cached` rows it holds."""
-    rows = torch.arange(len(sequences))
-    positions = torch.tensor([len(sequence.cache_rows) for sequence in sequences])
-    problems, spans = [], []
-    for row, sequence in zip(rows.split(1), sequences, strict=True):
-        keys = sequence.cache_rows = torch.cat([sequence.cache_rows, cached + row])
-        problems.append(Problem(keys, ((row, len(keys)),)))
-        spans.append((row, sequence.seen, sequence.images))
-    tokens = torch.tensor([sequence.last_token for sequence in sequences])
+def _next_inputs(tokens: list[int], cache_rows: list[Tensor], cached: int) -> Inputs:
+    """One row per sequence."""
+    rows = torch.arange(len(tokens))
+    pairs = zip(rows[:, None], cache_rows, strict=True)
+    problems = [Problem(keys, ((row, len(keys)),)) for row, keys in pairs]
     return Inputs(
-        tokens=tokens,
-        positions=positions,
-        attention=plan_attention(problems, len(rows), cached + len(rows)),
-        images=None,
-        cross=plan_cross_attention(spans, image_rows, model.spec) if image_rows else None,
+        tokens=torch.tensor(tokens),
+        positions=torch.tensor([len(keys) - 1 for keys in cache_rows]),
+        attention=plan_attention(problems, len(rows), cached),
         read_rows=rows,
-        labels=tokens[:0],
+        labels=rows[:0],
     )
 
 
 @contextmanager
-def _caching(model: Mllama) -> Iterator[None]:
+def _caching(model: Model) -> Iterator[None]:
     layers = [module for module in model.decoder.modules() if isinstance(module, Attention)]
     for layer in layers:
         layer.cache = KVCache()

@@ -6,16 +6,22 @@ from checkpoint.loading import load_weights
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
-from tiletune.families.mllama.module import Mllama
+from tiletune.families import architecture_of
+from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
 from tiletune.training.building import compute_dtype
 
 
-def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: World) -> Mllama:
+def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: World) -> Model:
     """No FSDP, so ranks that hold different samples never wait for each other."""
     with torch.device("meta"):
-        model = Mllama(spec).to(compute_dtype(config, world.device)).requires_grad_(False)
+        model = (
+            architecture_of(spec)
+            .build()
+            .to(compute_dtype(config, world.device))
+            .requires_grad_(False)
+        )
     if world.tp > 1:
         apply_tensor_parallel(model, world.mesh["tp"])
     load_weights(source, spec, model.to_empty(device=world.device).weights())

@@ -1,16 +1,15 @@
-"""The language model, with its cross-attention layers."""
+"""The Llama decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchtune.modules import FeedForward, TanhGate
 
-from checkpoint.spec import ADDED_TOKENS, TextSpec
+from checkpoint.spec import ModelSpec, TextSpec
 from tiletune.model.attention import Attention
 from tiletune.model.attention_plan import AttentionPlan
-from tiletune.model.inputs import CrossInputs, Inputs
+from tiletune.model.inputs import Inputs
 from tiletune.model.rope import Rotation, rotation_at
 
 # From final states [rows, width] and the LM head's weight to logits, or straight to a loss.
@@ -18,8 +17,6 @@ ReadOut = Callable[[Tensor, Tensor], Tensor]
 
 
 class RMSNorm(nn.Module):
-    """torchtune's upcasts its input but not its scale, which rules out the fused kernel in bf16."""
-
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
@@ -38,22 +35,25 @@ class Head(nn.Module):
         return read_out(x, self.weight)
 
 
-def _mlp(text: TextSpec) -> nn.Module:
-    mlp: nn.Module = FeedForward(
-        gate_proj=nn.Linear(text.width, text.mlp_width, bias=False),
-        down_proj=nn.Linear(text.mlp_width, text.width, bias=False),
-        up_proj=nn.Linear(text.width, text.mlp_width, bias=False),
-    )
-    return mlp
+class GatedMlp(nn.Module):
+    def __init__(self, text: TextSpec) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(text.width, text.mlp_width, bias=False)
+        self.w2 = nn.Linear(text.mlp_width, text.width, bias=False)
+        self.w3 = nn.Linear(text.width, text.mlp_width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.w2(F.silu(self.w1(x)) * self.w3(x))
+        return output
 
 
 class SelfLayer(nn.Module):
-    """Unlike torchtune's, it can drop rows between the attention and the MLP."""
+    """It can drop rows between the attention and the MLP."""
 
     def __init__(self, text: TextSpec) -> None:
         super().__init__()
         self.attn = Attention(text.width, text.heads, text.kv_heads)
-        self.mlp = _mlp(text)
+        self.mlp = GatedMlp(text)
         self.sa_norm = RMSNorm(text.width, text.norm_eps)
         self.mlp_norm = RMSNorm(text.width, text.norm_eps)
 
@@ -68,40 +68,24 @@ class SelfLayer(nn.Module):
         return output
 
 
-class CrossLayer(nn.Module):
-    """Unlike torchtune's, it computes only the rows it changes, and can withhold just the MLP."""
-
-    def __init__(self, text: TextSpec) -> None:
-        super().__init__()
-        q_norm, k_norm = (RMSNorm(text.head_width, text.norm_eps) for _ in range(2))
-        self.attn = Attention(text.width, text.heads, text.kv_heads, q_norm, k_norm)
-        self.mlp = _mlp(text)
-        self.ca_norm = RMSNorm(text.width, text.norm_eps)
-        self.mlp_norm = RMSNorm(text.width, text.norm_eps)
-        self.ca_scale = TanhGate()
-        self.mlp_scale = TanhGate()
-
-    def forward(self, x: Tensor, image_states: Tensor | None, cross: CrossInputs) -> Tensor:
-        attending, seeing = cross.attending, cross.seeing_image
-        attended = self.attn(self.ca_norm(attending.take(x)), image_states, mask=cross.attention)
-        x = attending.add(x, self.ca_scale(attended))
-        return seeing.add(x, self.mlp_scale(self.mlp(self.mlp_norm(seeing.take(x)))))
-
-
 class Decoder(nn.Module):
-    def __init__(self, text: TextSpec) -> None:
+    """Images join the text, or reach it through those of `layers` that are no SelfLayer."""
+
+    def __init__(self, spec: ModelSpec, layers: Iterable[nn.Module], extra_tokens: int = 0) -> None:
         super().__init__()
-        self.spec = text
-        self.tok_embeddings = nn.Embedding(text.vocab_size + ADDED_TOKENS, text.width)
-        self.layers = nn.ModuleList(
-            CrossLayer(text) if index in text.cross_layers else SelfLayer(text)
-            for index in range(text.layers)
-        )
+        text = self.spec = spec.text
+        self.tok_embeddings = nn.Embedding(text.vocab_size + extra_tokens, text.width)
+        self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(text.width, text.norm_eps)
-        self.output = Head(text)
+        self.output = None if spec.tied_head else Head(text)
+
+    def cross_layers(self) -> list[nn.Module]:
+        return [layer for layer in self.layers if not isinstance(layer, SelfLayer)]
 
     def forward(self, inputs: Inputs, image_states: Tensor | None, read_out: ReadOut) -> Tensor:
         x = self.tok_embeddings(inputs.tokens)  # [rows, width]
+        if image_states is not None and inputs.image_rows is not None:
+            x = x.index_copy(0, inputs.image_rows, image_states[: len(inputs.image_rows)])
         rotation = rotation_at(inputs.positions, self.spec)
         last = self.layers[-1]
         # For a single row, torch.compile would make the last MLP another graph.
@@ -114,5 +98,7 @@ class Decoder(nn.Module):
                 x = layer(x, image_states, inputs.cross)
         if not drops_early:
             x = x.index_select(0, inputs.read_rows)
+        if self.output is None:
+            return read_out(self.norm(x), self.tok_embeddings.weight)
         output: Tensor = self.output(self.norm(x), read_out)
         return output

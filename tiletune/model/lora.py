@@ -1,16 +1,14 @@
 """Low-rank adapters on linear layers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from torch import Tensor, nn
 
 from checkpoint.adapter.lora import LoraLayers, LowRank
-from checkpoint.families.mllama.tensors import tensor_shapes
-from checkpoint.spec import ModelSpec
-from tiletune.families.mllama.module import Mllama, part_of
+from tiletune.model.whole import Model
 
 _ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj"}
-# From the last part of a layer's name to what transformers calls it.
+# From the last part of a layer's name to its name in lora.targets.
 _TARGET_NAMES = {
     "encoder": {**_ATTENTION, "w1": "fc1", "w2": "fc2"},
     "decoder": {**_ATTENTION, "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"},
@@ -34,17 +32,17 @@ class LoraLinear(nn.Module):
         return output
 
 
-def choose_layers(spec: ModelSpec, parts: Collection[str], targets: Collection[str]) -> list[str]:
-    layers = (n.removesuffix(".weight") for n in tensor_shapes(spec) if n.endswith(".weight"))
+def choose_layers(names: Iterable[str], targets: Collection[str]) -> list[str]:
+    """The linear layers that `targets` stand for, among those of these tensors."""
+    layers = (name.removesuffix(".weight") for name in names if name.endswith(".weight"))
     return [
         layer
         for layer in layers
-        if part_of(layer, spec) in parts
-        and _TARGET_NAMES[layer.split(".")[0]].get(layer.split(".")[-1]) in targets
+        if _TARGET_NAMES[layer.split(".")[0]].get(layer.split(".")[-1]) in targets
     ]
 
 
-def add_adapters(model: Mllama, layers: LoraLayers, dropout: float) -> None:
+def add_adapters(model: Model, layers: LoraLayers, dropout: float) -> None:
     for name, update in layers.items():
         base = model.get_submodule(name)
         assert isinstance(base, nn.Linear)

@@ -16,13 +16,12 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 from tiletune.config import Config, MeshConfig
-from tiletune.families.mllama.module import Mllama
-from tiletune.model.decoder import CrossLayer
+from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
 
 
-def parallelize(model: Mllama, world: World, config: Config, compute_dtype: torch.dtype) -> None:
+def parallelize(model: Model, world: World, config: Config, compute_dtype: torch.dtype) -> None:
     if world.tp > 1:
         apply_tensor_parallel(model, world.mesh["tp"])
     recompute = config.train.activation_checkpointing
@@ -71,7 +70,7 @@ def _recompute_in_backward(module: nn.Module) -> None:
     module.forward = partial(checkpoint, module.forward, use_reentrant=False)
 
 
-def _apply_fsdp(model: Mllama, world: World, config: MeshConfig, dtype: torch.dtype) -> None:
+def _apply_fsdp(model: Model, world: World, config: MeshConfig, dtype: torch.dtype) -> None:
     mesh = world.mesh["replicate", "shard"] if config.replicate > 1 else world.mesh["shard"]
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
     shards = mesh.size(mesh.ndim - 1)
@@ -88,14 +87,18 @@ def _apply_fsdp(model: Mllama, world: World, config: MeshConfig, dtype: torch.dt
         ignored_params=as_they_are if shards == 1 and not config.cpu_offload else None,
     )
     decoder = model.decoder
-    for module in (*model.blocks(), model.encoder, model.projector, decoder.tok_embeddings):
+    for module in (*model.blocks(), model.encoder, model.projector):
         shard(module)
-    # The head runs last, and its backward first.
-    shard(decoder.output, reshard_after_forward=False)
-    shard(model)
+    if decoder.output is not None:
+        shard(decoder.tok_embeddings)
+        # The head runs last, and its backward first.
+        shard(decoder.output, reshard_after_forward=False)
+        shard(model)
+    else:  # the embedding is needed at both ends of each pass, so the root keeps it
+        shard(model, reshard_after_forward=False)
     for block, following in pairwise(model.blocks()):
         # A batch without images skips the cross layers.
-        if not isinstance(following, CrossLayer):
+        if following not in decoder.cross_layers():
             block.set_modules_to_forward_prefetch([following])  # type: ignore[operator]
 
 

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from checkpoint.ranks.boxes import local_box
-from tiletune.families.mllama.module import Mllama
 from tiletune.model.decoder import RMSNorm
+from tiletune.model.whole import Model
 
 # By a parameter's name within its linear layer. With LoRA, B follows the rows and A the columns.
 _SPLIT_OUTPUT = {"weight": Shard(0), "bias": Shard(0), "lora_b.weight": Shard(0)}
@@ -27,7 +27,7 @@ _PLAN = {
 }
 
 
-def apply_tensor_parallel(model: Mllama, mesh: DeviceMesh) -> None:
+def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
     """Outside attention and MLPs, every rank of the group holds the whole activations."""
     for block in model.blocks():
         for region in (block.get_submodule("attn"), block.get_submodule("mlp")):
@@ -38,11 +38,14 @@ def apply_tensor_parallel(model: Mllama, mesh: DeviceMesh) -> None:
 
     _localize(model.projector, _SPLIT_OUTPUT, mesh)
     model.projector.register_forward_pre_hook(partial(_enter, mesh))
-    model.projector.register_forward_hook(partial(_gather_image_states, mesh))
+    # Cross layers' partial gradients add up locally, and are reduced once, at the projector.
+    gradient = Partial() if model.decoder.cross_layers() else Replicate()
+    model.projector.register_forward_hook(partial(_gather_image_states, mesh, gradient))
 
     embedding, head = model.decoder.tok_embeddings, model.decoder.output
-    for module in (embedding, head):  # the loss takes the head's shard as it is
-        module.weight = _distributed(module.weight, mesh, Shard(0))
+    embedding.weight = _distributed(embedding.weight, mesh, Shard(0))
+    if head is not None:  # the loss takes its shard as it is
+        head.weight = _distributed(head.weight, mesh, Shard(0))
     first_token = local_box(embedding.weight)[0].start
     embedding.forward = partial(_embed, mesh, embedding, first_token)  # type: ignore[method-assign]
 
@@ -113,7 +116,8 @@ def _sum_outputs(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> 
     return DTensor.from_local(output, mesh, [Partial()]).full_tensor()
 
 
-def _gather_image_states(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> Tensor:
-    """The cross layers' partial gradients add up locally, and are reduced once, here."""
-    whole = DTensor.from_local(output, mesh, [Shard(1)]).full_tensor(grad_placements=[Partial()])
+def _gather_image_states(
+    mesh: DeviceMesh, gradient: Placement, _: nn.Module, __: object, output: Tensor
+) -> Tensor:
+    whole = DTensor.from_local(output, mesh, [Shard(1)]).full_tensor(grad_placements=[gradient])
     return whole.clone()  # FSDP warns about returned views

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.opening import describe
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
@@ -98,8 +98,8 @@ def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
 
 
 def _count(spec: ModelSpec) -> int:
-    """As transformers counts, with a row of each tile table per aspect ratio."""
-    return sum(map(prod, tensor_shapes(spec.with_tables("rows")).values()))
+    """As transformers counts."""
+    return sum(map(prod, tensor_shapes(family_of(spec).in_hf_layout(spec)).values()))
 
 
 def _size(size: int) -> str:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import dtensor_ext
-from checkpoint.families.mllama.tensors import POSITION_TABLES, tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.loading import load_weights
 from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description
@@ -90,7 +90,9 @@ def simulate(
         if train.precision == "bf16":
             modes.enter_context(patch.object(F, "rms_norm", _as_the_gpu_kernel))
         # Every other tensor is copied straight into its shard.
-        load_weights(blank, spec, {name: model.weights[name] for name in POSITION_TABLES})
+        load_weights(
+            blank, spec, {name: model.weights[name] for name in family_of(spec).position_tables}
+        )
         trace.work.clear()
         micro = replace(micro, inputs=map_tensors(micro.inputs, fake.from_tensor))
         step.accumulate_gradients(model, [micro], 1, world)

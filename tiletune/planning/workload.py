@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec
-from tiletune.batching.spread import forward_flops
 from tiletune.config import Config
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.processing.sample import Sample, TiledImage
 from tiletune.errors import EXPECTED_ERRORS, UserError
+from tiletune.families import architecture_of
 
 _SAMPLED_ROWS = 2000
 
@@ -35,15 +32,19 @@ def choose_workload(
         except EXPECTED_ERRORS as error:
             note = f". data.path was not used: {str(error).splitlines()[0]}"
     tokens, images = tokens or config.data.max_tokens, 1 if images is None else images
-    if images < 0 or tokens < images + 2:
-        raise UserError("--images takes 0 or more, and --tokens at least two more than that.")
-    spec = target.spec
-    ids = [0, *[spec.image_token_id] * images, *[0] * (tokens - images - 1)]
-    supervised = [position > images for position in range(tokens)]
-    sample = Sample(ids, supervised, [_blank(spec, 1, spec.vision.max_tiles)] * images)
+    spec, architecture = target.spec, architecture_of(target.spec)
+    canvas = architecture.fullest_canvas()
+    image_tokens = images * architecture.image_text(canvas).count(architecture.chat.image_token)
+    if images < 0 or tokens < image_tokens + 2:
+        raise UserError(
+            "--images takes 0 or more, and --tokens at least two more than the images take: "
+            f"{max(image_tokens, 0) + 2:,}."
+        )
+    ids = [0, *[spec.image_token_id] * image_tokens, *[0] * (tokens - image_tokens - 1)]
+    supervised = [position > image_tokens for position in range(tokens)]
+    sample = Sample(ids, supervised, [TiledImage.blank(spec.vision.tile_size, canvas)] * images)
     return Workload(
-        [sample] * count,
-        f"{count} x ({tokens:,} tokens, {images} x {spec.vision.max_tiles} tiles){note}",
+        [sample] * count, f"{count} x ({tokens:,} tokens, {images} x {canvas.tiles} tiles){note}"
     )
 
 
@@ -54,11 +55,6 @@ def _dearest_row(config: Config, target: Description) -> tuple[Sample, str]:
     rows = [row for i in range(0, len(dataset), stride) if (row := processor.prepare(dataset[i]))]
     if not rows:
         raise UserError("every sampled row is too long.")
-    row = max(rows, key=lambda r: forward_flops(spec, len(r.tokens), [h * w for h, w in r.layouts]))
-    images = [_blank(spec, *layout) for layout in row.layouts]
+    row = max(rows, key=lambda r: processor.architecture.forward_flops(len(r.tokens), r.canvases))
+    images = [TiledImage.blank(spec.vision.tile_size, canvas) for canvas in row.canvases]
     return Sample(row.tokens, row.supervised, images), row.origin
-
-
-def _blank(spec: ModelSpec, rows: int, columns: int) -> TiledImage:
-    side = spec.vision.tile_size
-    return TiledImage(torch.zeros(rows * columns, 3, side, side, dtype=torch.uint8), rows, columns)

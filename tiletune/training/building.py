@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from checkpoint.adapter.lora import TABLES_AND_GATES
-from checkpoint.families.mllama.tensors import POSITION_TABLES
+from checkpoint.families import POSITION_TABLES, family_of
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
-from tiletune.families.mllama.module import Mllama, part_of
+from tiletune.families import architecture_of
 from tiletune.model.lora import add_adapters
+from tiletune.model.whole import Model
 from tiletune.parallel.parallelize import defers_all_reduce, parallelize
 from tiletune.parallel.world import World
 from tiletune.training.lora_setup import LoraPlan
@@ -19,7 +19,7 @@ from tiletune.training.lora_setup import LoraPlan
 
 @dataclass(frozen=True)
 class ShardedModel:
-    module: Mllama
+    module: Model
     # The shards. While FSDP has a layer gathered, the module itself shows other tensors.
     weights: dict[str, nn.Parameter]
     compute_dtype: torch.dtype
@@ -57,10 +57,10 @@ def outline_model(
     source_dtypes: Mapping[str, torch.dtype],
     lora: LoraPlan | None,
     world: World,
-) -> Mllama:
+) -> Model:
     """Sharded, and still on the meta device."""
     with torch.device("meta"):
-        model = Mllama(spec)
+        model = architecture_of(spec).build()
         if lora:
             add_adapters(model, lora.layers, config.lora.dropout)
     dtype = compute_dtype(config, world.device)
@@ -74,13 +74,14 @@ def outline_model(
     return model
 
 
-def allocate(model: Mllama, config: Config, world: World) -> ShardedModel:
+def allocate(model: Model, config: Config, world: World) -> ShardedModel:
     model.to_empty(device="cpu" if config.mesh.cpu_offload else world.device)
     dtype = compute_dtype(config, world.device)
     return ShardedModel(model, model.weights(), dtype, defers_all_reduce(config.mesh))
 
 
-def _trainable_names(model: Mllama, config: Config, lora: LoraPlan | None) -> set[str]:
+def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set[str]:
     if lora is None:
-        return {n for n in model.weights() if part_of(n, model.spec) in config.train.trainable}
-    return {*lora.factors, *(TABLES_AND_GATES if lora.train_tables else ())}
+        part_of = architecture_of(model.spec).part_of
+        return {n for n in model.weights() if part_of(n) in config.train.trainable}
+    return {*lora.factors, *(family_of(model.spec).table_modules if lora.train_tables else ())}

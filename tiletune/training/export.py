@@ -11,7 +11,8 @@ import dtensor_ext
 from checkpoint.adapter.files import write_adapter
 from checkpoint.adapter.lora import LoraLayers, factor_names, merge
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
-from checkpoint.exporting import LazyTensors, numerics_notice, save_checkpoint
+from checkpoint.exporting import LazyTensors, save_checkpoint
+from checkpoint.families import family_of
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.boxes import local_box, local_part
@@ -30,7 +31,7 @@ def export(run: Run, model: ShardedModel, step: int) -> None:
     with all_or_none():
         if run.world.rank == 0:
             write_whole(run.folder.path / EXPORTED_STEP, str(step))
-    if notice := numerics_notice(run.target.spec, "hf"):
+    if notice := family_of(run.target.spec).numerics_notice(run.target.spec, "hf"):
         run.display.say(notice)
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from checkpoint.adapter.lora import TABLES_AND_GATES, LoraLayers, LowRank, factor_names
+from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names
 from checkpoint.adapter.merging import Adapter
-from checkpoint.families.mllama.tensors import POSITION_TABLES
+from checkpoint.families import POSITION_TABLES, family_of, tensor_shapes
 from checkpoint.ranks.boxes import local_box, local_part
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
 from tiletune.errors import UserError
+from tiletune.families import architecture_of
 from tiletune.model.lora import choose_layers
 from tiletune.training.seeds import derived_seed
 
@@ -43,9 +44,9 @@ def plan_lora(
                 )
     elif settings.rank:
         update = LowRank(settings.rank, settings.alpha or 2.0 * settings.rank)
-        layers = dict.fromkeys(
-            choose_layers(spec, config.train.trainable, settings.targets), update
-        )
+        part_of = architecture_of(spec).part_of
+        names = (name for name in tensor_shapes(spec) if part_of(name) in config.train.trainable)
+        layers = dict.fromkeys(choose_layers(names, settings.targets), update)
         if not layers:
             raise UserError(
                 f"No layer of train.trainable={config.train.trainable} is among "
@@ -57,7 +58,7 @@ def plan_lora(
     own_tables = resized or not whole.isdisjoint(POSITION_TABLES)
     train_tables = own_tables if settings.train_tables is None else settings.train_tables
     if own_tables or train_tables:
-        whole.update(TABLES_AND_GATES)
+        whole.update(family_of(spec).table_modules)
     return LoraPlan(layers, train_tables, tuple(sorted(whole)), start.factors if start else {})
 
 

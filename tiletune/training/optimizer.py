@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from checkpoint.families.mllama.tensors import POSITION_TABLES
+from checkpoint.families import POSITION_TABLES
 from checkpoint.ranks.boxes import local_part
 from tiletune.config import OptimizerConfig
 

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import cast
 
 from checkpoint.adapter.files import read_origin
 from checkpoint.locations import find_folder
 from checkpoint.opening import describe
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec, Numerics
+from checkpoint.spec import ModelSpec
 from tiletune.config import Config, ModelConfig
 from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh
@@ -16,9 +15,8 @@ from tiletune.parallel.world import check_mesh
 
 def target_of(source: Description, config: ModelConfig) -> Description:
     """The source at the geometry and numerics that the run asks for."""
-    spec = source.spec.resized(config.tile_size, config.max_tiles)
-    numerics = cast("Numerics", config.numerics or spec.numerics)
-    return replace(source, spec=replace(spec, numerics=numerics))
+    spec = source.spec.resized(config.tile_size, config.max_tiles, config.numerics)
+    return replace(source, spec=spec)
 
 
 def describe_target(config: Config) -> Description:

@@ -3,10 +3,12 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from checkpoint.families import family_of
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.run_layout import ADAPTER, FINAL
 from checkpoint.spec import VisionSpec
 from checkpoint.storage.durable import write_whole
+from tiletune.errors import count
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import needs_own_base
 from tiletune.training.metrics import Metrics, read_metrics
@@ -66,7 +68,7 @@ def plot_loss(history: list[Metrics], path: Path) -> None:
 
 
 def _geometry(vision: VisionSpec) -> str:
-    return f"{vision.max_tiles} tiles of {vision.tile_size} px"
+    return f"{count(vision.max_tiles, 'tile')} of {vision.tile_size} px"
 
 
 def _losses_of_data(history: list[Metrics]) -> list[str]:
@@ -88,12 +90,13 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
             facts[name] = f"{values[-1]:.4f}"
     lines = [
         "---\nlibrary_name: transformers\npipeline_tag: image-text-to-text",
-        "tags: [mllama, tiletune]\n---\n",
+        f"tags: [{run.target.spec.family}, tiletune]\n---\n",
         f"# {run.folder.path.resolve().name}\n",
-        "A fine-tune of Llama 3.2 Vision, made with tiletune. The base model's licence applies.\n",
+        f"A fine-tune of a model of the {family_of(run.target.spec).title} family, made with "
+        "tiletune. The base model's licence applies.\n",
         "| | |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in facts.items()),
-        "\n`final/` loads with `MllamaForConditionalGeneration` and `AutoProcessor`.",
+        "\n`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`.",
         "`config.yaml` has every setting, and `metrics.jsonl` every step.",
         *_losses_of_data(history),
     ]

@@ -1,7 +1,8 @@
 """Hugging Face's key for each tensor."""
 
+from checkpoint.families.layers import LLAMA_LAYER_KEYS, LLAMA_MLP_KEYS
+from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.formats.key_table import KeyTable, renamed
-from checkpoint.spec import ModelSpec
 
 _VISION_BLOCK: KeyTable = {
     "attn.output_proj": "self_attn.o_proj",
@@ -13,18 +14,6 @@ _VISION_BLOCK: KeyTable = {
     "sa_scale.scale": "gate_attn",
     "mlp_scale.scale": "gate_ffn",
 }
-_TEXT_MLP: KeyTable = {
-    "mlp.w1": "mlp.gate_proj",
-    "mlp.w2": "mlp.down_proj",
-    "mlp.w3": "mlp.up_proj",
-    "mlp_norm.scale": "post_attention_layernorm.weight",
-}
-_SELF_LAYER: KeyTable = {
-    "attn.output_proj": "self_attn.o_proj",
-    "attn": "self_attn",
-    "sa_norm.scale": "input_layernorm.weight",
-    **_TEXT_MLP,
-}
 _CROSS_LAYER: KeyTable = {
     "attn.output_proj": "cross_attn.o_proj",
     "attn.q_norm.scale": "cross_attn.q_norm.weight",
@@ -33,7 +22,7 @@ _CROSS_LAYER: KeyTable = {
     "ca_norm.scale": "input_layernorm.weight",
     "ca_scale.scale": "cross_attn_attn_gate",
     "mlp_scale.scale": "cross_attn_mlp_gate",
-    **_TEXT_MLP,
+    **LLAMA_MLP_KEYS,
 }
 _OUTSIDE_LAYERS: KeyTable = {
     "encoder.class_embedding": "vision_model.class_embedding",
@@ -60,7 +49,7 @@ _RELEASED_TO_NEWER: KeyTable = {
 }
 
 
-def released_key(name: str, spec: ModelSpec) -> str:
+def released_key(name: str, spec: MllamaSpec) -> str:
     """The key in Meta's release on the hub, which every version of transformers loads."""
     match name.split(".", 3):
         case ["encoder", "layers", index, rest]:
@@ -68,11 +57,11 @@ def released_key(name: str, spec: ModelSpec) -> str:
         case ["encoder", "global_layers", index, rest]:
             return f"vision_model.global_transformer.layers.{index}.{renamed(rest, _VISION_BLOCK)}"
         case ["decoder", "layers", index, rest]:
-            table = _CROSS_LAYER if int(index) in spec.text.cross_layers else _SELF_LAYER
+            table = _CROSS_LAYER if int(index) in spec.text.cross_layers else LLAMA_LAYER_KEYS
             return f"language_model.model.layers.{index}.{renamed(rest, table)}"
     return renamed(name, _OUTSIDE_LAYERS)
 
 
-def newer_key(name: str, spec: ModelSpec) -> str:
+def newer_key(name: str, spec: MllamaSpec) -> str:
     """The key in the state dict of transformers 4.52 and later."""
     return renamed(released_key(name, spec), _RELEASED_TO_NEWER)

@@ -7,16 +7,34 @@ from itertools import product
 
 import torch
 
+from checkpoint.families.mllama.spec import (
+    Cell,
+    MllamaSpec,
+    aspect_ratios,
+    slots_of_cells,
+    unused_cells,
+)
 from checkpoint.families.mllama.tensors import TILE_TABLES, tensor_shapes
 from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_size
 from checkpoint.ranks.boxes import Box, box_shape, cell_box
 from checkpoint.source import Description, Source
-from checkpoint.spec import Cell, aspect_ratios, slots_of_cells, unused_cells
+
+
+def as_rows(table: torch.Tensor) -> torch.Tensor:
+    """A tile table in either layout, as rows. Only a grid is square."""
+    max_tiles = table.shape[1]
+    if len(table) != max_tiles:
+        return table
+    ratios = aspect_ratios(max_tiles)
+    rows = table.new_zeros(len(ratios) + 1, *table.shape[1:])
+    for index, (height, width) in enumerate(ratios, start=1):
+        rows[index, : height * width] = table[:height, :width].flatten(0, 1)
+    return rows
 
 
 def rows_fit_grid(source: Source) -> bool:
     """Collective. Whether a grid would give these rows back bit for bit."""
-    max_tiles = source.description.spec.vision.max_tiles
+    max_tiles = MllamaSpec.of(source.description).vision.max_tiles
     copies = list(slots_of_cells(max_tiles).values())
     slots = product(range(len(aspect_ratios(max_tiles)) + 1), range(max_tiles))
     padding = sorted(set(slots).difference(*copies))
@@ -33,7 +51,7 @@ def rows_fit_grid(source: Source) -> bool:
 
 def unused_cells_are_zero(source: Source) -> bool:
     """Collective. Such cells were filled in by a converter, and never trained."""
-    unused = unused_cells(source.description.spec.vision.max_tiles)
+    unused = unused_cells(MllamaSpec.of(source.description).vision.max_tiles)
     return _holds_for_all_tables(source, lambda read: _all_zero(read, unused))
 
 
@@ -46,7 +64,7 @@ def _holds_for_all_tables(
 ) -> bool:
     """Each rank tests the bytes of its share of every tile's tokens."""
     rank, size = rank_and_size()
-    shapes = tensor_shapes(source.description.spec)
+    shapes = tensor_shapes(MllamaSpec.of(source.description))
 
     def holds(name: str) -> bool:
         tokens, width = shapes[name][2:]
@@ -72,7 +90,7 @@ class AveragedGrid:
     @cached_property
     def description(self) -> Description:
         original = self.rows.description
-        return replace(original, spec=original.spec.with_tables("grid"))
+        return replace(original, spec=MllamaSpec.of(original).with_tables("grid"))
 
     @property
     def dtypes(self) -> Mapping[str, torch.dtype]:
@@ -83,7 +101,9 @@ class AveragedGrid:
             return self.rows.read(name, box)
         rows, columns, *inner = box
         grid = torch.zeros(box_shape(box), dtype=self.dtypes[name], device="cpu")
-        for (row, column), slots in slots_of_cells(self.description.spec.vision.max_tiles).items():
+        for (row, column), slots in slots_of_cells(
+            MllamaSpec.of(self.description).vision.max_tiles
+        ).items():
             if rows.start <= row < rows.stop and columns.start <= column < columns.stop:
                 first, *others = (
                     self.rows.read(name, (slice(i, i + 1), slice(j, j + 1), *inner))[0, 0]

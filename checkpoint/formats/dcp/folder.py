@@ -12,7 +12,7 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.tensors import tensor_shapes
+from checkpoint.families import tensor_shapes
 from checkpoint.formats.dcp.index import INDEX
 from checkpoint.formats.dcp.manifest import Manifest, check_file, read_manifest, verified_manifest
 from checkpoint.formats.dcp.reader import DcpReader

@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 from checkpoint.errors import CheckpointError
+from checkpoint.families import spec_from_json
 from checkpoint.ranks.agreement import Group, all_or_none, from_every_rank, rank_and_size
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import LFS_POINTER
@@ -113,7 +114,7 @@ def read_manifest(folder: Path) -> Manifest:
     fields = _read_fields(path)
     try:
         return Manifest(
-            ModelSpec.from_json(fields["spec"]),
+            spec_from_json(fields["spec"]),
             {name: _dtype(dtype) for name, dtype in fields["dtypes"].items()},
             {_inside(name): FileRecord(**record) for name, record in fields["files"].items()},
             fields["progress"],

@@ -1,7 +1,6 @@
 """Hugging Face folders: config.json, and weights in one file or in shards with an index."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from math import prod
 from pathlib import Path
 
@@ -9,13 +8,12 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.hf_config import spec_from_config
-from checkpoint.families.mllama.hf_keys import newer_key, released_key
-from checkpoint.families.mllama.tensors import TILE_TABLES, tensor_shapes
-from checkpoint.ranks.boxes import Shape, cell_box, whole_box
-from checkpoint.source import BlockSource, Description
-from checkpoint.spec import ModelSpec, slots_of_cells
-from checkpoint.storage.blocks import Block, Blocks, check_tensors
+from checkpoint.families import family_of, spec_from_config
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.ranks.boxes import Shape
+from checkpoint.source import Description, Source
+from checkpoint.spec import ModelSpec
+from checkpoint.storage.blocks import Blocks, check_tensors
 from checkpoint.storage.files import read_settings, settings_bytes
 from checkpoint.storage.regions import Region
 from checkpoint.storage.safetensors_file import create_safetensors, read_safetensors
@@ -36,31 +34,34 @@ def has_hf_weights(folder: Path) -> bool:
 
 
 def describe_hf(folder: Path) -> Description:
-    path = folder / "config.json"
-    return Description(
-        folder, "hf", spec_from_config(read_settings(path), path), Assets.read(folder)
-    )
+    assets = Assets.read(folder)
+    return Description(folder, "hf", spec_from_config(folder / "config.json", assets), assets)
 
 
-def open_hf(description: Description, spec: ModelSpec) -> BlockSource:
-    """The weights in the table layout of `spec`. As a grid, each cell is its first copy."""
-    stored = _read_headers(description.folder)
-    key_of = newer_key if any(key.startswith("model.") for key in stored) else released_key
-    expected = {key_of(name, spec): shape for name, shape in hf_shapes(spec).items()}
-    check_tensors(stored, expected, description.folder, "config.json")
-    return BlockSource(replace(description, spec=spec), _blocks(stored, spec, key_of))
+def open_hf(description: Description) -> Source:
+    """Collective."""
+    spec, family = description.spec, family_of(description.spec)
+    with all_or_none():
+        stored, shapes = _read_headers(description.folder), hf_shapes(spec)
+        spellings = [
+            {n: key(n, spec) for n in shapes} for key in (family.file_key, family.module_key)
+        ]
+        keys = max(spellings, key=lambda keys: len(stored.keys() & keys.values()))
+        expected = {keys[name]: shape for name, shape in shapes.items()}
+        check_tensors(stored, expected, description.folder, "config.json")
+    return family.hf_source(description, {name: stored[key] for name, key in keys.items()})
 
 
 def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> Blocks:
     """Write the headers and the index, and return where the values belong."""
     shards: list[dict[str, tuple[Shape, torch.dtype]]] = []
-    filled = 0
+    family, filled = family_of(spec), 0
     for name, shape in hf_shapes(spec).items():
         size = prod(shape) * dtypes[name].itemsize
         if not shards or filled + size > SHARD_BYTES:
             shards.append({})
             filled = 0
-        shards[-1][released_key(name, spec)] = (shape, dtypes[name])
+        shards[-1][family.file_key(name, spec)] = (shape, dtypes[name])
         filled += size
 
     stored: dict[str, Region] = {}
@@ -76,13 +77,14 @@ def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) 
             "weight_map": {key: stored[key].path.name for key in sorted(stored)},
         }
         (folder / f"model.safetensors{_INDEX}").write_bytes(settings_bytes(index))
-    return _blocks(stored, spec, released_key)
+    return family.hf_blocks({n: stored[family.file_key(n, spec)] for n in hf_shapes(spec)}, spec)
 
 
 def hf_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """Each tensor's shape in the files, under its own name."""
-    shapes = tensor_shapes(spec.with_tables("rows"))
-    return shapes | {name: (shapes[name][0], prod(shapes[name][1:])) for name in TILE_TABLES}
+    """Each tensor's shape in the files, under its own name. An embedding has two dims there."""
+    family = family_of(spec)
+    shapes = family.tensor_shapes(family.in_hf_layout(spec))
+    return shapes | {n: (shapes[n][0], prod(shapes[n][1:])) for n in family.relaid_tables}
 
 
 def _read_headers(folder: Path) -> dict[str, Region]:
@@ -107,22 +109,3 @@ def _read_headers(folder: Path) -> dict[str, Region]:
                     "These shards come from different saves: download them again."
                 )
     return stored
-
-
-def _blocks(
-    stored: Mapping[str, Region], spec: ModelSpec, key_of: Callable[[str, ModelSpec], str]
-) -> Blocks:
-    blocks: dict[str, list[Block]] = {}
-    rows_shapes = tensor_shapes(spec.with_tables("rows"))
-    for name, shape in rows_shapes.items():
-        region = stored[key_of(name, spec)]
-        if name in TILE_TABLES:
-            region = region.unflattened(shape)
-        if name in TILE_TABLES and spec.vision.table_layout == "grid":
-            blocks[name] = [
-                Block(cell_box(*cell, shape), tuple(region[cell_box(*s, shape)] for s in slots))
-                for cell, slots in slots_of_cells(spec.vision.max_tiles).items()
-            ]
-        else:
-            blocks[name] = [Block(whole_box(shape), (region,))]
-    return blocks

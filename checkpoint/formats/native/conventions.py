@@ -12,17 +12,20 @@ from pathlib import Path
 import torch
 
 from checkpoint.errors import CheckpointError
+from checkpoint.families.layers import EMBEDDING
+from checkpoint.families.mllama.spec import ADDED_TOKENS, MllamaSpec, MllamaText, MllamaVision
+from checkpoint.families.mllama.table_layouts import unused_cells_are_zero
 from checkpoint.families.mllama.tensors import tensor_shapes
 from checkpoint.ranks.boxes import Shape, whole_box
-from checkpoint.spec import ADDED_TOKENS, ModelSpec, TextSpec, VisionSpec
+from checkpoint.source import BlockSource
+from checkpoint.spec import ModelSpec
 from checkpoint.storage.blocks import Block, Blocks
 from checkpoint.storage.files import interpreting, read_settings, settings_bytes
 from checkpoint.storage.regions import Region
 
-EMBEDDING = "decoder.tok_embeddings.weight"
 ADDED_ROWS = "decoder.added_tokens.weight"
 # Meta's code hard-codes these, and torchtune's builders repeat them.
-RELEASED_VISION = VisionSpec(
+RELEASED_VISION = MllamaVision(
     width=1280,
     mlp_width=5120,
     heads=16,
@@ -39,7 +42,19 @@ SIDECAR = "tiletune.json"
 _VERSION = 1
 
 
-def native_shapes(spec: ModelSpec) -> dict[str, Shape]:
+def native_spec(spec: ModelSpec) -> MllamaSpec:
+    assert isinstance(spec, MllamaSpec)
+    return spec
+
+
+def with_known_cells(source: BlockSource) -> BlockSource:
+    """Collective. Whether the grid's unused cells hold anything shows only in the weights."""
+    known = not unused_cells_are_zero(source)
+    spec = native_spec(source.description.spec).with_tables("grid", all_cells_known=known)
+    return BlockSource(replace(source.description, spec=spec), source.blocks)
+
+
+def native_shapes(spec: MllamaSpec) -> dict[str, Shape]:
     text = spec.text
     split = {EMBEDDING: (text.vocab_size, text.width), ADDED_ROWS: (ADDED_TOKENS, text.width)}
     return tensor_shapes(spec) | split
@@ -49,7 +64,7 @@ def native_dtype(name: str, dtypes: Mapping[str, torch.dtype]) -> torch.dtype:
     return dtypes[EMBEDDING if name == ADDED_ROWS else name]
 
 
-def self_layers_before(index: int, text: TextSpec) -> int:
+def self_layers_before(index: int, text: MllamaText) -> int:
     return index - sum(cross < index for cross in text.cross_layers)
 
 
@@ -58,7 +73,7 @@ def cross_layer_numbers(hosts: Sequence[int]) -> tuple[int, ...]:
     return tuple(host + earlier for earlier, host in enumerate(sorted(hosts)))
 
 
-def with_stored_geometry(spec: ModelSpec, key: str, grid: Region | None) -> ModelSpec:
+def with_stored_geometry(spec: MllamaSpec, key: str, grid: Region | None) -> MllamaSpec:
     """The tile size and count of the tiled table.
 
     Meta and torchtune resize as they load, so the settings beside their weights can be stale.
@@ -78,7 +93,7 @@ def with_stored_geometry(spec: ModelSpec, key: str, grid: Region | None) -> Mode
     return replace(spec, vision=vision)
 
 
-def joined_blocks(native: Mapping[str, Sequence[Block]], text: TextSpec) -> Blocks:
+def joined_blocks(native: Mapping[str, Sequence[Block]], text: MllamaText) -> Blocks:
     """From blocks under the names and row order of native_shapes to those of tensor_shapes."""
     blocks = {name: list(parts) for name, parts in native.items()}
     for block in blocks.pop(ADDED_ROWS):
@@ -91,7 +106,7 @@ def joined_blocks(native: Mapping[str, Sequence[Block]], text: TextSpec) -> Bloc
     return blocks
 
 
-def _halves(block: Block, text: TextSpec) -> list[Block]:
+def _halves(block: Block, text: MllamaText) -> list[Block]:
     """A head's first half is its even stored rows, and its second half the odd ones."""
     rows, columns = block.box
     head, half = text.head_width, text.head_width // 2
@@ -109,8 +124,10 @@ def whole_block(*copies: Region) -> Block:
     return Block(whole_box(copies[0].shape), copies)
 
 
-def differing_fields(ours: TextSpec | VisionSpec, theirs: TextSpec | VisionSpec) -> list[str]:
-    part = "text" if isinstance(ours, TextSpec) else "vision"
+def differing_fields(
+    ours: MllamaText | MllamaVision, theirs: MllamaText | MllamaVision
+) -> list[str]:
+    part = "text" if isinstance(ours, MllamaText) else "vision"
     ignored = ("max_positions", "tile_size", "all_cells_known")
     return [
         f"{part}.{field}"
@@ -119,11 +136,11 @@ def differing_fields(ours: TextSpec | VisionSpec, theirs: TextSpec | VisionSpec)
     ]
 
 
-def write_sidecar(folder: Path, spec: ModelSpec) -> None:
+def write_sidecar(folder: Path, spec: MllamaSpec) -> None:
     (folder / SIDECAR).write_bytes(settings_bytes({"version": _VERSION, "spec": spec.to_json()}))
 
 
-def read_sidecar(folder: Path) -> ModelSpec | None:
+def read_sidecar(folder: Path) -> MllamaSpec | None:
     path = folder / SIDECAR
     if not path.exists():
         return None
@@ -134,6 +151,6 @@ def read_sidecar(folder: Path) -> ModelSpec | None:
             "Upgrade tiletune."
         )
     with interpreting(path):
-        spec = ModelSpec.from_json(content["spec"])
+        spec = MllamaSpec.from_json(content["spec"])
         spec.check()
     return spec

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.assets.derived import completed_assets
 from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.settings import completed_assets
+from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.families.mllama.tensors import TILED_TABLE
 from checkpoint.formats.native.conventions import (
     SIDECAR,
@@ -26,7 +27,6 @@ from checkpoint.formats.native.meta_keys import meta_key, shard_dim
 from checkpoint.formats.native.meta_params import params_from_spec, parse_params, spec_from_params
 from checkpoint.ranks.boxes import Shape, whole_box
 from checkpoint.source import BlockSource, Description
-from checkpoint.spec import ModelSpec
 from checkpoint.storage.blocks import Block, Blocks, check_tensors
 from checkpoint.storage.files import read_file, read_settings, settings_bytes
 from checkpoint.storage.regions import Region
@@ -57,7 +57,7 @@ def describe_meta(folder: Path) -> Description:
 
 
 def open_meta(description: Description) -> BlockSource:
-    folder, spec = description.folder, description.spec
+    folder, spec = description.folder, MllamaSpec.of(description)
     files = shard_files(folder) or _numbered(folder, 1)
     shards = [read_torch_file(path) for path in files]
     _check_none_missing(shards[0], len(shards), description)
@@ -71,7 +71,7 @@ def open_meta(description: Description) -> BlockSource:
 
 
 def create_meta(
-    folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype], shards: int | None
+    folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype], shards: int | None
 ) -> Blocks:
     """Write the settings and the pickles, and return where the values belong."""
     count = shard_count(spec, shards)
@@ -84,7 +84,7 @@ def create_meta(
     return _blocks([create_torch_file(path, tensors) for path in _numbered(folder, count)], spec)
 
 
-def shard_count(spec: ModelSpec, wanted: int | None) -> int:
+def shard_count(spec: MllamaSpec, wanted: int | None) -> int:
     if wanted is None:
         parameters = sum(map(prod, native_shapes(spec).values()))
         wanted = 8 if parameters > _LARGEST_UNSHARDED else 1
@@ -92,7 +92,7 @@ def shard_count(spec: ModelSpec, wanted: int | None) -> int:
     return wanted
 
 
-def beyond_meta(spec: ModelSpec) -> list[str]:
+def beyond_meta(spec: MllamaSpec) -> list[str]:
     """The fields of `spec` that Meta's code would build otherwise."""
     built = parse_params(params_from_spec(spec))
     return differing_fields(spec.text, built.text) + differing_fields(spec.vision, built.vision)
@@ -118,7 +118,7 @@ def _numbered(folder: Path, count: int) -> list[Path]:
 
 
 def _check_none_missing(first: Mapping[str, Region], found: int, description: Description) -> None:
-    spec = description.spec
+    spec = MllamaSpec.of(description)
     head = first.get(meta_key("decoder.output.weight", spec))
     rows = head.shape[0] if head and head.shape else 0
     if rows and spec.text.vocab_size % rows == 0 and spec.text.vocab_size // rows > found:
@@ -128,7 +128,7 @@ def _check_none_missing(first: Mapping[str, Region], found: int, description: De
         )
 
 
-def _shapes(spec: ModelSpec, count: int) -> dict[str, Shape]:
+def _shapes(spec: MllamaSpec, count: int) -> dict[str, Shape]:
     """Each tensor's shape in one of `count` shards."""
     shapes = native_shapes(spec)
     shapes[_CONV] = (shapes[_CONV][0], prod(shapes[_CONV][1:]))
@@ -145,7 +145,7 @@ def _shapes(spec: ModelSpec, count: int) -> dict[str, Shape]:
     return shapes
 
 
-def _blocks(shards: Sequence[Mapping[str, Region]], spec: ModelSpec) -> Blocks:
+def _blocks(shards: Sequence[Mapping[str, Region]], spec: MllamaSpec) -> Blocks:
     blocks: dict[str, list[Block]] = {}
     for name, shape in native_shapes(spec).items():
         key = meta_key(name, spec)

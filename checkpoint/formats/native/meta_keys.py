@@ -1,8 +1,8 @@
 """Meta's key for each tensor, and the dim along which its shards cut it."""
 
+from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.formats.key_table import KeyTable, renamed
 from checkpoint.formats.native.conventions import self_layers_before
-from checkpoint.spec import ModelSpec
 
 _ENCODER = "vision_model.vision_encoder"
 _PROJECTIONS = {"q_proj": "wq", "k_proj": "wk", "v_proj": "wv", "output_proj": "wo"}
@@ -48,7 +48,7 @@ _CUT_BY_ROWS = {
 _CUT_BY_COLUMNS = {"wo", "w2", "c_proj"}
 
 
-def meta_key(name: str, spec: ModelSpec) -> str:
+def meta_key(name: str, spec: MllamaSpec) -> str:
     match name.split(".", 3):
         case ["encoder", "layers" | "global_layers" as stack, index, rest]:
             tower = stack.replace("layers", "transformer")

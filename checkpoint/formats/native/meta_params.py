@@ -1,4 +1,4 @@
-"""params.json, to and from a ModelSpec."""
+"""params.json, to and from a MllamaSpec."""
 
 from dataclasses import replace
 from math import ceil
@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.spec import MllamaSpec, MllamaText
 from checkpoint.formats.native.conventions import (
     RELEASED_POSITIONS,
     RELEASED_VISION,
     cross_layer_numbers,
 )
-from checkpoint.spec import ModelSpec, RopeScaling, TextSpec
+from checkpoint.spec import RopeScaling
 from checkpoint.storage.files import interpreting
 
 
-def spec_from_params(params: dict[str, Any], path: Path) -> ModelSpec:
+def spec_from_params(params: dict[str, Any], path: Path) -> MllamaSpec:
     """The model that Meta's code builds from these settings."""
     if "vision_chunk_size" not in params:
         raise CheckpointError(
@@ -27,13 +28,13 @@ def spec_from_params(params: dict[str, Any], path: Path) -> ModelSpec:
     return spec
 
 
-def parse_params(params: dict[str, Any]) -> ModelSpec:
+def parse_params(params: dict[str, Any]) -> MllamaSpec:
     # The earliest release states the number of cross layers in a nested form.
     nested = params.get("vision_model", {}).get("cross_attention_adapter", {})
     crosses = nested.get("num_layers") or params["vision_num_cross_attention_layers"]
     layers = params["n_layers"]
     hosts = range(layers - 1, -1, -ceil(layers / crosses))[:crosses] if crosses else range(0)
-    text = TextSpec(
+    text = MllamaText(
         vocab_size=params["vocab_size"],
         width=params["dim"],
         mlp_width=_mlp_width(
@@ -49,10 +50,10 @@ def parse_params(params: dict[str, Any]) -> ModelSpec:
         max_positions=RELEASED_POSITIONS,
     )
     vision = replace(RELEASED_VISION, tile_size=params["vision_chunk_size"])
-    return ModelSpec(text, vision, image_token_id=text.vocab_size, numerics="meta")
+    return MllamaSpec(text, vision, image_token_id=text.vocab_size, numerics="meta")
 
 
-def params_from_spec(spec: ModelSpec) -> dict[str, Any]:
+def params_from_spec(spec: MllamaSpec) -> dict[str, Any]:
     text = spec.text
     # The releases' values where they fit. A multiplier of nearly zero rounds up to any width.
     candidates = [(1.3, 4096 if text.width > 4096 else 1024), (1 / text.width, text.mlp_width)]

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.assets.derived import completed_assets
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.hf_config import spec_from_config
+from checkpoint.families import spec_from_config
+from checkpoint.families.mllama.settings import completed_assets
+from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.families.mllama.tensors import TILED_TABLE
 from checkpoint.formats.key_table import KeyTable, renamed
 from checkpoint.formats.native.conventions import (
@@ -25,7 +26,6 @@ from checkpoint.formats.native.conventions import (
 from checkpoint.formats.native.meta_params import spec_from_params
 from checkpoint.formats.native.torchtune_sizes import spec_from_shapes
 from checkpoint.source import BlockSource, Description
-from checkpoint.spec import ModelSpec
 from checkpoint.storage.blocks import Blocks, check_tensors
 from checkpoint.storage.files import read_settings
 from checkpoint.storage.regions import Region
@@ -68,13 +68,13 @@ def describe_torchtune(folder: Path) -> Description:
 
 def open_torchtune(description: Description) -> BlockSource:
     path, stored = _read_header(description.folder)
-    spec = description.spec
+    spec = MllamaSpec.of(description)
     expected = {torchtune_key(name, spec): shape for name, shape in native_shapes(spec).items()}
     check_tensors(stored, expected, path, "its folder")
     return BlockSource(description, _blocks(stored, spec))
 
 
-def create_torchtune(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> Blocks:
+def create_torchtune(folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype]) -> Blocks:
     """Write the sidecar and the pickle, and return where the values belong."""
     write_sidecar(folder, spec)
     tensors = {
@@ -100,24 +100,27 @@ def _read_header(folder: Path) -> tuple[Path, dict[str, Region]]:
     return path, stored
 
 
-def _stated_spec(folder: Path) -> ModelSpec | None:
+def _stated_spec(folder: Path) -> MllamaSpec | None:
     """torchtune's checkpointer copies the settings of the checkpoint that it started from."""
     if spec := read_sidecar(folder):
         return spec
     if (path := folder / "config.json").exists():
-        return replace(spec_from_config(read_settings(path), path), numerics="meta")
+        stated = spec_from_config(path, Assets.read(folder))
+        if not isinstance(stated, MllamaSpec):
+            raise CheckpointError(f"{path} describes another model than the weights beside it.")
+        return replace(stated, numerics="meta")
     if (path := folder / "params.json").exists():
         return spec_from_params(read_settings(path), path)
     return None
 
 
-def _blocks(stored: Mapping[str, Region], spec: ModelSpec) -> Blocks:
+def _blocks(stored: Mapping[str, Region], spec: MllamaSpec) -> Blocks:
     names = native_shapes(spec)
     blocks = {name: [whole_block(stored[torchtune_key(name, spec)])] for name in names}
     return joined_blocks(blocks, spec.text)
 
 
-def torchtune_key(name: str, spec: ModelSpec) -> str:
+def torchtune_key(name: str, spec: MllamaSpec) -> str:
     if not name.startswith("decoder.layers."):
         return renamed(name, _OUTSIDE_DECODER_LAYERS)
     _, _, number, rest = name.split(".", 3)

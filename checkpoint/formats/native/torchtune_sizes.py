@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from checkpoint.errors import CheckpointError
+from checkpoint.families.mllama.spec import MllamaSpec, MllamaText
 from checkpoint.formats.native.conventions import (
     RELEASED_POSITIONS,
     RELEASED_VISION,
@@ -13,11 +14,11 @@ from checkpoint.formats.native.conventions import (
     differing_fields,
     self_layers_before,
 )
-from checkpoint.spec import ModelSpec, RopeScaling, TextSpec
+from checkpoint.spec import RopeScaling
 from checkpoint.storage.regions import Region
 
 
-def spec_from_shapes(stored: Mapping[str, Region], path: Path) -> ModelSpec:
+def spec_from_shapes(stored: Mapping[str, Region], path: Path) -> MllamaSpec:
     """Shapes state neither the vision heads nor the taps, so the tower must be the released one."""
     try:
         text = _text_from_shapes(stored)
@@ -33,15 +34,15 @@ def spec_from_shapes(stored: Mapping[str, Region], path: Path) -> ModelSpec:
             f"{path} holds a vision encoder of another size than the released one, and torchtune's "
             "files do not state its heads or taps. Put the model's config.json beside it."
         )
-    return ModelSpec(text, RELEASED_VISION, image_token_id=text.vocab_size, numerics="meta")
+    return MllamaSpec(text, RELEASED_VISION, image_token_id=text.vocab_size, numerics="meta")
 
 
-def _text_from_shapes(stored: Mapping[str, Region]) -> TextSpec:
+def _text_from_shapes(stored: Mapping[str, Region]) -> MllamaText:
     hosts = _numbers(stored, r"decoder\.layers\.(\d+)\.fusion_layer\.")
     cross = f"decoder.layers.{min(hosts, default=0)}.fusion_layer"
     vocab_size, width = stored["decoder.output.weight"].shape
     [head_width] = stored[f"{cross}.attn.q_norm.scale"].shape
-    return TextSpec(
+    return MllamaText(
         vocab_size=vocab_size,
         width=width,
         mlp_width=stored[f"{cross}.mlp.w1.weight"].shape[0],
@@ -60,7 +61,7 @@ def _numbers(stored: Mapping[str, Region], pattern: str) -> list[int]:
     return sorted({int(match[1]) for key in stored if (match := re.match(pattern, key))})
 
 
-def beyond_torchtune(spec: ModelSpec) -> list[str]:
+def beyond_torchtune(spec: MllamaSpec) -> list[str]:
     """The fields of `spec` that torchtune's encoder and decoder builders have no argument for."""
     text, vision = spec.text, spec.vision
     interval = self_layers_before(min(text.cross_layers, default=text.layers), text) + 1

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date, datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -19,34 +20,42 @@ from tiletune.errors import UserError
 
 Span = tuple[int, int]
 
-LLAMA_3_FORMAT = (
-    "{% for message in messages %}<|start_header_id|>{{ message.role }}<|end_header_id|>\n\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}"
-    "{% for part in message.content %}{{ part.get('text', '<|image|>') }}{% endfor %}"
-    "{% endif %}<|eot_id|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
-)
-_ANSWER = re.compile(
-    r"<\|start_header_id\|>assistant<\|end_header_id\|>\n\n(.*?<\|eo[tm]_id\|>)", re.DOTALL
-)
+
+@dataclass(frozen=True)
+class ChatConventions:
+    """What a family's checkpoints take for granted."""
+
+    image_token: str
+    # Fine-tuning teaches even a base model to stop at the end of a turn.
+    stop_tokens: tuple[str, ...]
+    template: str | None = None  # for a checkpoint that has none
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # likewise
+    has_one_bos: bool = False  # however many the template writes
+    answer: re.Pattern[str] | None = None  # finds answers in the usual template's text
 
 
 class ChatTemplate:
-    def __init__(self, assets: Assets, date: str) -> None:
-        source: Any = assets.chat_template() or LLAMA_3_FORMAT
+    def __init__(self, assets: Assets, conventions: ChatConventions, date: str) -> None:
+        source: Any = assets.chat_template()
         if isinstance(source, list):  # tokenizer_config.json may hold several, by name
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        self._source: str = source or LLAMA_3_FORMAT
+        if not (source := source or conventions.template):
+            raise UserError(
+                f"{assets.origin} has no chat template. "
+                "Copy chat_template.json there from the model's Instruct release."
+            )
+        self._source: str = source
+        self._conventions = conventions
         self._date = date
         stated = assets.settings("special_tokens_map.json") | assets.settings(
             "tokenizer_config.json"
         )
-        self._tokens = {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"} | {
+        self._tokens = dict(conventions.named_tokens) | {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in stated.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self.bos: str = self._tokens["bos_token"]
+        self.bos: str = self._tokens.get("bos_token", "")
         try:
             _compile(self._source)
         except jinja2.TemplateSyntaxError as error:
@@ -62,7 +71,6 @@ class ChatTemplate:
             self._takes_strings = False
 
     def render(self, turns: Sequence[Turn], generation_prompt: bool) -> str:
-        """The text, with exactly one BOS however many the template writes."""
         try:
             text = _compile(self._source).render(
                 messages=[{"role": turn.role, "content": self._content(turn)} for turn in turns],
@@ -79,22 +87,23 @@ class ChatTemplate:
             raise RowProblem(
                 f'the checkpoint\'s chat template refuses it: "{error}"{remedy}'
             ) from None
-        return self.bos + text.replace(self.bos, "")
+        return self.bos + text.replace(self.bos, "") if self._conventions.has_one_bos else text
 
     def answer_spans(self, turns: Sequence[Turn], text: str) -> list[Span]:
         """Where each assistant turn's text and end-of-turn token stand in the rendered text."""
         answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
-        spans = [match.span(1) for match in _ANSWER.finditer(text)]
+        usual = self._conventions.answer
+        spans = [match.span(1) for match in usual.finditer(text)] if usual else []
         if len(spans) == len(answers):
             return spans
-        # Not Llama 3's headers. An answer is then whatever it adds to its own prompt.
+        # Otherwise an answer is whatever it adds to its own prompt.
         spans = []
         for index in answers:
             before, after = self.render(turns[:index], True), self.render(turns[: index + 1], False)
             if not (text.startswith(after) and after.startswith(before) and after != before):
                 raise RowProblem(
                     "the checkpoint's chat template does not write an answer after its prompt, so "
-                    "there is nothing to train on. Remove the template to use Llama 3's format"
+                    "there is nothing to train on. Use the template of the model's release"
                 )
             spans.append((len(before), len(after)))
         return spans

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from checkpoint.assets.bundle import Assets
-from tiletune.data.processing.chat_template import ChatTemplate
+from tiletune.data.processing.chat_template import ChatConventions, ChatTemplate
 from tiletune.data.rows.cells import check_unicode
 from tiletune.data.rows.conversation import RowProblem, Turn
 from tiletune.errors import UserError
@@ -15,12 +15,13 @@ from tiletune.errors import UserError
 # Put inside a special token that a message spells out, so that only the template's own are
 # recognized. It is half a surrogate pair, which valid text never holds.
 _BREAK = "\ud800"
-_STOP_TOKENS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
 
 
 class ChatTokenizer:
-    def __init__(self, assets: Assets, image_token: int, date: str) -> None:
-        self._template = ChatTemplate(assets, date)
+    def __init__(
+        self, assets: Assets, conventions: ChatConventions, image_token: int, date: str
+    ) -> None:
+        self._template = ChatTemplate(assets, conventions, date)
         self._image_token = image_token
         content = assets.tokenizer_json()
         try:
@@ -35,8 +36,8 @@ class ChatTokenizer:
         self._special: dict[str, int] = {
             token.content: index for index, token in added.items() if token.special
         }
-        self._special.setdefault("<|image|>", image_token)
-        if self._template.bos not in self._special:
+        self._special.setdefault(conventions.image_token, image_token)
+        if conventions.has_one_bos and self._template.bos not in self._special:
             raise UserError(
                 f"The tokenizer in {assets.origin} has no {self._template.bos} token. "
                 "Copy the tokenizer files from the model's release."
@@ -44,7 +45,7 @@ class ChatTokenizer:
         longest_first = sorted(self._special, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._core.encode_special_tokens = True
-        self.stop_tokens = _stop_tokens(assets, self._special)
+        self.stop_tokens = _stop_tokens(assets, conventions, self._special)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -62,6 +63,20 @@ class ChatTokenizer:
             for turn, (start, stop) in zip(answers, spans, strict=True):
                 trained[start:stop] = bytes([turn.supervised]) * (stop - start)
 
+        tokens, supervised = self._tokenize(text, trained)
+        images = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
+        if tokens.count(self._image_token) != images:
+            raise RowProblem(
+                f"the checkpoint's chat template writes {tokens.count(self._image_token)} image "
+                f"tokens for {images} images. Keep images in user turns, or change the template"
+            )
+        return tokens, supervised
+
+    def encode_markup(self, text: str) -> list[int]:
+        """For text of our own, whose special tokens are meant."""
+        return self._tokenize(text, bytearray(len(text)))[0]
+
+    def _tokenize(self, text: str, trained: bytearray) -> tuple[list[int], list[bool]]:
         tokens: list[int] = []
         supervised: list[bool] = []
         start = 0
@@ -78,13 +93,6 @@ class ChatTokenizer:
             tokens += encoding.ids
             # By its last character: an answer's leading newline merges with the header's.
             supervised += (bool(flags[max(stop - 1, 0)]) for _, stop in encoding.offsets)
-
-        images = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
-        if tokens.count(self._image_token) != images:
-            raise RowProblem(
-                f"the checkpoint's chat template writes {tokens.count(self._image_token)} image "
-                f"tokens for {images} images. Keep images in user turns, or change the template"
-            )
         return tokens, supervised
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str:
@@ -98,9 +106,10 @@ class ChatTokenizer:
         return self._pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], part)
 
 
-def _stop_tokens(assets: Assets, special: dict[str, int]) -> frozenset[int]:
-    """Fine-tuning teaches even a base model to stop at the end of a turn, so that is among them."""
-    tokens = {special[name] for name in _STOP_TOKENS if name in special}
+def _stop_tokens(
+    assets: Assets, conventions: ChatConventions, special: dict[str, int]
+) -> frozenset[int]:
+    tokens = {special[name] for name in conventions.stop_tokens if name in special}
     text_config = assets.settings("config.json").get("text_config") or {}
     for settings in (assets.settings("generation_config.json"), text_config):
         stated = settings.get("eos_token_id")

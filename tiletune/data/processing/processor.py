@@ -6,20 +6,18 @@ from typing import Any
 
 from PIL import Image
 
+from checkpoint.families import family_of
 from checkpoint.source import Description
 from tiletune.data.config import DataConfig
 from tiletune.data.processing.chat_tokenizer import ChatTokenizer
 from tiletune.data.processing.decoding import decode, upright_size
-from tiletune.data.processing.sample import Sample, TiledImage
-from tiletune.data.processing.tiling import Canvas, choose_canvas, tile
+from tiletune.data.processing.sample import Canvas, Sample, TiledImage
+from tiletune.data.processing.tiling import pixels_of
 from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef, RowProblem, Turn
+from tiletune.families import architecture_of
 
 Channels = tuple[float, float, float]
 
-_RELEASED_IMAGE_SETTINGS: dict[str, Any] = {
-    "image_mean": (0.48145466, 0.4578275, 0.40821073),
-    "image_std": (0.26862954, 0.26130258, 0.27577711),
-}
 _REMEMBERED_OUTLINES = 10_000
 
 
@@ -42,14 +40,18 @@ class Prepared:
 class Processor:
     def __init__(self, description: Description, config: DataConfig, date: str) -> None:
         spec = description.spec
-        self._tokenizer = ChatTokenizer(description.assets, spec.image_token_id, date)
+        self.architecture = architecture_of(spec)
+        chat = self.architecture.chat
+        self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
         self._spec = spec
         self._max_tokens = min(config.max_tokens, spec.text.max_positions)
         self._drops_overlong = config.overlong == "drop"
         self._last_turn_only = config.supervise == "last"
         self._checked_outlines: set[tuple[object, ...]] = set()
-        settings = description.assets.image_settings() or _RELEASED_IMAGE_SETTINGS
-        self._resample = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR))
+        self._image_tokens: dict[tuple[int, int], list[int]] = {}
+        usual = family_of(spec).image_settings
+        settings = description.assets.image_settings() or usual
+        self._resample = Image.Resampling(settings.get("resample", usual["resample"]))
         self.normalization = _normalization(settings)  # input = uint8 * scale + shift
         self.stop_tokens = self._tokenizer.stop_tokens
 
@@ -67,23 +69,25 @@ class Processor:
         """Tokenize, and read image headers. None if it is dropped for length; a prompt never is."""
         origin = conversation.origin
         tokens, supervised = self._encode(conversation, generation_prompt)
-        if generation_prompt and len(tokens) >= self._spec.text.max_positions:
-            limit = self._spec.text.max_positions
-            raise BadRow(origin, f"{len(tokens):,} tokens fill the model's context of {limit:,}")
         if not generation_prompt and not any(supervised):
             raise BadRow(origin, "no assistant turn to train on")
+        context = self._spec.text.max_positions
+        limit = context if generation_prompt else self._max_tokens
+        try:
+            placed = self._place_images(tokens, supervised, conversation.images, limit)
+        except RowProblem as problem:
+            raise BadRow(origin, str(problem)) from None
+        if generation_prompt and len(tokens) >= context:
+            raise BadRow(origin, f"{len(tokens):,} tokens fill the model's context of {context:,}")
 
-        truncated = not generation_prompt and len(tokens) > self._max_tokens
+        truncated = len(tokens) > limit
         if truncated:
-            kept = [index for index in range(self._max_tokens) if supervised[index]]
+            kept = [index for index in range(limit) if supervised[index]]
             if self._drops_overlong or not kept:
                 return None
             tokens, supervised = tokens[: kept[-1] + 1], supervised[: kept[-1] + 1]
-        images = conversation.images[: tokens.count(self._spec.image_token_id)]
-        try:
-            canvases = [self._canvas(upright_size(image)) for image in images]
-        except RowProblem as problem:
-            raise BadRow(origin, str(problem)) from None
+        canvases = [canvas for start, canvas in placed if start < len(tokens)]
+        images = conversation.images[: len(canvases)]
         return Prepared(origin, tokens, supervised, images, canvases, truncated)
 
     def load(self, prepared: Prepared) -> Sample:
@@ -109,14 +113,32 @@ class Processor:
         except RowProblem as problem:
             raise BadRow(conversation.origin, str(problem)) from None
 
-    def _canvas(self, size: tuple[int, int]) -> Canvas:
-        return choose_canvas(*size, self._spec.vision.tile_size, self._spec.vision.max_tiles)
+    def _place_images(
+        self, tokens: list[int], supervised: list[bool], images: list[ImageRef], limit: int
+    ) -> list[tuple[int, Canvas]]:
+        """Widen each image's one token in place, up to `limit`. Returns where each starts."""
+        placed, end = [], 0
+        for image in images:
+            start = tokens.index(self._spec.image_token_id, end)
+            if start >= limit:
+                break
+            canvas = self.architecture.canvas(*upright_size(image))
+            layout = canvas.rows, canvas.columns
+            if layout not in self._image_tokens:
+                text = self.architecture.image_text(canvas)
+                self._image_tokens[layout] = self._tokenizer.encode_markup(text)
+            own = tokens[start : start + 1] = self._image_tokens[layout]
+            supervised[start : start + 1] = [False] * len(own)
+            placed.append((start, canvas))
+            end = start + len(own)
+        return placed
 
     def _tile(self, reference: ImageRef, canvas: Canvas) -> TiledImage:
         image = decode(reference)
-        if self._canvas(image.size) != canvas:
+        if self.architecture.canvas(*image.size) != canvas:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
-        return tile(image, canvas, self._spec.vision.tile_size, self._resample)
+        tiles = self.architecture.tiles(pixels_of(image), canvas, self._resample)
+        return TiledImage(tiles, canvas.rows, canvas.columns)
 
 
 def _normalization(settings: dict[str, Any]) -> tuple[Channels, Channels]:

@@ -1,19 +1,45 @@
 """A conversation as the model takes it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
+
+Normalization = tuple[Sequence[float], Sequence[float]]  # per channel: scale, then shift
+
+
+class Canvas(NamedTuple):
+    """An image's arrangement of tiles, and its size on them."""
+
+    rows: int
+    columns: int
+    width: int  # of the resized image, which lies at the top left
+    height: int
+    whole_view: bool = False  # one more tile shows all of it
+
+    @property
+    def tiles(self) -> int:
+        return self.rows * self.columns + self.whole_view
+
+
+_ONE_TILE = Canvas(1, 1, 1, 1)
 
 
 @dataclass(frozen=True)
 class TiledImage:
-    pixels: torch.Tensor  # [rows * columns, 3, tile, tile], uint8, tiles in row-major order
+    pixels: torch.Tensor  # [tiles, 3, tile, tile], uint8: the grid row by row, then any whole view
     rows: int
     columns: int
+
+    @classmethod
+    def blank(cls, tile_size: int, canvas: Canvas = _ONE_TILE) -> Self:
+        pixels = torch.zeros(canvas.tiles, 3, tile_size, tile_size, dtype=torch.uint8)
+        return cls(pixels, canvas.rows, canvas.columns)
 
 
 @dataclass(frozen=True)
 class Sample:
     tokens: list[int]
     supervised: list[bool]  # per token: whether the loss covers predicting it
-    images: list[TiledImage]  # one per image token, in order
+    images: list[TiledImage]  # in the order of their tokens

@@ -5,15 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchtune.modules import FeedForward, TanhGate, TransformerSelfAttentionLayer
 
+from checkpoint.families.mllama.spec import MllamaSpec, MllamaVision
 from checkpoint.families.mllama.tensors import (
     LOCAL_TABLE,
     PRE_TILE_TABLE,
     TILED_TABLE,
     tensor_shapes,
 )
-from checkpoint.spec import ModelSpec, VisionSpec
 from tiletune.families.mllama.image_inputs import ImageInputs
 from tiletune.model.attention import Attention
+from tiletune.model.vit import embed_patches
 
 
 def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
@@ -54,7 +55,7 @@ class TokenPositions(nn.Module):
         return (1 - share) * self.local + share * _per_tile(self.tiled, images)
 
 
-def _layer(vision: VisionSpec, *, gated: bool) -> nn.Module:
+def _layer(vision: MllamaVision, *, gated: bool) -> nn.Module:
     layer: nn.Module = TransformerSelfAttentionLayer(
         Attention(vision.width, vision.heads, vision.heads),
         FeedForward(
@@ -71,10 +72,9 @@ def _layer(vision: VisionSpec, *, gated: bool) -> nn.Module:
 
 
 class Encoder(nn.Module):
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: MllamaSpec) -> None:
         super().__init__()
         vision, shapes = spec.vision, tensor_shapes(spec)
-        self.patch_size = vision.patch_size
         # State 0 is the first layer's input, and state i + 1 is layer i's output.
         self.tapped_states = [tap + (spec.numerics == "transformers") for tap in vision.taps]
         self.class_embedding = nn.Parameter(torch.empty(vision.width))
@@ -92,7 +92,8 @@ class Encoder(nn.Module):
 
     def forward(self, images: ImageInputs) -> Tensor:
         """Features of the visible tiles: [visible tiles * tokens, width * (1 + taps)]."""
-        x = _pad_tiles(self._embed_patches(images), images) + self.pre_tile(images)
+        patches = embed_patches(self.conv, images.pixels, images.normalization)
+        x = _pad_tiles(patches, images) + self.pre_tile(images)
         x = torch.cat([self.class_embedding.expand(images.tiles, 1, -1), x], dim=1)
         x = self.ln_pre(x + self.positions(images))  # [tiles, tokens, width]
         tile_shape = x.shape
@@ -112,13 +113,3 @@ class Encoder(nn.Module):
         visible = images.to_tile_order
         taps = [states[index].index_select(0, visible) for index in self.tapped_states]
         return torch.cat([x.index_select(0, visible), torch.stack(taps, dim=-1).flatten(1)], dim=-1)
-
-    def _embed_patches(self, images: ImageInputs) -> Tensor:
-        """The convolution as a matrix product, which cuDNN cannot round to TF32."""
-        patch, weight = self.patch_size, self.conv.weight
-        # [tiles, 3, side, side] -> [tiles, patches, 3, patch * patch]
-        cut = images.pixels.unfold(2, patch, patch).unfold(3, patch, patch)
-        patches = cut.permute(0, 2, 3, 1, 4, 5).flatten(4).flatten(1, 2)
-        scale, shift = images.normalization.unsqueeze(-1)
-        normalized = torch.addcmul(shift, patches.float(), scale).to(weight.dtype)
-        return F.linear(normalized.flatten(2), weight.flatten(1))

@@ -15,11 +15,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from checkpoint.spec import ModelSpec, VisionSpec, aspect_ratios
-from tiletune.data.processing.sample import TiledImage
+from checkpoint.families.mllama.spec import MllamaSpec, MllamaVision, aspect_ratios
+from tiletune.data.processing.sample import Normalization, TiledImage
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
-
-Normalization = tuple[Sequence[float], Sequence[float]]  # per channel: scale, then shift
 
 
 @dataclass(frozen=True)
@@ -56,14 +54,14 @@ class _Layout:
     copies: Tensor | None  # how many tokens each stands for
 
 
-def distinct_padding_tiles(real_tiles: int, vision: VisionSpec) -> int:
+def distinct_padding_tiles(real_tiles: int, vision: MllamaVision) -> int:
     """Tables held as rows give each padding slot its own values, so those tiles cannot fold."""
     padding = vision.max_tiles - real_tiles
     return min(padding, 1) if vision.table_layout == "grid" else padding
 
 
 def pack_images(
-    images: Sequence[TiledImage], spec: ModelSpec, normalization: Normalization
+    images: Sequence[TiledImage], spec: MllamaSpec, normalization: Normalization
 ) -> tuple[ImageInputs, list[ImageRows]]:
     vision = spec.vision
     tokens = vision.tokens_per_tile
@@ -118,7 +116,7 @@ def _problem(layout: _Layout, rows: Tensor) -> Problem:
     return Problem(rows, ((rows[:real], len(rows)), (rows[real:], real)), layout.copies)
 
 
-def _table_slots(images: Sequence[TiledImage], vision: VisionSpec) -> list[int]:
+def _table_slots(images: Sequence[TiledImage], vision: MllamaVision) -> list[int]:
     side = vision.max_tiles
     if vision.table_layout == "grid":
         return [

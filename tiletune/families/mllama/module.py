@@ -1,46 +1,44 @@
-"""The whole model, and the three parts that a user chooses to train."""
+"""Mllama's cross-attention layers, and the model that they are part of."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torchtune.modules import TanhGate
 
-from checkpoint.spec import ModelSpec
+from checkpoint.families.mllama.spec import (
+    ADDED_TOKENS,
+    MllamaSpec,
+    MllamaText,
+)
 from tiletune.families.mllama.encoder import Encoder
-from tiletune.model.decoder import Decoder, ReadOut
-from tiletune.model.inputs import Inputs
+from tiletune.families.mllama.packing import CrossInputs
+from tiletune.model.attention import Attention
+from tiletune.model.decoder import Decoder, GatedMlp, RMSNorm, SelfLayer
+from tiletune.model.whole import Model
 
 
-class Mllama(nn.Module):
-    """Parameters start uninitialized. Build it on the meta device and load a checkpoint."""
+class CrossLayer(nn.Module):
+    """Unlike torchtune's, it computes only the rows it changes, and can withhold just the MLP."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, text: MllamaText) -> None:
         super().__init__()
-        self.spec = spec
-        self.encoder = Encoder(spec)
-        self.projector = nn.Linear(spec.vision.output_width, spec.text.width)
-        self.decoder = Decoder(spec.text)
+        q_norm, k_norm = (RMSNorm(text.head_width, text.norm_eps) for _ in range(2))
+        self.attn = Attention(text.width, text.heads, text.kv_heads, q_norm, k_norm)
+        self.mlp = GatedMlp(text)
+        self.ca_norm = RMSNorm(text.width, text.norm_eps)
+        self.mlp_norm = RMSNorm(text.width, text.norm_eps)
+        self.ca_scale = TanhGate()
+        self.mlp_scale = TanhGate()
 
-    def forward(self, inputs: Inputs, read_out: ReadOut = F.linear) -> Tensor:
-        """By default, the logits at inputs.read_rows."""
-        image_states = self.projector(self.encoder(inputs.images)) if inputs.images else None
-        output: Tensor = self.decoder(inputs, image_states, read_out)
-        return output
-
-    def blocks(self) -> list[nn.Module]:
-        """Every transformer layer, in the order they run."""
-        return [*self.encoder.layers, *self.encoder.global_layers, *self.decoder.layers]
-
-    def weights(self) -> dict[str, nn.Parameter]:
-        """Parameters under their checkpoint names, which LoRA's wrapping does not change."""
-        return {name.replace(".base.", "."): p for name, p in self.named_parameters()}
+    def forward(self, x: Tensor, image_states: Tensor | None, cross: CrossInputs) -> Tensor:
+        attending, seeing = cross.attending, cross.seeing_image
+        attended = self.attn(self.ca_norm(attending.take(x)), image_states, mask=cross.attention)
+        x = attending.add(x, self.ca_scale(attended))
+        return seeing.add(x, self.mlp_scale(self.mlp(self.mlp_norm(seeing.take(x)))))
 
 
-def part_of(name: str, spec: ModelSpec) -> str:
-    """Whether a module or parameter belongs to the encoder, the fusion or the decoder."""
-    match name.split("."):
-        case ["encoder", *_]:
-            return "encoder"
-        case ["projector", *_]:
-            return "fusion"
-        case ["decoder", "layers", index, *_] if int(index) in spec.text.cross_layers:
-            return "fusion"
-    return "decoder"
+def mllama(spec: MllamaSpec) -> Model:
+    text = spec.text
+    layers = (
+        CrossLayer(text) if i in text.cross_layers else SelfLayer(text) for i in range(text.layers)
+    )
+    projector = nn.Linear(spec.vision.output_width, text.width)
+    return Model(spec, Encoder(spec), projector, Decoder(spec, layers, ADDED_TOKENS))

@@ -1,0 +1,93 @@
+"""All that the rest of `checkpoint` asks of a family of models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from checkpoint.assets.bundle import Assets
+from checkpoint.ranks.boxes import Shape, whole_box
+from checkpoint.resizing import Channels
+from checkpoint.source import BlockSource, Description, Format, Source
+from checkpoint.spec import ModelSpec
+from checkpoint.storage.blocks import Block, Blocks
+from checkpoint.storage.regions import Region
+
+Spec = TypeVar("Spec", bound=ModelSpec)
+
+
+class Family(ABC, Generic[Spec]):
+    spec_class: type[Spec]
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]  # as config.json states them
+    formats: ClassVar[tuple[Format, ...]] = ("hf", "dcp")
+    position_tables: ClassVar[tuple[str, ...]]
+    # What an adapter holds whole after a resize: the tables, and all else in their modules.
+    table_modules: ClassVar[tuple[str, ...]]
+    # For a checkpoint that states none.
+    image_settings: ClassVar[dict[str, Any]]
+    # The spec's own fields in a fingerprint. Stored runs know their model by it: never add one.
+    fingerprinted: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def read_spec(self, config: dict[str, Any], assets: Assets) -> Spec:
+        """From config.json. Raises ValueError for a value that it cannot take."""
+
+    @abstractmethod
+    def restated(self, assets: Assets, spec: Spec) -> Assets:
+        """The source's settings, with the geometry of `spec` in every file that holds it."""
+
+    @abstractmethod
+    def tensor_shapes(self, spec: Spec) -> dict[str, Shape]:
+        """By the names of the model's parameters, which every format maps to and from."""
+
+    @abstractmethod
+    def resize_table(self, name: str, table: Tensor, old: Spec, new: Spec, own: Channels) -> Tensor:
+        """`table` and the result are fp32, and hold only this rank's channels."""
+
+    @abstractmethod
+    def file_key(self, name: str, spec: Spec) -> str:
+        """A tensor's key in a Hugging Face folder that every version of transformers loads."""
+
+    def module_key(self, name: str, spec: Spec) -> str:
+        """Its key in the state dict of today's transformers."""
+        return self.file_key(name, spec)
+
+    def peft_module(self, name: str, spec: Spec) -> str:
+        """What `modules_to_save` must list for PEFT to load this tensor."""
+        return self.module_key(name, spec).rpartition(".")[0]
+
+    def facts(self, spec: Spec) -> dict[str, str]:
+        """Its own lines of `tiletune convert --inspect`."""
+        return {}
+
+    def check_tables(self, spec: Spec, format: Format) -> None:
+        """Refuse tables that one of the family's formats cannot hold."""
+        return
+
+    def numerics_notice(self, spec: Spec, format: Format) -> str | None:
+        """What to tell the user if the format's usual runtime computes another function."""
+        return None
+
+    # The rest is for tables that Hugging Face lays out otherwise than the model holds them.
+    relaid_tables: ClassVar[tuple[str, ...]] = ()
+
+    def in_hf_layout(self, spec: Spec) -> Spec:
+        return spec
+
+    def to_hf_layout(self, table: Tensor) -> Tensor:
+        return table
+
+    def compacted(self, source: Source, *, lossy: bool = False) -> Source:
+        """Collective. Back from Hugging Face's layout, if that changes nothing or is `lossy`."""
+        return source
+
+    def hf_blocks(self, regions: Mapping[str, Region], spec: Spec) -> Blocks:
+        """From each tensor's place in a Hugging Face file, by its name."""
+        return {name: [Block(whole_box(at.shape), (at,))] for name, at in regions.items()}
+
+    def hf_source(self, description: Description, regions: Mapping[str, Region]) -> Source:
+        """Collective."""
+        assert isinstance(description.spec, self.spec_class)
+        return BlockSource(description, self.hf_blocks(regions, description.spec))

@@ -1,0 +1,58 @@
+"""The tensors of the transformer layers that all families are built from.
+
+Their order is part of a model's fingerprint.
+"""
+
+from checkpoint.formats.key_table import KeyTable
+from checkpoint.ranks.boxes import Shape
+from checkpoint.spec import TextSpec, VisionSpec
+
+EMBEDDING, HEAD = "decoder.tok_embeddings.weight", "decoder.output.weight"
+# What Hugging Face's Llama calls them.
+LLAMA_MLP_KEYS: KeyTable = {
+    "mlp.w1": "mlp.gate_proj",
+    "mlp.w2": "mlp.down_proj",
+    "mlp.w3": "mlp.up_proj",
+    "mlp_norm.scale": "post_attention_layernorm.weight",
+}
+LLAMA_LAYER_KEYS: KeyTable = {
+    "attn.output_proj": "self_attn.o_proj",
+    "attn": "self_attn",
+    "sa_norm.scale": "input_layernorm.weight",
+    **LLAMA_MLP_KEYS,
+}
+
+
+def under(prefix: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def encoder_layer_shapes(vision: VisionSpec, *, attention_bias: bool = False) -> dict[str, Shape]:
+    width = vision.width
+    norm: dict[str, Shape] = {"weight": (width,), "bias": (width,)}
+    projections = [f"attn.{name}_proj" for name in ("q", "k", "v", "output")]
+    return {
+        **{f"{name}.weight": (width, width) for name in projections},
+        **{f"{name}.bias": (width,) for name in projections if attention_bias},
+        "mlp.w1.weight": (vision.mlp_width, width),
+        "mlp.w1.bias": (vision.mlp_width,),
+        "mlp.w2.weight": (width, vision.mlp_width),
+        "mlp.w2.bias": (width,),
+        **under("sa_norm", norm),
+        **under("mlp_norm", norm),
+    }
+
+
+def decoder_layer_shapes(text: TextSpec) -> dict[str, Shape]:
+    width, kv_width = text.width, text.kv_heads * text.head_width
+    return {
+        "attn.q_proj.weight": (width, width),
+        "attn.k_proj.weight": (kv_width, width),
+        "attn.v_proj.weight": (kv_width, width),
+        "attn.output_proj.weight": (width, width),
+        "mlp.w1.weight": (text.mlp_width, width),
+        "mlp.w2.weight": (width, text.mlp_width),
+        "mlp.w3.weight": (text.mlp_width, width),
+        "mlp_norm.scale": (width,),
+        "sa_norm.scale": (width,),
+    }

@@ -1,0 +1,68 @@
+"""What every family's config.json states in the same way."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from checkpoint.spec import RopeScaling, TextSpec
+
+Settings = dict[str, Any]
+# Spec field: its key, and the default of transformers, which many configs omit.
+FieldTable = Mapping[str, tuple[str, Any]]
+
+_ROPE_FIELDS = {
+    "factor": "factor",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "original_positions": "original_max_position_embeddings",
+}
+
+
+def read_fields(section: Settings, table: FieldTable) -> Settings:
+    fields = {}
+    for field, (key, default) in table.items():
+        value = default if section.get(key) is None else section[key]
+        fields[field] = tuple(value) if isinstance(default, tuple) else value
+    return fields
+
+
+def check_fixed(config: Settings, fixed: Mapping[str, Settings]) -> None:
+    """Refuse any other value of the settings that a spec cannot express."""
+    for section, settings in fixed.items():
+        for key, value in settings.items():
+            if (stated := (config.get(section) or {}).get(key, value)) != value:
+                raise ValueError(f"{section}.{key} is {stated!r}, and only {value!r} is supported")
+
+
+def read_rope(text: Settings, default_theta: float) -> Settings:
+    """TextSpec's two fields, from the spelling of transformers 4 or 5."""
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    theta = rope.get("rope_theta") or text.get("rope_theta") or default_theta
+    kind, scaling = rope.get("rope_type", rope.get("type", "default")), None
+    if kind == "llama3":
+        scaling = RopeScaling(**{field: rope[key] for field, key in _ROPE_FIELDS.items()})
+    elif kind != "default":
+        raise ValueError(f"rope_type is {kind!r}, and only 'llama3' and 'default' are supported")
+    return {"rope_theta": float(theta), "rope_scaling": scaling}
+
+
+def rope_settings(text: TextSpec) -> Settings:
+    """In both spellings."""
+    rope: Settings = {"rope_type": "default"}
+    if scaling := text.rope_scaling:
+        rope = {key: getattr(scaling, field) for field, key in _ROPE_FIELDS.items()}
+        rope["rope_type"] = "llama3"
+    theta = {"rope_theta": text.rope_theta}
+    # transformers 4's Mllama reads rope_scaling["rope_type"] even when nothing is scaled.
+    return {**theta, "rope_scaling": rope, "rope_parameters": rope | theta}
+
+
+def with_dtype(config: Settings, dtype: torch.dtype) -> Settings:
+    stated = dict.fromkeys(("torch_dtype", "dtype"), str(dtype).removeprefix("torch."))
+    sections = {
+        name: section | {key: value for key, value in stated.items() if key in section}
+        for name in ("text_config", "vision_config")
+        if (section := config.get(name))
+    }
+    return config | stated | sections

@@ -1,0 +1,109 @@
+"""Mllama as an architecture."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from checkpoint.families.mllama.settings import CHAT_TEMPLATE, STOP_TOKENS
+from checkpoint.families.mllama.spec import (
+    MllamaSpec,
+)
+from tiletune.data.processing.chat_template import ChatConventions
+from tiletune.data.processing.sample import Canvas, Normalization, Sample
+from tiletune.data.processing.tiling import cut_up, scaled
+from tiletune.families.architecture import Architecture, CrossPlanner
+from tiletune.families.mllama.canvas import choose_canvas
+from tiletune.families.mllama.image_inputs import distinct_padding_tiles
+from tiletune.families.mllama.packing import (
+    CrossInputs,
+    pack_samples,
+    plan_cross_attention,
+    visible_images,
+)
+from tiletune.model.flops import (
+    decoder_layer_products,
+    decoder_layer_weights,
+    encoder_layer_products,
+)
+from tiletune.model.inputs import Inputs
+from tiletune.model.whole import Model
+
+
+class Mllama(Architecture[MllamaSpec]):
+    chat = ChatConventions(
+        image_token="<|image|>",
+        stop_tokens=STOP_TOKENS,
+        template=CHAT_TEMPLATE,
+        named_tokens={"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"},
+        has_one_bos=True,
+        answer=re.compile(
+            r"<\|start_header_id\|>assistant<\|end_header_id\|>\n\n(.*?<\|eo[tm]_id\|>)", re.DOTALL
+        ),
+    )
+
+    def build(self) -> Model:
+        # Only now, since importing torchtune takes a second and starts CUDA.
+        from tiletune.families.mllama.module import mllama
+
+        return mllama(self.spec)
+
+    def part_of(self, name: str) -> str:
+        match name.split("."):
+            case ["decoder", "layers", index, *_] if int(index) in self.spec.text.cross_layers:
+                return "fusion"
+        return super().part_of(name)
+
+    def canvas(self, width: int, height: int) -> Canvas:
+        return choose_canvas(width, height, self.spec.vision.tile_size, self.spec.vision.max_tiles)
+
+    def fullest_canvas(self) -> Canvas:
+        vision = self.spec.vision
+        return self.canvas(vision.max_tiles * vision.tile_size, vision.tile_size)
+
+    def tiles(self, pixels: Tensor, canvas: Canvas, resample: Image.Resampling) -> Tensor:
+        side = self.spec.vision.tile_size
+        margins = (0, canvas.columns * side - canvas.width, 0, canvas.rows * side - canvas.height)
+        return cut_up(F.pad(scaled(pixels, canvas.width, canvas.height, resample), margins), side)
+
+    def pack(
+        self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
+    ) -> Inputs:
+        return pack_samples(samples, self.spec, normalization, force_encoder=force_encoder)[0]
+
+    def pack_prompts(
+        self, prompts: Sequence[Sample], normalization: Normalization
+    ) -> tuple[Inputs, CrossPlanner]:
+        inputs, images = pack_samples(prompts, self.spec, normalization)
+        image_rows = inputs.images.visible_rows if inputs.images else 0
+        seen = []  # by new tokens, as by the prompt's last
+        for prompt, own in zip(prompts, images, strict=True):
+            *_, (_, _, last) = visible_images(prompt.tokens, self.spec.image_token_id)
+            seen.append([own[index] for index in last])
+
+        def plan(running: Sequence[int]) -> CrossInputs | None:
+            spans = [(torch.tensor([row]), seen[i], images[i]) for row, i in enumerate(running)]
+            return plan_cross_attention(spans, image_rows, self.spec) if image_rows else None
+
+        return inputs, plan
+
+    def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
+        text, vision = self.spec.text, self.spec.vision
+        kv_weights, other_weights = decoder_layer_weights(text)
+        cross_layers = len(text.cross_layers) if canvases else 0
+        products = (text.layers - len(text.cross_layers)) * decoder_layer_products(text, tokens)
+        products += cross_layers * tokens * other_weights
+        for canvas in canvases:
+            real = canvas.tiles * vision.tokens_per_tile
+            rows = real + distinct_padding_tiles(canvas.tiles, vision) * vision.tokens_per_tile
+            layer = encoder_layer_products(vision, rows, real * rows + (rows - real) * real)
+            products += (vision.layers + vision.global_layers) * layer
+            products += rows * vision.output_width * text.width
+            products += cross_layers * (rows * kv_weights + 2 * tokens * real * text.width)
+        return 2 * products
+
+
+ARCHITECTURE = Mllama

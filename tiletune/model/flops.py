@@ -1,0 +1,18 @@
+"""The matrix work of the layers that families share, in multiply-adds."""
+
+from checkpoint.spec import TextSpec, VisionSpec
+
+
+def decoder_layer_weights(text: TextSpec) -> tuple[int, int]:
+    """Those of the keys and values, and all others."""
+    kv_weights = 2 * text.width * text.kv_heads * text.head_width
+    return kv_weights, 2 * text.width**2 + 3 * text.width * text.mlp_width
+
+
+def decoder_layer_products(text: TextSpec, tokens: int) -> int:
+    return tokens * (sum(decoder_layer_weights(text)) + tokens * text.width)
+
+
+def encoder_layer_products(vision: VisionSpec, rows: int, attending_pairs: int) -> int:
+    weights = 4 * vision.width**2 + 2 * vision.width * vision.mlp_width
+    return rows * weights + 2 * attending_pairs * vision.width

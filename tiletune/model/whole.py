@@ -1,0 +1,33 @@
+"""A whole model, in the three parts that every family has."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from checkpoint.spec import ModelSpec
+from tiletune.model.decoder import Decoder, ReadOut
+from tiletune.model.inputs import Inputs
+
+
+class Model(nn.Module):
+    """Parameters start uninitialized. Build it on the meta device and load a checkpoint."""
+
+    def __init__(
+        self, spec: ModelSpec, encoder: nn.Module, projector: nn.Linear, decoder: Decoder
+    ) -> None:
+        super().__init__()
+        self.spec = spec
+        self.encoder, self.projector, self.decoder = encoder, projector, decoder
+
+    def forward(self, inputs: Inputs, read_out: ReadOut = F.linear) -> Tensor:
+        """By default, the logits at inputs.read_rows."""
+        image_states = self.projector(self.encoder(inputs.images)) if inputs.images else None
+        output: Tensor = self.decoder(inputs, image_states, read_out)
+        return output
+
+    def blocks(self) -> list[nn.Module]:
+        """Every transformer layer, in the order they run. Each has an `attn` and an `mlp`."""
+        return [module for module in self.modules() if hasattr(module, "attn")]
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """Parameters under their checkpoint names, which LoRA's wrapping does not change."""
+        return {name.replace(".base.", "."): p for name, p in self.named_parameters()}
