@@ -59,6 +59,10 @@ class TrainConfig:
 @dataclass
 class OptimizerConfig:
     lr: float = 2e-5
+    encoder_lr: float | None = None
+    fusion_lr: float | None = None
+    decoder_lr: float | None = None
+    table_lr: float | None = None
     warmup: float = 0.05
     schedule: str = "cosine"
     final_lr_fraction: float = 0.1
@@ -116,6 +120,7 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = (
     *("checkpoint.every", "train.steps", "train.seed", "optimizer.lr", "optimizer.weight_decay"),
+    *(f"optimizer.{part}_lr" for part in (*PARTS, "table")),
     "lora.rank",
 )
 _FRACTIONS = ("optimizer.warmup", "optimizer.final_lr_fraction")

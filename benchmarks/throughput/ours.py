@@ -32,7 +32,7 @@ def tiletune(settings: Settings) -> Contender:
     spec = source.description.spec
     model = build_model(config, spec, source.dtypes, None, world)
     load_weights(source, spec, model.weights)
-    optimizer = build_optimizer(model.trainable, config.optimizer)
+    optimizer = build_optimizer(model.trainable, spec, config.optimizer)
 
     def steps_on(data: Path) -> Steps:
         config.data.path = str(data)

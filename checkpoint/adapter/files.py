@@ -17,6 +17,7 @@ from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
 from checkpoint.errors import CheckpointError
 from checkpoint.families import family_of, tensor_shapes
+from checkpoint.families.layers import EMBEDDING
 from checkpoint.formats.dcp.folder import is_dcp, read_weights
 from checkpoint.formats.dcp.manifest import read_manifest
 from checkpoint.run_layout import BASE
@@ -145,7 +146,8 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
         key = full_key.removeprefix(_PREFIX).replace(".base_layer.", ".")
         factor = _FACTOR.fullmatch(key)
         name = names.get(f"{factor[1]}.weight" if factor else key)
-        if name is None or (factor and not _takes_lora(name, shapes[name])):
+        unties = spec.tied_head and name == EMBEDDING  # PEFT would leave the head as it was
+        if name is None or unties or (factor and not _takes_lora(name, shapes[name])):
             raise CheckpointError(
                 f"{folder / _WEIGHTS} has {full_key}, which tiletune cannot apply to this model. "
                 "Check the base model, or merge the adapter with PEFT first."

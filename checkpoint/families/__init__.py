@@ -6,12 +6,13 @@ from typing import Any
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families.family import Family
+from checkpoint.families.idefics3.family import Idefics3
 from checkpoint.families.mllama.family import Mllama
 from checkpoint.ranks.boxes import Shape
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import interpreting, read_settings
 
-_FAMILIES: dict[str, Family[Any]] = {f.spec_class.family: f for f in (Mllama(),)}
+_FAMILIES: dict[str, Family[Any]] = {f.spec_class.family: f for f in (Mllama(), Idefics3())}
 POSITION_TABLES = frozenset(name for f in _FAMILIES.values() for name in f.position_tables)
 _SHARED_FINGERPRINTED = (
     *("text.vocab_size", "text.width", "text.mlp_width", "text.heads", "text.kv_heads"),

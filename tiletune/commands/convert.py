@@ -41,7 +41,9 @@ def run(args: Namespace) -> None:
     _check_arguments(args)
 
     from checkpoint.converting import check_destination
+    from checkpoint.errors import CheckpointError
     from checkpoint.exporting import check_format
+    from checkpoint.families import family_of
     from checkpoint.opening import describe, open_source
     from checkpoint.ranks.agreement import all_or_none
     from tiletune.display import Display
@@ -53,6 +55,10 @@ def run(args: Namespace) -> None:
             if args.destination:
                 spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
                 check_format(spec, args.to, args.meta_shards)
+                if args.average_rows and not family_of(spec).relaid_tables:
+                    raise CheckpointError(
+                        f"{args.source} has no rows to average. Leave the flag out."
+                    )
                 check_destination(Path(args.destination), described.folder, args.overwrite)
         source = open_source(args.source)
         if args.verify:

@@ -26,7 +26,7 @@ class KVCache:
 
 
 class Attention(nn.Module):
-    """Takes the place of torchtune's MultiHeadAttention in its transformer layers.
+    """Its signature lets it stand in torchtune's transformer layers too.
 
     Head counts follow from the projections' outputs, so any subset of the heads works.
     """
@@ -38,13 +38,14 @@ class Attention(nn.Module):
         kv_heads: int,
         q_norm: nn.Module | None = None,
         k_norm: nn.Module | None = None,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self.head_width = width // heads
-        self.q_proj = nn.Linear(width, width, bias=False)
-        self.k_proj = nn.Linear(width, kv_heads * self.head_width, bias=False)
-        self.v_proj = nn.Linear(width, kv_heads * self.head_width, bias=False)
-        self.output_proj = nn.Linear(width, width, bias=False)
+        self.q_proj = nn.Linear(width, width, bias=bias)
+        self.k_proj = nn.Linear(width, kv_heads * self.head_width, bias=bias)
+        self.v_proj = nn.Linear(width, kv_heads * self.head_width, bias=bias)
+        self.output_proj = nn.Linear(width, width, bias=bias)
         self.q_norm = q_norm or nn.Identity()
         self.k_norm = k_norm or nn.Identity()
         self.cache: KVCache | None = None

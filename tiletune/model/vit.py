@@ -1,8 +1,30 @@
-"""A vision transformer's patch embedding."""
+"""A plain vision transformer, in which each tile attends to itself alone."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from checkpoint.spec import VisionSpec
+from tiletune.data.processing.sample import Normalization
+from tiletune.model.attention import Attention
+from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
+
+
+@dataclass(frozen=True)
+class Tiles:
+    pixels: Tensor  # [tiles, 3, side, side], uint8
+    normalization: Tensor  # [2, 3]
+    attention: AttentionPlan
+
+    @classmethod
+    def of(cls, pixels: Tensor, normalization: Normalization, vision: VisionSpec) -> Self:
+        rows = torch.arange(len(pixels) * vision.tokens_per_tile).view(len(pixels), -1)
+        problems = (Problem(own, ((own, len(own)),)) for own in rows)
+        plan = plan_attention(problems, rows.numel(), rows.numel())
+        return cls(pixels, torch.tensor(normalization), plan)
 
 
 def embed_patches(conv: nn.Conv2d, pixels: Tensor, normalization: Tensor) -> Tensor:
@@ -14,3 +36,30 @@ def embed_patches(conv: nn.Conv2d, pixels: Tensor, normalization: Tensor) -> Ten
     scale, shift = normalization.unsqueeze(-1)
     normalized = torch.addcmul(shift, patches.float(), scale).to(weight.dtype)
     return F.linear(normalized.flatten(2), weight.flatten(1), conv.bias)
+
+
+class VitMlp(nn.Module):
+    def __init__(self, vision: VisionSpec, activation: nn.Module) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(vision.width, vision.mlp_width)
+        self.w2 = nn.Linear(vision.mlp_width, vision.width)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.w2(self.activation(self.w1(x)))
+        return output
+
+
+class VitLayer(nn.Module):
+    def __init__(self, vision: VisionSpec, activation: nn.Module) -> None:
+        super().__init__()
+        self.attn = Attention(vision.width, vision.heads, vision.heads, bias=True)
+        self.mlp = VitMlp(vision, activation)
+        self.sa_norm = nn.LayerNorm(vision.width, vision.norm_eps)
+        self.mlp_norm = nn.LayerNorm(vision.width, vision.norm_eps)
+
+    def forward(self, x: Tensor, plan: AttentionPlan) -> Tensor:
+        normed = self.sa_norm(x)
+        x = x + self.attn(normed, normed, mask=plan)
+        output: Tensor = x + self.mlp(self.mlp_norm(x))
+        return output

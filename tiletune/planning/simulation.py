@@ -81,7 +81,7 @@ def simulate(
         outline = outline_model(config, spec, blank.dtypes, lora, world)
         fake = modes.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model = allocate(outline, config, world)
-        optimizer = build_optimizer(model.trainable, config.optimizer)
+        optimizer = build_optimizer(model.trainable, spec, config.optimizer)
         weights = list(model.weights.values())
         state = list(optimizer_state(optimizer, model.trainable).values())
         trace.label(weights, "parameters")
@@ -98,7 +98,7 @@ def simulate(
         step.accumulate_gradients(model, [micro], 1, world)
         work = Counter({name: amount * rounds for name, amount in trace.work.items()})
         step.clip_gradients(model, config.optimizer.max_grad_norm)
-        step.update_weights(optimizer, config.optimizer.lr)
+        step.update_weights(optimizer, 1.0)
 
         trace.label(weights, "parameters")  # FSDP has moved uneven shards into padded storage
         trace.label((weight.grad for weight in weights if weight.grad is not None), "gradients")

@@ -9,38 +9,45 @@ from torch import Tensor, nn
 
 from checkpoint.families import POSITION_TABLES
 from checkpoint.ranks.boxes import local_part
+from checkpoint.spec import ModelSpec
 from tiletune.config import OptimizerConfig
+from tiletune.families import architecture_of
 
 # DTensor plans a fused call in time quadratic in its tensors: 20 s for the 90B's adapters at once.
 _GROUP_SIZE = 32
 
 
-def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Steps count from 1. The rate peaks at the end of the warm-up, and no step has rate 0."""
+def rate_fraction(config: OptimizerConfig, step: int, steps: int) -> float:
+    """Of the peak rate, which ends the warm-up. Steps count from 1, and none has rate 0."""
     warmup = math.ceil(config.warmup * steps)
     if step <= warmup:
-        return config.lr * step / warmup
+        return step / warmup
     done = (step - warmup - 1) / (steps - warmup)
     left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
     floor = config.final_lr_fraction
-    return config.lr * (floor + (1 - floor) * left[config.schedule])
+    return floor + (1 - floor) * left[config.schedule]
 
 
 def build_optimizer(
-    parameters: Mapping[str, nn.Parameter], config: OptimizerConfig
+    parameters: Mapping[str, nn.Parameter], spec: ModelSpec, config: OptimizerConfig
 ) -> torch.optim.AdamW:
+    part_of = architecture_of(spec).part_of
     # A fused kernel takes tensors of one mesh.
-    groups: dict[tuple[object, bool], list[nn.Parameter]] = defaultdict(list)
+    groups: dict[tuple[object, bool, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in parameters.items():
-        decays = parameter.ndim > 1 and name not in POSITION_TABLES
-        groups[getattr(parameter, "device_mesh", None), decays].append(parameter)
+        is_table = name in POSITION_TABLES
+        own_rate = getattr(config, f"{'table' if is_table else part_of(name)}_lr")
+        peak = config.lr if own_rate is None else own_rate
+        decays = parameter.ndim > 1 and not is_table
+        groups[getattr(parameter, "device_mesh", None), decays, peak].append(parameter)
     optimizer = torch.optim.AdamW(
         [
             {
                 "params": members[start : start + _GROUP_SIZE],
                 "weight_decay": config.weight_decay if decays else 0.0,
+                "peak_lr": peak,
             }
-            for (_, decays), members in groups.items()
+            for (_, decays, peak), members in groups.items()
             for start in range(0, len(members), _GROUP_SIZE)
         ],
         lr=config.lr,

@@ -53,7 +53,7 @@ def clip_gradients(model: ShardedModel, max_norm: float | None) -> Tensor:
     return dtensor_ext.clip_grad_norm_(model.trainable.values(), limit)
 
 
-def update_weights(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def update_weights(optimizer: torch.optim.Optimizer, rate_fraction: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = group["peak_lr"] * rate_fraction
     optimizer.step()

@@ -18,7 +18,7 @@ from tiletune.training.building import ShardedModel
 from tiletune.training.datasets import Split
 from tiletune.training.export import export_best
 from tiletune.training.metrics import Metrics, MetricsLog, finite_or_none
-from tiletune.training.optimizer import build_optimizer, learning_rate
+from tiletune.training.optimizer import build_optimizer, rate_fraction
 from tiletune.training.roll_call import call_roll
 from tiletune.training.run import Run
 from tiletune.training.saving import Progress, Saver
@@ -35,7 +35,7 @@ class Trainer:
     def __init__(self, run: Run, model: ShardedModel) -> None:
         self.run, self.model = run, model
         self.config, self.world, self.display = run.config, run.world, run.display
-        self.optimizer = build_optimizer(model.trainable, run.config.optimizer)
+        self.optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
         self.saver = Saver(run, model, self.optimizer)
         self.progress = Progress()
         self._log: MetricsLog | None = None
@@ -81,7 +81,7 @@ class Trainer:
     def _take_step(self, batches: Batches) -> Metrics:
         began, step = time.perf_counter(), self.progress.step + 1
         share, counts = next(batches)
-        rate = learning_rate(self.config.optimizer, step, self.run.data.steps)
+        fraction = rate_fraction(self.config.optimizer, step, self.run.data.steps)
         loss = grad_norm = math.nan
         if tokens := counts["supervised_tokens"]:
             # The ranks of a TP group must drop the same activations.
@@ -94,7 +94,7 @@ class Trainer:
                 norm = arithmetic.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
                 loss, grad_norm = float(mean), float(norm)  # the step's one wait for the device
                 if math.isfinite(loss + grad_norm):
-                    arithmetic.update_weights(self.optimizer, rate)
+                    arithmetic.update_weights(self.optimizer, fraction)
                 self.optimizer.zero_grad()
         skipped = tokens > 0 and not math.isfinite(loss + grad_norm)
         self._count_step(skipped)
@@ -102,7 +102,7 @@ class Trainer:
         return {
             "loss": finite_or_none(loss),
             "grad_norm": finite_or_none(grad_norm),
-            "lr": rate,
+            "lr": self.config.optimizer.lr * fraction,
             "skipped": skipped,
             **counts,
             "seconds": seconds,
@@ -163,8 +163,11 @@ class Trainer:
             )
 
     def _stability_settings(self) -> str:
-        train = self.config.train
-        return f"{self.config.optimizer.lr} {train.precision} {train.max_skipped_steps}"
+        train, optimizer = self.config.train, vars(self.config.optimizer)
+        by_part = [f"{k}={v}" for k, v in optimizer.items() if k.endswith("_lr") and v is not None]
+        return " ".join(
+            [f"{optimizer['lr']} {train.precision} {train.max_skipped_steps}", *by_part]
+        )
 
     def _validate(self, split: Split) -> float | None:
         progress = self.progress

@@ -9,6 +9,7 @@ import torch
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families import family_of, spec_from_config
+from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.boxes import Shape
 from checkpoint.source import Description, Source
@@ -20,6 +21,7 @@ from checkpoint.storage.safetensors_file import create_safetensors, read_safeten
 from checkpoint.storage.torch_file import read_torch_file
 
 SHARD_BYTES = 5_000_000_000
+_COMPARED_ROWS = 4096
 _INDEX = ".index.json"
 # In the order in which transformers looks for them.
 _ENTRIES = tuple(
@@ -48,7 +50,10 @@ def open_hf(description: Description) -> Source:
         ]
         keys = max(spellings, key=lambda keys: len(stored.keys() & keys.values()))
         expected = {keys[name]: shape for name, shape in shapes.items()}
+        head = stored.pop(family.file_key(HEAD, spec), None) if spec.tied_head else None
         check_tensors(stored, expected, description.folder, "config.json")
+        if head is not None:
+            _check_tied(head, stored[keys[EMBEDDING]])
     return family.hf_source(description, {name: stored[key] for name, key in keys.items()})
 
 
@@ -85,6 +90,20 @@ def hf_shapes(spec: ModelSpec) -> dict[str, Shape]:
     family = family_of(spec)
     shapes = family.tensor_shapes(family.in_hf_layout(spec))
     return shapes | {n: (shapes[n][0], prod(shapes[n][1:])) for n in family.relaid_tables}
+
+
+def _check_tied(head: Region, embedding: Region) -> None:
+    """Some tools save a tied head too. If it differs, runtimes disagree on which to use."""
+    blocks = (
+        (slice(row, row + _COMPARED_ROWS),) for row in range(0, head.shape[0], _COMPARED_ROWS)
+    )
+    if head.shape != embedding.shape or not all(
+        torch.equal(head[rows].read(), embedding[rows].read()) for rows in blocks
+    ):
+        raise CheckpointError(
+            f"{head.path} has an LM head that is not the embedding, though config.json ties "
+            "them. Set tie_word_embeddings to false there."
+        )
 
 
 def _read_headers(folder: Path) -> dict[str, Region]:

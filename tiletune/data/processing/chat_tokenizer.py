@@ -44,6 +44,10 @@ class ChatTokenizer:
             )
         longest_first = sorted(self._special, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._endings = tuple(self._special)
+        # transformers adds this to a prompt that lacks it, if the tokenizer asks for that.
+        bos = self._template.bos
+        self._bos = bos if self._core.encode("").ids == [self._special.get(bos)] else ""
         self._core.encode_special_tokens = True
         self.stop_tokens = _stop_tokens(assets, conventions, self._special)
 
@@ -61,8 +65,13 @@ class ChatTokenizer:
             answers = (turn for turn in turns if turn.role == "assistant")
             spans = self._template.answer_spans(turns, text)
             for turn, (start, stop) in zip(answers, spans, strict=True):
+                # Whitespace after the token that ends a turn is never generated.
+                if (answer := text[start:stop].rstrip()).endswith(self._endings):
+                    stop = start + len(answer)
                 trained[start:stop] = bytes([turn.supervised]) * (stop - start)
 
+        if not text.startswith(self._bos):
+            text, trained = self._bos + text, bytearray(len(self._bos)) + trained
         tokens, supervised = self._tokenize(text, trained)
         images = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
         if tokens.count(self._image_token) != images:
@@ -111,7 +120,7 @@ def _stop_tokens(
 ) -> frozenset[int]:
     tokens = {special[name] for name in conventions.stop_tokens if name in special}
     text_config = assets.settings("config.json").get("text_config") or {}
-    for settings in (assets.settings("generation_config.json"), text_config):
-        stated = settings.get("eos_token_id")
-        tokens.update([stated] if isinstance(stated, int) else stated or [])
+    stated = assets.settings("generation_config.json").get("eos_token_id")
+    stated = text_config.get("eos_token_id") if stated is None else stated
+    tokens.update([stated] if isinstance(stated, int) else stated or [])
     return frozenset(tokens)

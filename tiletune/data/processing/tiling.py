@@ -1,5 +1,7 @@
 """Resizing an image as transformers does, and cutting it into tiles."""
 
+from typing import cast
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -23,8 +25,7 @@ def scaled(pixels: Tensor, width: int, height: int, resample: Image.Resampling) 
     # The fast kernels want channels last, and the batch dim's stride to say so too.
     batch = pixels.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
     if mode := _TORCH_MODES.get(resample):
-        resized: Tensor = F.interpolate(batch, (height, width), mode=mode, antialias=True)[0]
-        return resized
+        return cast(Tensor, F.interpolate(batch, (height, width), mode=mode, antialias=True)[0])
     image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
     return pixels_of(image.resize((width, height), resample))
 

@@ -1,0 +1,95 @@
+"""Idefics3 as a family: its tensors, their keys, and its one position table."""
+
+from typing import Any
+
+from torch import Tensor
+
+from checkpoint.assets.bundle import Assets
+from checkpoint.families.family import Family
+from checkpoint.families.idefics3 import settings
+from checkpoint.families.idefics3.spec import Idefics3Spec
+from checkpoint.families.layers import (
+    EMBEDDING,
+    HEAD,
+    LLAMA_LAYER_KEYS,
+    decoder_layer_shapes,
+    encoder_layer_shapes,
+    under,
+)
+from checkpoint.formats.key_table import KeyTable, renamed
+from checkpoint.ranks.boxes import Shape
+from checkpoint.resizing import Channels
+
+TABLE = "encoder.positions"
+_ENCODER_LAYER: KeyTable = {
+    "attn.output_proj": "self_attn.out_proj",
+    "attn": "self_attn",
+    "mlp.w1": "mlp.fc1",
+    "mlp.w2": "mlp.fc2",
+    "sa_norm": "layer_norm1",
+    "mlp_norm": "layer_norm2",
+}
+_OUTSIDE_LAYERS: KeyTable = {
+    "encoder.conv": "model.vision_model.embeddings.patch_embedding",
+    TABLE: "model.vision_model.embeddings.position_embedding.weight",
+    "encoder.ln_post": "model.vision_model.post_layernorm",
+    "projector": "model.connector.modality_projection.proj",
+    "decoder.tok_embeddings": "model.text_model.embed_tokens",
+    "decoder.norm.scale": "model.text_model.norm.weight",
+    "decoder.output": "lm_head",
+}
+
+
+class Idefics3(Family[Idefics3Spec]):
+    spec_class = Idefics3Spec
+    title = "Idefics3"
+    model_types = ("idefics3", "smolvlm")
+    position_tables = table_modules = (TABLE,)
+    image_settings = settings.IMAGE_SETTINGS
+    fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
+
+    def read_spec(self, config: dict[str, Any], assets: Assets) -> Idefics3Spec:
+        return settings.read_spec(config, assets)
+
+    def restated(self, assets: Assets, spec: Idefics3Spec) -> Assets:
+        return settings.restated_assets(assets, spec)
+
+    def tensor_shapes(self, spec: Idefics3Spec) -> dict[str, Shape]:
+        text, vision = spec.text, spec.vision
+        shapes: dict[str, Shape] = {
+            "encoder.conv.weight": (vision.width, 3, vision.patch_size, vision.patch_size),
+            "encoder.conv.bias": (vision.width,),
+            TABLE: (vision.tokens_per_tile, vision.width),
+            **under("encoder.ln_post", dict.fromkeys(("weight", "bias"), (vision.width,))),
+        }
+        layer = encoder_layer_shapes(vision, attention_bias=True)
+        for index in range(vision.layers):
+            shapes |= under(f"encoder.layers.{index}", layer)
+        shapes["projector.weight"] = (text.width, vision.output_width)
+        shapes[EMBEDDING] = (text.vocab_size, text.width)
+        for index in range(text.layers):
+            shapes |= under(f"decoder.layers.{index}", decoder_layer_shapes(text))
+        shapes["decoder.norm.scale"] = (text.width,)
+        return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}
+
+    def resize_table(
+        self, name: str, table: Tensor, old: Idefics3Spec, new: Idefics3Spec, own: Channels
+    ) -> Tensor:
+        before, after = old.vision.patches_per_side, new.vision.patches_per_side
+        return own.interpolate(table.unflatten(0, (before, before)), (after, after)).flatten(0, 1)
+
+    def file_key(self, name: str, spec: Idefics3Spec) -> str:
+        match name.split(".", 3):
+            case ["encoder", "layers", index, rest]:
+                return f"model.vision_model.encoder.layers.{index}.{renamed(rest, _ENCODER_LAYER)}"
+            case ["decoder", "layers", index, rest]:
+                return f"model.text_model.layers.{index}.{renamed(rest, LLAMA_LAYER_KEYS)}"
+        return renamed(name, _OUTSIDE_LAYERS)
+
+    def facts(self, spec: Idefics3Spec) -> dict[str, str]:
+        tokens = spec.vision.text_tokens_per_tile
+        return {
+            "fusion": f"a tile joins the text as {tokens} tokens"
+            + ", and so does the whole view" * (spec.vision.max_tiles > 1),
+            "LM head": "the embedding" if spec.tied_head else "its own",
+        }

@@ -1,0 +1,87 @@
+"""Idefics3's own sizes, and the geometries that its runtimes agree on."""
+
+from dataclasses import dataclass, replace
+from math import isqrt
+from typing import Self
+
+from checkpoint.errors import CheckpointError
+from checkpoint.spec import ModelSpec, VisionSpec
+
+# The tokens that name a tile's row and column go up to 6 x 6.
+_MOST_TILES_PER_SIDE = 6
+# transformers' image processor scales any longer edge down to this.
+LONGEST_EDGE = 4096
+# transformers finds a patch's position by comparing fractions in fp32. At these numbers of patches
+# per side it rounds some into their neighbour's, on a CPU or a GPU. Larger grids are not surveyed.
+_MISNUMBERED_GRIDS = frozenset(
+    {19, 25, 29, 31, 38, 40, 41, 43, 47, 49, 50, 54, 55, 58, 59, 61, 62, 67, 68, 71, 72, 73, 74}
+    | {76, 77, 80, 82, 83, 84, 86, 87, 93, 94, 97, 98, 99, 100, 101, 103, 107, 108, 109, 110}
+    | {111, 113, 115, 116, 118, 121, 122, 123, 124, 127}
+)
+_LARGEST_GRID = 128
+
+
+@dataclass(frozen=True)
+class Idefics3Vision(VisionSpec):
+    scale_factor: int  # a square of so many patches a side becomes one token of the text
+    longest_edge: int  # that an image is scaled to, before it is stretched to whole tiles
+
+    @property
+    def text_tokens_per_tile(self) -> int:
+        return self.tokens_per_tile // self.scale_factor**2
+
+    @property
+    def output_width(self) -> int:
+        return self.width * self.scale_factor**2
+
+    @property
+    def tile_step(self) -> int:
+        return self.patch_size * self.scale_factor
+
+    def tile_size_fault(self, size: int) -> str | None:
+        grid = size // self.patch_size
+        if size < self.tile_step or size % self.tile_step:
+            return (
+                f"is not a positive multiple of {self.tile_step}, the model's patch size of "
+                f"{self.patch_size} times its scale_factor of {self.scale_factor}"
+            )
+        if grid > _LARGEST_GRID:
+            return f"has more than the limit of {_LARGEST_GRID} patches a side"
+        if grid in _MISNUMBERED_GRIDS:
+            return (
+                f"gives {grid} patches a side, at which transformers rounds positions wrongly and "
+                "other runtimes do not"
+            )
+        return None
+
+    def resized(self, tile_size: int, max_tiles: int) -> Self:
+        resized = super().resized(tile_size, max_tiles)
+        if resized == self:
+            return self
+        most = max(min(_MOST_TILES_PER_SIDE, LONGEST_EDGE // tile_size), 1)
+        counts = [side**2 for side in range(1, most + 1)]
+        if max_tiles not in counts:
+            raise CheckpointError(
+                f"max_tiles is {max_tiles}, and this model cuts an image into n x n tiles, with n "
+                f"up to {_MOST_TILES_PER_SIDE} and at most {LONGEST_EDGE} px an edge. With tiles "
+                f"of {tile_size} px, use one of: {', '.join(map(str, counts))}."
+            )
+        # A whole number of tiles, as vLLM needs. Runtimes that know no do_image_splitting then
+        # cut as many as transformers does.
+        return replace(resized, longest_edge=isqrt(max_tiles) * tile_size)
+
+
+@dataclass(frozen=True)
+class Idefics3Spec(ModelSpec):
+    family = "idefics3"
+
+    vision: Idefics3Vision
+
+    def rules(self) -> dict[str, object]:
+        vision = self.vision
+        return super().rules() | {
+            "scale_factor does not divide a tile's patches": vision.patches_per_side
+            % vision.scale_factor,
+            "the image token is outside the vocabulary": self.image_token_id
+            not in range(self.text.vocab_size),
+        }

@@ -1,0 +1,1 @@
+"""SmolVLM and its kin: tiles become tokens of the text."""

@@ -1,0 +1,83 @@
+"""Idefics3 as an architecture."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from checkpoint.families.idefics3.spec import Idefics3Spec
+from tiletune.data.processing.chat_template import ChatConventions
+from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
+from tiletune.data.processing.tiling import cut_up, scaled
+from tiletune.families.architecture import Architecture
+from tiletune.families.idefics3.canvas import choose_canvas, scaled_size
+from tiletune.families.idefics3.encoder import Encoder
+from tiletune.model.decoder import Decoder, SelfLayer
+from tiletune.model.flops import decoder_layer_products, encoder_layer_products
+from tiletune.model.inputs import Inputs, pack_text
+from tiletune.model.vit import Tiles
+from tiletune.model.whole import Model
+
+_BORDER = "<fake_token_around_image>"
+
+
+class Idefics3(Architecture[Idefics3Spec]):
+    chat = ChatConventions(image_token="<image>", stop_tokens=("<end_of_utterance>",))
+
+    def build(self) -> Model:
+        spec, text = self.spec, self.spec.text
+        projector = nn.Linear(spec.vision.output_width, text.width, bias=False)
+        decoder = Decoder(spec, (SelfLayer(text) for _ in range(text.layers)))
+        return Model(spec, Encoder(spec.vision), projector, decoder)
+
+    def canvas(self, width: int, height: int) -> Canvas:
+        return choose_canvas(width, height, self.spec.vision)
+
+    def fullest_canvas(self) -> Canvas:
+        return self.canvas(1, 1)
+
+    def tiles(self, pixels: Tensor, canvas: Canvas, resample: Image.Resampling) -> Tensor:
+        side, (_, height, width) = self.spec.vision.tile_size, pixels.shape
+        pixels = scaled(
+            pixels, *scaled_size(width, height, self.spec.vision.longest_edge), resample
+        )
+        pixels = scaled(pixels, canvas.width, canvas.height, resample)
+        views = [pixels, scaled(pixels, side, side, resample)] if canvas.whole_view else [pixels]
+        return torch.cat([cut_up(view, side) for view in views])
+
+    def image_text(self, canvas: Canvas) -> str:
+        tile = self.chat.image_token * self.spec.vision.text_tokens_per_tile
+        whole = f"{_BORDER}<global-img>{tile}{_BORDER}"
+        if not canvas.whole_view:
+            return whole
+        lines = (
+            "".join(f"{_BORDER}<row_{row + 1}_col_{n + 1}>{tile}" for n in range(canvas.columns))
+            for row in range(canvas.rows)
+        )
+        return "\n".join([*lines, "", whole])
+
+    def pack(
+        self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
+    ) -> Inputs:
+        inputs, vision = pack_text(samples), self.spec.vision
+        images = [image for sample in samples for image in sample.images]
+        if not images and not force_encoder:
+            return inputs
+        pixels = torch.cat(
+            [image.pixels for image in images or [TiledImage.blank(vision.tile_size)]]
+        )
+        rows = (inputs.tokens == self.spec.image_token_id).nonzero().flatten()
+        return replace(inputs, images=Tiles.of(pixels, normalization, vision), image_rows=rows)
+
+    def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
+        text, vision = self.spec.text, self.spec.vision
+        patches = vision.tokens_per_tile
+        tile = vision.layers * encoder_layer_products(vision, patches, patches**2)
+        tile += patches * vision.width * (3 * vision.patch_size**2 + text.width)
+        decoder = text.layers * decoder_layer_products(text, tokens)
+        return 2 * (decoder + tile * sum(canvas.tiles for canvas in canvases))
+
+
+ARCHITECTURE = Idefics3
