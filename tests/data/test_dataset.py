@@ -43,9 +43,10 @@ def refusal_with_own_path(paths):
 
 def test_bad_rows_stop_the_run_or_are_skipped_and_counted(tmp_path):
     message, skipped, _, kept = verdicts(numbered(tmp_path / "train.jsonl", 3000, BAD))
-    assert message.startswith("36 of 3,000 rows cannot be trained on:\n  train.jsonl:1: ")
-    assert "\n  train.jsonl:41: no assistant turn\n" in message
-    assert "and 16 more" in message
+    assert message.splitlines()[:-1] == [
+        "36 of 3,000 rows cannot be trained on:",
+        "  train.jsonl:1: no assistant turn (36 rows, also train.jsonl:2, 41, 1024, ...)",
+    ]
     assert "data.bad_rows=skip" in message
     assert skipped == 36
     assert kept == [str(n) for n in range(3000) if n not in BAD]

@@ -17,7 +17,7 @@ from tests.support.tiny import PHOTOS
 
 COMMIT = "a" * 40
 HUB_USER = """
-import json, os, pickle, datasets
+import json, os, pickle, time, datasets
 from tests.data.rows import load, refusal
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask another host
 
@@ -29,6 +29,7 @@ seen = {"train": read(), "slice": read(split="train[1:3]")}
 seen |= {"typo": refusal("someone/fotos"), "split": refusal("someone/photos", split="dev")}
 print(json.dumps(seen), flush=True)
 input()
+time.sleep = lambda seconds: None  # between huggingface_hub's retries
 print(json.dumps({"cached": read(), "uncached": refusal("someone/else")}))
 """
 

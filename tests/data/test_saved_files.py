@@ -118,7 +118,7 @@ GOOD = json.dumps(chat("Q", "A"))
         ("a.json", f"[{GOOD},\n{GOOD},\n\n{{'a': 1}}]", "a.json:3: bad JSON"),
         ("a.json", f"[{GOOD},\n{GOOD},\n\n{{'a': 1}}]", "on line 4"),
         ("a.json", f"[{GOOD},\n{GOOD}", "expected ] to end the list"),
-        ("a.json", f'{{"train": [{GOOD}], "test": []}}', "expected } to end the list"),
+        ("a.json", f'{{"train": [{GOOD}], "test": []}}', "holds the lists train, test"),
         ("a.json", f"[{GOOD}, {{}}]", "a.json:2: no messages and no answer"),
         ("a.csv", 'question,answer\n"Q\nQ",A\nQ,yes, sir\n', "a.csv:4: 3 cells"),
         ("a.csv", 'question,answer\n"Q,A\nQ,A\nQ,A\n', "1 of 3 rows"),
@@ -130,7 +130,7 @@ GOOD = json.dumps(chat("Q", "A"))
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "is damaged"),
         ("a.parquet", b"PAR1 and no more", "is damaged or cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00", "save the sheet as CSV"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -36,7 +36,9 @@ class SourceConfig:
     image_root: str | None = None  # relative image paths start here, not beside the data
     encoding: str | None = None  # of text files that are not Unicode, such as cp1252
     columns: Columns = field(default_factory=Columns)
-    caption_prompt: str = "Describe this image."  # the question for rows that have none
+    prompt: str | None = None  # the question of rows that have none
+    system: str | None = None  # the system prompt of rows that have none
+    caption_prompt: str = "Describe this image."  # the question for captions, without `prompt`
     weight: float | None = None  # relative share of a mix; 1 if only other datasets state one
 
 

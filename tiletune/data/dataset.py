@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import xxhash
 
 from checkpoint.ranks.agreement import rank_and_size
+from tiletune.data.accounts import describe_columns
 from tiletune.data.config import DataConfig
 from tiletune.data.files.row_file import RowFile, open_row_files
 from tiletune.data.mixture import Mixture
@@ -15,6 +16,8 @@ from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.data.scan import Findings, blocks_of, scan
 from tiletune.data.sharing import on_every_rank
 from tiletune.errors import UserError, count
+
+_LISTED_FAULTS = 20
 
 
 class _GoodRows:
@@ -55,6 +58,9 @@ class Dataset:
 
         weights = [source.weight for source in config.sources().values()]
         self._mixture = Mixture.of([len(rows) for rows in self._sources], weights)
+        contents = [findings.contents[source] for source in range(len(sources))]
+        self.rows_with_images = sum(found.with_images for found in contents)
+        self.columns = describe_columns(config, contents)
         self._summary = self._describe(config, findings)
         digests = [digest for _, digest in sorted(findings.digests.items())]
         identity = repr((digests, self._mixture.draws, self._mixture.interleaved))
@@ -85,6 +91,7 @@ class Dataset:
             more = f" and {len(rows.files) - 1} more" if len(rows.files) > 1 else ""
             share = f" ({draws / len(self):.0%} of an epoch)" if config.mix else ""
             parts.append(f"{count(len(rows), 'row')} from {rows.files[0].name}{more}{share}")
+        parts.append(f"{self.rows_with_images:,} with images")
         if self.skipped:
             parts.append(f"{count(self.skipped, 'bad row')} skipped")
         if findings.cut or findings.dropped:
@@ -127,9 +134,9 @@ def _refuse_bad_rows(
     if bad and (empty or config.bad_rows == "stop"):
         total = bad + sum(map(len, sources))
         lines = [f"{bad:,} of {count(total, 'row')} cannot be trained on:"]
-        lines += (f"  {message}" for *_, message in findings.problems)
-        if bad > len(findings.problems):
-            lines.append(f"  and {bad - len(findings.problems):,} more: see `tiletune check-data`")
+        lines += (f"  {line}" for line in islice(findings.faults.lines(), _LISTED_FAULTS))
+        if (more := len(findings.faults.counts) - _LISTED_FAULTS) > 0:
+            lines.append(f"  and {count(more, 'other fault')}: see `tiletune check-data`")
         remedy = "Repair them, or set data.bad_rows=skip to train without them."
         lines.append(f"That leaves no row of {empty[0]}." if empty else remedy)
         raise UserError("\n".join(lines))

@@ -1,5 +1,6 @@
 """The check of every row before the first step."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import NamedTuple, Self
 
 import xxhash
 
+from tiletune.data.accounts import Contents, Faults
 from tiletune.data.files.row_file import RowFile
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import BadRow, Conversation
@@ -15,7 +17,7 @@ from tiletune.data.sharing import in_processes, spare_cores
 
 BLOCK_ROWS = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
-LISTED_PROBLEMS = 20
+ROWS_PER_FAULT = 4
 DOWNLOADS_AT_ONCE = 16
 BLOCKS_PER_PROCESS = 32  # fewer are checked before a fork pays off
 
@@ -31,7 +33,8 @@ class Block(NamedTuple):
 class Findings:
     digests: dict[Block, int] = field(default_factory=dict)
     bad: dict[Block, list[int]] = field(default_factory=dict)
-    problems: list[tuple[Block, int, str]] = field(default_factory=list)  # only the first few
+    faults: Faults = field(default_factory=partial(Faults, ROWS_PER_FAULT))
+    contents: dict[int, Contents] = field(default_factory=partial(defaultdict, Contents))
     prepared: int = 0
     cut: int = 0
     dropped: int = 0
@@ -42,7 +45,9 @@ class Findings:
         for share in shares:
             whole.digests |= share.digests
             whole.bad |= share.bad
-            whole.problems = sorted(whole.problems + share.problems)[:LISTED_PROBLEMS]
+            whole.faults.merge(share.faults)
+            for source, contents in share.contents.items():
+                whole.contents[source].merge(contents)
             whole.prepared += share.prepared
             whole.cut += share.cut
             whole.dropped += share.dropped
@@ -74,16 +79,18 @@ def _scan(
     stride = -(-sum(len(file) for files in sources for file in files) // PREPARED_ROWS)
     for block in blocks:
         digest = xxhash.xxh3_64()
+        contents = findings.contents[block.source]
         rows = _read(sources[block.source][block.file], block, urls)
         for index, row in enumerate(rows, block.start):
             if processor is not None and isinstance(row, Conversation):
                 row = _try_processor(processor, row, findings, fully=index % stride == 0)
             if isinstance(row, Conversation):
-                digest.update(_content(row))
+                content, has_images = _content(row)
+                digest.update(content)
+                contents.add(row, has_images)
                 continue
             findings.bad.setdefault(block, []).append(index)
-            if len(findings.problems) < LISTED_PROBLEMS:
-                findings.problems.append((block, index, str(row)))
+            findings.faults.add((block.source, block.file, index), row)
         findings.digests[block] = digest.intdigest()
     return findings
 
@@ -111,12 +118,17 @@ def _try_processor(
     return row
 
 
-def _content(row: Conversation) -> bytes:
-    """What training sees of a row, so that saving it again or elsewhere changes nothing."""
+def _content(row: Conversation) -> tuple[bytes, bool]:
+    """What training sees of a row, wherever and however it is saved, and whether it has images."""
     pieces = []
-    for role, parts, supervised in row.turns:
-        pieces.append("trained" if supervised else role)
-        for part in parts:
-            pieces.append(part if isinstance(part, str) else part.identity)
+    has_images = False
+    for turn in row.turns:
+        pieces.append("trained" if turn.supervised else turn.role)
+        for part in turn.parts:
+            if isinstance(part, str):
+                pieces.append(part)
+            else:
+                pieces.append(part.identity)
+                has_images = True
     pieces.append("\n")
-    return "\0".join(pieces).encode(errors="surrogatepass")
+    return "\0".join(pieces).encode(errors="surrogatepass"), has_images

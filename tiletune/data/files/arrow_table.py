@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import accumulate
@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tiletune.data.files.cache import converted
-from tiletune.data.files.json_table import parse_json
 from tiletune.data.rows.conversation import RowProblem
+from tiletune.data.rows.json_text import parse_json
 from tiletune.errors import UserError
 
 _ROWS_AT_ONCE = 64  # rows may hold images, so few become Python objects at a time
@@ -114,28 +114,22 @@ def _damaged(path: Path, error: Exception) -> UserError:
     return UserError(f"{path} is damaged or cut short ({error}). Copy or download it again.")
 
 
-def _magic(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(4)
-
-
 def _read(path: Path) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    if _magic(path) == b"PAR1":
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    with suppress(pa.ArrowInvalid):
         parquet = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         return parquet.schema_arrow, parquet.iter_batches(4 * _ROWS_AT_ONCE, use_threads=False)
-    source = pa.memory_map(str(path))
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    if _magic(path) == b"ARRO":
-        file = pa.ipc.open_file(source, options=options)
+    with suppress(pa.ArrowInvalid):
+        file = pa.ipc.open_file(pa.memory_map(str(path)), options=options)
         return file.schema, map(file.get_batch, range(file.num_record_batches))
-    stream = pa.ipc.open_stream(source, options=options)
+    stream = pa.ipc.open_stream(pa.memory_map(str(path)), options=options)
     return stream.schema, iter(stream)
 
 
 def _is_mappable(path: Path) -> bool:
     """Whether the file is uncompressed Arrow, whose buffers are views of the read-only map."""
     _, batches = _read(path)
-    if _magic(path) == b"PAR1":
+    if isinstance(batches, Generator):  # Parquet's, which would decode rows to find out
         return False
     first = next(batches, None)
     buffers = [] if first is None else [b for column in first.columns for b in column.buffers()]

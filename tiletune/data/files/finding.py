@@ -4,10 +4,12 @@ import difflib
 import glob
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from tiletune.data.config import SourceConfig
 from tiletune.data.files.llama_factory import listed_files
+from tiletune.data.files.same_name import natural_order
 from tiletune.errors import UserError
 
 CONTAINERS = {
@@ -15,8 +17,9 @@ CONTAINERS = {
     ".json": "json",
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".tar", ".tgz"), "tar"),
 }
-_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz)$")
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst)$")
 _NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _SPLITS = {
     "train": {"train", "training"},
@@ -39,7 +42,7 @@ def is_hub_id(path: str) -> bool:
 
 
 def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
-    """The dataset's folder, and its files in order."""
+    """The dataset's folder, and its files in order: those of rows, or else images and captions."""
     path = os.path.expanduser(config.path)
     if not os.path.exists(path):
         path = path.replace("\\", "/")
@@ -54,7 +57,7 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
         files = [name for name in glob.glob(path, recursive=True) if _holds_rows(name)]
         if not files:
             raise UserError(f"{key}.path is {config.path!r}, which {_why_missing(path)}")
-    paths = sorted((Path(os.path.abspath(name)) for name in files), key=_natural_order)
+    paths = _preferred(sorted((Path(os.path.abspath(name)) for name in files), key=natural_order))
     folder = Path(os.path.commonpath([file.parent for file in paths]))
     # Ignoring a split that the names do not bear out could validate on the training data.
     return folder, _in_split(key, config.split, folder.parent, paths) if config.split else paths
@@ -63,6 +66,8 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
 def _why_missing(path: str) -> str:
     if glob.has_magic(path):
         return f"matches no data file ({', '.join(CONTAINERS)})."
+    if re.search(r"\{\d+\.\.\d+\}", path):
+        return "does not exist. Write * in place of the range of numbers."
     folder, name = os.path.split(path)
     neighbours = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
     for similar in difflib.get_close_matches(name, neighbours, n=1):
@@ -77,10 +82,16 @@ def _holds_rows(path: str) -> bool:
     return container_of(name) is not None and not ignored and not os.path.isdir(path)
 
 
-def _natural_order(path: Path) -> list[str | int]:
-    """Puts part-2 before part-10."""
-    pieces = re.split(r"([0-9]+)", str(path))
-    return [*(int(piece) if i % 2 else piece for i, piece in enumerate(pieces))]
+def _preferred(files: list[Path]) -> list[Path]:
+    """Beside other data, a tar file only packs its images, and zstd has kept what it compressed."""
+    present = set(files)
+    files = [file for file in files if file.suffix != ".zst" or file.with_suffix("") not in present]
+    shards = [file for file in files if container_of(file.name) == "tar"]
+    others = present.intersection(files).difference(shards)
+    for shard in shards:
+        if (log := shard.with_name(f"{shard.stem}_stats.json")) in present:  # of img2dataset
+            others -= {log, shard.with_suffix(".parquet")}
+    return [file for file in files if file in others] or shards
 
 
 def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
@@ -89,12 +100,18 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
         folder /= config.subset
         if not folder.is_dir():
             raise UserError(f"{key}.subset is {config.subset!r}, but {folder} is not a folder.")
-    files = [file for path in listed or [folder] for file in _walk(path)]
+    files = _preferred([file for path in listed or [folder] for file in _walk(path, _holds_rows)])
     if not files:
-        raise UserError(
-            f"{folder} holds no data file ({', '.join(CONTAINERS)}). A folder of images needs a "
-            "metadata.csv or metadata.jsonl with file_name and text columns."
-        )
+        files = _walk(folder, lambda path: not os.path.basename(path).startswith("."))
+        texts = {file.with_suffix("") for file in files if file.suffix.lower() == ".txt"}
+        if not any(f.with_suffix("") in texts for f in files if f.suffix.lower() != ".txt"):
+            raise UserError(
+                f"{folder} holds no data file ({', '.join(CONTAINERS)}). Give each image a .txt "
+                "of the same name, or add a metadata.csv with file_name and text columns."
+            )
+        # Only folders mark splits here: train_station.jpg is not the whole training set.
+        chosen = set(_in_split(key, config.split, folder, list({file.parent for file in files})))
+        return [file for file in files if file.parent in chosen and not container_of(file.name)]
     if listed:
         return files
     metadata = [file for file in files if file.name.lower().startswith("metadata.")]
@@ -104,7 +121,7 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
     return _in_split(key, config.split, folder, files)
 
 
-def _walk(path: Path) -> list[Path]:
+def _walk(path: Path, wanted: Callable[[str], bool]) -> list[Path]:
     if path.is_file():
         return [path]
     files: list[Path] = []
@@ -115,8 +132,8 @@ def _walk(path: Path) -> list[Path]:
             continue
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-        files += (Path(parent, name) for name in names if _holds_rows(os.path.join(parent, name)))
-    return sorted(files, key=_natural_order)
+        files += (Path(parent, name) for name in names if wanted(os.path.join(parent, name)))
+    return sorted(files, key=natural_order)
 
 
 def _in_split(key: str, split: str | None, folder: Path, files: list[Path]) -> list[Path]:

@@ -15,6 +15,12 @@ _COLUMNS = {
     "response": "answer",
     "history": "history",
     "system": "system",
+    "tools": "tools",
+    "videos": "video",
+    "audios": "audio",
+    "chosen": "chosen",
+    "rejected": "rejected",
+    "kto_tag": "verdict",
 }
 
 

@@ -3,30 +3,25 @@
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
 from checkpoint.storage.files import LFS_POINTER
 from tiletune.data.config import DataConfig, SourceConfig
+from tiletune.data.files.coco import CocoTable, image_folders
 from tiletune.data.files.csv_table import open_csv
 from tiletune.data.files.finding import container_of, find_files, is_hub_id
 from tiletune.data.files.json_table import open_json
 from tiletune.data.files.llama_factory import renames
-from tiletune.data.files.text_table import as_utf8
+from tiletune.data.files.same_name import CaptionFolder, TarShard
+from tiletune.data.files.unpacking import as_utf8, encoding_of, unpacked
 from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.rows.image_finder import ImageFinder
-from tiletune.data.rows.shapes import RowReader
+from tiletune.data.rows.shapes import Defaults, RowReader
 from tiletune.errors import UserError
 
-_ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-_NOT_DATA = {
-    LFS_POINTER: "a Git LFS pointer. Run `git lfs pull` to fetch the data",
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or compress it with gzip",
-    b"\xff\xd8\xff": "an image. Give the file that lists images and their text",
-    b"\x89PNG": "an image. Give the file that lists images and their text",
-}
+_ROWS_THAT_SHOW_LISTS = 256
 
 
 class Table(Protocol):
@@ -64,7 +59,14 @@ class RowFile:
 
 def open_row_files(config: DataConfig, first: int = 0) -> list[list[RowFile]]:
     """The files of each dataset. Ranks that each start at another `first` unpack side by side."""
-    return [_open_source(key, source, config, first) for key, source in config.sources().items()]
+    sources = [_open_source(key, source, config, first) for key, source in config.sources().items()]
+    for files in sources:
+        size = _ROWS_THAT_SHOW_LISTS
+        rows = ((file, row) for file in files for row in file.table.rows(0, min(len(file), size)))
+        if any(file.reader.answers_with_list(row) for file, row in islice(rows, size)):
+            for file in files:
+                file.reader.lists_are_answers = True
+    return sources
 
 
 def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int) -> list[RowFile]:
@@ -76,7 +78,10 @@ def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int)
     def reader(roots: list[Path], columns: dict[str, str], tags: dict[str, str]) -> RowReader:
         prefixes = (os.path.join(root, "") for root in ([image_root] if image_root else roots))
         images = ImageFinder(tuple(dict.fromkeys(prefixes)), config.allow_urls, key)
-        return RowReader(columns | stated, tags, images, source.caption_prompt)
+        prompt = config.prompt if source.prompt is None else source.prompt
+        system = config.system if source.system is None else source.system
+        defaults = Defaults(prompt, system, source.caption_prompt)
+        return RowReader(columns | stated, tags, images, defaults)
 
     if is_hub_id(source.path):
         from tiletune.data.files.hub import open_hub  # `datasets` takes seconds to import
@@ -85,11 +90,16 @@ def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int)
 
     try:
         folder, files = find_files(key, source)
+        if os.path.isdir(os.path.expanduser(source.path)) and _are_captioned(files):
+            table = CaptionFolder(folder, files, source.encoding)
+            return [RowFile(folder.name, table, reader([folder], {}, {}))]
         opened = {}
         for file in files[first % len(files) :] + files[: first % len(files)]:
             # The files of a mix may well share a name.
             name = str(file.relative_to(folder.parent if config.mix else folder))
-            rows = reader([file.parent, folder], *renames(file, folder, source.subset))
+            rows = reader(
+                [file.parent, folder, *image_folders(file)], *renames(file, folder, source.subset)
+            )
             opened[file] = RowFile(name, _open_table(file, name, source.encoding, rows), rows)
     except OSError as error:
         raise UserError(
@@ -98,22 +108,39 @@ def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int)
     return [opened[file] for file in files]
 
 
+def _are_captioned(files: list[Path]) -> bool:
+    return len(files) > 1 and not any(container_of(file.name) for file in files)
+
+
 def _open_table(path: Path, name: str, encoding: str | None, reader: RowReader) -> Table:
-    with path.open("rb") as file:
-        head = file.read(64)
-    for magic, description in _NOT_DATA.items():
-        if head.startswith(magic):
-            raise UserError(f"{path} is {description}.")
     container = container_of(path.name)
-    if container == "arrow" or head.startswith(_ARROW_MAGIC):
+    with unpacked(path) as (content, _):
+        head = content.read(2**10)
+    if head.startswith(LFS_POINTER):
+        raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the data.")
+    if container == "tar":
+        return TarShard(path, encoding)
+    start = head.decode(encoding_of(head, encoding), errors="replace").lstrip()
+    if container == "arrow" or "\0" in start[: 16 if container else None]:
         from tiletune.data.files.arrow_table import open_arrow  # spares text files pyarrow's import
 
-        return open_arrow(path)
+        try:
+            return open_arrow(path)
+        except UserError as error:
+            if container == "arrow":
+                raise
+            raise UserError(
+                f"{path} is neither text nor Parquet or Arrow. If it is a workbook, save the sheet "
+                "as CSV. If it is an archive, unpack it. If it is an image, give its folder."
+            ) from error
     text = as_utf8(path, encoding)
-    if container is None:
-        with text.open("rb") as file:
-            start = file.read(2**10).lstrip(b"\xef\xbb\xbf \t\r\n")
-        container = "json" if start.startswith((b"[", b"{")) else "csv"
-    if container == "csv":
+    if container == "csv" or (container is None and not start.startswith(("[", "{"))):
         return open_csv(text, name, reader.header_problem)
-    return open_json(text, name, one_document=container == "json")
+    lists = open_json(text, name, one_document=container != "jsonl")
+    if {"images", "annotations"} <= lists.keys():
+        return CocoTable(lists["images"], lists["annotations"])
+    if len(lists) > 1:
+        raise UserError(
+            f"{name} holds the lists {', '.join(lists)}. Save one in a file of its own."
+        )
+    return lists.popitem()[1]

@@ -9,11 +9,12 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image
 
-from tiletune.data.rows.conversation import MAX_PIXELS, ImageRef, RowProblem
+from tiletune.data.rows.conversation import MAX_PIXELS, Excerpt, ImageRef, RowProblem
 
 # Pillow knows more, but some of those run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 
+_LARGEST_TRAILER = 2**18  # EXIF comes from JPEG, which has room for a quarter of this
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,6 +49,7 @@ def _opened(reference: ImageRef) -> Iterator[tuple[Image.Image, int]]:
     Image.init()
     formats = [format for format in FORMATS if format in Image.OPEN]
     try:
+        source = source.read() if isinstance(source, Excerpt) else source
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
             image = Image.open(file, formats=formats)
             if image.width * image.height > MAX_PIXELS:
@@ -70,25 +72,19 @@ def _opened(reference: ImageRef) -> Iterator[tuple[Image.Image, int]]:
 def _orientation(image: Image.Image, file: IO[bytes]) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
-    if image.format == "PNG" and "exif" not in image.info:
-        image.info.update(_late_png_exif(file))
     try:
-        # PNG's own getexif would decode the whole image.
+        # PNG's own getexif decodes the image, which is worth it only if EXIF follows the pixels.
+        if image.format == "PNG" and "exif" not in image.info and _may_end_in_exif(file):
+            image.load()
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     except Exception:  # viewers show a photo with broken EXIF as it is stored
         return 1
     return int(orientation) if orientation in _UPRIGHT else 1
 
 
-def _late_png_exif(file: IO[bytes]) -> dict[str, bytes]:
-    """EXIF that follows the pixels, found by skipping from chunk to chunk."""
-    file.seek(8)
-    while len(header := file.read(8)) == 8 and header[4:].isalpha() and header[4:] != b"IEND":
-        size = int.from_bytes(header[:4])
-        if header[4:] == b"eXIf":
-            return {"exif": file.read(size)}
-        file.seek(size + 4, io.SEEK_CUR)
-    return {}
+def _may_end_in_exif(file: IO[bytes]) -> bool:
+    file.seek(max(file.seek(0, io.SEEK_END) - _LARGEST_TRAILER, 0))
+    return b"eXIf" in file.read()
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

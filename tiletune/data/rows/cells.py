@@ -6,8 +6,10 @@ import decimal
 import math
 from typing import Any
 
-from tiletune.data.files.json_table import parse_json
 from tiletune.data.rows.conversation import MAX_CHARACTERS, RowProblem
+from tiletune.data.rows.json_text import parse_json
+
+LIST_OR_OBJECT = ("[]", "{}")
 
 
 def is_empty(cell: Any) -> bool:
@@ -28,11 +30,9 @@ def as_text(cell: Any, what: str) -> str:
     raise RowProblem(f"{what} should be text, but is {cell!r:.60}")
 
 
-def unpacked(cell: Any) -> Any:
+def unpacked(cell: Any, brackets: tuple[str, ...] = ("[]",)) -> Any:
     """The list that a cell spells out, in JSON or as pandas writes it. Otherwise the cell."""
-    if not isinstance(cell, str) or not (
-        cell.lstrip().startswith("[") and cell.rstrip()[-1] == "]"
-    ):
+    if not isinstance(cell, str) or cell.lstrip()[:1] + cell.rstrip()[-1:] not in brackets:
         return cell
     try:
         return parse_json(cell)
@@ -44,6 +44,12 @@ def unpacked(cell: Any) -> Any:
         return ast.literal_eval(cell.strip()) if is_safe else cell
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return cell
+
+
+def as_items(cell: Any) -> list[Any]:
+    """A cell that holds one value or a list of them."""
+    cell = unpacked(cell, LIST_OR_OBJECT)
+    return cell if isinstance(cell, list) else [] if is_empty(cell) else [cell]
 
 
 def as_list(cell: Any, what: str) -> list[Any]:

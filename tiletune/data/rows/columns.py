@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tiletune.data.rows.conversation import RowProblem
 
@@ -27,7 +28,25 @@ USUAL_NAMES = {
     "caption": ("caption", "captions", "text", "description", "label"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
+    "image_id": ("image_id", "image_ids", "imageid", "img_id"),
+    "options": ("options", "choices", "answer_choices", "answer_options", "candidates"),
 }
+# Columns that are not read, but say that the row is no plain conversation to imitate.
+_CAUTIONS = {
+    **{
+        kind: re.compile(rf"{kind}s?(_?(path|file|file_?name|url|uri|bytes|data|[0-9]+)s?)?")
+        for kind in ("video", "audio")
+    },
+    "chosen": re.compile(r"(.+_)?chosen|(chosen|preferred)_(response|answer|messages|output)s?"),
+    "rejected": re.compile(r"(.+_)?rejected|rejected_(response|answer|messages|output)s?"),
+    "verdict": re.compile(r"kto_tag|thumbs_up|is_(correct|good|accepted|desirable)|desirable"),
+    "weight": re.compile(r"((loss|sample|example)_)?weight|loss_scale"),
+}
+PAIR_REMEDY = (
+    "it is a preference pair, which supervised training does not read. To learn the chosen side "
+    "alone, name the prompt with {key}.columns.question and set {key}.columns.answer=chosen"
+)
+_OPTION = re.compile(r"((option|choice)_?)?[a-j]")
 _FURTHER_IMAGE = re.compile(r"image_?\d+|.+_file_names?")
 
 
@@ -44,15 +63,25 @@ class ColumnRoles:
     caption: tuple[str, ...]
     system: tuple[str, ...]
     history: tuple[str, ...]
+    image_id: tuple[str, ...]  # read where a row has no other image
+    options: tuple[str, ...]
     further_images: tuple[str, ...]  # image_1, image_2: all are read
-    unused: tuple[str, ...]
+    single_options: tuple[str, ...]  # A, B, option_c
+    chosen: tuple[str, ...]
+    cautions: tuple[tuple[str, str], ...]  # a column, and which of _CAUTIONS it is
+    trains_on_chosen: bool
+    image_is_stated: bool
+    text_alone: bool
 
 
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def assign_columns(names: Sequence[str], stated: Mapping[str, str], key: str) -> ColumnRoles:
+def assign_columns(
+    names: Sequence[str], stated: Mapping[str, str], key: str, has_prompt: bool
+) -> ColumnRoles:
     """`stated` maps a purpose to its column, or to nothing if the purpose is to go unread."""
     present = f"The columns are {', '.join(names) or 'none'}"
     present = present if len(present) < 200 else present[:200] + "..."
@@ -74,21 +103,44 @@ def assign_columns(names: Sequence[str], stated: Mapping[str, str], key: str) ->
         found.setdefault(purpose, matches)
     further = [name for name in free if _FURTHER_IMAGE.fullmatch(plain[name])]
     found["further_images"] = () if "image" in stated else tuple(further)
-    used = {name for taken in found.values() for name in taken}
-    roles = ColumnRoles(**found, unused=tuple(name for name in names if name not in used))
+    if "image" in stated:
+        found["image_id"] = ()
+    options = [name for name in free if _OPTION.fullmatch(plain[name])]
+    found["single_options"] = tuple(options) if len(options) > 1 else ()
+    cautions = {
+        kind: found.pop(kind, ()) + tuple(name for name in free if pattern.fullmatch(plain[name]))
+        for kind, pattern in _CAUTIONS.items()
+    }
+    found.pop("tools", None)
+    picked = [
+        name for purpose in ("answer", "messages") if purpose in stated for name in found[purpose]
+    ]
+    roles = ColumnRoles(
+        **found,
+        chosen=cautions["chosen"],
+        cautions=tuple((name, kind) for kind, members in cautions.items() for name in members),
+        trains_on_chosen=any(
+            name in cautions["chosen"] or _CAUTIONS["chosen"].fullmatch(plain_name(name))
+            for name in picked
+        ),
+        image_is_stated="image" in stated and bool(found["image"]),
+        text_alone=stated.get("image") == "",
+    )
 
     if roles.messages:
         return roles
     if not (roles.answer or roles.answers or roles.caption):
+        if roles.chosen:
+            raise RowProblem(PAIR_REMEDY.format(key=key))
         raise RowProblem(
             f"no messages and no answer. {present}. Name yours with {key}.columns.messages, "
             f"or with {key}.columns.question and {key}.columns.answer"
         )
     # An answer implies a question, so it would be wrong to make one up as for a caption.
     asks = roles.question or roles.input or "question" in stated or "answer" in stated
-    if (roles.answer or roles.answers) and not asks:
+    if (roles.answer or roles.answers) and not asks and not has_prompt:
         raise RowProblem(
             f"an answer but no question. {present}. Name yours with {key}.columns.question, "
-            f"or set {key}.columns.question='' to ask {key}.caption_prompt"
+            f"or give one for all rows as {key}.prompt"
         )
     return roles

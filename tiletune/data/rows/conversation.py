@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from tiletune.errors import UserError
@@ -30,11 +30,24 @@ class RowProblem(Exception):
     """The cause of a BadRow, from code that does not know which row it works on."""
 
 
+class Excerpt(NamedTuple):
+    """A file inside another, which is read only when it is needed."""
+
+    path: str
+    start: int
+    size: int
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.start)
+            return file.read(self.size)
+
+
 class ImageRef(NamedTuple):
     """An image that has not been decoded."""
 
     name: str  # for messages
-    source: str | bytes  # a path, or the file's content
+    source: str | bytes | Excerpt  # a path, the file's content, or its place in a shard
     identity: str = ""  # tells it from other images, wherever the dataset lies
 
 
@@ -53,6 +66,8 @@ class Conversation:
     origin: str  # such as train.jsonl:41
     turns: tuple[Turn, ...]
     accepted: tuple[str, ...] = ()  # every right answer, where the row lists them
+    columns: tuple[str, ...] = field(default=(), compare=False)  # all that the row has
+    read: tuple[str, ...] = field(default=(), compare=False)  # those that it was made from
 
     @classmethod
     def from_prompt(

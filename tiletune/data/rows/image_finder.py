@@ -12,16 +12,21 @@ import urllib.parse
 import urllib.request
 import zipfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 import xxhash
 
 from tiletune.data.files.cache import cached_file
+from tiletune.data.rows.cells import is_empty
 from tiletune.data.rows.conversation import MAX_ROW_BYTES, ImageRef, RowProblem
 
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm"),
+)
+_LABEL_STUDIO_PREFIX = re.compile(r"/data/(upload/\d+/|local-files/\?d=)")
 _SCHEME = re.compile(r"(data:|zip://|https?://)", re.IGNORECASE)
 _BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")  # JPEG, PNG, GIF, WebP
 _SILENCE_SECONDS = 15
@@ -42,6 +47,10 @@ class ImageFinder:
                 return _from_base64(cell)
         if isinstance(cell, bytes):
             return _embedded(cell)
+        if isinstance(cell, ImageRef):
+            return cell
+        if isinstance(cell, int) and not isinstance(cell, bool):  # an id
+            cell = str(cell)
         if not isinstance(cell, str):
             raise RowProblem(f"an image is {cell!r:.60}. Give a path, a data URI or a file's bytes")
         scheme = _SCHEME.match(cell)
@@ -56,8 +65,15 @@ class ImageFinder:
         path = cached_file(cell, "", partial(_download, cell))
         return ImageRef(cell, str(path), f"{cell} {path.stat().st_size}")
 
-    def _file(self, name: str) -> ImageRef:
-        for spelling in _spellings(name):
+    def find_local(self, cell: Any) -> ImageRef | None:
+        """The image, if it is at hand without a download."""
+        try:
+            return replace(self, allow_urls=False).find(cell)
+        except RowProblem:
+            return None
+
+    def _existing(self, name: str, spellings: Iterable[str]) -> ImageRef | None:
+        for spelling in spellings:
             for root in self.roots:
                 path = spelling if spelling.startswith("/") else root + spelling
                 try:
@@ -68,8 +84,28 @@ class ImageFinder:
                     raise RowProblem(f"image {path} is empty or not a file")
                 portable = name.rpartition("/")[2] if name.startswith("/") else name
                 return ImageRef(path, path, f"{portable} {status.st_size}")
+        return None
+
+    def _by_id(self, name: str) -> ImageRef | None:
+        names = (name.strip() + s for suffix in IMAGE_SUFFIXES for s in (suffix, suffix.upper()))
+        # By lowercased path, as some file systems find one file under both spellings.
+        found = {i.name.lower(): i for full in names if (i := self._existing(full, [full]))}
+        if len(found) > 1:
+            raise RowProblem(f"image {name:.200} is the name of several files. Add its extension")
+        return next(iter(found.values()), None)
+
+    def _file(self, name: str) -> ImageRef:
+        if image := self._existing(name, (name,)) or self._existing(name, _spellings(name)):
+            return image
         if name.startswith(_BASE64_STARTS):
             return _from_base64(name)
+        if not looks_like_image(name) and (image := self._by_id(name)):
+            return image
+        if _LABEL_STUDIO_PREFIX.match(name):
+            raise RowProblem(
+                f"image {name:.200} is on Label Studio's server. Set {self.key}.image_root to the "
+                "project's folder of uploads, or to the root of its local files"
+            )
         if re.match(r"/|[a-zA-Z]:[\\/]", name):
             raise RowProblem(
                 f"image {name:.200} is missing. If the data has moved, make its paths relative"
@@ -77,17 +113,34 @@ class ImageFinder:
         missing = f"image {name:.200} is missing from {self.roots[0]}"
         # Only suggested: a file of the same name in another folder may be another picture.
         for guess in (f"{self.roots[0]}images", os.path.dirname(self.roots[0][:-1]), os.getcwd()):
-            if os.path.isfile(os.path.join(guess, name.replace("\\", "/"))):
+            path = os.path.join(guess, name.replace("\\", "/"))
+            if any(os.path.isfile(path + suffix) for suffix in ("", ".jpg", ".png")):
                 raise RowProblem(f"{missing}. Did you mean {self.key}.image_root={guess}?")
         raise RowProblem(f"{missing}. If the images are elsewhere, set {self.key}.image_root")
 
 
+def holds_no_image(cell: Any) -> bool:
+    return not any(cell.values()) if isinstance(cell, dict) else is_empty(cell)
+
+
+def looks_like_image(cell: Any) -> bool:
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path") or cell.get("url")
+    if not isinstance(cell, str):
+        return isinstance(cell, bytes)
+    if cell.startswith("data:image/") or (len(cell) > 64 and cell.startswith(_BASE64_STARTS)):
+        return True
+    name = cell.partition("?")[0] if cell.startswith("http") else cell.rstrip()
+    return len(name) < 305 and "\n" not in name and name.lower().endswith(IMAGE_SUFFIXES)
+
+
 def _spellings(name: str) -> Iterator[str]:
-    """The name as written, then as other systems would have stored it."""
-    yield name
+    """The name as other systems would have stored it."""
     plain = name.strip().replace("\\", "/")
     if plain.startswith("file://"):
         plain = urllib.parse.unquote(plain.removeprefix("file://"))
+    elif served := _LABEL_STUDIO_PREFIX.match(plain):
+        plain = urllib.parse.unquote(plain[served.end() :])
     plain = os.path.expanduser(plain) if plain.startswith("~/") else plain
     forms = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
     # Where the locale is not UTF-8, the names on disk usually still are.

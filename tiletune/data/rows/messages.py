@@ -4,12 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tiletune.data.rows.cells import as_text, is_empty
-from tiletune.data.rows.conversation import MAX_IMAGES, ImageRef, RowProblem, Turn
-from tiletune.data.rows.image_finder import ImageFinder
-
-# Stands in a turn until `place_images` puts one of the row's images there.
-SLOT = ImageRef("", "")
+from tiletune.data.rows.cells import as_items, as_text, is_empty
+from tiletune.data.rows.conversation import ImageRef, RowProblem, Turn
+from tiletune.data.rows.image_finder import ImageFinder, holds_no_image, looks_like_image
+from tiletune.data.rows.json_text import Number, as_json
+from tiletune.data.rows.placing import NO_RECORDINGS, SLOT
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -20,9 +19,12 @@ _PAIRS = (("user", "assistant"), ("human", "assistant"), ("question", "answer"))
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_FIELDS = ("image", "image_url", "url", "path", "base64")
-# LLaVA sets its tags off with newlines, which belong to the tags and not to the question.
-_TAG = re.compile(r"<image>(?:\r?\n)?")
-_BEFORE_FINAL_TAGS = re.compile(r"\r?\n(?=(?:<image>\s*)+\Z)")
+_TEXT_FIELDS = ("text", "content", "value")
+_RECORDING = re.compile(r"(input_|output_)?(video|audio)s?(_(url|path|file))?")
+_OTHER_PARTS = ("tool_use", "tool_result", "tool_call", "reasoning", "thinking", "refusal", "file")
+# OpenAI's, ms-swift's, LLaMA-Factory's and Axolotl's ways to say whether a message is trained on.
+_SWITCHES = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
+_OFF, _ON = re.compile(r"0(\.0*)?|false"), re.compile(r"1(\.0*)?|true")
 
 
 class MessageReader:
@@ -37,60 +39,87 @@ class MessageReader:
             tags[f"{role}_tag"].lower(): role for role in _ROLES.values() if f"{role}_tag" in tags
         }
 
-    def turns(self, messages: list[Any]) -> list[Turn]:
+    def turns(self, messages: list[Any], ignored: list[str]) -> list[Turn]:
+        """Adds the fields that it passes over to `ignored`."""
         turns: list[Turn] = []
         for message in messages:
             if isinstance(message, dict):
-                turns += self._message(message)
+                role = message.get("role")
+                # The usual case, which a million rows make worth a short cut.
+                if role in ("user", "assistant") and len(message) == 2 and message.get("content"):
+                    turns.append(self.turn(role, message["content"], ignored))
+                else:
+                    turns += self._message(message, ignored)
             elif isinstance(message, list | tuple) and len(message) == 2:
-                turns += self._exchange(*message)
+                turns.append(self.turn("user", message[0], ignored))
+                turns.append(self.turn("assistant", message[1], ignored))
             else:
                 raise RowProblem(
                     f"a message should have a role and content, but is {message!r:.60}"
                 )
         return turns
 
-    def turn(self, role: str, content: Any) -> Turn:
-        return Turn(role, self._parts(content), role == "assistant")
+    def turn(self, role: str, content: Any, ignored: list[str], trained: bool = True) -> Turn:
+        trained = trained and role == "assistant"
+        if isinstance(content, str):
+            return Turn(role, (content,) if content else (), trained)
+        if not isinstance(content, list | dict):
+            return self.turn(role, as_text(content, "content"), ignored, trained)
+        if role != "user" and role != "system" and _is_structure(content):
+            return Turn(role, (as_json(content),), trained)
+        return Turn(role, self._parts(content, ignored, trained), trained)
 
-    def _exchange(self, question: Any, answer: Any) -> list[Turn]:
-        return [self.turn("user", question), self.turn("assistant", answer)]
-
-    def _message(self, message: dict[str, Any]) -> list[Turn]:
-        role = message.get("role")
-        # The usual case, which a million rows make worth a short cut.
-        if role in ("user", "assistant") and len(message) == 2 and message.get("content"):
-            return [self.turn(role, message["content"])]
+    def _message(self, message: dict[str, Any], ignored: list[str]) -> list[Turn]:
         fields = _lowercased(message)
-        stated = _first(fields, self._role_fields)
+        stated = _take(fields, self._role_fields)
         if stated is None:
-            for question, answer in _PAIRS:
-                if question in fields:
-                    return self._exchange(fields[question], fields.get(answer))
-            raise RowProblem(f"a message has no role. Its fields are {', '.join(message):.100}")
+            question, answer = next((pair for pair in _PAIRS if pair[0] in fields), ("", ""))
+            if not question:
+                raise RowProblem(f"a message has no role. Its fields are {', '.join(message):.100}")
+            turns = [
+                self.turn("user", fields.pop(question), ignored),
+                self.turn(
+                    "assistant", fields.pop(answer, None), ignored, _switch(fields) is not False
+                ),
+            ]
+            if not is_empty(system := fields.pop("system", None)):  # XTuner's spelling
+                turns.insert(0, self.turn("system", system, ignored))
+        else:
+            turns = [self._spoken(stated, fields, ignored)]
+        if fields:
+            listed = (
+                cell for name in ("images", "image") for cell in as_items(fields.pop(name, None))
+            )
+            if images := [self._images.find(cell) for cell in listed if not holds_no_image(cell)]:
+                at = max(len(turns) - 2, 0)
+                turns[at] = turns[at]._replace(parts=(*images, *turns[at].parts))
+            _pass_over(fields, ignored)
+        return turns
+
+    def _spoken(self, stated: Any, fields: dict[str, Any], ignored: list[str]) -> Turn:
         role = self._roles.get(as_text(stated, "a role").strip().lower())
         if role is None:
             raise RowProblem(f"role {stated!r:.40} is unknown. Use system, user or assistant")
         if fields.get("tool_calls") or fields.get("function_call"):
             raise RowProblem("a message has tool calls. Write them as the assistant's text")
-        content = _first(fields, self._content_fields)
+        content = _take(fields, self._content_fields)
         if content is None:
             raise RowProblem(f"a {role} message has no content")
-        parts = self._parts(content)
-        if fields.get("images"):  # Ollama's spelling
-            parts = (*map(self._images.find, fields["images"]), *parts)
-        return [Turn(role, parts, role == "assistant" and _is_trained(fields))]
+        if role == "assistant":
+            return self.turn(role, content, ignored, _switch(fields) is not False)
+        # OpenAI and ms-swift read theirs on answers only, and files carry them on every message.
+        fields.pop("weight", None)
+        fields.pop("loss", None)
+        if fields and _switch(fields):
+            raise RowProblem(f"a {role} message is marked to be trained on. Only answers can be")
+        return self.turn(role, content, ignored)
 
-    def _parts(self, content: Any) -> tuple[str | ImageRef, ...]:
-        if isinstance(content, str):
-            return (content,) if content else ()
-        if not isinstance(content, list | dict):
-            return self._parts(as_text(content, "content"))
+    def _parts(self, content: Any, ignored: list[str], trained: bool) -> tuple[str | ImageRef, ...]:
         items = content if isinstance(content, list) else [content]
         parts: list[str | ImageRef] = []
         for item in items:
             if isinstance(item, dict):
-                part = self._part(item)
+                part = self._part(item, ignored, trained)
             elif len(items) == 1 or any(isinstance(other, dict) for other in items[:2]):
                 part = as_text(item, "a part")
             else:
@@ -101,29 +130,97 @@ class MessageReader:
                 parts.append(part)
         return tuple(parts)
 
-    def _part(self, part: dict[str, Any]) -> str | ImageRef:
+    def _part(self, part: dict[str, Any], ignored: list[str], trained: bool) -> str | ImageRef:
         kind = part.get("type")
-        if kind == "text" and isinstance(text := part.get("text"), str):
+        filled = len(part) if len(part) < 2 else len(part) - [*part.values()].count(None)
+        if kind == "text" and filled == 2 and isinstance(text := part.get("text"), str):
             return text
-        if kind == "image" and len(part) == 1:
+        if kind == "image" and filled == 1:
             return SLOT
         fields = _lowercased(part)
         if "type" not in fields and len(fields) != 1:
             raise RowProblem(f"content is the object {part!r:.60}. Write it as a string")
-        image = _first(fields, _IMAGE_FIELDS)
-        kind = str(fields.get("type") or ("text" if image is None else "image")).strip().lower()
+        implied = "image" if fields.keys() & _IMAGE_FIELDS else "text"
+        implied = next(filter(_RECORDING.fullmatch, fields), implied)
+        kind = str(fields.pop("type", None) or implied).strip().lower()
         if kind in _IMAGE_TYPES:
+            image = _take(fields, _IMAGE_FIELDS)
+            if image is None and fields.get("value") != "<image>":
+                image = fields.pop("value", None)
             return SLOT if holds_no_image(image) else self._images.find(image)
         if kind not in _TEXT_TYPES:
-            raise RowProblem(
-                f"a part has type {kind!r:.40}. Only text and images can be trained on"
-            )
-        text = _first(fields, ("text", "content", "value"))
+            raise RowProblem(f"a part has type {kind!r:.40}. {NO_RECORDINGS}")
+        text = _take(fields, _TEXT_FIELDS)
         if text is None:
             raise RowProblem(
                 f"content {part!r:.60} has no text. If it is the text, write it as a string"
             )
+        if _switch(fields) not in (None, trained):
+            raise RowProblem("a part of a message has a weight of its own. Weight whole answers")
+        _pass_over(fields, ignored)
         return as_text(text, "a part's text")
+
+
+def is_chat(cell: Any) -> bool:
+    """Whether it is a list of messages, and not of records that happen to have such a field."""
+    if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
+        return False
+    fields = {str(field).lower() for field in cell[0]}
+    return bool(fields & {"role", "from"} and fields & {*_TEXT_FIELDS, "tool_calls"})
+
+
+def is_parts(cell: list[Any]) -> bool:
+    return all(
+        isinstance(item, dict) and _kind(item) in _TEXT_TYPES + _IMAGE_TYPES for item in cell
+    )
+
+
+def _kind(part: dict[Any, Any]) -> str:
+    return str(_lowercased(part).get("type")).strip().lower()
+
+
+def _is_structure(content: list[Any] | dict[Any, Any]) -> bool:
+    """Whether an answer is an object or list to be written as JSON, rather than content parts."""
+    items = content if isinstance(content, list) else [content]
+    if any(isinstance(item, dict) for item in items):
+        return not all(_is_part(item) for item in items)
+    return any(isinstance(item, list) or (len(items) > 1 and _is_number(item)) for item in items)
+
+
+def _is_number(item: Any) -> bool:
+    return isinstance(item, Number | int | float)
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return not isinstance(item, list)
+    if item.get("type") == "text" and isinstance(item.get("text"), str):
+        return "bbox" not in item
+    fields = _lowercased(item)
+    kind = _kind(item)
+    if kind in _TEXT_TYPES:
+        return bool(fields.keys() & _TEXT_FIELDS)
+    if kind in _IMAGE_TYPES + _OTHER_PARTS or _RECORDING.fullmatch(kind):
+        return "bbox" not in fields
+    if len(fields) != 1:
+        return False
+    ((name, value),) = fields.items()  # Qwen's parts have no type
+    if name in _TEXT_FIELDS:
+        return not isinstance(value, list | dict)
+    return name in ("image", "image_url") or _RECORDING.fullmatch(name) is not None
+
+
+def _pass_over(fields: dict[str, Any], ignored: list[str]) -> None:
+    for name, value in fields.items():
+        if holds_no_image(value):
+            continue
+        if _RECORDING.fullmatch(name):
+            raise RowProblem(f"a message has the field {name!r}. {NO_RECORDINGS}")
+        if any(map(looks_like_image, as_items(value))) and name != "source":
+            raise RowProblem(f"a message's field {name!r} holds an image. Make it an image part")
+        if name in ("label", "kto_tag") and str(value).lower() in ("false", "bad"):
+            raise RowProblem(f'a message\'s {name!r} marks it as bad. Give it "weight": 0')
+        ignored.append(f"a message's {name}")
 
 
 def _lowercased(fields: dict[Any, Any]) -> dict[str, Any]:
@@ -131,61 +228,20 @@ def _lowercased(fields: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in fields.items() if value is not None}
 
 
-def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
     for name in names:
         if name in fields:
-            return fields[name]
+            return fields.pop(name)
     return None
 
 
-def _is_trained(fields: dict[str, Any]) -> bool:
-    """OpenAI turns a message off with "weight": 0, and ms-swift with "loss": false."""
-    switch = as_text(_first(fields, ("weight", "loss")), "a weight").strip().lower()
-    if switch not in ("", "0", "0.0", "false", "1", "1.0", "true"):
-        raise RowProblem(f"a message has weight {switch:.20}. Use 0 or 1")
-    return switch not in ("0", "0.0", "false")
-
-
-def holds_no_image(cell: Any) -> bool:
-    return not any(cell.values()) if isinstance(cell, dict) else is_empty(cell)
-
-
-def place_images(turns: list[Turn], images: list[ImageRef]) -> list[Turn]:
-    """Put a row's images at its empty image parts or, if it has no image parts, at its tags."""
-    marked = [part for turn in turns for part in turn.parts if not isinstance(part, str)]
-    if marked:
-        slots = marked.count(SLOT)
-        if not slots and len(images) in (0, len(marked)):  # the column repeats the parts' images
-            return turns
-        if slots < len(images):
-            raise RowProblem(
-                f"more images ({len(images)}) than placeholders ({slots}). "
-                'Add a {"type": "image"} part for each'
-            )
-    else:
-        turns = [_split_at_tags(turn) if turn.role == "user" else turn for turn in turns]
-        slots = sum([turn.parts.count(SLOT) for turn in turns])
-    if slots > len(images):
-        raise RowProblem(f"more placeholders ({slots}) than images ({len(images)})")
-
-    unmarked = len(images) - slots
-    waiting = iter(images[unmarked:])
-    for index, (role, parts, supervised) in enumerate(turns):
-        if SLOT in parts or (unmarked and role == "user"):
-            filled = [next(waiting) if part is SLOT else part for part in parts]
-            turns[index] = Turn(role, (*images[:unmarked], *filled), supervised)
-            unmarked = 0
-    if unmarked:
-        raise RowProblem("images, but no user turn to show them in")
-    return turns
-
-
-def _split_at_tags(turn: Turn) -> Turn:
-    text = turn.text
-    if "<image>" not in text:
-        return turn
-    if text.count("<image>") > MAX_IMAGES:
-        raise RowProblem(f"more placeholders than the limit of {MAX_IMAGES} images")
-    pieces = _TAG.split(_BEFORE_FINAL_TAGS.sub("", text))
-    parts = [part for piece in pieces for part in (SLOT, piece) if part != ""]
-    return Turn(turn.role, tuple(parts[1:]))
+def _switch(fields: dict[str, Any]) -> bool | None:
+    """Whether the fields ask to be trained on, if they say."""
+    wanted = None
+    for name in _SWITCHES if fields else ():
+        value = as_text(fields.pop(name, None), f"a message's {name}").strip().lower()
+        if value and not _OFF.fullmatch(value) and not _ON.fullmatch(value):
+            raise RowProblem(f"a message has {name} {value:.20}. Use 0 or 1")
+        if value:
+            wanted = wanted is not False and _ON.fullmatch(value) is not None
+    return wanted

@@ -1,11 +1,13 @@
 """A row of any shape as a Conversation."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from tiletune.data.rows.cells import as_list, as_text, check_unicode, is_empty, unpacked
+from tiletune.data.rows import label_studio
+from tiletune.data.rows.answers import accepted_texts, is_structure, with_accepted, written_list
+from tiletune.data.rows.cells import as_items, as_list, as_text, check_unicode, is_empty, unpacked
+from tiletune.data.rows.choices import with_options
 from tiletune.data.rows.columns import ColumnRoles, assign_columns, plain_name
 from tiletune.data.rows.conversation import (
     MAX_CHARACTERS,
@@ -15,14 +17,54 @@ from tiletune.data.rows.conversation import (
     RowProblem,
     Turn,
 )
-from tiletune.data.rows.image_finder import ImageFinder
-from tiletune.data.rows.messages import MessageReader, holds_no_image, place_images
+from tiletune.data.rows.image_finder import ImageFinder, holds_no_image, looks_like_image
+from tiletune.data.rows.messages import MessageReader, is_chat, is_parts
+from tiletune.data.rows.placing import place_images
+from tiletune.data.rows.unread import account_for, refuse_other_tasks
 
-_IMAGE_NAME = re.compile(
-    r"data:image/|[^\n]{1,300}\.(jpe?g|png|webp|gif|bmp|tiff?|avif)\s*$", re.IGNORECASE
-)
+_ONLY_IMAGE_TAGS = re.compile(r"(\s|<\|?image\|?>)*")
+_ONLY_PLACEHOLDERS = re.compile(r"(\s*<(bbox|ref-object)>)+\s*")
 _TOO_MANY_IMAGES = f"more than the limit of {MAX_IMAGES} images"
 _REMEMBERED_HEADERS = 1000
+
+
+class Defaults(NamedTuple):
+    """For rows that have none of their own."""
+
+    prompt: str | None
+    system: str | None
+    caption_prompt: str
+
+
+class _Row:
+    """A row's cells, and an account of which were read."""
+
+    __slots__ = ("cells", "ignored_fields", "key", "read", "roles")
+
+    def __init__(self, cells: dict[str, Any], roles: ColumnRoles, key: str) -> None:
+        self.cells, self.roles, self.key = cells, roles, key
+        self.read: list[str] = []
+        self.ignored_fields: list[str] = []
+
+    def only(self, names: tuple[str, ...], purpose: str) -> Any:
+        """The value of whichever of these columns is filled."""
+        self.read += names
+        chosen = None
+        for name in names:
+            if is_empty(self.cells[name]):
+                continue
+            if chosen is not None and self.cells[chosen] != self.cells[name]:
+                raise RowProblem(
+                    f"both {chosen!r} and {name!r} could be the {purpose}. "
+                    f"Choose with {self.key}.columns.{purpose}"
+                )
+            chosen = name
+        return None if chosen is None else self.cells[chosen]
+
+    def answer_column(self) -> str | None:
+        roles = self.roles
+        names = roles.answer if roles.answer or roles.answers else roles.caption
+        return next((n for n in names if not is_empty(self.cells[n])), names[0] if names else None)
 
 
 class RowReader:
@@ -31,174 +73,233 @@ class RowReader:
         columns: Mapping[str, str],
         tags: Mapping[str, str],
         images: ImageFinder,
-        caption_prompt: str,
+        defaults: Defaults,
     ) -> None:
         self._stated = columns
         self._images = images
         self._key = images.key
         self._messages = MessageReader(images, tags)
-        self._caption_prompt = caption_prompt
+        self._defaults = defaults
         self._roles: dict[tuple[str, ...], ColumnRoles] = {}
+        # In a dataset whose answers are lists, ["cat"] and [] are answers too.
+        self.lists_are_answers = False
 
     def header_problem(self, names: Sequence[str]) -> str | None:
         """Why these cannot be a table's column names, if they cannot."""
         try:
-            roles = assign_columns(names, self._stated, self._key)
+            roles = self._roles_of(tuple(names))
         except RowProblem as problem:
             return str(problem)
         if len(names) == 1 and not roles.messages:
             return f"{names[0]} is the only column"
         return None
 
-    def conversation(self, row: Any, origin: str) -> Conversation:
-        if isinstance(row, list):
-            row = {self._stated.get("messages") or "messages": row}
-        if not isinstance(row, dict):
-            raise RowProblem(f"the row should be an object with named fields, but is {row!r:.60}")
-        roles = self._roles_of(tuple(row))
-        accepted: tuple[str, ...] = ()
-        messages = self._only(row, roles.messages, "messages")
-        if messages is not None:
-            turns = self._messages.turns(as_list(messages, "the messages"))
-        elif roles.answer or roles.answers or roles.caption:
-            turns, accepted = self._question_and_answer(row, roles)
-        else:
-            raise RowProblem("no messages")
-        if roles.system and not any(turn.role == "system" for turn in turns):
-            system = as_text(self._only(row, roles.system, "system"), "the system prompt")
-            turns = [Turn("system", (system,)), *turns] if system else turns
-        turns = place_images(turns, self._listed_images(row, roles))
+    def answers_with_list(self, cells: Any) -> bool:
+        if not isinstance(cells, dict):
+            return False
+        try:
+            name = _Row(cells, self._roles_of(tuple(cells)), self._key).answer_column()
+        except RowProblem:
+            return False
+        return name is not None and is_structure(cells[name], name, "answer" in self._stated)
+
+    def conversation(self, cells: Any, origin: str) -> Conversation:
+        if isinstance(cells, list):
+            cells = {self._stated.get("messages") or "messages": cells}
+        if not isinstance(cells, dict):
+            raise RowProblem(f"the row should be an object with named fields, but is {cells!r:.60}")
+        if "annotations" in cells and label_studio.is_task(cells):
+            cells = label_studio.flattened(cells)
+        names = tuple(cells)
+        roles = self._roles.get(names) or self._roles_of(names)
+        if roles.cautions:
+            refuse_other_tasks(cells, roles, self._key)
+        row = _Row(cells, roles, self._key)
+        turns, accepted = self._turns(row)
+        turns = self._with_images(row, turns)
+        if len(row.read) < len(names):
+            unread = [name for name in names if name not in row.read]
+            account_for(cells, unread, roles, turns, self._images)
         if not _check_turns(turns):
-            self._check_no_image_was_missed(row, roles)
-        return Conversation(origin, tuple(turns), accepted)
+            self._check_text_alone(row)
+        return Conversation(
+            origin, tuple(turns), accepted, (*names, *row.ignored_fields), tuple(row.read)
+        )
 
     def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
-        roles = self._roles.get(names)
-        if roles is None:
+        if names not in self._roles:
+            roles = assign_columns(names, self._stated, self._key, bool(self._defaults.prompt))
             if len(self._roles) > _REMEMBERED_HEADERS:
                 self._roles = {}
-            roles = self._roles[names] = assign_columns(names, self._stated, self._key)
-        return roles
+            self._roles[names] = roles
+            return roles
+        return self._roles[names]
 
-    def _only(self, row: dict[str, Any], names: tuple[str, ...], purpose: str) -> Any:
-        """The value of whichever of these columns is filled."""
-        chosen = None
-        for name in names:
-            if is_empty(row[name]):
-                continue
-            if chosen is not None and row[chosen] != row[name]:
-                raise RowProblem(
-                    f"both {chosen!r} and {name!r} could be the {purpose}. "
-                    f"Choose with {self._key}.columns.{purpose}"
-                )
-            chosen = name
-        return None if chosen is None else row[chosen]
-
-    def _question_and_answer(
-        self, row: dict[str, Any], roles: ColumnRoles
-    ) -> tuple[list[Turn], tuple[str, ...]]:
-        answer, accepted = self._answer(row, roles)
-        history = self._only(row, roles.history, "history")
-        turns = self._messages.turns([] if history is None else as_list(history, "the history"))
-        question = self._question(row, roles)
-        if _is_chat(prompt := unpacked(question)):  # TRL trains on the completion alone
-            turns += (turn._replace(supervised=False) for turn in self._messages.turns(prompt))
+    def _turns(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
+        roles, defaults = row.roles, self._defaults
+        accepted: tuple[str, ...] = ()
+        messages = row.only(roles.messages, "messages")
+        if messages is not None:
+            turns = self._messages.turns(as_list(messages, "the messages"), row.ignored_fields)
+        elif roles.answer or roles.answers or roles.caption:
+            turns, accepted = self._question_and_answer(row)
         else:
-            turns.append(self._messages.turn("user", question))
-        if _is_chat(prompt) and _is_chat(completion := unpacked(answer)):
-            answer = completion
-        if _is_chat(answer):
-            return turns + self._messages.turns(answer), accepted
-        return [*turns, self._messages.turn("assistant", answer)], accepted
+            raise RowProblem("no messages")
+        if defaults.prompt:
+            turns = _with_question(turns, defaults.prompt)
+        if (roles.system or defaults.system) and not any(turn.role == "system" for turn in turns):
+            system = as_text(row.only(roles.system, "system"), "the system prompt")
+            system = system or defaults.system or ""
+            turns = [Turn("system", (system,)), *turns] if system else turns
+        if roles.options or roles.single_options:
+            turns = _with_options(row, turns)
+        return turns, accepted
 
-    def _question(self, row: dict[str, Any], roles: ColumnRoles) -> Any:
+    def _question_and_answer(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
+        answer, accepted = self._answer(row)
+        messages, ignored = self._messages, row.ignored_fields
+        history = row.only(row.roles.history, "history")
+        turns = [] if history is None else messages.turns(as_list(history, "the history"), ignored)
+        question = self._question(row)
+        if is_chat(prompt := unpacked(question)):  # TRL trains on the completion alone
+            turns += (turn._replace(supervised=False) for turn in messages.turns(prompt, ignored))
+            completion = unpacked(answer)
+            answer = next(filter(is_chat, (completion, [completion])), answer)
+        else:
+            turns.append(messages.turn("user", question, ignored))
+        if is_chat(answer):
+            return turns + messages.turns(answer, ignored), accepted
+        return [*turns, messages.turn("assistant", answer, ignored)], accepted
+
+    def _question(self, row: _Row) -> Any:
+        roles, defaults = row.roles, self._defaults
         if not roles.question and not roles.input:
-            return self._caption_prompt
-        question = self._only(row, roles.question, "question")
-        addition = self._only(row, roles.input, "question")
+            return defaults.prompt or defaults.caption_prompt
+        question = row.only(roles.question, "question")
+        addition = row.only(roles.input, "question")
         if question is None and addition is None:
-            raise RowProblem("the question is empty. To show the image alone, write <image>")
+            if defaults.prompt:
+                return defaults.prompt
+            raise RowProblem(
+                f"the question is empty. Set {self._key}.prompt, or write <image> to show the "
+                "image alone"
+            )
         if question is None or addition is None:
             return addition if question is None else question
         return f"{as_text(question, 'the question')}\n{as_text(addition, 'the input')}"
 
-    def _answer(self, row: dict[str, Any], roles: ColumnRoles) -> tuple[Any, tuple[str, ...]]:
+    def _answer(self, row: _Row) -> tuple[Any, tuple[str, ...]]:
         """The answer to train on, and all accepted ones if the row lists them."""
-        answer = self._only(row, roles.answer, "answer")
-        accepted = _texts(unpacked(self._only(row, roles.answers, "answer")))
-        if not roles.answer and not roles.answers:
-            name = next((n for n in roles.caption if not is_empty(row[n])), roles.caption[0])
-            answer = unpacked(row[name]) if plain_name(name) == "captions" else row[name]
-        if answer and isinstance(answer, list) and not _is_chat(answer) and not _is_parts(answer):
-            accepted += _texts(answer)
-            # It may as well be one answer that is a list, such as a bounding box.
-            if roles.answer and "answer" not in self._stated and len(set(accepted)) > 1:
-                raise RowProblem(
-                    f"the answer is the list {answer!r:.60}. Write it as a string, or set "
-                    f"{self._key}.columns.answer={roles.answer[0]} if each item is a right answer"
-                )
-        elif answer is not None:
-            return answer, tuple(dict.fromkeys((*_texts(answer), *accepted))) if accepted else ()
-        votes = Counter(accepted)
-        return max(votes, key=votes.__getitem__, default=None), tuple(votes)
+        roles, name = row.roles, row.answer_column()
+        answer = row.only(roles.answer, "answer")
+        accepted = accepted_texts(unpacked(row.only(roles.answers, "answer")))
+        if name is None:
+            return with_accepted(None, accepted)
+        cell, stated = row.cells[name], "answer" in self._stated
+        if name in roles.caption:
+            row.read.append(name)
+            answer = cell = unpacked(cell) if plain_name(name) == "captions" else cell
+        if not isinstance(cell, list) or is_chat(cell) or (cell and is_parts(cell)):
+            return with_accepted(answer, accepted)
+        if self.lists_are_answers or is_structure(cell, name, stated):
+            return with_accepted(written_list(cell, self.lists_are_answers), accepted)
+        accepted += accepted_texts(cell)
+        if cell and roles.answer and not stated and len(set(accepted)) > 1:
+            raise RowProblem(
+                f"the answer is the list {cell!r:.60}. If each item is a right answer, set "
+                f"{self._key}.columns.answer={name}. To train on the list as JSON, call the "
+                "column 'output'"
+            )
+        return with_accepted(None, accepted)
 
-    def _listed_images(self, row: dict[str, Any], roles: ColumnRoles) -> list[ImageRef]:
-        cells: list[Any] = []
+    def _with_images(self, row: _Row, turns: list[Turn]) -> list[Turn]:
+        roles = row.roles
+        cells: list[tuple[str | None, Any]] = []
         # Beside an embedded image, a file name or URL only says where it came from.
         for name in roles.image:
-            if cells := _image_cells(row[name]):
+            row.read.append(name)
+            if cells := _image_cells(row.cells[name]):
                 break
         for name in roles.further_images:
-            cells += _image_cells(row[name])
+            row.read.append(name)
+            found = _image_cells(row.cells[name])
+            is_numbered = len(found) == 1 and name[-1].isdigit()
+            cells += [(f"<{plain_name(name)}>", found[0][1])] if is_numbered else found
         if len(cells) > MAX_IMAGES:
             raise RowProblem(_TOO_MANY_IMAGES)
-        return [self._images.find(cell) for cell in cells]
+        if roles.image_id and not cells and (images := self._by_id(row, turns)):
+            return place_images(turns, images, {}, self._images)
+        images, tags = [], {}
+        for tag, cell in cells:
+            images.append(self._images.find(cell))
+            if tag:
+                tags[tag] = images[-1]
+        return place_images(turns, images, tags, self._images)
 
-    def _check_no_image_was_missed(self, row: dict[str, Any], roles: ColumnRoles) -> None:
-        """Training on the text alone because a column has an unusual name would go unnoticed."""
-        if roles.image or roles.further_images or self._stated.get("image") == "":
+    def _by_id(self, row: _Row, turns: list[Turn]) -> list[ImageRef]:
+        if any(not isinstance(p, str) or "</img>" in p for turn in turns for p in turn.parts):
+            return []
+        name = row.roles.image_id[0]
+        row.read.append(name)
+        try:
+            return [self._images.find(cell) for _, cell in _image_cells(row.cells[name])]
+        except RowProblem as problem:
+            raise RowProblem(
+                f"{problem}. Column {name!r} names it; {self._key}.columns.image='' trains on the "
+                "text alone"
+            ) from None
+
+    def _check_text_alone(self, row: _Row) -> None:
+        roles = row.roles
+        if roles.image or roles.further_images or roles.text_alone:
             return
-        for name in (*roles.unused, *roles.input):
-            cell = next(iter(_image_cells(row[name])), None)
-            cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
-            if isinstance(cell, bytes) or (isinstance(cell, str) and _IMAGE_NAME.match(cell)):
+        for name in roles.input:
+            if any(map(looks_like_image, as_items(row.cells[name]))):
                 raise RowProblem(
-                    f"column {name!r} seems to hold an image. Set {self._key}.columns.image={name} "
-                    f"to use it, or {self._key}.columns.image='' to train on the text alone"
+                    f"column {name!r} seems to hold an image. Set {self._key}.columns.image={name}"
                 )
-        if any(not is_empty(row[name]) for name in roles.unused if name in ("video", "videos")):
-            raise RowProblem("the row has a video. List its frames as images")
         if not (roles.messages or roles.question or roles.input):
             raise RowProblem(
                 f"a caption but no image. Name its column with {self._key}.columns.image"
             )
 
 
-def _is_chat(cell: Any) -> bool:
-    if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
-        return False
-    return any(str(field).lower() in ("role", "from") for field in cell[0])
+def _with_question(turns: list[Turn], prompt: str) -> list[Turn]:
+    """Gives the prompt to a conversation in which the user shows images at most."""
+    users = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    if not users:
+        at = sum(turn.role == "system" for turn in turns)
+        return [*turns[:at], Turn("user", (prompt,)), *turns[at:]]
+    if not all(_ONLY_IMAGE_TAGS.fullmatch(turns[index].text) for index in users):
+        return turns
+    for index in users:
+        images = (part for part in turns[index].parts if not isinstance(part, str))
+        turns[index] = Turn("user", (*images, turns[index].text.strip() + prompt))
+    return turns
 
 
-def _is_parts(cell: list[Any]) -> bool:
-    return isinstance(cell[0], dict) and cell[0].get("type") == "text"
+def _with_options(row: _Row, turns: list[Turn]) -> list[Turn]:
+    names = [name for name in row.roles.options if not is_empty(row.cells[name])][:1]
+    if names:
+        options = row.cells[names[0]]
+    else:
+        names = list(row.roles.single_options)
+        options = {name.strip()[-1]: row.cells[name] for name in names}
+    shown = with_options(turns, options)
+    if shown is not None:
+        row.read += names
+    return shown or turns
 
 
-def _texts(cell: Any) -> tuple[str, ...]:
-    """Accepted answers. VQAv2 wraps each in a record."""
-    items = cell if isinstance(cell, list) else [cell]
-    items = [
-        item.get("answer", item.get("text", item)) if isinstance(item, dict) else item
-        for item in items
-    ]
-    return tuple(as_text(item, "an answer") for item in items if not is_empty(item))
-
-
-def _image_cells(cell: Any) -> list[Any]:
-    cell = unpacked(cell)
-    return [
-        item for item in (cell if isinstance(cell, list) else [cell]) if not holds_no_image(item)
-    ]
+def _image_cells(cell: Any) -> list[tuple[str | None, Any]]:
+    """Each image of a cell, and the tag that stands for it if the cell maps tags to images."""
+    cells: list[tuple[str | None, Any]] = []
+    for item in cell if isinstance(cell, list) else as_items(cell):
+        if isinstance(item, dict) and item and all(str(tag).startswith("<") for tag in item):
+            cells += ((tag, image) for tag, image in item.items() if not holds_no_image(image))
+        elif not holds_no_image(item):
+            cells.append((None, item))
+    return cells
 
 
 def _check_turns(turns: list[Turn]) -> int:
@@ -213,6 +314,8 @@ def _check_turns(turns: list[Turn]) -> int:
                 blank = blank and part.isspace()
                 if not part.isascii():
                     check_unicode(part)
+                if supervised and "<" in part and _ONLY_PLACEHOLDERS.fullmatch(part):
+                    raise RowProblem(f"the answer is the placeholder {part:.40}. Write its value")
             else:
                 images += 1
                 blank = False
