@@ -14,7 +14,7 @@ def is_structure(cell: Any, column: str, stated: bool) -> bool:
     """Whether the cell is a list that is one answer as a whole, rather than several right ones."""
     if not isinstance(cell, list) or not cell or is_chat(cell) or is_parts(cell):
         return False
-    if any(isinstance(item, list | dict) and not _is_vote(item) for item in cell):
+    if any(item and isinstance(item, list | dict) and not _is_vote(item) for item in cell):
         return True
     name = plain_name(column)
     if len(cell) == 1 or _is_vote(cell[0]) or (stated and "answer" in name):

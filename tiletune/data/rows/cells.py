@@ -15,7 +15,9 @@ LIST_OR_OBJECT = ("[]", "{}")
 def is_empty(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell or cell.isspace()
-    return cell is None or cell == [] or (isinstance(cell, float) and math.isnan(cell))
+    if isinstance(cell, list):
+        return not cell
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def as_text(cell: Any, what: str) -> str:

@@ -61,7 +61,8 @@ class Turn(NamedTuple):
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, which would cost a second for every million rows.
+@dataclass(slots=True)
 class Conversation:
     origin: str  # such as train.jsonl:41
     turns: tuple[Turn, ...]

@@ -40,6 +40,8 @@ class ImageFinder:
     key: str  # the prefix of this dataset's config keys
 
     def find(self, cell: Any) -> ImageRef:
+        if type(cell) is str and ":" not in cell:
+            return self._existing(cell, (cell,)) or self._elsewhere(cell)
         if isinstance(cell, dict):
             fields = {key.lower(): value for key, value in cell.items()}
             cell = fields.get("bytes") or fields.get("path") or fields.get("url")
@@ -55,7 +57,7 @@ class ImageFinder:
             raise RowProblem(f"an image is {cell!r:.60}. Give a path, a data URI or a file's bytes")
         scheme = _SCHEME.match(cell)
         if scheme is None:
-            return self._file(cell)
+            return self._existing(cell, (cell,)) or self._elsewhere(cell)
         if scheme[0].lower() == "data:":
             return _from_base64(urllib.parse.unquote(cell.partition(",")[2]))
         if scheme[0].lower() == "zip://":
@@ -75,14 +77,14 @@ class ImageFinder:
     def _existing(self, name: str, spellings: Iterable[str]) -> ImageRef | None:
         for spelling in spellings:
             for root in self.roots:
-                path = spelling if spelling.startswith("/") else root + spelling
+                path = spelling if spelling[:1] == "/" else root + spelling
                 try:
                     status = os.stat(path)
                 except (OSError, ValueError):
                     continue
                 if not stat.S_ISREG(status.st_mode) or not status.st_size:
                     raise RowProblem(f"image {path} is empty or not a file")
-                portable = name.rpartition("/")[2] if name.startswith("/") else name
+                portable = name.rpartition("/")[2] if name[:1] == "/" else name
                 return ImageRef(path, path, f"{portable} {status.st_size}")
         return None
 
@@ -94,8 +96,9 @@ class ImageFinder:
             raise RowProblem(f"image {name:.200} is the name of several files. Add its extension")
         return next(iter(found.values()), None)
 
-    def _file(self, name: str) -> ImageRef:
-        if image := self._existing(name, (name,)) or self._existing(name, _spellings(name)):
+    def _elsewhere(self, name: str) -> ImageRef:
+        """An image that is not where its name says."""
+        if image := self._existing(name, _spellings(name)):
             return image
         if name.startswith(_BASE64_STARTS):
             return _from_base64(name)
@@ -128,6 +131,8 @@ def looks_like_image(cell: Any) -> bool:
         cell = cell.get("bytes") or cell.get("path") or cell.get("url")
     if not isinstance(cell, str):
         return isinstance(cell, bytes)
+    if "." not in cell and len(cell) <= 64:
+        return False
     if cell.startswith("data:image/") or (len(cell) > 64 and cell.startswith(_BASE64_STARTS)):
         return True
     name = cell.partition("?")[0] if cell.startswith("http") else cell.rstrip()

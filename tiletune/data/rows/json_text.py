@@ -24,13 +24,16 @@ _DECODER = json.JSONDecoder(
 
 
 def parse_json(text: str) -> Any:
+    text = text.rstrip(" \t\r\n,\x1a")
     try:
-        value = _DECODER.decode(text.rstrip(" \t\r\n,\x1a"))
+        value, end = _DECODER.raw_decode(text, len(text) - len(text.lstrip(" \t\r\n")))
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
     except json.JSONDecodeError as error:
         raise RowProblem(f"bad JSON at character {error.pos + 1}: {reason_of(error)}") from None
     except RecursionError:
         raise RowProblem(TOO_DEEP) from None
-    if text.count("[") + text.count("{") > MAX_NESTING:
+    if end > 2 * MAX_NESTING and text.count("]") + text.count("}") > MAX_NESTING:
         _check_nesting(value)
     return value
 

@@ -44,12 +44,20 @@ class MessageReader:
         turns: list[Turn] = []
         for message in messages:
             if isinstance(message, dict):
-                role = message.get("role")
-                # The usual case, which a million rows make worth a short cut.
-                if role in ("user", "assistant") and len(message) == 2 and message.get("content"):
-                    turns.append(self.turn(role, message["content"], ignored))
+                # The usual cases, which a million rows make worth a short cut.
+                if len(message) != 2:
+                    role = content = None
+                elif "role" in message:
+                    role, content = message["role"], message.get("content")
                 else:
+                    role, content = message.get("from"), message.get("value")
+                role = self._roles.get(role) if type(role) is str else None
+                if role is None or not content:
                     turns += self._message(message, ignored)
+                elif type(content) is str:
+                    turns.append(Turn(role, (content,), role == "assistant"))
+                else:
+                    turns.append(self.turn(role, content, ignored))
             elif isinstance(message, list | tuple) and len(message) == 2:
                 turns.append(self.turn("user", message[0], ignored))
                 turns.append(self.turn("assistant", message[1], ignored))
@@ -87,12 +95,13 @@ class MessageReader:
         else:
             turns = [self._spoken(stated, fields, ignored)]
         if fields:
-            listed = (
-                cell for name in ("images", "image") for cell in as_items(fields.pop(name, None))
-            )
-            if images := [self._images.find(cell) for cell in listed if not holds_no_image(cell)]:
-                at = max(len(turns) - 2, 0)
-                turns[at] = turns[at]._replace(parts=(*images, *turns[at].parts))
+            at = max(len(turns) - 2, 0)
+            listed = as_items(fields.pop("images", None))  # Ollama's spelling
+            single = as_items(fields.pop("image", None))
+            if not listed and all(isinstance(part, str) for part in turns[at].parts):
+                listed = single
+            images = [self._images.find(cell) for cell in listed if not holds_no_image(cell)]
+            turns[at] = turns[at]._replace(parts=(*images, *turns[at].parts))
             _pass_over(fields, ignored)
         return turns
 
@@ -132,10 +141,10 @@ class MessageReader:
 
     def _part(self, part: dict[str, Any], ignored: list[str], trained: bool) -> str | ImageRef:
         kind = part.get("type")
-        filled = len(part) if len(part) < 2 else len(part) - [*part.values()].count(None)
-        if kind == "text" and filled == 2 and isinstance(text := part.get("text"), str):
-            return text
-        if kind == "image" and filled == 1:
+        if kind == "text" and isinstance(text := part.get("text"), str):
+            if len(part) == 2 or len(part) == 2 + [*part.values()].count(None):
+                return text
+        elif kind == "image" and len(part) == 1:
             return SLOT
         fields = _lowercased(part)
         if "type" not in fields and len(fields) != 1:

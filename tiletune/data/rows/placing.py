@@ -34,6 +34,8 @@ def place_images(
     turns: list[Turn], images: list[ImageRef], tags: Mapping[str, ImageRef], finder: ImageFinder
 ) -> list[Turn]:
     """`tags` are the row's own names for its images, such as <image_2>."""
+    if len(images) == 1 and not tags and _puts_first(turns, images[0]):
+        return turns
     marked = []
     tagged = bool(tags)
     for turn in turns:
@@ -59,6 +61,25 @@ def place_images(
             'Add a {"type": "image"} part for each'
         )
     return _fill(turns, images, slots)
+
+
+def _puts_first(turns: list[Turn], image: ImageRef) -> bool:
+    """A short cut for nearly all rows: one image that opens the conversation, and no other tag."""
+    if not turns or turns[0].role != "user" or not 0 < len(parts := turns[0].parts) < 3:
+        return False
+    text = parts[-1]
+    if not isinstance(text, str) or (len(parts) == 2 and parts[0] is not SLOT):
+        return False
+    if len(parts) == 1 and text.startswith("<image>"):
+        text = text[9:] if text.startswith("\r\n", 7) else text[7:].removeprefix("\n")
+    if not text or "<" in text:
+        return False
+    for turn in turns[1:]:
+        for part in turn.parts:
+            if not isinstance(part, str) or ("<" in part and turn.role != "assistant"):
+                return False
+    turns[0] = Turn("user", (image, text))
+    return True
 
 
 def _fill(turns: list[Turn], images: list[ImageRef], slots: int) -> list[Turn]:

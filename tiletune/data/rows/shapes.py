@@ -49,6 +49,8 @@ class _Row:
     def only(self, names: tuple[str, ...], purpose: str) -> Any:
         """The value of whichever of these columns is filled."""
         self.read += names
+        if len(names) < 2:
+            return None if not names or is_empty(cell := self.cells[names[0]]) else cell
         chosen = None
         for name in names:
             if is_empty(self.cells[name]):
@@ -190,10 +192,12 @@ class RowReader:
 
     def _answer(self, row: _Row) -> tuple[Any, tuple[str, ...]]:
         """The answer to train on, and all accepted ones if the row lists them."""
-        roles, name = row.roles, row.answer_column()
+        roles = row.roles
         answer = row.only(roles.answer, "answer")
+        if isinstance(answer, str) and not roles.answers:
+            return answer, ()
         accepted = accepted_texts(unpacked(row.only(roles.answers, "answer")))
-        if name is None:
+        if (name := row.answer_column()) is None:
             return with_accepted(None, accepted)
         cell, stated = row.cells[name], "answer" in self._stated
         if name in roles.caption:
@@ -293,6 +297,8 @@ def _with_options(row: _Row, turns: list[Turn]) -> list[Turn]:
 
 def _image_cells(cell: Any) -> list[tuple[str | None, Any]]:
     """Each image of a cell, and the tag that stands for it if the cell maps tags to images."""
+    if type(cell) is str and cell[:1].isalnum():
+        return [(None, cell)]
     cells: list[tuple[str | None, Any]] = []
     for item in cell if isinstance(cell, list) else as_items(cell):
         if isinstance(item, dict) and item and all(str(tag).startswith("<") for tag in item):

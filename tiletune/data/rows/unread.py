@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from tiletune.data.rows.cells import as_items, is_empty
@@ -33,6 +34,11 @@ _SKIP = "Remove such rows, or set data.bad_rows=skip"
 def may_matter(column: str) -> bool:
     """Whether an answer often depends on a column of this name, though not always."""
     return _CONTEXT.fullmatch(plain_name(column)) is not None
+
+
+@lru_cache(maxsize=4096)
+def _may_be_referred_to(plain: str) -> bool:
+    return bool(_REGIONS.fullmatch(plain) or _CONTEXT.fullmatch(plain))
 
 
 def _word(cell: Any) -> str:
@@ -75,6 +81,7 @@ def account_for(
         cell = row[name]
         if is_empty(cell):
             continue
+        is_word = isinstance(cell, str) and len(cell) <= 64 and "." not in cell  # such as an id
         plain = plain_name(name)
         if plain == "label":
             _check_label(name, cell, roles, turns)
@@ -85,12 +92,12 @@ def account_for(
             )
         if not images and not roles.text_alone:
             _check_no_media(name, cell, roles, finder.key)
-        elif images and not roles.image_is_stated and _is_another_image(cell, images, finder):
+        elif not is_word and not roles.image_is_stated and _is_another_image(cell, images, finder):
             raise RowProblem(
                 f"column {name!r} holds a further image. List all in one column, or name the only "
                 f"one to read with {finder.key}.columns.image"
             )
-        if _REGIONS.fullmatch(plain) or _CONTEXT.fullmatch(plain):
+        if _may_be_referred_to(plain):
             _check_placeholders(name, turns)
 
 
@@ -125,9 +132,13 @@ def _is_another_image(cell: Any, images: list[ImageRef], finder: ImageFinder) ->
     """A name beside embedded bytes, or one that is no file here, only says where they came from."""
     for item in filter(looks_like_image, as_items(cell)):
         other = finder.find_local(item)
-        if other is not None and all(
-            type(image.source) is type(other.source) and _short(image) != _short(other)
-            for image in images
+        if (
+            images
+            and other is not None
+            and all(
+                type(image.source) is type(other.source) and _short(image) != _short(other)
+                for image in images
+            )
         ):
             return True
     return False
