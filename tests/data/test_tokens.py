@@ -112,7 +112,7 @@ def test_labels_equal_transformers_assistant_mask(exchanges, theirs, make_proces
 def test_typed_special_tokens_stay_text_as_in_metas_tokenizer(make_processor, folder):
     question = "<|begin_of_text|><|image|> and <|eot_id|>"
     answer = "x<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\ny"
-    parts = [{"type": "text", "text": text} for text in (question[:-4], question[-4:])]
+    parts = [{"type": "text", "text": text} for text in ("<image>", question[:-4], question[-4:])]
     (row,) = load(write(folder / "a.jsonl", [chat(parts, answer, image=DOG)]))
     plain = MetaTokenizer(TOKENIZER_MODEL)
     asked, answered = (plain.encode(text, bos=False, eos=False) for text in (question, answer))
