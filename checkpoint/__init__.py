@@ -1,4 +1,4 @@
-"""Mllama checkpoints: the model spec, formats, position tables, sharded load and save.
+"""Checkpoints: the model spec, formats, position tables, sharded load and save.
 
 Private to tiletune. `tiletune convert` is the public interface.
 """

@@ -26,6 +26,7 @@ def convert(
     *,
     tile_size: int | None = None,
     max_tiles: int | None = None,
+    resize: str = "bilinear",
     dtype: torch.dtype | None = None,
     numerics: Numerics | None = None,
     average_rows: bool = False,
@@ -40,7 +41,7 @@ def convert(
     spec = source.description.spec.resized(tile_size, max_tiles, numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
     save_checkpoint(
-        LazyTensors(dtypes, _Loader(source, spec, dtypes).load),
+        LazyTensors(dtypes, _Loader(source, spec, dtypes, resize).load),
         replace(source.description, spec=spec),
         dtypes,
         destination,
@@ -81,8 +82,10 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 class _Loader:
-    def __init__(self, source: Source, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> None:
-        self._source, self._spec, self._dtypes = source, spec, dtypes
+    def __init__(
+        self, source: Source, spec: ModelSpec, dtypes: Mapping[str, torch.dtype], resize: str
+    ) -> None:
+        self._source, self._spec, self._dtypes, self._resize = source, spec, dtypes, resize
         self._shapes = tensor_shapes(spec)
         self._stored_shapes = tensor_shapes(source.description.spec)
         _, size = rank_and_size()
@@ -103,7 +106,7 @@ class _Loader:
                 local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=strides
             )
         if resized:
-            load_weights(self._source, self._spec, {name: tensor})
+            load_weights(self._source, self._spec, {name: tensor}, resize=self._resize)
         narrowed = dtype == torch.float16 != self._source.dtypes[name]
         if narrowed and local.numel() and any(end.isinf() for end in local.aminmax()):
             raise CheckpointError(f"{name} has values too large for float16. Use bfloat16.")

@@ -11,7 +11,7 @@ from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.boxes import Shape, box_shape, local_box, local_part, whole_box
 from checkpoint.resizing import Channels
 from checkpoint.source import Source
-from checkpoint.spec import ModelSpec
+from checkpoint.spec import ModelSpec, ResizeRule
 
 
 @torch.no_grad()
@@ -20,10 +20,11 @@ def load_weights(
     spec: ModelSpec,
     targets: Mapping[str, torch.Tensor],
     progress: Callable[[int], None] | None = None,
+    resize: str = "bilinear",
 ) -> None:
     """Collective if there is a process group. `targets` are any of the tensors of `spec`."""
     stored, wanted = tensor_shapes(source.description.spec), tensor_shapes(spec)
-    tables = family_of(spec).position_tables
+    tables, rule = family_of(spec).position_tables, family_of(spec).resize_rule(resize)
     resized = [n for n in tables if n in targets and stored[n] != wanted[n]]
     direct = [name for name in targets if name not in resized]
     with all_or_none():
@@ -35,7 +36,7 @@ def load_weights(
             if progress is not None:
                 progress(done)
     for done, name in enumerate(resized, start=len(direct) + 1):
-        _load_resized(source, name, stored[name], spec, targets[name])
+        _load_resized(source, name, stored[name], spec, rule, targets[name])
         if progress is not None:
             progress(done)
 
@@ -64,7 +65,7 @@ def _check_targets(
 
 
 def _load_resized(
-    source: Source, name: str, shape: Shape, spec: ModelSpec, target: torch.Tensor
+    source: Source, name: str, shape: Shape, spec: ModelSpec, rule: ResizeRule, target: torch.Tensor
 ) -> None:
     channels = Channels(shape[-1], target.device_mesh if isinstance(target, DTensor) else None)
     box = (*whole_box(shape[:-1]), channels.span)
@@ -72,7 +73,9 @@ def _load_resized(
         table = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
         if table.numel():
             table.copy_(source.read(name, box))
-        table = family_of(spec).resize_table(name, table, source.description.spec, spec, channels)
+        table = family_of(spec).resize_table(
+            name, table, source.description.spec, spec, rule, channels
+        )
     if isinstance(target, DTensor):
         table = channels.redistribute(table, target.placements)
     local_part(target).copy_(table)

@@ -37,7 +37,7 @@ def find_folder(location: str, *, weights: bool) -> Path:
     if not _HUB_ID.fullmatch(location) or Path(path.parts[0]).exists():
         raise CheckpointError(
             f"The checkpoint folder {location!r} does not exist (looked in {path.absolute()}). "
-            "Give an existing folder, or a hub id such as meta-llama/Llama-3.2-11B-Vision-Instruct."
+            "Give an existing folder, or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
         )
 
     return _download(location, weights=weights)

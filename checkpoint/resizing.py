@@ -6,6 +6,7 @@ Interpolation never mixes channels, so each rank resizes its own with no traffic
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import isqrt
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 
 import dtensor_ext
 from checkpoint.ranks.boxes import box_on_mesh
+from checkpoint.spec import ResizeRule
 from checkpoint.storage.regions import row_major_strides
 
 
@@ -64,3 +66,12 @@ class Channels:
             shape=torch.Size(shape),
             stride=row_major_strides(shape),
         )
+
+
+def resize_grid(table: Tensor, side: int, rule: ResizeRule, own: Channels) -> Tensor:
+    """A square grid of positions, row by row: [old side ** 2, own channels] -> [side ** 2, ...]"""
+    grid = table.unflatten(0, (isqrt(len(table)),) * 2)
+    if rule == "crop" and side <= len(grid):
+        # Neighbouring patches keep the neighbouring positions that the encoder was trained on.
+        return grid[:side, :side].flatten(0, 1)
+    return own.interpolate(grid, (side, side)).flatten(0, 1)

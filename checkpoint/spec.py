@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self, get_type_hints
 from checkpoint.errors import CheckpointError
 
 Numerics = Literal["transformers", "meta"]
+ResizeRule = Literal["bilinear", "crop"]
 _LARGEST_SUGGESTED_TILE = 8192
 
 

@@ -3,11 +3,12 @@ defaults: [finetune, _self_]
 
 checkpoint:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
+model:
+  resize: crop
 lora:
   rank: 16
 train:
   trainable: [encoder, fusion, decoder]
   batch_size: 4
-  micro_batch_size: 4
 optimizer:
   lr: 3.0e-4

@@ -1,4 +1,4 @@
-"""Fine-tune Llama 3.2 Vision at any tile size. The same command on the same folder resumes.
+"""Fine-tune Llama vision models at any tile size. The same command on the same folder resumes.
 
 torchrun --standalone --nproc-per-node 2 recipes/finetune.py \\
     checkpoint.path=DIR data.path=FILE model.tile_size=672 mesh.tp=1 output_dir=OUT

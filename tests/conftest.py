@@ -1,6 +1,7 @@
 import gc
 import os
 import time
+from functools import cache
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -57,3 +58,11 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return checkpoint
+
+
+@pytest.fixture(scope="session")
+def idefics3(tmp_path_factory):
+    """`idefics3(variant)` is a shared, read-only folder. tests.support.idefics3 lists them."""
+    from tests.support.idefics3 import VARIANTS, write_idefics3
+
+    return cache(lambda name: write_idefics3(tmp_path_factory.mktemp(name), **VARIANTS[name]))

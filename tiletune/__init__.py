@@ -1,4 +1,4 @@
-"""Fine-tune Llama 3.2 Vision at any tile size.
+"""Fine-tune Llama vision models at any tile size.
 
 The commands and config keys are the public interface. Every module here is private.
 """

@@ -14,7 +14,7 @@ _COMMANDS = {
     "generate": "Answer a prompt about images.",
     "eval": "Measure loss, exact match and ANLS on a dataset.",
     "plan": "Predict a run's memory and traffic from config.json alone.",
-    "demo": "Train a tiny model, resize it and fine-tune it, offline.",
+    "demo": "Resize and fine-tune a tiny model offline, or a real one.",
 }
 
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _choose_command(arguments: list[str]) -> str:
     parser = argparse.ArgumentParser(
         prog="tiletune",
-        description="Fine-tune Llama 3.2 Vision on FSDP x TP meshes, at any image resolution.",
+        description="Fine-tune Llama vision models on FSDP x TP meshes, at any image resolution.",
         epilog="`tiletune COMMAND --help` describes one command.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

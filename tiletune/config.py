@@ -29,6 +29,7 @@ class CheckpointConfig:
 class ModelConfig:
     tile_size: int | None = None
     max_tiles: int | None = None
+    resize: str = "bilinear"
     numerics: str | None = None
 
 
@@ -126,6 +127,7 @@ _NOT_NEGATIVE = (
 _FRACTIONS = ("optimizer.warmup", "optimizer.final_lr_fraction")
 _BELOW_ONE = ("optimizer.betas", "lora.dropout", "validation.fraction")
 _CHOICES: dict[str, Collection[object]] = {
+    "model.resize": ("bilinear", "crop"),
     "model.numerics": ("transformers", "meta"),
     "train.trainable": PARTS,
     "train.precision": ("fp32", "bf16"),

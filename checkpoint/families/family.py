@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from checkpoint.assets.bundle import Assets
+from checkpoint.errors import CheckpointError
 from checkpoint.ranks.boxes import Shape, whole_box
 from checkpoint.resizing import Channels
 from checkpoint.source import BlockSource, Description, Format, Source
-from checkpoint.spec import ModelSpec
+from checkpoint.spec import ModelSpec, ResizeRule
 from checkpoint.storage.blocks import Block, Blocks
 from checkpoint.storage.regions import Region
 
@@ -25,6 +26,7 @@ class Family(ABC, Generic[Spec]):
     position_tables: ClassVar[tuple[str, ...]]
     # What an adapter holds whole after a resize: the tables, and all else in their modules.
     table_modules: ClassVar[tuple[str, ...]]
+    resize_rules: ClassVar[tuple[ResizeRule, ...]] = ("bilinear",)
     # For a checkpoint that states none.
     image_settings: ClassVar[dict[str, Any]]
     # The spec's own fields in a fingerprint. Stored runs know their model by it: never add one.
@@ -43,12 +45,22 @@ class Family(ABC, Generic[Spec]):
         """By the names of the model's parameters, which every format maps to and from."""
 
     @abstractmethod
-    def resize_table(self, name: str, table: Tensor, old: Spec, new: Spec, own: Channels) -> Tensor:
+    def resize_table(
+        self, name: str, table: Tensor, old: Spec, new: Spec, rule: ResizeRule, own: Channels
+    ) -> Tensor:
         """`table` and the result are fp32, and hold only this rank's channels."""
 
     @abstractmethod
     def file_key(self, name: str, spec: Spec) -> str:
         """A tensor's key in a Hugging Face folder that every version of transformers loads."""
+
+    def resize_rule(self, name: str) -> ResizeRule:
+        if name not in self.resize_rules:
+            raise CheckpointError(
+                f"{self.title} models cannot be resized by the rule {name!r}. "
+                f"Use {' or '.join(self.resize_rules)}."
+            )
+        return name
 
     def module_key(self, name: str, spec: Spec) -> str:
         """Its key in the state dict of today's transformers."""

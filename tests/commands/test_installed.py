@@ -44,11 +44,11 @@ def install(requirement, folder):
 def test_the_demo_learns_digits_from_a_wheel(repository, tmp_path):
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository], check=True)
     tiletune = install(next(tmp_path.glob("*.whl")), tmp_path)
-    done = run_command([tiletune, "demo", "--steps", "150"], cwd=tmp_path)
+    done = run_command([tiletune, "demo"], cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     trained, resized, tuned = map(float, re.findall(r"([\d.]+)%$", done.stdout, re.MULTILINE))
     assert min(trained, tuned) > 30 and tuned > resized  # chance is 10
-    load_transformers(tmp_path / "tiletune-demo" / "tile-56" / "final")
+    load_transformers(tmp_path / "tiletune-demo" / "tile-112" / "final")
 
 
 def test_train_runs_from_a_git_url(repository, tiny, tmp_path):

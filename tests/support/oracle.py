@@ -5,7 +5,7 @@ import json
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from transformers import AutoProcessor, MllamaForConditionalGeneration
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from checkpoint.opening import describe
 from tiletune.data.config import DataConfig
@@ -14,7 +14,7 @@ from tiletune.data.processing.processor import Processor
 
 
 def load_transformers(folder):
-    model, report = MllamaForConditionalGeneration.from_pretrained(
+    model, report = AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tiletune.display import Display
 
 _WRITING_OPTIONS = (
-    *("to", "tile_size", "max_tiles", "dtype", "numerics"),
+    *("to", "tile_size", "max_tiles", "resize", "dtype", "numerics"),
     *("average_rows", "meta_shards", "overwrite"),
 )
 
@@ -28,6 +28,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--to", choices=("hf", "meta", "torchtune", "dcp"), help="the format of DST")
     add("--tile-size", type=int, metavar="N", help="resize the position tables to N-pixel tiles")
     add("--max-tiles", type=int, metavar="N", help="resize them to at most N tiles per image")
+    add(
+        "--resize", choices=("bilinear", "crop"), help="the rule for the tables (default: bilinear)"
+    )
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of SRC")
     add("--numerics", choices=("transformers", "meta"), help="what to record; no weight changes")
     add("--average-rows", action="store_true", help="average tile-table rows that fit no grid")
@@ -55,6 +58,7 @@ def run(args: Namespace) -> None:
             if args.destination:
                 spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
                 check_format(spec, args.to, args.meta_shards)
+                family_of(spec).resize_rule(args.resize or "bilinear")
                 if args.average_rows and not family_of(spec).relaid_tables:
                     raise CheckpointError(
                         f"{args.source} has no rows to average. Leave the flag out."
@@ -112,6 +116,7 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
             args.to,
             tile_size=args.tile_size,
             max_tiles=args.max_tiles,
+            resize=args.resize or "bilinear",
             dtype=args.dtype and getattr(torch, args.dtype),
             numerics=args.numerics,
             average_rows=args.average_rows,

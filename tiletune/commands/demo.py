@@ -1,4 +1,4 @@
-"""tiletune demo: the whole product on a tiny model, offline."""
+"""tiletune demo: the whole product, on a tiny model offline or on a real one."""
 
 import argparse
 import os
@@ -8,6 +8,8 @@ from pathlib import Path
 from tiletune.errors import UserError
 from tiletune.launch import launch, ranks_to_start
 
+_STEPS, _REAL_STEPS = 150, 60
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -15,23 +17,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("tiletune-demo"),
         metavar="DIR",
-        help="where the model, the data and both runs go (default: %(default)s)",
+        help="where the model, the data and the runs go (default: %(default)s)",
     )
     parser.add_argument(
         "--steps",
         type=int,
-        default=300,
         metavar="N",
-        help="steps at the first tile size; a third as many follow the resize "
-        "(default: %(default)s)",
+        help=f"training steps at each tile size (default: {_STEPS}, or {_REAL_STEPS} with --real)",
+    )
+    parser.add_argument(
+        "--real",
+        action="store_true",
+        help="download SmolVLM-256M (513 MB) and resize that, in about ten minutes on 2 cores",
     )
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.steps is not None and args.steps < 1:
+        raise UserError(f"--steps is {args.steps}. Use 1 or more.")
+    if args.real:
+        from tiletune.demo.real_tour import take_real_tour
+
+        take_real_tour(args.output_dir, args.steps or _REAL_STEPS)
+        return
     if find_spec("sklearn") is None:
         raise UserError("The demo's digits come with a package. Run `pip install scikit-learn`.")
-    if args.steps < 3:
-        raise UserError(f"--steps is {args.steps}. Use 3 or more.")
     if ranks := ranks_to_start(2):
         import torch
 
@@ -41,4 +51,4 @@ def run(args: argparse.Namespace) -> None:
     else:
         from tiletune.demo.tour import take_tour
 
-        take_tour(args.output_dir, args.steps)
+        take_tour(args.output_dir, args.steps or _STEPS)

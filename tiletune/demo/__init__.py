@@ -1,1 +1,1 @@
-"""An offline tour: a tiny model learns digits, and then a larger tile size."""
+"""Two tours: a tiny model that gains resolution, offline, and SmolVLM shedding cost."""

@@ -44,7 +44,7 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
         norm_eps=1e-5,
         patch_size=14,
         tile_size=tile_size,
-        max_tiles=4,
+        max_tiles=1,
     )
     spec = MllamaSpec(text, vision, image_token_id=vocab_size, numerics="transformers")
     generator = torch.Generator().manual_seed(0)
@@ -62,4 +62,6 @@ def _initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> t
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith(("bias", "embedding")) else torch.ones(shape)
     values = torch.randn(shape, generator=generator)
+    if name == "encoder.conv.weight":  # so that a few pixels are not lost beside the positions
+        return values * 0.2
     return values * (0.5 if name in POSITION_TABLES else 0.5 * values[0].numel() ** -0.5)

@@ -1,4 +1,4 @@
-"""Train at one tile size, resize, fine-tune, and score each stage on held-out digits."""
+"""Train at a tile size too small to read, resize, fine-tune, and score each stage."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from checkpoint.ranks.agreement import all_or_none
 from tiletune.config import MeshConfig
 from tiletune.config_loading import compose_config
-from tiletune.demo.digits import NAMES, write_digits
+from tiletune.demo.digits import FORM_SIZE, NAMES, write_forms
 from tiletune.demo.tiny_model import write_tiny_model
 from tiletune.display import Display
 from tiletune.inference.evaluation import evaluate
@@ -14,28 +14,30 @@ from tiletune.launch import run_finetune_here
 from tiletune.parallel.world import join_world
 from tiletune.training.metrics import read_metrics
 
-_SMALL, _LARGE = 42, 56
+_SMALL, _LARGE = FORM_SIZE // 4, FORM_SIZE
 
 
 def take_tour(folder: Path, steps: int) -> None:
     """Collective. Running it again resumes."""
-    data, random = folder / "digits", folder / "random"
+    data, random = folder / "forms", folder / "untrained"
     small, large = (folder / f"tile-{size}" for size in (_SMALL, _LARGE))
     with join_world(MeshConfig()) as world:
         display = Display(speaks=world.rank == 0)
         with all_or_none():
             is_new = not random.exists()
             if world.rank == 0:
-                write_digits(data)
+                write_forms(data)
         if is_new:
             write_tiny_model(random, _SMALL, NAMES)
 
-        display.say(f"1. Teach a random model to name digits, with tiles of {_SMALL} px\n")
+        display.say(
+            f"1. Teach a random model to read a small digit on a form, with tiles of {_SMALL} px\n"
+        )
         run_finetune_here(_keys(random, data / "train.jsonl", small, f"train.steps={steps}"))
         before = _accuracy(small, data, [_SMALL, _LARGE])
 
         display.say(f"\n2. Resize its position tables to {_LARGE} px, and fine-tune\n")
-        resize = (f"model.tile_size={_LARGE}", f"train.steps={steps // 3}")
+        resize = (f"model.tile_size={_LARGE}", f"train.steps={steps}")
         run_finetune_here(_keys(small / "final", data / "train.jsonl", large, *resize))
         (after,) = _accuracy(large, data, [_LARGE])
 
@@ -49,6 +51,7 @@ def take_tour(folder: Path, steps: int) -> None:
         if world.rank == 0 and find_spec("matplotlib"):
             _plot(small, large, accuracy, folder / "demo.png")
             display.say(f"\nWrote {folder / 'demo.png'}")
+        display.say("\nNext, resize a real model in about ten minutes: tiletune demo --real")
 
 
 def _keys(checkpoint: Path, data: Path, output: Path, *more: str) -> list[str]:

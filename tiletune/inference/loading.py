@@ -24,5 +24,6 @@ def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: W
         )
     if world.tp > 1:
         apply_tensor_parallel(model, world.mesh["tp"])
-    load_weights(source, spec, model.to_empty(device=world.device).weights())
+    weights = model.to_empty(device=world.device).weights()
+    load_weights(source, spec, weights, resize=config.model.resize)
     return model.eval()

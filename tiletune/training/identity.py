@@ -20,6 +20,7 @@ def identify(
         "the model's chat template": _digest(assets.chat_template()),
         "model.tile_size": spec.vision.tile_size,
         "model.max_tiles": spec.vision.max_tiles,
+        "model.resize": config.model.resize,
         "model.numerics": spec.numerics,
         "the dataset (data.path)": data.training.dataset.fingerprint,
         "the dataset's sample count": len(data.training.order.samples),

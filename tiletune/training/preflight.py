@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from checkpoint.adapter.files import read_origin
+from checkpoint.families import family_of
 from checkpoint.locations import find_folder
 from checkpoint.opening import describe
 from checkpoint.source import Description
@@ -15,6 +16,7 @@ from tiletune.parallel.world import check_mesh
 
 def target_of(source: Description, config: ModelConfig) -> Description:
     """The source at the geometry and numerics that the run asks for."""
+    family_of(source.spec).resize_rule(config.resize)
     spec = source.spec.resized(config.tile_size, config.max_tiles, config.numerics)
     return replace(source, spec=spec)
 

@@ -79,6 +79,6 @@ def load_starting_weights(run: Run, model: ShardedModel) -> None:
     factors = set(run.lora.factors if run.lora else ())
     targets = {name: weight for name, weight in model.weights.items() if name not in factors}
     with run.display.bar("load", len(targets), transient=True) as advance:
-        load_weights(run.start.source, run.target.spec, targets, advance)
+        load_weights(run.start.source, run.target.spec, targets, advance, run.config.model.resize)
     if run.lora:
         initialize_factors(run.lora, model.weights, run.config.train.seed)

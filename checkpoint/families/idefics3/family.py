@@ -18,7 +18,8 @@ from checkpoint.families.layers import (
 )
 from checkpoint.formats.key_table import KeyTable, renamed
 from checkpoint.ranks.boxes import Shape
-from checkpoint.resizing import Channels
+from checkpoint.resizing import Channels, resize_grid
+from checkpoint.spec import ResizeRule
 
 TABLE = "encoder.positions"
 _ENCODER_LAYER: KeyTable = {
@@ -45,6 +46,7 @@ class Idefics3(Family[Idefics3Spec]):
     title = "Idefics3"
     model_types = ("idefics3", "smolvlm")
     position_tables = table_modules = (TABLE,)
+    resize_rules = ("bilinear", "crop")
     image_settings = settings.IMAGE_SETTINGS
     fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
 
@@ -73,10 +75,15 @@ class Idefics3(Family[Idefics3Spec]):
         return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}
 
     def resize_table(
-        self, name: str, table: Tensor, old: Idefics3Spec, new: Idefics3Spec, own: Channels
+        self,
+        name: str,
+        table: Tensor,
+        old: Idefics3Spec,
+        new: Idefics3Spec,
+        rule: ResizeRule,
+        own: Channels,
     ) -> Tensor:
-        before, after = old.vision.patches_per_side, new.vision.patches_per_side
-        return own.interpolate(table.unflatten(0, (before, before)), (after, after)).flatten(0, 1)
+        return resize_grid(table, new.vision.patches_per_side, rule, own)
 
     def file_key(self, name: str, spec: Idefics3Spec) -> str:
         match name.split(".", 3):

@@ -16,6 +16,7 @@ from checkpoint.families.mllama.table_layouts import AveragedGrid, as_rows, rows
 from checkpoint.ranks.boxes import Shape, cell_box, whole_box
 from checkpoint.resizing import Channels
 from checkpoint.source import BlockSource, Description, Format, Source
+from checkpoint.spec import ResizeRule
 from checkpoint.storage.blocks import Block, Blocks
 from checkpoint.storage.regions import Region
 
@@ -44,7 +45,13 @@ class Mllama(Family[MllamaSpec]):
         return tensors.tensor_shapes(spec)
 
     def resize_table(
-        self, name: str, table: Tensor, old: MllamaSpec, new: MllamaSpec, own: Channels
+        self,
+        name: str,
+        table: Tensor,
+        old: MllamaSpec,
+        new: MllamaSpec,
+        rule: ResizeRule,
+        own: Channels,
     ) -> Tensor:
         return resizing.resize_table(name, table, old.vision, new.vision, own)
 

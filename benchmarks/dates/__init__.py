@@ -1,0 +1,1 @@
+"""Accuracy against cost per image, on reading the dates of real receipts."""

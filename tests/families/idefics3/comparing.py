@@ -1,0 +1,124 @@
+"""tiletune beside transformers, on each row of a dataset run alone there."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from checkpoint.families import family_of
+from checkpoint.opening import describe
+from tests.support.local_model import load_model
+from tests.support.oracle import load_transformers, read_rows
+from tiletune.data.config import DataConfig
+from tiletune.data.dataset import open_dataset
+from tiletune.data.processing.processor import Processor
+from tiletune.inference.generation import Sampling, generate
+from tiletune.parallel.loss import summed_cross_entropy
+
+
+def their_inputs(processor, messages, images, prompt=False):
+    waiting = iter(images)
+
+    def parts(content):
+        listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        return [p | {"image": next(waiting)} if p["type"] == "image" else p for p in listed]
+
+    turns = [turn | {"content": parts(turn["content"])} for turn in messages]
+    return processor.apply_chat_template(
+        turns, add_generation_prompt=prompt, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+
+
+def answer_positions(processor, messages, images):
+    """From each generation prompt's end through the next end-of-turn token."""
+    ids = their_inputs(processor, messages, images)["input_ids"][0].tolist()
+    positions = []
+    for index in range(1, len(messages), 2):
+        start = their_inputs(processor, messages[:index], images, True)["input_ids"].shape[1]
+        positions += range(start, ids.index(processor.tokenizer.eos_token_id, start) + 1)
+    return positions
+
+
+def our_samples(folder, data, prompts=False):
+    config = DataConfig(path=str(data))
+    processor, dataset = (
+        Processor(describe(str(folder)), config, "26 Jul 2024"),
+        open_dataset(config),
+    )
+    rows = [dataset[i].prompt() if prompts else dataset[i] for i in range(len(dataset))]
+    return processor, [
+        processor.load(processor.prepare(r, generation_prompt=prompts)) for r in rows
+    ]
+
+
+def check_samples(folder, data, theirs):
+    """Returns how many tiles each row has."""
+    processor, samples = our_samples(folder, data)
+    scale, shift = torch.tensor(processor.normalization)[:, :, None, None]
+    for sample, (messages, images) in zip(samples, read_rows(data), strict=True):
+        inputs = their_inputs(theirs, messages, images)
+        assert sample.tokens == inputs["input_ids"][0].tolist()
+        trained = [index for index, flag in enumerate(sample.supervised) if flag]
+        assert trained == answer_positions(theirs, messages, images)
+        if images:
+            levels = ((inputs["pixel_values"][0] - shift) / scale).round()
+            ours = torch.cat([image.pixels for image in sample.images])
+            torch.testing.assert_close(ours.float(), levels, atol=1, rtol=0)
+    return [sum(len(image.pixels) for image in sample.images) for sample in samples]
+
+
+def check_model(folder, data):
+    """Logits, loss and every gradient to 1e-4, and greedy replies. Ours runs all rows as one."""
+    theirs, their_processor = load_transformers(folder)
+    model, (processor, samples) = load_model(folder), our_samples(folder, data)
+    inputs = processor.architecture.pack(samples, processor.normalization)
+    count, logits = len(inputs.labels), []
+
+    def read_out(states, head):
+        logits.append(F.linear(states, head).detach())
+        return partial(summed_cross_entropy, labels=inputs.labels)(states[inputs.read_rows], head)
+
+    loss = model(replace(inputs, read_rows=torch.arange(len(inputs.tokens))), read_out) / count
+    loss.backward()
+
+    their_loss, their_logits, their_replies = 0, [], []
+    for messages, images in read_rows(data):
+        row = their_inputs(their_processor, messages, images)
+        targets = torch.tensor(answer_positions(their_processor, messages, images))
+        found = theirs(**row).logits[0]
+        own = F.cross_entropy(found[targets - 1], row["input_ids"][0, targets], reduction="sum")
+        (own / count).backward()
+        their_loss += own.detach() / count
+        their_logits.append(found.detach())
+        prompt = their_inputs(their_processor, messages[:-1], images, prompt=True)
+        reply = theirs.generate(**prompt, max_new_tokens=6, do_sample=False)
+        their_replies.append(reply[0, prompt["input_ids"].shape[1] :].tolist())
+
+    close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
+    close(logits[0], torch.cat(their_logits))
+    close(loss.detach(), their_loss)
+    key = partial(family_of(model.spec).module_key, spec=model.spec)
+    gradients = {key(name): weight.grad for name, weight in model.weights().items()}
+    close(gradients, {name: weight.grad for name, weight in theirs.named_parameters()})
+
+    _, prompts = our_samples(folder, data, prompts=True)
+    replies = [[] for _ in prompts]
+    for chosen in generate(
+        model, prompts, processor.normalization, processor.stop_tokens, Sampling(6)
+    ):
+        for index, token in chosen.items():
+            replies[index].append(token)
+    assert replies == their_replies
+
+
+@torch.no_grad()
+def their_loss(model, processor, data):
+    total, count = 0, 0
+    for messages, images in read_rows(data):
+        row = their_inputs(processor, messages, images)
+        targets = torch.tensor(answer_positions(processor, messages, images))
+        logits = model(**row).logits[0, targets - 1]
+        total += F.cross_entropy(logits, row["input_ids"][0, targets], reduction="sum").item()
+        count += len(targets)
+    return total / count

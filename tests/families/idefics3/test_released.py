@@ -1,0 +1,86 @@
+"""The released SmolVLM-256M. TILETUNE_TEST_SLOW=1 adds the cases that take minutes."""
+
+import os
+
+import pytest
+import torch
+from transformers import AutoProcessor
+
+from checkpoint.converting import convert
+from checkpoint.errors import CheckpointError
+from checkpoint.opening import describe, open_source
+from tests.families.idefics3.comparing import check_model, check_samples
+from tests.support.runs import (
+    IMAGE,
+    ROWS,
+    chat,
+    metrics,
+    overrides,
+    run_recipe,
+    stored_tensors,
+    text,
+    write_dataset,
+)
+
+slow = pytest.mark.skipif(not os.environ.get("TILETUNE_TEST_SLOW"), reason="takes minutes")
+SPACED = chat("Sum  12 +\t 345\n\n", " 357 é🙂")
+
+
+def test_tokens_labels_and_pixels_are_the_processors(smolvlm, tmp_path):
+    data = write_dataset(tmp_path, [*ROWS[2:5], SPACED], tile_size=300)
+    assert check_samples(smolvlm, data, AutoProcessor.from_pretrained(smolvlm)) == [0, 17, 18, 0]
+
+
+@pytest.mark.parametrize(
+    ("geometry", "rows"),
+    [
+        pytest.param({"tile_size": 64, "max_tiles": 4}, [ROWS[1], ROWS[4]], id="resized"),
+        pytest.param({"max_tiles": 1}, [ROWS[1], ROWS[4]], id="unsplit", marks=slow),
+        pytest.param(
+            {}, [chat([IMAGE, text("What?")], "A dog.", images=["1x4.png"])], id="split", marks=slow
+        ),
+    ],
+)
+def test_logits_loss_gradients_and_replies_are_those_of_transformers(
+    smolvlm, tmp_path, geometry, rows
+):
+    convert(open_source(str(smolvlm)), tmp_path / "hf", "hf", **geometry)
+    check_model(tmp_path / "hf", write_dataset(tmp_path, rows, tile_size=300))
+
+
+def test_no_steps_and_no_resize_give_the_source_back_bit_for_bit(ranks, smolvlm, tmp_path):
+    keys = overrides(
+        smolvlm, write_dataset(tmp_path), tmp_path / "run", "train.steps=0", "mesh.tp=3"
+    )
+    ranks(3).run(run_recipe, [*keys, "checkpoint.every=0"])
+    found = stored_tensors(tmp_path / "run" / "final")
+    torch.testing.assert_close(found, stored_tensors(smolvlm), atol=0, rtol=0)
+
+
+@slow
+def test_the_curve_is_the_same_on_every_mesh(ranks, smolvlm, tmp_path):
+    data, curves = write_dataset(tmp_path), []
+    settings = ("model.tile_size=64", "model.max_tiles=1", "train.steps=3", "checkpoint.every=0")
+    settings += ("lora.rank=16", "train.trainable=[encoder,fusion,decoder]", "optimizer.lr=3e-4")
+    for size, tp in ((1, 1), (2, 1), (3, 3), (6, 3)):
+        output = tmp_path / f"{size}-ranks"
+        ranks(size).run(
+            run_recipe, overrides(smolvlm, data, output, *settings, f"mesh.tp={tp}"), timeout=900
+        )
+        curves.append(metrics(output, "loss"))
+    print(curves)
+    assert curves[1:] == [pytest.approx(curves[0], abs=1e-4, rel=0)] * 3
+
+
+@pytest.mark.parametrize(
+    ("geometry", "remedy"),
+    [
+        ((640,), "Use 576 or 704"),
+        ((224,), "Use 192 or 256"),
+        ((16,), "Use 64 or 128"),
+        ((1152,), "one of: 1, 4, 9."),
+    ],
+)
+def test_a_size_that_runtimes_cannot_take_is_refused_with_its_neighbours(smolvlm, geometry, remedy):
+    with pytest.raises(CheckpointError, match=remedy):
+        describe(str(smolvlm)).spec.resized(*geometry)
