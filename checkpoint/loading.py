@@ -50,13 +50,14 @@ def _check_targets(
     folder, vision = source.description.folder, spec.vision
     # The source's own layout of its tables, at the target's geometry.
     held = tensor_shapes(source.description.spec.resized(vision.tile_size, vision.max_tiles))
-    for name, target in targets.items():
-        shape = tuple(target.shape)
-        if not shape == wanted.get(name) == held.get(name):
+    asked = [*((name, tuple(target.shape)) for name, target in targets.items()), *wanted.items()]
+    for name, shape in asked:
+        if shape != held.get(name):
             raise CheckpointError(
                 f"{folder} has no {name} of shape {list(shape)}. "
                 "Build the model from the spec of the opened source."
             )
+    for name, target in targets.items():
         local = local_part(target)
         if local.is_meta:
             raise CheckpointError(f"{name} is on the meta device. Allocate it before loading.")

@@ -38,9 +38,8 @@ def spec_from_json(stated: dict[str, Any]) -> ModelSpec:
     return spec
 
 
-def spec_from_config(path: Path, assets: Assets) -> ModelSpec:
-    config = read_settings(path)
-    kind = config.get("model_type")
+def spec_from_config(config: dict[str, Any], assets: Assets) -> ModelSpec:
+    path, kind = assets.origin / "config.json", config.get("model_type")
     family = next((f for f in _FAMILIES.values() if kind in f.model_types), None)
     if family is None:
         known = (f"{f.title} ({' or '.join(map(repr, f.model_types))})" for f in _FAMILIES.values())

@@ -151,7 +151,7 @@ def test_targets_of_another_model(tiny):
         (spec, {LOCAL_TABLE: torch.empty(10, 16)}, f"no {LOCAL_TABLE} of shape [10, 16]"),
         (wider, {"projector.bias": torch.empty(64)}, "no projector.bias of shape [64]"),
         (spec, {"projector.bias": torch.empty(32, device="meta")}, "on the meta device"),
-        (spec.with_tables("rows"), {}, "tile tables as 'grid'"),
+        (spec.with_tables("rows"), {}, "no encoder.positions.tiled of shape [9, 4, 5, 16]"),
     ):
         assert message in refusal(load_weights, source, model, targets)
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoProcessor, MllamaForConditionalGeneration
 
 from checkpoint.families.mllama.runtimes import numerics_notice
-from checkpoint.formats import hf
+from checkpoint.formats.hf import folder as hf
 from checkpoint.opening import describe, open_source, weights_fingerprint
 from tests.checkpoint.weights import assert_same_bits, converted, edit_json, safetensors_in
 from tests.support.tiny import PHOTOS

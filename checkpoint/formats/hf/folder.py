@@ -36,8 +36,8 @@ def has_hf_weights(folder: Path) -> bool:
 
 
 def describe_hf(folder: Path) -> Description:
-    assets = Assets.read(folder)
-    return Description(folder, "hf", spec_from_config(folder / "config.json", assets), assets)
+    config, assets = read_settings(folder / "config.json"), Assets.read(folder)
+    return Description(folder, "hf", spec_from_config(config, assets), assets)
 
 
 def open_hf(description: Description) -> Source:

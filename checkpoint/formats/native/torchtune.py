@@ -105,7 +105,7 @@ def _stated_spec(folder: Path) -> MllamaSpec | None:
     if spec := read_sidecar(folder):
         return spec
     if (path := folder / "config.json").exists():
-        stated = spec_from_config(path, Assets.read(folder))
+        stated = spec_from_config(read_settings(path), Assets.read(folder))
         if not isinstance(stated, MllamaSpec):
             raise CheckpointError(f"{path} describes another model than the weights beside it.")
         return replace(stated, numerics="meta")
