@@ -7,16 +7,33 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
+from checkpoint.assets.bundle import ASSET_NAMES
 from checkpoint.errors import CheckpointError
 from checkpoint.exporting import LazyTensors, save_checkpoint
 from checkpoint.families import family_of, tensor_shapes
+from checkpoint.formats.dcp.folder import is_dcp
+from checkpoint.formats.dcp.index import INDEX
+from checkpoint.formats.dcp.manifest import MANIFEST
+from checkpoint.formats.dcp.writer import ASSETS
+from checkpoint.formats.native.conventions import SIDECAR
+from checkpoint.formats.native.meta import CHECKLIST
+from checkpoint.formats.native.torchtune import weight_files
 from checkpoint.loading import load_weights
+from checkpoint.locations import detect_format
 from checkpoint.opening import describe
 from checkpoint.ranks.agreement import all_or_none, rank_and_size
 from checkpoint.ranks.boxes import box_on_mesh, box_shape, whole_box
 from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
 from checkpoint.storage.regions import row_major_strides
+
+_OWN_FILES = (
+    *ASSET_NAMES,
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
+    *("consolidated.pth", "consolidated.[0-9][0-9].pth", "params.json", CHECKLIST, SIDECAR),
+    *("*.distcp", INDEX, MANIFEST),
+)
 
 
 def convert(
@@ -54,7 +71,7 @@ def convert(
 
 
 def check_destination(destination: Path, source: Path, overwrite: bool) -> None:
-    """Overwriting deletes a whole folder, so it may only be another checkpoint."""
+    """Overwriting deletes a whole folder, so it may hold another checkpoint and nothing else."""
     if source.resolve().is_relative_to(destination.resolve()):
         raise CheckpointError(
             f"Writing to {destination} would delete the source, {source}. Choose another folder."
@@ -72,6 +89,23 @@ def check_destination(destination: Path, source: Path, overwrite: bool) -> None:
             f"{destination} is not a checkpoint, and --overwrite would delete all that is in it. "
             "Choose another folder, or remove this one yourself."
         )
+    if foreign := _foreign_entries(destination):
+        more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
+        raise CheckpointError(
+            f"--overwrite would delete {foreign[0]}{more}, which no checkpoint needs. "
+            "Move that out of the folder, or choose another one."
+        )
+
+
+def _foreign_entries(folder: Path) -> list[Path]:
+    """All that is not one of the checkpoint's own files."""
+    own = set(weight_files(folder)[:1] if detect_format(folder) == "torchtune" else ())
+    own.update(path for pattern in _OWN_FILES for path in folder.glob(pattern) if path.is_file())
+    entries = set(folder.iterdir())
+    if is_dcp(folder) and (folder / ASSETS).is_dir():
+        own.update((folder / ASSETS, *(folder / ASSETS / name for name in ASSET_NAMES)))
+        entries.update((folder / ASSETS).iterdir())
+    return sorted(entries - own)
 
 
 def _is_checkpoint(folder: Path) -> bool:

@@ -81,6 +81,26 @@ def test_a_wrong_command_says_why_and_changes_nothing(
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.parametrize(
+    ("format", "foreign"),
+    [
+        ("hf", "thesis.txt"),
+        ("meta", "run/adapter/adapter_config.json"),
+        ("torchtune", "optimizer.pt"),
+        ("dcp", "assets/notes.txt"),
+    ],
+)
+def test_overwrite_replaces_a_checkpoint_and_nothing_else(tiny, tmp_path, capsys, format, foreign):
+    out = converted(tiny(), tmp_path / "out", format)
+    convert_command(tiny(), out, "--to", format, "--overwrite")
+    (out / foreign).parent.mkdir(parents=True, exist_ok=True)
+    (out / foreign).write_text("mine")
+    with pytest.raises(SystemExit, match="1"):
+        convert_command(tiny(), out, "--to", format, "--overwrite")
+    assert f"would delete {out / foreign.partition('/')[0]}" in capsys.readouterr().err
+    assert (out / foreign).read_text() == "mine"
+
+
 def overwrite_and_die(source, destination, call, number):
     original, calls = getattr(os, call), iter(range(10**6))
 
