@@ -27,8 +27,16 @@ FORMAT_VERSION = 1
 _CONFIG, _WEIGHTS, _ORIGIN = "adapter_config.json", "adapter_model.safetensors", "tiletune.json"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
-# Settings that change what the factors mean.
-_UNSUPPORTED = ("use_dora", "lora_bias", "fan_in_fan_out", "layer_replication")
+# Settings that we apply, or that only say which tensors there are and how they were trained.
+_UNDERSTOOD = frozenset(
+    {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout", "bias"}
+    | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+    | {"modules_to_save", "peft_type", "peft_version", "task_type", "auto_mapping", "revision"}
+    | {"base_model_name_or_path", "inference_mode", "runtime_config", "eva_config"}
+    | {"megatron_core", "qalora_group_size", "ensure_weight_tying", "init_lora_weights"}
+)
+# Any other, such as PiSSA's, also changed the base weights that the factors belong to.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def is_adapter(folder: Path) -> bool:
@@ -122,7 +130,9 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], dict[str, LowRank]]:
     config = _read_json(folder / _CONFIG)
-    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
+    unsupported = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        unsupported.append(f"init_lora_weights={start}")
     if config.get("peft_type") != "LORA" or unsupported:
         raise CheckpointError(
             f"{folder / _CONFIG} asks for {', '.join(unsupported) or config.get('peft_type')}, and "

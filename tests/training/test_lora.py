@@ -160,3 +160,21 @@ def test_training_continues_from_an_adapter_that_peft_wrote(ranks, tiny, data, t
         atol=1e-4,
         rtol=0,
     )
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights=olora"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
+        ({"a_later_method": True}, "a_later_method"),
+    ],
+)
+def test_a_setting_that_changes_what_the_factors_mean_is_refused(tiny, tmp_path, setting, named):
+    config = LoraConfig(target_modules=["q_proj"], base_model_name_or_path=str(tiny()))
+    config.save_pretrained(tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | setting))
+    with pytest.raises(CheckpointError, match=f"asks for {named}, and only plain LoRA"):
+        open_source(str(tmp_path))
