@@ -8,7 +8,8 @@ from checkpoint.errors import CheckpointError
 
 Numerics = Literal["transformers", "meta"]
 ResizeRule = Literal["bilinear", "crop"]
-_LARGEST_SUGGESTED_TILE = 8192
+# Far above any use. Beyond them, a typo would take hours or all memory to fail.
+_LARGEST_TILE, _MOST_TILES = 8192, 256
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,15 @@ class VisionSpec:
 
     def tile_size_fault(self, size: int) -> str | None:
         """Why the model cannot have such tiles, if it cannot."""
+        if size > _LARGEST_TILE:
+            return f"is over the limit of {_LARGEST_TILE}"
         if size != self.tile_size and (size < self.patch_size or size % self.patch_size):
             return f"is not a positive multiple of the model's patch size, {self.patch_size}"
         return None
 
     def tile_sizes_near(self, size: int) -> list[int]:
         """The two nearest that the model can have, one on each side where there is one."""
-        steps = range(self.tile_step, _LARGEST_SUGGESTED_TILE, self.tile_step)
+        steps = range(self.tile_step, _LARGEST_TILE + 1, self.tile_step)
         valid = [other for other in steps if other != size and not self.tile_size_fault(other)]
         above = min(max(bisect(valid, size), 1), len(valid) - 1)
         return valid[above - 1 : above + 1]
@@ -81,8 +84,8 @@ class VisionSpec:
         if fault := self.tile_size_fault(tile_size):
             near = " or ".join(map(str, self.tile_sizes_near(tile_size)))
             raise CheckpointError(f"Tile size {tile_size} {fault}. Use {near}.")
-        if max_tiles < 1:
-            raise CheckpointError(f"max_tiles is {max_tiles}. Use 1 or more.")
+        if not 1 <= max_tiles <= _MOST_TILES:
+            raise CheckpointError(f"max_tiles is {max_tiles}. Use 1 or more, up to {_MOST_TILES}.")
         return replace(self, tile_size=tile_size, max_tiles=max_tiles)
 
 

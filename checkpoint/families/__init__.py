@@ -1,6 +1,5 @@
 """What each family of models stores. All else finds a family here, by its spec."""
 
-from pathlib import Path
 from typing import Any
 
 from checkpoint.assets.bundle import Assets
@@ -10,7 +9,7 @@ from checkpoint.families.idefics3.family import Idefics3
 from checkpoint.families.mllama.family import Mllama
 from checkpoint.ranks.boxes import Shape
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.files import interpreting, read_settings
+from checkpoint.storage.files import interpreting
 
 _FAMILIES: dict[str, Family[Any]] = {f.spec_class.family: f for f in (Mllama(), Idefics3())}
 POSITION_TABLES = frozenset(name for f in _FAMILIES.values() for name in f.position_tables)

@@ -57,6 +57,8 @@ def test_dtype_rounds_once_and_is_stated(tiny, tmp_path):
         ("model out", "--to hf"),
         ("model out --to hf --tile-size 50", "Use 42 or 56"),
         ("model out --to hf --max-tiles 0", "1 or more"),
+        ("model out --to hf --max-tiles 100000", "up to 256"),
+        ("model out --to hf --tile-size 1400000", "over the limit of 8192"),
         ("model out --to hf --meta-shards 2", "only to --to meta"),
         ("model out --to meta --meta-shards 8", "do not divide the key-value heads"),
         ("model other --to hf", "--overwrite"),

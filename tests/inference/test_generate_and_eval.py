@@ -106,7 +106,8 @@ def test_eval_scores_each_row_once_as_transformers_would(ranks, run, data, tmp_p
     [
         (" Coca  Cola", ["pepsi", "coca cola"], 1, 1),
         ("sitting", ["kitten"], 0, 1 - 3 / 7),
-        ("abxy", ["abcd"], 0, 0),
+        ("12", ["13"], 0, 0.5),
+        ("abxyz", ["abcde"], 0, 0),
         ("", ["a"], 0, 0),
     ],
 )

@@ -12,9 +12,9 @@ def exact_match(prediction: str, answers: Iterable[str]) -> float:
 
 
 def anls(prediction: str, answers: Iterable[str]) -> float:
-    """DocVQA's score: 1 less the normalized edit distance, or 0 from a distance of 0.5 up."""
+    """DocVQA's score: 1 less the normalized edit distance, or 0 at a distance above 0.5."""
     distance = min(Levenshtein.normalized_distance(_plain(prediction), _plain(a)) for a in answers)
-    return 1 - distance if distance < _ANLS_THRESHOLD else 0.0
+    return 1 - distance if distance <= _ANLS_THRESHOLD else 0.0
 
 
 def _plain(text: str) -> str:
