@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from checkpoint.ranks.agreement import all_or_none
+from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.storage.durable import write_whole
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, open_dataset
@@ -19,7 +19,6 @@ from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.processing.sample import Sample
 from tiletune.data.rows.conversation import BadRow, Conversation
-from tiletune.data.sharing import on_every_rank
 from tiletune.display import Display
 from tiletune.errors import UserError
 from tiletune.inference.generation import Sampling, generate
@@ -98,15 +97,13 @@ class _Scorer:
         tally = _Tally()
         title = f"tile size {self.model.spec.vision.tile_size}"
 
-        def score_own() -> _Tally:
-            with display.bar(title, len(rows), transient=True) as advance:
-                for start in range(0, len(own), size):
-                    self._score(dataset, own[start : start + size], tally, world.device)
-                    advance(min((start + size) * world.data_size, len(rows)), "scored")
-            return tally
-
+        with display.bar(title, len(rows), transient=True) as advance:
+            for start in range(0, len(own), size):
+                self._score(dataset, own[start : start + size], tally, world.device)
+                advance(min((start + size) * world.data_size, len(rows)), "scored")
+        # A rank that fails must exit, not wait here: its TP group may be in another collective.
         total = _Tally()
-        for part in on_every_rank(score_own)[:: world.tp]:
+        for part in from_every_rank(tally)[:: world.tp]:
             total.loss += part.loss
             total.tokens += part.tokens
             total.predictions |= part.predictions
