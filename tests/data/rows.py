@@ -104,7 +104,9 @@ def outline(conversation):
     def plain(part):
         if isinstance(part, str):
             return part
-        return part.source if isinstance(part.source, bytes) else Path(part.source).read_bytes()
+        if isinstance(part.source, str):
+            return Path(part.source).read_bytes()
+        return part.source if isinstance(part.source, bytes) else part.source.read()
 
     return [(turn.role, *map(plain, turn.parts)) for turn in conversation.turns]
 

@@ -49,6 +49,7 @@ RESAVED = {
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 SPEAKING_LOUDLY = [
     {
@@ -81,6 +82,9 @@ REARRANGED = {
     "list.jsonl": json.dumps(FLAT),
     "lines.json": jsonl([{"annotations": [1], **row} for row in FLAT]),
     "wrapped.json": json.dumps({"version": 2, "data": FLAT}, indent=1),
+    "described.json": json.dumps({"info": {"tags": [1]}, "data": FLAT, "license": None}),
+    "not a number.json": json.dumps([{**row, "note": float("nan")} for row in FLAT])[:-1] + ",]",
+    "unpacked by a browser.jsonl.gz": jsonl(FLAT),
     "bare turns.jsonl": jsonl(
         [chat([{"image": i}, {"text": q}], a)["messages"] for i, q, a in FACTS]
     ),
@@ -145,6 +149,23 @@ def test_a_row_over_the_size_limit_is_refused_and_the_next_is_read(name, tmp_pat
     path = write(tmp_path / name, table(rows) if name == "a.csv" else rows)
     assert "over the limit" in refusal(path)
     assert [row.answers for row in load(path, bad_rows="skip")] == [("a",), ("c",)]
+
+
+def test_numbers_in_a_json_list_stay_as_typed(tmp_path):
+    numbers = ["1e-05", "0.0000001", "1.50", "-0", "9" * 5000]
+    rows = ",".join(f'{{"question": "Q", "answer": {number}}}' for number in numbers)
+    assert [row.answers[0] for row in load(write(tmp_path / "a.json", f"[{rows}]"))] == numbers
+
+
+@pytest.mark.parametrize("name", [*CLEAN, *REARRANGED])
+def test_fingerprints_are_those_of_the_first_release(name, folder):
+    # Of FACTS, as release 0.1.0 computes it. Its runs resume only while these stay.
+    expected = (
+        "8eace20c2cbd77727a065e2c6dc7b5f7"
+        if name == "backslashes.jsonl"
+        else "7ca6fd03ddd7103a65ac8c7bf4ad44f5"
+    )
+    assert load(write(folder / name, (CLEAN | REARRANGED)[name])).fingerprint == expected
 
 
 def test_a_json_list_is_read_across_its_chunks(tmp_path):
