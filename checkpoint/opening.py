@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from checkpoint.adapter.files import is_adapter, read_adapter, read_origin
-from checkpoint.adapter.merging import adapted
+from checkpoint.adapter.merging import adapted, described_with
 from checkpoint.errors import CheckpointError
 from checkpoint.families import fingerprinted_sizes, tensor_shapes
 from checkpoint.formats.dcp.folder import describe_dcp, open_dcp
@@ -36,7 +35,7 @@ def describe(location: str) -> Description:
     if not is_adapter(folder):
         return _describe(folder)
     base = _describe_base(folder)
-    return replace(base, spec=read_origin(folder).applied_to(base.spec))
+    return described_with(base, folder, read_origin(folder))
 
 
 def open_source(location: str) -> Source:

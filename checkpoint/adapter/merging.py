@@ -7,11 +7,13 @@ from pathlib import Path
 import torch
 
 from checkpoint.adapter.lora import LoraLayers, factor_names, merge
+from checkpoint.assets.bundle import TEMPLATE_FILE
 from checkpoint.errors import CheckpointError
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.ranks.boxes import Box, whole_box
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec, Numerics
+from checkpoint.storage.files import read_file
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Adapter:
     whole: Mapping[str, torch.Tensor] = field(repr=False)
 
 
+def described_with(base: Description, folder: Path, origin: AdapterOrigin) -> Description:
+    """The base at the adapter's geometry, with the chat template that tiletune trained it on."""
+    assets, template = base.assets, folder / TEMPLATE_FILE
+    if origin.fingerprints and template.is_file():
+        assets = assets.with_chat_template(read_file(template).decode())
+    return replace(base, spec=origin.applied_to(base.spec), assets=assets)
+
+
 def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -> Source:
     """Collective. The base with the adapter's whole tensors and, if `merged`, its updates."""
     if adapter.origin.fingerprints and fingerprint not in adapter.origin.fingerprints:
@@ -55,7 +65,9 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
         for name in set(family.relaid_tables) - set(whole):
             whole[name] = family.to_hf_layout(base.read(name, whole_box(base_shapes[name])))
     layers = adapter.layers if merged else {}
-    description = replace(base.description, spec=spec)
+    description = replace(
+        described_with(base.description, adapter.folder, adapter.origin), spec=spec
+    )
     source = _Adapted(description, base, replace(adapter, whole=whole, layers=layers))
     return family.compacted(source) if has_tables else source
 

@@ -9,6 +9,7 @@ from checkpoint.assets.tokenizer_files import derive_tokenizer_json
 from checkpoint.errors import CheckpointError
 from checkpoint.storage.files import parse_settings, read_file, settings_bytes
 
+TEMPLATE_FILE = "chat_template.jinja"
 ASSET_NAMES = (
     "config.json",
     "generation_config.json",
@@ -79,6 +80,15 @@ class Assets:
     def with_settings(self, settings: Mapping[str, dict[str, Any]]) -> Self:
         written = {name: settings_bytes(content) for name, content in settings.items()}
         return replace(self, files={**self.files, **written})
+
+    def with_chat_template(self, template: str) -> Self:
+        """In place of every copy, since each version of transformers prefers another."""
+        settings = {"chat_template.json": {"chat_template": template}}
+        for name in ("tokenizer_config.json", "processor_config.json"):
+            if "chat_template" in (content := self.settings(name)):
+                settings[name] = content | {"chat_template": template}
+        files = {**self.files, TEMPLATE_FILE: template.encode()}
+        return replace(self, files=files).with_settings(settings)
 
     def with_image_settings(self, images: dict[str, Any]) -> Self:
         """In preprocessor_config.json alone, where every version of transformers finds them.

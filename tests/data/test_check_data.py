@@ -54,10 +54,23 @@ def test_it_lists_every_problem_including_images_that_fail_to_decode(check, tmp_
     rows = [chat("Q", "A"), chat("Q", "A", image="cut.jpg"), *[chat("Q")] * 100]
     status, text = check(rows)
     assert status == 1
-    assert re.findall(r"^train\.jsonl:(\d+): ", text, re.MULTILINE) == [*map(str, range(2, 103))]
+    assert re.findall(r"^train\.jsonl:(\d+): ", text, re.MULTILINE) == ["2", "3"]
+    assert "no assistant turn (100 rows, also train.jsonl:4-102)" in text
     assert "cut.jpg is corrupt" in text
     assert "101 bad rows" in text
     assert check(rows, "data.bad_rows=skip")[0] == 0
+
+
+def test_it_lists_columns_and_counts_rows_with_images(check):
+    rows = [chat("Q", "A", id=1, image=str(PHOTOS[0])), chat("Q", "A", context="C")]
+    text = check(rows, "--show", "0")[1]
+    assert "Rows with images: 1 of 2." in text
+    assert (
+        "read image, messages; ignored context, id. Warning: the answers may depend on context"
+        in text
+    )
+    assert "train.trainable" not in text
+    assert "Add decoder to train.trainable" in check(rows[1:])[1]
 
 
 def test_it_can_measure_a_sample_of_the_rows(check):

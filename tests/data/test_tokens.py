@@ -161,8 +161,9 @@ def test_a_refused_system_prompt_is_found_up_front_in_any_row(make_processor, fo
     rows = [chat("Q", "A", system="Be brief.")] * 2500
     rows[2401] = chat("Q", "A", system="Be brief.", image=DOG)
     message = refusal(write(folder / "a.jsonl", rows), make_processor(REFUSING_TEMPLATE))
-    assert "a.jsonl:2402: the checkpoint's chat template refuses it" in message
+    assert "a.jsonl:2402: the chat template refuses it" in message
     assert "No system prompt here." in message
+    assert "data.chat_template" in message
 
 
 def test_only_the_last_turn_is_supervised_on_request(make_processor, folder):

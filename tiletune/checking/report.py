@@ -14,10 +14,10 @@ from rich.text import Text
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec, VisionSpec
 from tiletune.checking.survey import Survey
+from tiletune.data.accounts import describe_columns
 from tiletune.data.config import DataConfig
 from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Prepared, Processor
-from tiletune.data.rows.conversation import BadRow
 from tiletune.errors import count
 from tiletune.families import architecture_of
 
@@ -29,10 +29,6 @@ _SHOWN_CHARACTERS = 1200  # of each stretch of a sample
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def print_problem(console: Console, row: BadRow) -> None:
-    console.print(_printable(str(row)), style="red", soft_wrap=True)
-
-
 def print_report(
     console: Console,
     found: Survey,
@@ -40,7 +36,9 @@ def print_report(
     config: DataConfig,
     original: VisionSpec,
 ) -> None:
-    console.print(_overview(found, config), soft_wrap=True)
+    for line in found.faults.lines():
+        console.print(_printable(line), style="red", soft_wrap=True)
+    console.print(_printable(_overview(found, config)), soft_wrap=True)
     if found.tokens:
         console.print(_spread_table(found))
     if found.sizes:
@@ -63,6 +61,10 @@ def _overview(found: Survey, config: DataConfig) -> str:
             f"each row {draws / rows:.1f} times"
             for source, rows, draws in zip(sources, found.good, mixture.draws, strict=True)
         )
+    if good:
+        with_images = sum(contents.with_images for contents in found.contents)
+        lines.append(f"Rows with images: {with_images:,} of {good:,}.")
+        lines.append(f"Columns: {describe_columns(config, found.contents)}.")
     if found.measured < good:
         lines.append(f"What follows is measured on {found.measured:,} of them.")
     lines.append(

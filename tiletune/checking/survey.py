@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.progress import track
 
+from tiletune.data.accounts import Contents, Faults
 from tiletune.data.files.row_file import RowFile
 from tiletune.data.processing.decoding import decode
 from tiletune.data.processing.processor import Prepared, Processor
@@ -21,6 +22,7 @@ from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef, RowP
 _ROWS_AT_ONCE = 64
 _MOST_THREADS = 8  # each may hold a decoded image
 _TILING_EXAMPLES = 12
+_ROWS_PER_FAULT = 1000
 
 
 class TilingExample(NamedTuple):
@@ -31,8 +33,8 @@ class TilingExample(NamedTuple):
 
 @dataclass
 class Survey:
-    good: list[int]  # rows per dataset
-    bad: int = 0
+    contents: list[Contents]  # per dataset
+    faults: Faults = field(default_factory=partial(Faults, _ROWS_PER_FAULT))
     measured: int = 0
     cut: int = 0
     dropped: int = 0
@@ -46,6 +48,14 @@ class Survey:
     samples: list[Prepared] = field(default_factory=list)
     tiling_examples: list[TilingExample] = field(default_factory=list)
 
+    @property
+    def good(self) -> list[int]:
+        return [contents.rows for contents in self.contents]
+
+    @property
+    def bad(self) -> int:
+        return self.faults.total()
+
 
 class _Measured(NamedTuple):
     prepared: Prepared | None
@@ -57,9 +67,8 @@ def survey(
     processor: Processor,
     measure: int | None,
     show: int,
-    on_problem: Callable[[BadRow], None],
 ) -> Survey:
-    found = Survey(good=[0] * len(sources))
+    found = Survey([Contents() for _ in sources])
     for source, files in enumerate(sources):
         rows = sum(map(len, files))
         stride = max(rows * len(sources) // measure, 1) if measure else 1
@@ -67,14 +76,12 @@ def survey(
         outcomes = _outcomes(files, processor, stride)
         console = Console(stderr=True)
         hidden = not console.is_terminal
-        for outcome in track(
-            outcomes, "Checking", rows, console=console, transient=True, disable=hidden
-        ):
-            if isinstance(outcome, BadRow):
-                found.bad += 1
-                on_problem(outcome)
+        shown = track(outcomes, "Checking", rows, console=console, transient=True, disable=hidden)
+        for index, (row, outcome) in enumerate(shown):
+            if isinstance(row, BadRow):
+                found.faults.add((source, 0, index), row)
                 continue
-            found.good[source] += 1
+            found.contents[source].add(row, bool(row.images))
             if outcome is not None:
                 _add(found, outcome)
                 if outcome.prepared and len(found.samples) < wanted:
@@ -84,7 +91,7 @@ def survey(
 
 def _outcomes(
     files: list[RowFile], processor: Processor, stride: int
-) -> Iterator[_Measured | BadRow | None]:
+) -> Iterator[tuple[Conversation | BadRow, _Measured | None]]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         for file in files:
             rows = enumerate(file.table.rows(0, len(file)))
@@ -96,21 +103,21 @@ def _outcomes(
 
 def _examine(
     file: RowFile, processor: Processor, stride: int, numbered: tuple[int, Any]
-) -> _Measured | BadRow | None:
+) -> tuple[Conversation | BadRow, _Measured | None]:
     row = file.convert(*numbered)
     if not isinstance(row, Conversation):
-        return row
+        return row, None
     try:
         processor.check(row)
         if numbered[0] % stride:
-            return None
+            return row, None
         prepared = processor.prepare(row)
         images = prepared.images if prepared else []
-        return _Measured(prepared, [decode(image).size for image in images])
+        return row, _Measured(prepared, [decode(image).size for image in images])
     except RowProblem as problem:
-        return BadRow(row.origin, str(problem))
+        return BadRow(row.origin, str(problem)), None
     except BadRow as error:
-        return error
+        return error, None
 
 
 def _add(found: Survey, measured: _Measured) -> None:

@@ -37,12 +37,13 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
 
     from checkpoint.opening import describe
-    from tiletune.checking.report import print_problem, print_report
+    from tiletune.checking.report import print_report
     from tiletune.checking.survey import survey
     from tiletune.checking.tiling_picture import save_tiling_picture
     from tiletune.data.files.row_file import open_row_files
     from tiletune.data.processing.processor import Processor
     from tiletune.errors import count
+    from tiletune.training.idleness import NO_IMAGES
     from tiletune.training.preflight import target_of
 
     sources = open_row_files(config.data)
@@ -51,10 +52,11 @@ def run(args: argparse.Namespace) -> None:
     spec, processor = target.spec, Processor(target, config.data, today())
 
     console = Console(highlight=False, markup=False, emoji=False)
-    found = survey(
-        sources, processor, args.measure, args.show, lambda row: print_problem(console, row)
-    )
+    found = survey(sources, processor, args.measure, args.show)
     print_report(console, found, processor, config.data, description.spec.vision)
+    has_images = any(contents.with_images for contents in found.contents)
+    if any(found.good) and not has_images and "decoder" not in config.train.trainable:
+        console.print(f"\nWarning: training would be refused. {NO_IMAGES}", soft_wrap=True)
     if found.tiling_examples:
         folder = None if args.picture else config.output_dir or tempfile.mkdtemp(prefix="tiletune-")
         picture = args.picture or Path(str(folder), "tiling.png")

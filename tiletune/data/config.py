@@ -52,6 +52,7 @@ class DataConfig(SourceConfig):
     overlong: str = "cut"  # a longer sample loses its end, or "drop" leaves it out
     bad_rows: str = "stop"  # before the first step, or "skip" them
     allow_urls: bool = False
+    chat_template: str | None = None  # a jinja file or a template's name, for the checkpoint's
 
     def sources(self) -> dict[str, SourceConfig]:
         """Every dataset, by the prefix of its keys."""

@@ -130,5 +130,9 @@ def _content(row: Conversation) -> tuple[bytes, bool]:
             else:
                 pieces.append(part.identity)
                 has_images = True
+        if turn.tool_use:
+            pieces.append(turn.tool_use)
+    if row.tools:
+        pieces.append(row.tools)
     pieces.append("\n")
     return "\0".join(pieces).encode(errors="surrogatepass"), has_images

@@ -11,6 +11,7 @@ import dtensor_ext
 from checkpoint.adapter.files import write_adapter
 from checkpoint.adapter.lora import LoraLayers, factor_names, merge
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
+from checkpoint.assets.bundle import TEMPLATE_FILE
 from checkpoint.exporting import LazyTensors, save_checkpoint
 from checkpoint.families import family_of
 from checkpoint.opening import open_source, weights_fingerprint
@@ -81,6 +82,9 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
         if run.world.rank == 0:
             adapter = Adapter(folder, origin, run.lora.layers, factors, whole)
             write_adapter(adapter, run.target.spec, run.config.lora.dropout)
+            template = run.target.assets.chat_template()
+            if template and template != run.start.base.description.assets.chat_template():
+                (folder / TEMPLATE_FILE).write_bytes(template.encode())
 
 
 def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

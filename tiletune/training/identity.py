@@ -4,6 +4,7 @@ import hashlib
 
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
+from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.training.datasets import RunData
 from tiletune.training.lora_setup import LoraPlan
 from tiletune.training.run_folder import Identity
@@ -14,7 +15,7 @@ def identify(
     config: Config, start: StartingWeights, spec: ModelSpec, data: RunData, lora: LoraPlan | None
 ) -> Identity:
     """Keys are stored with the run and shown to the user. Later ones may be added, none changed."""
-    assets = start.base.description.assets
+    assets = with_chosen_template(start.base.description, config.data).assets
     return {
         "the model (checkpoint.path)": start.fingerprint,
         "the model's chat template": _digest(assets.chat_template()),

@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from checkpoint.adapter.files import read_origin
+from checkpoint.adapter.merging import described_with
 from checkpoint.families import family_of
 from checkpoint.locations import find_folder
 from checkpoint.opening import describe
@@ -24,8 +25,8 @@ def target_of(source: Description, config: ModelConfig) -> Description:
 def describe_target(config: Config) -> Description:
     source = describe(config.checkpoint.path)
     if config.lora.adapter:
-        origin = read_origin(find_folder(config.lora.adapter, weights=True))
-        source = replace(source, spec=origin.applied_to(source.spec))
+        folder = find_folder(config.lora.adapter, weights=True)
+        source = described_with(source, folder, read_origin(folder))
     return target_of(source, config.model)
 
 

@@ -30,6 +30,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         + str(model.compute_dtype).removeprefix("torch."),
         "trainable": f"{trained:,} of {total:,} parameters ({what})",
         "data": run.data.training.dataset.summary(),
+        "columns": run.data.training.dataset.columns,
         "schedule": f"{run.data.steps:,} steps of {config.train.batch_size} samples, "
         f"peak learning rate {config.optimizer.lr:g}",
     }

@@ -12,12 +12,14 @@ from checkpoint.loading import load_weights
 from checkpoint.source import Description
 from tiletune.config import Config
 from tiletune.config_loading import config_yaml
+from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.display import Display
 from tiletune.errors import UserError
 from tiletune.parallel.world import World, join_world, launched_ranks
 from tiletune.training.building import ShardedModel
 from tiletune.training.datasets import RunData, open_run_data
 from tiletune.training.identity import identify
+from tiletune.training.idleness import refuse_idle_run
 from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
 from tiletune.training.preflight import is_resized, preflight, target_of
 from tiletune.training.run_folder import Identity, RunFolder, claim_folder
@@ -51,9 +53,12 @@ def open_run(config: Config) -> Iterator[Run]:
     ):
         data = open_run_data(config, planned, folder.date)
         start = open_weights(config)
-        target = target_of(start.source.description, config.model)
+        target = target_of(
+            with_chosen_template(start.source.description, config.data), config.model
+        )
         resized = is_resized(start.base.description.spec, target.spec)
         lora = plan_lora(config, target.spec, resized, start.adapter)
+        refuse_idle_run(config, target.spec, data, lora)
         identity = identify(config, start, target.spec, data, lora)
         folder.adopt(identity, config_yaml(config))
         display = Display(speaks=world.rank == 0)

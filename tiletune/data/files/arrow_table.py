@@ -1,6 +1,7 @@
 """Arrow and Parquet files, mapped into memory so that only the rows in use are read."""
 
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from tiletune.data.rows.conversation import RowProblem
 from tiletune.data.rows.json_text import parse_json
 from tiletune.errors import UserError
 
+_TOOL_USE = re.compile(r"^(tools|functions) |\b(tool_calls|function_call): ")
 _ROWS_AT_ONCE = 64  # rows may hold images, so few become Python objects at a time
 
 
@@ -27,6 +29,7 @@ class ArrowTable:
         schema = self._batches[0].schema if self._batches else pa.schema([])
         self._classes = _class_names(schema)
         self._json_columns = {f.name: f.type for f in schema if "arrow.json" in str(f.type)}
+        self._tool_columns = [f.name for f in schema if _TOOL_USE.search(f"{f.name} {f.type}")]
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
@@ -59,9 +62,18 @@ class ArrowTable:
         for row in rows:
             for column, names in self._classes.items():
                 row[column] = names.get(row[column])
+            for column in self._tool_columns:
+                row[column] = _without_nulls(row[column])
             for column, kind in self._json_columns.items():
                 row[column] = _decode_json(row[column], kind)
         return rows
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct gives each tool a null for every parameter of the other tools."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _decode_json(value: Any, kind: pa.DataType) -> Any:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from functools import cache
@@ -20,6 +21,8 @@ from tiletune.errors import UserError
 
 Span = tuple[int, int]
 
+_REMEDY = "Give another as data.chat_template"
+
 
 @dataclass(frozen=True)
 class ChatConventions:
@@ -32,6 +35,8 @@ class ChatConventions:
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # likewise
     has_one_bos: bool = False  # however many the template writes
     answer: re.Pattern[str] | None = None  # finds answers in the usual template's text
+    named_templates: Mapping[str, str] = field(default_factory=dict)  # for data.chat_template
+    reserved: re.Pattern[str] | None = None  # special tokens that stay text where they are typed
 
 
 class ChatTemplate:
@@ -41,8 +46,8 @@ class ChatTemplate:
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if not (source := source or conventions.template):
             raise UserError(
-                f"{assets.origin} has no chat template. "
-                "Copy chat_template.json there from the model's Instruct release."
+                f"{assets.origin} has no chat template. Give one as data.chat_template, or "
+                "copy chat_template.json there from the model's Instruct release."
             )
         self._source: str = source
         self._conventions = conventions
@@ -56,13 +61,8 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self.bos: str = self._tokens.get("bos_token", "")
-        try:
-            _compile(self._source)
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"The chat template in {assets.origin} is broken at line {error.lineno}: "
-                f"{error.message} Repair it, or copy the one from the model's release."
-            ) from error
+        if fault := syntax_fault(self._source):
+            raise UserError(f"The chat template in {assets.origin} {fault} {_REMEDY}.")
         # A template that only loops over parts would silently lose content given as a string.
         self._takes_strings = True
         try:
@@ -70,26 +70,72 @@ class ChatTemplate:
         except RowProblem:
             self._takes_strings = False
 
-    def render(self, turns: Sequence[Turn], generation_prompt: bool) -> str:
+        self._plain_chat = " ".join(self._tokens.values()) + self._rendered_example()
+
+    def is_structural(self, token: str) -> bool:
+        """Whether typing this special token into a message could forge a turn or an image."""
+        conventions = self._conventions
+        return (
+            token in self._plain_chat
+            or token in (conventions.image_token, *conventions.stop_tokens)
+            or bool(conventions.reserved and conventions.reserved.fullmatch(token))
+        )
+
+    def _rendered_example(self) -> str:
+        exchange = [Turn("user", ("?",)), Turn("assistant", ("!",))]
+        for turns in ([Turn("system", (".",)), *exchange], exchange):
+            with suppress(RowProblem):
+                return self.render(turns, generation_prompt=True)
+        return self._source
+
+    def check_nothing_is_lost(self, turns: Sequence[Turn], tools: str) -> None:
+        """A template passes over what it does not know, such as tool calls, in silence."""
+        marks: dict[str, str] = {}
+
+        def mark(what: str) -> str:
+            marks[text := f"mark{len(marks)}x"] = what
+            return text
+
+        marked = []
+        for turn in turns:
+            more = json.loads(turn.tool_use or "{}")
+            for call in more.get("tool_calls", ()):
+                call["function"] = {
+                    "name": mark("tool calls"),
+                    "arguments": {"x": mark("tool calls")},
+                }
+            what = "text beside a tool call" if "tool_calls" in more else f"{turn.role} turns"
+            if "content" in more:
+                more["content"] = {"x": mark(what)}
+                turn = turn._replace(parts=())
+            parts = tuple(mark(what) if isinstance(p, str) and p.strip() else p for p in turn.parts)
+            marked.append(turn._replace(parts=parts, tool_use=json.dumps(more)))
+        definitions = json.loads(tools or "[]")
+        for tool in filter(lambda tool: isinstance(tool, dict), definitions):
+            function = tool.get("function")
+            (function if isinstance(function, dict) else tool)["name"] = mark("tool definitions")
+        text = self.render(marked, False, json.dumps(definitions) if tools else "").lower()
+        if lost := dict.fromkeys(what for name, what in marks.items() if name not in text):
+            raise RowProblem(f"the chat template leaves out {' and '.join(lost)}. {_REMEDY}")
+
+    def render(self, turns: Sequence[Turn], generation_prompt: bool, tools: str = "") -> str:
         try:
             text = _compile(self._source).render(
-                messages=[{"role": turn.role, "content": self._content(turn)} for turn in turns],
+                messages=[self._message(turn) for turn in turns],
                 add_generation_prompt=generation_prompt,
                 date_string=self._date,
                 strftime_now=self._format_date,
-                tools=None,
+                tools=json.loads(tools) if tools else None,
                 documents=None,
                 **self._tokens,
             )
         except Exception as error:  # a template is a program, and can raise anything
             has_system = any(turn.role == "system" for turn in turns)
-            remedy = " Move the system prompt into the first user turn" * has_system
-            raise RowProblem(
-                f'the checkpoint\'s chat template refuses it: "{error}"{remedy}'
-            ) from None
+            remedy = _REMEDY + ", or move the system prompt into the first user turn" * has_system
+            raise RowProblem(f'the chat template refuses it: "{error}" {remedy}') from None
         return self.bos + text.replace(self.bos, "") if self._conventions.has_one_bos else text
 
-    def answer_spans(self, turns: Sequence[Turn], text: str) -> list[Span]:
+    def answer_spans(self, turns: Sequence[Turn], text: str, tools: str) -> list[Span]:
         """Where each assistant turn's text and end-of-turn token stand in the rendered text."""
         answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
         usual = self._conventions.answer
@@ -99,14 +145,19 @@ class ChatTemplate:
         # Otherwise an answer is whatever it adds to its own prompt.
         spans = []
         for index in answers:
-            before, after = self.render(turns[:index], True), self.render(turns[: index + 1], False)
+            before = self.render(turns[:index], True, tools)
+            after = self.render(turns[: index + 1], False, tools)
             if not (text.startswith(after) and after.startswith(before) and after != before):
                 raise RowProblem(
-                    "the checkpoint's chat template does not write an answer after its prompt, so "
-                    "there is nothing to train on. Use the template of the model's release"
+                    "the chat template does not write an answer after its prompt, so there is "
+                    f"nothing to train on. {_REMEDY}"
                 )
             spans.append((len(before), len(after)))
         return spans
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        more = json.loads(turn.tool_use) if turn.tool_use else {}
+        return {"role": turn.role, "content": self._content(turn), **more}
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]]:
         if self._takes_strings and all(isinstance(part, str) for part in turn.parts):
@@ -144,6 +195,14 @@ def _compile(source: str) -> jinja2.Template:
         value, **{"ensure_ascii": False, **options}
     )
     return environment.from_string(source)
+
+
+def syntax_fault(source: str) -> str | None:
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        return f"is broken at line {error.lineno}: {error.message}"
+    return None
 
 
 def today() -> str:

@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from checkpoint.assets.bundle import Assets
 from tiletune.data.processing.chat_template import ChatConventions, ChatTemplate
+from tiletune.data.processing.vocabulary import load_tokenizer
 from tiletune.data.rows.cells import check_unicode
 from tiletune.data.rows.conversation import RowProblem, Turn
 from tiletune.errors import UserError
@@ -23,16 +22,9 @@ class ChatTokenizer:
     ) -> None:
         self._template = ChatTemplate(assets, conventions, date)
         self._image_token = image_token
-        content = assets.tokenizer_json()
-        try:
-            self._core = Tokenizer.from_str(content)
-        except Exception as error:  # tokenizers raises no narrower kind
-            raise UserError(
-                f"{assets.origin / 'tokenizer.json'} is damaged ({error}). Download it again."
-            ) from error
-        self._core.no_padding()
-        self._core.no_truncation()
+        self._core = load_tokenizer(assets, self._template.is_structural)
         added = self._core.get_added_tokens_decoder()
+        self.added_words = {i: token.content for i, token in added.items() if not token.special}
         self._special: dict[str, int] = {
             token.content: index for index, token in added.items() if token.special
         }
@@ -55,15 +47,22 @@ class ChatTokenizer:
         vars(self).update(state)
         self._core.encode_special_tokens = True  # a Tokenizer's pickle leaves it out
 
+    def check(self, turns: Sequence[Turn], tools: str) -> None:
+        self._template.check_nothing_is_lost(turns, tools)
+
     def encode(
-        self, turns: Sequence[Turn], generation_prompt: bool
+        self, turns: Sequence[Turn], generation_prompt: bool, tools: str = ""
     ) -> tuple[list[int], list[bool]]:
-        turns = [turn._replace(parts=tuple(map(self._escape, turn.parts))) for turn in turns]
-        text = self._template.render(turns, generation_prompt)
+        turns = [
+            Turn(role, tuple(map(self._escape, parts)), supervised, self._escape(tool_use))
+            for role, parts, supervised, tool_use in turns
+        ]
+        tools = self._escape(tools)
+        text = self._template.render(turns, generation_prompt, tools)
         trained = bytearray(len(text))  # per character
         if any(turn.supervised for turn in turns):
             answers = (turn for turn in turns if turn.role == "assistant")
-            spans = self._template.answer_spans(turns, text)
+            spans = self._template.answer_spans(turns, text, tools)
             for turn, (start, stop) in zip(answers, spans, strict=True):
                 # Whitespace after the token that ends a turn is never generated.
                 if (answer := text[start:stop].rstrip()).endswith(self._endings):
@@ -76,8 +75,8 @@ class ChatTokenizer:
         images = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
         if tokens.count(self._image_token) != images:
             raise RowProblem(
-                f"the checkpoint's chat template writes {tokens.count(self._image_token)} image "
-                f"tokens for {images} images. Keep images in user turns, or change the template"
+                f"the chat template writes {tokens.count(self._image_token)} image tokens for "
+                f"{images} images. Keep images in user turns, or set data.chat_template"
             )
         return tokens, supervised
 

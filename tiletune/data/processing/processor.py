@@ -1,19 +1,22 @@
 """A conversation as tokens, labels and tiles, equal to what transformers' processor gives."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
 
-from checkpoint.families import family_of
+from checkpoint.families import family_of, tensor_shapes
+from checkpoint.families.layers import EMBEDDING
 from checkpoint.source import Description
 from tiletune.data.config import DataConfig
 from tiletune.data.processing.chat_tokenizer import ChatTokenizer
 from tiletune.data.processing.decoding import decode, upright_size
 from tiletune.data.processing.sample import Canvas, Sample, TiledImage
+from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.data.processing.tiling import pixels_of
-from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef, RowProblem, Turn
+from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef, RowProblem
 from tiletune.families import architecture_of
 
 Channels = tuple[float, float, float]
@@ -39,11 +42,16 @@ class Prepared:
 
 class Processor:
     def __init__(self, description: Description, config: DataConfig, date: str) -> None:
+        description = with_chosen_template(description, config)
         spec = description.spec
         self.architecture = architecture_of(spec)
         chat = self.architecture.chat
         self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
         self._spec = spec
+        self._embedded_tokens = tensor_shapes(spec)[EMBEDDING][0]
+        words = self._tokenizer.added_words
+        beyond = [re.escape(word) for i, word in words.items() if i >= spec.text.vocab_size]
+        self._word_beyond_head = re.compile("|".join(beyond), re.IGNORECASE) if beyond else None
         self._max_tokens = min(config.max_tokens, spec.text.max_positions)
         self._drops_overlong = config.overlong == "drop"
         self._last_turn_only = config.supervise == "last"
@@ -57,11 +65,20 @@ class Processor:
 
     def check(self, conversation: Conversation) -> None:
         """Raise BadRow if the template refuses such turns. Cheap: each outline is tried once."""
-        outline = tuple([(role, *map(type, parts)) for role, parts, _ in conversation.turns])
-        if outline not in self._checked_outlines:
+        turns, tools, beyond = conversation.turns, conversation.tools, self._word_beyond_head
+        if beyond and any(beyond.search(turn.text + turn.tool_use) for turn in turns):
             self._encode(conversation, generation_prompt=False)
+        outline: list[object] = [not tools]
+        for role, parts, _, tool_use in turns:
+            outline += (role, tool_use and tool_use.count('"function": '), *map(type, parts))
+        if tuple(outline) not in self._checked_outlines:
+            self._encode(conversation, generation_prompt=False)
+            try:
+                self._tokenizer.check(turns, tools)
+            except RowProblem as problem:
+                raise BadRow(conversation.origin, str(problem)) from None
             if len(self._checked_outlines) < _REMEMBERED_OUTLINES:
-                self._checked_outlines.add(outline)
+                self._checked_outlines.add(tuple(outline))
 
     def prepare(
         self, conversation: Conversation, *, generation_prompt: bool = False
@@ -107,11 +124,26 @@ class Processor:
         turns = conversation.turns
         trained = [] if generation_prompt else [i for i, t in enumerate(turns) if t.supervised]
         trained = trained[-1:] if self._last_turn_only else trained
-        marked = [Turn(role, parts, i in trained) for i, (role, parts, _) in enumerate(turns)]
+        marked = [turn._replace(supervised=i in trained) for i, turn in enumerate(turns)]
         try:
-            return self._tokenizer.encode(marked, generation_prompt)
+            tokens, supervised = self._tokenizer.encode(
+                marked, generation_prompt, conversation.tools
+            )
+            if self._word_beyond_head:
+                self._check_ids(tokens, supervised)
         except RowProblem as problem:
             raise BadRow(conversation.origin, str(problem)) from None
+        return tokens, supervised
+
+    def _check_ids(self, tokens: list[int], supervised: list[bool]) -> None:
+        for token, is_label in zip(tokens, supervised, strict=True):
+            rows = self._spec.text.vocab_size if is_label else self._embedded_tokens
+            if token >= rows:
+                raise RowProblem(
+                    f"the added token {self.decode([token], keep_special=True)} has id {token}, "
+                    f"and the model's {'output head' if is_label else 'embedding'} has only {rows} "
+                    "rows. Resize its embeddings and head, or rename a reserved token instead"
+                )
 
     def _place_images(
         self, tokens: list[int], supervised: list[bool], images: list[ImageRef], limit: int

@@ -28,6 +28,7 @@ USUAL_NAMES = {
     "caption": ("caption", "captions", "text", "description", "label"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
+    "tools": ("tools", "functions"),
     "image_id": ("image_id", "image_ids", "imageid", "img_id"),
     "options": ("options", "choices", "answer_choices", "answer_options", "candidates"),
 }
@@ -65,6 +66,7 @@ class ColumnRoles:
     history: tuple[str, ...]
     image_id: tuple[str, ...]  # read where a row has no other image
     options: tuple[str, ...]
+    tools: tuple[str, ...]
     further_images: tuple[str, ...]  # image_1, image_2: all are read
     single_options: tuple[str, ...]  # A, B, option_c
     chosen: tuple[str, ...]
@@ -111,7 +113,6 @@ def assign_columns(
         kind: found.pop(kind, ()) + tuple(name for name in free if pattern.fullmatch(plain[name]))
         for kind, pattern in _CAUTIONS.items()
     }
-    found.pop("tools", None)
     picked = [
         name for purpose in ("answer", "messages") if purpose in stated for name in found[purpose]
     ]

@@ -52,9 +52,10 @@ class ImageRef(NamedTuple):
 
 
 class Turn(NamedTuple):
-    role: str  # "system", "user" or "assistant"
+    role: str  # "system", "user", "assistant", or "tool" or "ipython" for a tool's result
     parts: tuple[str | ImageRef, ...]
     supervised: bool = False
+    tool_use: str = ""  # further fields of the message as JSON, such as its tool_calls
 
     @property
     def text(self) -> str:
@@ -69,6 +70,7 @@ class Conversation:
     accepted: tuple[str, ...] = ()  # every right answer, where the row lists them
     columns: tuple[str, ...] = field(default=(), compare=False)  # all that the row has
     read: tuple[str, ...] = field(default=(), compare=False)  # those that it was made from
+    tools: str = ""  # the definitions of those that may be called, as JSON
 
     @classmethod
     def from_prompt(
@@ -90,7 +92,7 @@ class Conversation:
     def answers(self) -> tuple[str, ...]:
         """What counts as a right reply to `prompt()`."""
         last = self._last_answer()
-        return self.accepted or tuple(turn.text for turn in self.turns[last : last + 1])
+        return self.accepted or tuple(t.text or t.tool_use for t in self.turns[last : last + 1])
 
     def prompt(self) -> Self:
         """Everything before the last assistant turn."""

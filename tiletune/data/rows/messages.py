@@ -9,12 +9,22 @@ from tiletune.data.rows.conversation import ImageRef, RowProblem, Turn
 from tiletune.data.rows.image_finder import ImageFinder, holds_no_image, looks_like_image
 from tiletune.data.rows.json_text import Number, as_json
 from tiletune.data.rows.placing import NO_RECORDINGS, SLOT
+from tiletune.data.rows.tools import tool_calls, with_more_calls
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
+_CALL = "call"  # a message whose content is the assistant's call of a tool
+_TOOL_ROLES = {
+    **dict.fromkeys(
+        ("tool", "function", "observation", "tool_response", "function_response"), "tool"
+    ),
+    **dict.fromkeys(("function_call", "tool_call"), _CALL),
+    "ipython": "ipython",
+}
+_RESULT_FIELDS: tuple[str, ...] = ("name", "tool_call_id")
 _PAIRS = (("user", "assistant"), ("human", "assistant"), ("question", "answer"))
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -38,6 +48,10 @@ class MessageReader:
         self._roles = _ROLES | {
             tags[f"{role}_tag"].lower(): role for role in _ROLES.values() if f"{role}_tag" in tags
         }
+        renamed = {"observation_tag": "tool", "function_tag": _CALL}
+        self._tool_roles = _TOOL_ROLES | {
+            tags[tag].lower(): role for tag, role in renamed.items() if tag in tags
+        }
 
     def turns(self, messages: list[Any], ignored: list[str]) -> list[Turn]:
         """Adds the fields that it passes over to `ignored`."""
@@ -53,7 +67,7 @@ class MessageReader:
                     role, content = message.get("from"), message.get("value")
                 role = self._roles.get(role) if type(role) is str else None
                 if role is None or not content:
-                    turns += self._message(message, ignored)
+                    _extend(turns, self._message(message, ignored))
                 elif type(content) is str:
                     turns.append(Turn(role, (content,), role == "assistant"))
                 else:
@@ -106,14 +120,25 @@ class MessageReader:
         return turns
 
     def _spoken(self, stated: Any, fields: dict[str, Any], ignored: list[str]) -> Turn:
-        role = self._roles.get(as_text(stated, "a role").strip().lower())
+        name = as_text(stated, "a role").strip().lower()
+        role = self._roles.get(name) or self._tool_roles.get(name)
         if role is None:
-            raise RowProblem(f"role {stated!r:.40} is unknown. Use system, user or assistant")
-        if fields.get("tool_calls") or fields.get("function_call"):
-            raise RowProblem("a message has tool calls. Write them as the assistant's text")
+            raise RowProblem(f"role {stated!r:.40} is unknown. Use system, user, assistant or tool")
         content = _take(fields, self._content_fields)
+        calls = fields and tool_calls(
+            _take(fields, ("tool_calls",)) or _take(fields, ("function_call",))
+        )
+        if role == _CALL:
+            calls, content = calls or tool_calls(content), None
+        if calls:
+            if role not in ("assistant", _CALL):
+                raise RowProblem(f"a {role} message has tool calls. Only the assistant's can")
+            turn = self.turn("assistant", content, ignored, _switch(fields) is not False)
+            return turn._replace(role=role, tool_use=as_json({"tool_calls": calls}))
         if content is None:
-            raise RowProblem(f"a {role} message has no content")
+            raise RowProblem(f"a {name} message has no content")
+        if role in ("tool", "ipython"):
+            return self._result(role, content, fields, ignored)
         if role == "assistant":
             return self.turn(role, content, ignored, _switch(fields) is not False)
         # OpenAI and ms-swift read theirs on answers only, and files carry them on every message.
@@ -122,6 +147,12 @@ class MessageReader:
         if fields and _switch(fields):
             raise RowProblem(f"a {role} message is marked to be trained on. Only answers can be")
         return self.turn(role, content, ignored)
+
+    def _result(self, role: str, content: Any, fields: dict[str, Any], ignored: list[str]) -> Turn:
+        more = {name: fields.pop(name) for name in _RESULT_FIELDS if name in fields}
+        if isinstance(content, dict | list) and not (content and is_parts(as_items(content))):
+            more["content"], content = content, as_json(content)  # templates write it their way
+        return self.turn(role, content, ignored)._replace(tool_use=as_json(more))
 
     def _parts(self, content: Any, ignored: list[str], trained: bool) -> tuple[str | ImageRef, ...]:
         items = content if isinstance(content, list) else [content]
@@ -158,7 +189,8 @@ class MessageReader:
                 image = fields.pop("value", None)
             return SLOT if holds_no_image(image) else self._images.find(image)
         if kind not in _TEXT_TYPES:
-            raise RowProblem(f"a part has type {kind!r:.40}. {NO_RECORDINGS}")
+            remedy = "Use tool_calls and tool messages" if "tool" in kind else NO_RECORDINGS
+            raise RowProblem(f"a part has type {kind!r:.40}. {remedy}")
         text = _take(fields, _TEXT_FIELDS)
         if text is None:
             raise RowProblem(
@@ -168,6 +200,17 @@ class MessageReader:
             raise RowProblem("a part of a message has a weight of its own. Weight whole answers")
         _pass_over(fields, ignored)
         return as_text(text, "a part's text")
+
+
+def _extend(turns: list[Turn], more: list[Turn]) -> None:
+    for turn in more:
+        if turn.role != _CALL:
+            turns.append(turn)
+        elif turns and turns[-1].role == "assistant" and turns[-1].supervised == turn.supervised:
+            both = with_more_calls(turns[-1].tool_use, turn.tool_use)
+            turns[-1] = turns[-1]._replace(tool_use=both)
+        else:
+            turns.append(turn._replace(role="assistant"))
 
 
 def is_chat(cell: Any) -> bool:

@@ -45,9 +45,11 @@ def place_images(
             elif ("<" in part or "![" in part) and turn.role != "assistant":
                 tagged = True
     if tagged:
-        texts = (turn.text for turn in turns if turn.role == "user")
+        texts = (turn.text for turn in turns if turn.role != "assistant")
         if recording := _RECORDING.search("\n".join(texts)):
             raise RowProblem(f"the text has a {recording[0]} tag. {NO_RECORDINGS}")
+        if any(_marks_image(turn) for turn in turns if turn.role in ("tool", "ipython")):
+            raise RowProblem("a tool's result has an image tag. Make it an image part")
     if not marked:
         return _fill(*_at_tags(turns, images, tags, finder)) if tagged else _fill(turns, images, 0)
 
@@ -121,8 +123,8 @@ def _at_tags(
                 "images. Write one for each image"
             )
         return turns, images, len(found)
-    if images and any(turn.role != "user" and _marks_image(turn) for turn in turns):
-        raise RowProblem("an image tag stands outside the user's turns. Move it into one")
+    if images and any(turn.role == "system" and _marks_image(turn) for turn in turns):
+        raise RowProblem("the system prompt has an image tag. Move it into a user turn")
     if tags or _NUMBERED.search(text):
         names = [*map(re.escape, sorted(tags, key=len, reverse=True)), _NUMBERED.pattern]
         fill = _by_name(images, tags, text)
@@ -134,7 +136,7 @@ def _at_tags(
 
 
 def _marks_image(turn: Turn) -> bool:
-    return turn.role == "system" and _AT_EDGE.search(turn.text) is not None
+    return _AT_EDGE.search(turn.text) is not None
 
 
 def _by_name(images: list[ImageRef], tags: Mapping[str, ImageRef], text: str) -> Fill:

@@ -20,6 +20,7 @@ from tiletune.data.rows.conversation import (
 from tiletune.data.rows.image_finder import ImageFinder, holds_no_image, looks_like_image
 from tiletune.data.rows.messages import MessageReader, is_chat, is_parts
 from tiletune.data.rows.placing import place_images
+from tiletune.data.rows.tools import tool_definitions
 from tiletune.data.rows.unread import account_for, refuse_other_tasks
 
 _ONLY_IMAGE_TAGS = re.compile(r"(\s|<\|?image\|?>)*")
@@ -119,13 +120,14 @@ class RowReader:
         row = _Row(cells, roles, self._key)
         turns, accepted = self._turns(row)
         turns = self._with_images(row, turns)
+        tools = _tools(row) if roles.tools else ""
         if len(row.read) < len(names):
             unread = [name for name in names if name not in row.read]
             account_for(cells, unread, roles, turns, self._images)
         if not _check_turns(turns):
             self._check_text_alone(row)
         return Conversation(
-            origin, tuple(turns), accepted, (*names, *row.ignored_fields), tuple(row.read)
+            origin, tuple(turns), accepted, (*names, *row.ignored_fields), tuple(row.read), tools
         )
 
     def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
@@ -282,6 +284,14 @@ def _with_question(turns: list[Turn], prompt: str) -> list[Turn]:
     return turns
 
 
+def _tools(row: _Row) -> str:
+    for name in row.roles.tools:
+        if tools := tool_definitions(row.cells[name]):
+            row.read.append(name)
+            return tools
+    return ""
+
+
 def _with_options(row: _Row, turns: list[Turn]) -> list[Turn]:
     names = [name for name in row.roles.options if not is_empty(row.cells[name])][:1]
     if names:
@@ -312,8 +322,9 @@ def _check_turns(turns: list[Turn]) -> int:
     """Refuse what cannot be trained on. Returns the number of images."""
     images = characters = 0
     asked = answered = False
-    for number, (role, parts, supervised) in enumerate(turns, start=1):
-        blank = True
+    for number, (role, parts, supervised, tool_use) in enumerate(turns, start=1):
+        blank = not tool_use
+        characters += len(tool_use)
         for part in parts:
             if isinstance(part, str):
                 characters += len(part)

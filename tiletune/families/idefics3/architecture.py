@@ -1,5 +1,6 @@
 """Idefics3 as an architecture."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,7 +25,11 @@ _BORDER = "<fake_token_around_image>"
 
 
 class Idefics3(Architecture[Idefics3Spec]):
-    chat = ChatConventions(image_token="<image>", stop_tokens=("<end_of_utterance>",))
+    chat = ChatConventions(
+        image_token="<image>",
+        stop_tokens=("<end_of_utterance>",),
+        reserved=re.compile(rf"{_BORDER}|<global-img>|<row_\d+_col_\d+>"),
+    )
 
     def build(self) -> Model:
         spec, text = self.spec, self.spec.text

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from checkpoint.assets.tokenizer_files import SPECIAL_TOKENS
 from checkpoint.families.mllama.settings import CHAT_TEMPLATE, STOP_TOKENS
 from checkpoint.families.mllama.spec import (
     MllamaSpec,
@@ -40,6 +41,10 @@ class Mllama(Architecture[MllamaSpec]):
         template=CHAT_TEMPLATE,
         named_tokens={"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"},
         has_one_bos=True,
+        named_templates={"llama3": CHAT_TEMPLATE},
+        reserved=re.compile(
+            "|".join((*map(re.escape, SPECIAL_TOKENS), r"<\|reserved_special_token_\d+\|>"))
+        ),
         answer=re.compile(
             r"<\|start_header_id\|>assistant<\|end_header_id\|>\n\n(.*?<\|eo[tm]_id\|>)", re.DOTALL
         ),

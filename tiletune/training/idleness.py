@@ -1,0 +1,37 @@
+"""The refusal of a run in which no weight can change."""
+
+from checkpoint.families import POSITION_TABLES, tensor_shapes
+from checkpoint.spec import ModelSpec
+from tiletune.config import Config
+from tiletune.errors import UserError
+from tiletune.families import architecture_of
+from tiletune.training.datasets import RunData
+from tiletune.training.lora_setup import LoraPlan
+
+NO_IMAGES = (
+    "No row has an image, so only the decoder can learn, and train.trainable leaves it out. "
+    "Add decoder to train.trainable, or name the images with data.columns.image."
+)
+
+
+def refuse_idle_run(config: Config, spec: ModelSpec, data: RunData, lora: LoraPlan | None) -> None:
+    if not data.steps:  # it only exports
+        return
+    part_of = architecture_of(spec).part_of
+    if lora:
+        parts = {*map(part_of, lora.layers), *["table"] * lora.train_tables}
+    else:
+        trained = (name for name in tensor_shapes(spec) if part_of(name) in config.train.trainable)
+        parts = {"table" if name in POSITION_TABLES else part_of(name) for name in trained}
+    if not data.training.dataset.rows_with_images:
+        if "decoder" not in parts:
+            adapter = " lora.adapter has to adapt the decoder too." * bool(config.lora.adapter)
+            raise UserError(f"No weight can change. {NO_IMAGES}{adapter}")
+        parts = {"decoder"}
+    own_rates = {f"{part}_lr": getattr(config.optimizer, f"{part}_lr") for part in sorted(parts)}
+    keys = {"lr" if rate is None else key for key, rate in own_rates.items()}
+    if not any(getattr(config.optimizer, key) for key in keys):
+        raise UserError(
+            f"No weight can change, since optimizer.{min(keys)} is 0. Raise it, or set "
+            "train.steps=0 to export without training."
+        )
