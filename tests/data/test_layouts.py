@@ -125,7 +125,6 @@ def test_a_run_on_shards_resumes_exactly(folder, tiny, ranks):
     ("members", "cause"),
     [
         ({"1.jpg": "x"}, "has no .txt file of the same name"),
-        ({"1.txt": "A"}, "has no image of the same name"),
         ({"1.jpg": "x", "1.txt": "A", "1.wav": "x"}, "has audio"),
         ({"1.jpg": "x", "1.txt": b"caf\xe9"}, "data.encoding=cp1252"),
     ],
@@ -137,6 +136,14 @@ def test_an_incomplete_sample_is_bad_in_a_folder_and_in_a_shard(members, cause, 
     for path in (tmp_path / "loose", save_tar(tmp_path / "a.tar", members)):
         assert refusal(path).startswith("1 of 2 rows")
         assert cause in refusal(path)
+
+
+def test_a_text_without_an_image_is_reported(folder):
+    assert (
+        "ignored 1 text with no image (first: train/README.txt)"
+        in load(save_folder(folder)).columns
+    )
+    assert "has no image of the same name" in refusal(save_tar(folder / "a.tar", {"0.txt": "A"}))
 
 
 @pytest.mark.parametrize("size", [700, 1024, 2048, 2100])

@@ -15,14 +15,14 @@ from tiletune.data.rows.cells import as_items
 from tiletune.data.rows.conversation import MAX_ROW_BYTES, Excerpt, ImageRef, RowProblem
 from tiletune.data.rows.image_finder import IMAGE_SUFFIXES
 from tiletune.data.rows.json_text import parse_json
-from tiletune.errors import UserError
+from tiletune.errors import UserError, count
 
 _RECORDINGS = {
     **dict.fromkeys((".mp4", ".mkv", ".mov", ".avi", ".webm"), "video"),
     **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"), "audio"),
 }
 _TEXT_SUFFIXES = (".txt", ".json", ".cls")
-_NOTES = re.compile(r"(.*/)?(readme|licen[cs]e|classes)", re.IGNORECASE)
+_NOTES = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
 
 def _suffix(name: str) -> str:
@@ -41,6 +41,7 @@ class _Samples:
     def __init__(self, encoding: str | None) -> None:
         self._encoding = encoding
         self._samples: list[str] = []  # names, joined by NUL
+        self._blank: dict[str, Any] = {}
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -66,7 +67,7 @@ class _Samples:
     def _row(self, names: list[str], contents: list[Excerpt]) -> dict[str, Any]:
         images: dict[str, ImageRef] = {}
         texts: dict[str, str] = {}
-        row: dict[str, Any] = {}
+        row = dict(self._blank)
         for name, content in zip(names, contents, strict=True):
             suffix = _suffix(name)
             if not 0 <= content.size <= MAX_ROW_BYTES:
@@ -87,7 +88,7 @@ class _Samples:
                 row = _with_column(row, column, texts[suffix])
         if not texts:
             raise RowProblem("it has no .txt file of the same name. Add one, or remove the image")
-        if not images and ".json" not in texts and len(row) == len(texts):
+        if not images and ".json" not in texts and not row.keys() & _RECORDINGS.values():
             raise RowProblem("it has no image of the same name. Add one, or remove the text")
         return _with_images(row, images)
 
@@ -145,10 +146,16 @@ class CaptionFolder(_Samples):
             name = file.relative_to(folder).as_posix()
             if _suffix(name) in (".txt", *IMAGE_SUFFIXES, *_RECORDINGS):
                 samples[os.path.splitext(name)[0]].append(name)
-        for stem, names in samples.items():
-            if len(names) > 1 or not _NOTES.fullmatch(stem):
+        strays = []
+        for names in samples.values():
+            if all(_suffix(name) == ".txt" for name in names):
+                strays += names
+            else:
                 self._samples.append("\0".join(names))
                 self._versions.append(self._text_version(names))
+        # They may be notes, or captions whose images are lost. An empty column has them reported.
+        if strays:
+            self._blank[f"{count(len(strays), 'text')} with no image (first: {strays[0]})"] = None
 
     def _text_version(self, names: list[str]) -> int:
         return next((_version(self._folder / n) for n in names if _suffix(n) == ".txt"), 0)

@@ -45,7 +45,7 @@ _CAUTIONS = {
 }
 PAIR_REMEDY = (
     "it is a preference pair, which supervised training does not read. To learn the chosen side "
-    "alone, name the prompt with {key}.columns.question and set {key}.columns.answer=chosen"
+    "alone, name its column as {key}.columns.answer and the prompt's as {key}.columns.question"
 )
 _OPTION = re.compile(r"((option|choice)_?)?[a-j]")
 _FURTHER_IMAGE = re.compile(r"image_?\d+|.+_file_names?")

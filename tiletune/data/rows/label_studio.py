@@ -25,7 +25,7 @@ def flattened(task: dict[str, Any]) -> dict[str, Any]:
     row = dict(task["data"])
     images = [name for name, cell in row.items() if looks_like_image(cell)]
     if len(images) == 1 and "image" not in row:  # the templates call it captioning, ocr and so on
-        row["image"] = row[images[0]]
+        row["image"] = row.pop(images[0])
     return row | results[0]
 
 
