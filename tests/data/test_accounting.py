@@ -157,7 +157,7 @@ def test_llama_factorys_names_for_verdicts_and_videos_are_honoured(tmp_path):
         (flat(answer="B", options=["A. red", "B. teal"]), True),
         (flat(answer="B. teal", options={"A": "red", "B": "teal"}), True),
         (flat(answer="B", choices={"label": ["A", "B"], "text": ["red", "teal"]}), True),
-        (flat(answer="B", A="red", B="teal", C=None), True),
+        (flat(answer="B", B="teal", A="red", C=None), True),
         (chat("Q", "The answer is B.", option_a="red", option_b="teal"), True),
         (flat("Q\nA. red\nB. teal", "B", options=["red", "teal"]), True),
         (flat(answer="teal", options=["red", "teal"]), False),

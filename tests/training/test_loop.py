@@ -95,7 +95,14 @@ def test_a_non_finite_step_on_one_rank_changes_nothing_on_any(ranks, poisoned, t
 
 def test_repeated_non_finite_steps_stop_every_rank(ranks, poisoned, tmp_path):
     data = write_dataset(tmp_path / "data", [chat("~", "No.")])
-    pairs = overrides(poisoned, data, tmp_path, "train.steps=9", "train.max_skipped_steps=2")
+    pairs = overrides(
+        poisoned,
+        data,
+        tmp_path,
+        "train.steps=9",
+        "train.max_skipped_steps=2",
+        "train.trainable=[decoder]",
+    )
     assert all("2 steps in a row" in message for message in ranks(2).run(refusal, pairs))
     assert "2 steps in a row" in ranks(2).run(refusal, pairs)[0]  # as after an automatic restart
     assert len(metrics(tmp_path)) == 2

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 from checkpoint.storage.files import LFS_POINTER
 from tiletune.data.config import DataConfig, SourceConfig
+from tiletune.data.files.caption_folder import CaptionFolder
 from tiletune.data.files.coco import CocoTable, image_folders
 from tiletune.data.files.csv_table import open_csv
 from tiletune.data.files.finding import container_of, find_files, is_hub_id
 from tiletune.data.files.json_table import open_json
 from tiletune.data.files.llama_factory import renames
-from tiletune.data.files.same_name import CaptionFolder, TarShard
+from tiletune.data.files.tar_shard import TarShard
 from tiletune.data.files.unpacking import as_utf8, encoding_of, unpacked
 from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.rows.image_finder import ImageFinder

@@ -45,6 +45,11 @@ def with_options(turns: list[Turn], cell: Any) -> list[Turn] | None:
     return [*turns[: asked[-1]], Turn("user", (*parts, question)), *turns[asked[-1] + 1 :]]
 
 
+def _label_order(option: tuple[Any, Any]) -> tuple[int, str]:
+    """Puts A before B, and 2 before 10."""
+    return len(str(option[0])), str(option[0]).upper()
+
+
 def _by_label(options: Any) -> dict[str, str]:
     if isinstance(options, dict) and {"label", "text"} <= options.keys():  # as in ARC
         options = dict(zip(options["label"] or (), options["text"] or (), strict=False))
@@ -54,6 +59,6 @@ def _by_label(options: Any) -> dict[str, str]:
         options = {"": options}  # already written out
     return {
         str(label).upper(): as_text(text, "an option")
-        for label, text in options.items()
+        for label, text in sorted(options.items(), key=_label_order)
         if not is_empty(text)
     }

@@ -32,14 +32,15 @@ USUAL_NAMES = {
     "image_id": ("image_id", "image_ids", "imageid", "img_id"),
     "options": ("options", "choices", "answer_choices", "answer_options", "candidates"),
 }
+_SIDE = "(response|answer|message|output|completion|conversation|text)s?"
 # Columns that are not read, but say that the row is no plain conversation to imitate.
 _CAUTIONS = {
     **{
         kind: re.compile(rf"{kind}s?(_?(path|file|file_?name|url|uri|bytes|data|[0-9]+)s?)?")
         for kind in ("video", "audio")
     },
-    "chosen": re.compile(r"(.+_)?chosen|(chosen|preferred)_(response|answer|messages|output)s?"),
-    "rejected": re.compile(r"(.+_)?rejected|rejected_(response|answer|messages|output)s?"),
+    "chosen": re.compile(rf"({_SIDE}_)?chosen|(chosen|preferred)_{_SIDE}"),
+    "rejected": re.compile(rf"({_SIDE}_)?rejected|rejected_{_SIDE}"),
     "verdict": re.compile(r"kto_tag|thumbs_up|is_(correct|good|accepted|desirable)|desirable"),
     "weight": re.compile(r"((loss|sample|example)_)?weight|loss_scale"),
 }

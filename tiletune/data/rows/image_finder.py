@@ -70,6 +70,8 @@ class ImageFinder:
     def find_local(self, cell: Any) -> ImageRef | None:
         """The image, if it is at hand without a download."""
         try:
+            if isinstance(cell, str) and not cell.startswith(("data:", *_BASE64_STARTS)):
+                return self._existing(cell, (cell,))
             return replace(self, allow_urls=False).find(cell)
         except RowProblem:
             return None

@@ -58,11 +58,10 @@ def refuse_other_tasks(row: dict[str, Any], roles: ColumnRoles, key: str) -> Non
                 f"column {name!r} gives the row a weight other than 1, and rows are not weighted. "
                 f"{_SKIP}. If it is no weight of the loss, rename the column"
             )
-        if (kind == "verdict" and _word(cell) in _NO | _BAD) or (
-            kind == "rejected" and cell is True
-        ):
+        flag = _word(cell) if not isinstance(cell, list | dict) else ""
+        if (kind == "verdict" and flag in _NO | _BAD) or (kind == "rejected" and flag == "true"):
             raise RowProblem(f"column {name!r} marks the answer as bad. {_SKIP}")
-        if kind in ("chosen", "rejected") and not isinstance(cell, bool):
+        if kind in ("chosen", "rejected") and flag not in ("true", "false"):
             # Some preference sets repeat the chosen side in `messages`, for supervised training.
             chosen = [row[other] for other in roles.chosen]
             if not roles.trains_on_chosen and not any(row[m] in chosen for m in roles.messages):
