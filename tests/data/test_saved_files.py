@@ -79,6 +79,7 @@ REARRANGED = {
     "letter case.jsonl": jsonl(SPEAKING_LOUDLY),
     "indented.jsonl": jsonl(FLAT, indent=2),
     "one line.jsonl": jsonl(FLAT).replace("\n", ""),
+    "spaced.jsonl": jsonl(FLAT).replace("\n", " "),
     "list.jsonl": json.dumps(FLAT),
     "lines.json": jsonl([{"annotations": [1], **row} for row in FLAT]),
     "wrapped.json": json.dumps({"version": 2, "data": FLAT}, indent=1),

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from tiletune.data.files.cache import converted
 from tiletune.data.rows.conversation import RowProblem
 from tiletune.data.rows.json_text import parse_json
+from tiletune.data.rows.tools import without_nulls
 from tiletune.errors import UserError
 
 _TOOL_USE = re.compile(r"^(tools|functions) |\b(tool_calls|function_call): ")
@@ -63,17 +64,10 @@ class ArrowTable:
             for column, names in self._classes.items():
                 row[column] = names.get(row[column])
             for column in self._tool_columns:
-                row[column] = _without_nulls(row[column])
+                row[column] = without_nulls(row[column])
             for column, kind in self._json_columns.items():
                 row[column] = _decode_json(row[column], kind)
         return rows
-
-
-def _without_nulls(value: Any) -> Any:
-    """A struct gives each tool a null for every parameter of the other tools."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _decode_json(value: Any, kind: pa.DataType) -> Any:

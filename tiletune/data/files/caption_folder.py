@@ -12,6 +12,12 @@ from tiletune.data.rows.image_finder import IMAGE_SUFFIXES
 from tiletune.errors import count
 
 
+def are_captioned(files: Sequence[Path]) -> bool:
+    texts = {os.path.splitext(file)[0] for file in files if suffix_of(file.name) == ".txt"}
+    images = (file for file in files if suffix_of(file.name) in IMAGE_SUFFIXES)
+    return any(os.path.splitext(image)[0] in texts for image in images)
+
+
 class CaptionFolder(SameNameTable):
     def __init__(self, folder: Path, files: Sequence[Path], encoding: str | None) -> None:
         super().__init__(encoding)

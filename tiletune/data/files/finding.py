@@ -8,8 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tiletune.data.config import SourceConfig
+from tiletune.data.files.caption_folder import are_captioned
 from tiletune.data.files.llama_factory import listed_files
 from tiletune.data.files.same_name import natural_order
+from tiletune.data.files.tar_shard import shards_or_rows
 from tiletune.errors import UserError
 
 CONTAINERS = {
@@ -83,15 +85,9 @@ def _holds_rows(path: str) -> bool:
 
 
 def _preferred(files: list[Path]) -> list[Path]:
-    """Beside other data, a tar file only packs its images, and zstd has kept what it compressed."""
-    present = set(files)
-    files = [file for file in files if file.suffix != ".zst" or file.with_suffix("") not in present]
-    shards = [file for file in files if container_of(file.name) == "tar"]
-    others = present.intersection(files).difference(shards)
-    for shard in shards:
-        if (log := shard.with_name(f"{shard.stem}_stats.json")) in present:  # of img2dataset
-            others -= {log, shard.with_suffix(".parquet")}
-    return [file for file in files if file in others] or shards
+    kept = {file.with_name(f"{file.name}.zst") for file in files}  # zstd keeps what it compresses
+    files = [file for file in files if file not in kept]
+    return shards_or_rows(files, [file for file in files if container_of(file.name) == "tar"])
 
 
 def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
@@ -103,8 +99,7 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
     files = _preferred([file for path in listed or [folder] for file in _walk(path, _holds_rows)])
     if not files:
         files = _walk(folder, lambda path: not os.path.basename(path).startswith("."))
-        texts = {file.with_suffix("") for file in files if file.suffix.lower() == ".txt"}
-        if not any(f.with_suffix("") in texts for f in files if f.suffix.lower() != ".txt"):
+        if not are_captioned(files):
             raise UserError(
                 f"{folder} holds no data file ({', '.join(CONTAINERS)}). Give each image a .txt "
                 "of the same name, or add a metadata.csv with file_name and text columns."

@@ -91,7 +91,7 @@ def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int)
 
     try:
         folder, files = find_files(key, source)
-        if os.path.isdir(os.path.expanduser(source.path)) and _are_captioned(files):
+        if len(files) > 1 and container_of(files[0].name) is None:
             table = CaptionFolder(folder, files, source.encoding)
             return [RowFile(folder.name, table, reader([folder], {}, {}))]
         opened = {}
@@ -107,10 +107,6 @@ def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int)
             f"Cannot read {error.filename or source.path}: {error.strerror}."
         ) from error
     return [opened[file] for file in files]
-
-
-def _are_captioned(files: list[Path]) -> bool:
-    return len(files) > 1 and not any(container_of(file.name) for file in files)
 
 
 def _open_table(path: Path, name: str, encoding: str | None, reader: RowReader) -> Table:

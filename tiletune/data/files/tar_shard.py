@@ -18,6 +18,15 @@ from tiletune.errors import UserError
 _NOTES = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
 
+def shards_or_rows(files: list[Path], shards: list[Path]) -> list[Path]:
+    """Beside other data, a tar file only packs its images. img2dataset's logs are no such data."""
+    others = set(files).difference(shards)
+    for shard in shards:
+        if (log := shard.with_name(f"{shard.stem}_stats.json")) in others:
+            others -= {log, shard.with_suffix(".parquet")}
+    return [file for file in files if file in others] or shards
+
+
 class TarShard(SameNameTable):
     """A sample is the members whose names agree up to the first dot."""
 

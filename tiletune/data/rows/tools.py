@@ -32,6 +32,13 @@ def tool_calls(cell: Any) -> list[dict[str, Any]]:
     return calls
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each tool a null for every parameter of the other tools."""
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
+
+
 def with_more_calls(first: str, second: str) -> str:
     """ms-swift gives each call of one turn a message of its own."""
     calls = [
