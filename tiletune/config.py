@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from omegaconf import MISSING
 
+from checkpoint.spec import ResizeRule
 from tiletune.data.config import DataConfig
 from tiletune.errors import UserError
 
@@ -127,7 +128,7 @@ _NOT_NEGATIVE = (
 _FRACTIONS = ("optimizer.warmup", "optimizer.final_lr_fraction")
 _BELOW_ONE = ("optimizer.betas", "lora.dropout", "validation.fraction")
 _CHOICES: dict[str, Collection[object]] = {
-    "model.resize": ("bilinear", "crop"),
+    "model.resize": get_args(ResizeRule),
     "model.numerics": ("transformers", "meta"),
     "train.trainable": PARTS,
     "train.precision": ("fp32", "bf16"),

@@ -46,7 +46,9 @@ def main() -> None:
     data, results = task / f"{args.split}.jsonl", {}
     if not args.skip_release:
         measure = partial(score, shipped.checkpoint.path, data, do_image_splitting=False)
-        results["512 px, as released"] = _kept(args.output / f"release-{args.split}.json", measure)
+        results["512 px, the release on one tile"] = _kept(
+            args.output / f"release-{args.split}.json", measure
+        )
     for size, rule, seed in product(args.tile_sizes, args.rules, args.seeds):
         run = args.output / "-".join([f"{size}-{rule}-crops{args.crops}-seed{seed}", *args.keys])
         keys = [f"model.tile_size={size}", "model.max_tiles=1", f"model.resize={rule}"]

@@ -6,7 +6,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tests.support.tiny import randomize
 
-TILE = 16
 _PARTS = "{% for part in turn.content %}{{ part.get('text', '<image>') }}{% endfor %}"
 _CONTENT = "{% if turn.content is string %}{{ turn.content }}{% else %}" + _PARTS + "{% endif %}"
 # Like the first releases', it loses content that is a string.
@@ -31,7 +30,8 @@ _LLAMA_3_ROPE = {
 }
 VARIANTS = {
     "smolvlm": {},
-    "smolvlm2": {"prefix": "SmolVLM"},
+    # Like the 2.2B's, its tile is no whole number of patches.
+    "smolvlm2": {"prefix": "SmolVLM", "tile": 18},
     # Its BOS opens every turn.
     "docling": {"tied": True, "template": _GRANITE, "eos": "<end>"},
     # Its tokenizer adds the BOS, and spells the tiles' names out.
@@ -46,6 +46,7 @@ def write_idefics3(
     template="<bos>" + _SMOL,
     eos="<end_of_utterance>",
     names=_TILE_NAMES,
+    tile=16,
     tied=False,
     adds_bos=False,
     rope=None,
@@ -68,7 +69,7 @@ def write_idefics3(
     text |= {"num_attention_heads": 12, "num_key_value_heads": 6, "num_hidden_layers": 2}
     text |= {"rope_parameters": rope and dict(rope), **ids}
     vision = {"hidden_size": 24, "intermediate_size": 41, "num_attention_heads": 6}
-    vision |= {"num_hidden_layers": 2, "image_size": TILE, "patch_size": 4}
+    vision |= {"num_hidden_layers": 2, "image_size": tile, "patch_size": 4}
 
     def kind(name):
         return getattr(transformers, prefix + name)
@@ -84,7 +85,7 @@ def write_idefics3(
         model = kind("ForConditionalGeneration")(config)
         randomize(model, grid=False)
     model.save_pretrained(folder)
-    sizes = {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}}
+    sizes = {"size": {"longest_edge": 3 * tile}, "max_image_size": {"longest_edge": tile}}
     parts = [kind("ImageProcessor")(**sizes), tokenizer]
     if prefix == "SmolVLM":
         parts.append(kind("VideoProcessor")(**sizes))

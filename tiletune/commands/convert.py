@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
+from checkpoint.spec import ResizeRule
 from tiletune.errors import UserError
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--tile-size", type=int, metavar="N", help="resize the position tables to N-pixel tiles")
     add("--max-tiles", type=int, metavar="N", help="resize them to at most N tiles per image")
     add(
-        "--resize", choices=("bilinear", "crop"), help="the rule for the tables (default: bilinear)"
+        "--resize", choices=get_args(ResizeRule), help="the rule for the tables (default: bilinear)"
     )
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of SRC")
     add("--numerics", choices=("transformers", "meta"), help="what to record; no weight changes")

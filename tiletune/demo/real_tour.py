@@ -33,7 +33,7 @@ def take_real_tour(folder: Path, steps: int) -> None:
         table.add_row(stage, *_figures(test, folder / "scores" / name, *keys))
 
     display.say(f"1. Ask SmolVLM-256M for the totals of {_HELD_OUT} receipts, one tile each")
-    score("as released, 512 px", "released")
+    score("the release, at 512 px", "released")
     display.say(f"2. Resize its position table to {_TILE_SIZE} px, and ask again")
     score(f"resized to {_TILE_SIZE} px", "resized", resize)
     display.say(f"3. Fine-tune it at {_TILE_SIZE} px on {samples} other receipts\n")

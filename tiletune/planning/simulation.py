@@ -28,7 +28,6 @@ from tiletune.training import step
 from tiletune.training.building import allocate, outline_model
 from tiletune.training.lora_setup import plan_lora
 from tiletune.training.optimizer import build_optimizer, optimizer_state
-from tiletune.training.preflight import is_resized
 
 SHARDED_STATE = ("parameters", "gradients", "optimizer")
 
@@ -73,7 +72,7 @@ def simulate(
     per_rank = -(-train.batch_size * config.mesh.tp // ranks)
     rounds = -(-per_rank // train.micro_batch_size)
     blank = _BlankSource(source, dict.fromkeys(tensor_shapes(spec), stored_dtype(source)))
-    lora = plan_lora(config, spec, is_resized(source.spec, spec))
+    lora = plan_lora(config, spec, source.spec)
     micro = pack_micro_batch(samples[:per_rank], spec, ((1,) * 3, (0,) * 3), encoder_runs=False)
 
     trace = Trace()

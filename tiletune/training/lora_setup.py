@@ -31,7 +31,7 @@ class LoraPlan:
 
 
 def plan_lora(
-    config: Config, spec: ModelSpec, resized: bool, start: Adapter | None = None
+    config: Config, spec: ModelSpec, base: ModelSpec, start: Adapter | None = None
 ) -> LoraPlan | None:
     settings = config.lora
     if start is not None:
@@ -55,7 +55,9 @@ def plan_lora(
     else:
         return None
     whole = set(start.whole if start else ())
-    own_tables = resized or not whole.isdisjoint(POSITION_TABLES)
+    # In one layout, since an adapter's tables may be held otherwise than its base's.
+    shapes, base_shapes = (tensor_shapes(family_of(spec).in_hf_layout(s)) for s in (spec, base))
+    own_tables = shapes != base_shapes or not whole.isdisjoint(POSITION_TABLES)
     train_tables = own_tables if settings.train_tables is None else settings.train_tables
     if own_tables or train_tables:
         whole.update(family_of(spec).table_modules)

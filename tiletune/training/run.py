@@ -21,7 +21,7 @@ from tiletune.training.datasets import RunData, open_run_data
 from tiletune.training.identity import identify
 from tiletune.training.idleness import refuse_idle_run
 from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
-from tiletune.training.preflight import is_resized, preflight, target_of
+from tiletune.training.preflight import preflight, target_of
 from tiletune.training.run_folder import Identity, RunFolder, claim_folder
 from tiletune.training.weights import StartingWeights, open_weights
 
@@ -56,8 +56,7 @@ def open_run(config: Config) -> Iterator[Run]:
         target = target_of(
             with_chosen_template(start.source.description, config.data), config.model
         )
-        resized = is_resized(start.base.description.spec, target.spec)
-        lora = plan_lora(config, target.spec, resized, start.adapter)
+        lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
         refuse_idle_run(config, target.spec, data, lora)
         identity = identify(config, start, target.spec, data, lora)
         folder.adopt(identity, config_yaml(config))

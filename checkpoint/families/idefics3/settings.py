@@ -85,6 +85,8 @@ def restated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
     encoder = config["vision_config"]
     encoder |= {key: size for key, size in sizes.items() if key in encoder}
     encoder["image_size"] = vision.tile_size
+    if "image_seq_len" in config:
+        config["image_seq_len"] = vision.text_tokens_per_tile
     # transformers 4 asks the decoder's config, and 5 the whole model's.
     for section in (config, config["text_config"]):
         section["tie_word_embeddings"] = spec.tied_head

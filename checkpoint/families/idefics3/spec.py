@@ -1,7 +1,7 @@
 """Idefics3's own sizes, and the geometries that its runtimes agree on."""
 
 from dataclasses import dataclass, replace
-from math import isqrt
+from math import ceil, isqrt
 from typing import Self
 
 from checkpoint.errors import CheckpointError
@@ -40,7 +40,8 @@ class Idefics3Vision(VisionSpec):
 
     def tile_size_fault(self, size: int) -> str | None:
         grid = size // self.patch_size
-        if size < self.tile_step or size % self.tile_step:
+        # A release may leave a margin: the 2.2B has 27 patches of 14 px in 384.
+        if size != self.tile_size and (size < self.tile_step or size % self.tile_step):
             return (
                 f"is not a positive multiple of {self.tile_step}, the model's patch size of "
                 f"{self.patch_size} times its scale_factor of {self.scale_factor}"
@@ -66,9 +67,10 @@ class Idefics3Vision(VisionSpec):
                 f"up to {_MOST_TILES_PER_SIDE} and at most {LONGEST_EDGE} px an edge. With tiles "
                 f"of {tile_size} px, use one of: {', '.join(map(str, counts))}."
             )
-        # A whole number of tiles, as vLLM needs. Runtimes that know no do_image_splitting then
-        # cut as many as transformers does.
-        return replace(resized, longest_edge=isqrt(max_tiles) * tile_size)
+        # A whole number of tiles, as vLLM needs. An unsplit image is squeezed from this size into
+        # one tile, so a small one would cost a tall image most of its columns.
+        per_side = isqrt(max_tiles) if max_tiles > 1 else ceil(self.longest_edge / self.tile_size)
+        return replace(resized, longest_edge=min(per_side, most) * tile_size)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def test_an_export_computes_what_transformers_does(idefics3, tmp_path, variant, 
     check_model(folder, data)
     if variant == "smolvlm2":
         frames = processor.video_processor(torch.zeros(2, 3, 30, 50, dtype=torch.uint8))
-        assert frames["pixel_values"][0].shape[-1] == geometry.get("tile_size", 16)
+        assert frames["pixel_values"][0].shape[-1] == geometry.get("tile_size", 18)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -95,6 +95,13 @@ def test_transformers_numbers_the_patches_of_every_accepted_grid_in_order():
         module.position_embedding.register_forward_pre_hook(lambda _, x, ids=ids: ids.extend(x))
         module(torch.zeros(1, 3, grid, grid), torch.ones(1, grid, grid, dtype=torch.bool))
         assert torch.equal(ids[0][0], torch.arange(grid**2)), grid
+
+
+def test_one_tile_is_what_transformers_makes_with_splitting_off(idefics3, tmp_path):
+    data, folder = write_dataset(tmp_path / "data"), tmp_path / "hf"
+    convert(open_source(str(idefics3("smolvlm"))), folder, "hf", max_tiles=1)
+    source = AutoProcessor.from_pretrained(idefics3("smolvlm"), do_image_splitting=False)
+    assert max(check_samples(folder, data, source)) == 2
 
 
 def test_a_cut_keeps_whole_images_and_drops_those_after_it(idefics3, tmp_path):
