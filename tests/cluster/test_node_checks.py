@@ -10,7 +10,7 @@ from checkpoint.opening import describe
 from tests.support.runs import refusal, write_dataset
 from tiletune.config import MeshConfig
 from tiletune.errors import UserError
-from tiletune.parallel.world import check_mesh
+from tiletune.parallel.world import check_mesh, local_device
 from tiletune.training import run_folder
 
 SLURM_SCRIPT = Path(__file__).parents[2] / "scripts" / "slurm.sh"
@@ -49,3 +49,10 @@ def test_the_slurm_script_builds_a_command_that_torchrun_accepts(tmp_path):
     options = parse_args(printed.splitlines()[1:])
     assert (options.nnodes, options.rdzv_endpoint, options.max_restarts) == ("2", "a1:29500", 3)
     assert options.training_script_args == arguments
+
+
+def test_gpus_that_the_driver_is_too_old_for_are_not_passed_over(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    with pytest.raises(UserError, match=r"has 8 GPUs.*Update the driver"):
+        local_device()

@@ -13,7 +13,7 @@ import dtensor_ext
 from checkpoint.ranks.agreement import PATIENCE
 from checkpoint.spec import ModelSpec
 from tiletune.config import MeshConfig
-from tiletune.errors import UserError
+from tiletune.errors import UserError, count
 from tiletune.parallel.rendezvous import fresh_store
 
 
@@ -92,6 +92,12 @@ def check_mesh(config: MeshConfig, spec: ModelSpec, ranks: int, ranks_per_node: 
 def local_device() -> torch.device:
     """This rank's GPU, or the CPU on a machine without one."""
     if not torch.cuda.is_available():
+        if gpus := torch.cuda.device_count():  # which asks the driver, not the CUDA runtime
+            raise UserError(
+                f"This machine has {count(gpus, 'GPU')}, but torch {torch.__version__} cannot "
+                f"start CUDA {torch.version.cuda}. Update the driver, or install the torch wheel "
+                "for the CUDA that `nvidia-smi` shows. CUDA_VISIBLE_DEVICES= runs on the CPU."
+            )
         return torch.device("cpu")
     gpus, (_, local_ranks) = torch.cuda.device_count(), launched_ranks()
     if gpus < local_ranks:
