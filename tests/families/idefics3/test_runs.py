@@ -1,6 +1,8 @@
 """Every command, on tiny models."""
 
 import json
+import re
+import shlex
 import shutil
 
 import pytest
@@ -137,6 +139,21 @@ def test_mllama_refuses_the_rule_that_was_measured_on_this_family_alone(tiny, tm
     with pytest.raises(SystemExit):
         main(["train", *overrides(tiny(), "absent.jsonl", tmp_path, "model.resize=crop")])
     assert "cannot be resized by the rule 'crop'. Use bilinear." in capsys.readouterr().err
+
+
+def test_the_real_demo_shows_three_stages_and_a_next_command_that_runs(
+    idefics3, tmp_path, monkeypatch, capsys
+):
+    config = tmp_path / "tiny.yaml"
+    config.write_text(
+        f"defaults: [smolvlm_lora, _self_]\ncheckpoint: {{path: {idefics3('smolvlm')}}}"
+    )
+    for name, value in {"_CONFIG": str(config), "_TILE_SIZE": 8, "_HELD_OUT": 2}.items():
+        monkeypatch.setattr(f"tiletune.demo.real_tour.{name}", value)
+    main(["demo", "--real", "--steps=1", f"--output-dir={tmp_path / 'a demo'}"])
+    shown = capsys.readouterr().out
+    assert len(re.findall(r"\d+% +\d+% +\d+", shown)) == 3
+    main([*shlex.split(shown.partition("Next: tiletune ")[2]), "--max-new-tokens=1"])
 
 
 def test_a_part_trains_at_its_own_rate(ranks, idefics3, data, tmp_path):
