@@ -8,7 +8,7 @@ from pathlib import Path
 from tiletune.errors import UserError
 from tiletune.launch import launch, ranks_to_start
 
-_STEPS, _REAL_STEPS = 150, 60
+_STEPS, _REAL_STEPS = 200, 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -62,6 +62,4 @@ def _initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> t
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith(("bias", "embedding")) else torch.ones(shape)
     values = torch.randn(shape, generator=generator)
-    if name == "encoder.conv.weight":  # so that a few pixels are not lost beside the positions
-        return values * 0.2
     return values * (0.5 if name in POSITION_TABLES else 0.5 * values[0].numel() ** -0.5)

@@ -6,7 +6,7 @@ from pathlib import Path
 from checkpoint.ranks.agreement import all_or_none
 from tiletune.config import MeshConfig
 from tiletune.config_loading import compose_config
-from tiletune.demo.digits import FORM_SIZE, NAMES, write_forms
+from tiletune.demo.digits import NAMES, SHEET_SIZE, write_sheets
 from tiletune.demo.tiny_model import write_tiny_model
 from tiletune.display import Display
 from tiletune.inference.evaluation import evaluate
@@ -14,25 +14,23 @@ from tiletune.launch import run_finetune_here
 from tiletune.parallel.world import join_world
 from tiletune.training.metrics import read_metrics
 
-_SMALL, _LARGE = FORM_SIZE // 4, FORM_SIZE
+_SMALL, _LARGE = SHEET_SIZE // 4, SHEET_SIZE
 
 
 def take_tour(folder: Path, steps: int) -> None:
     """Collective. Running it again resumes."""
-    data, random = folder / "forms", folder / "untrained"
+    data, random = folder / "sheets", folder / "untrained"
     small, large = (folder / f"tile-{size}" for size in (_SMALL, _LARGE))
     with join_world(MeshConfig()) as world:
         display = Display(speaks=world.rank == 0)
         with all_or_none():
             is_new = not random.exists()
             if world.rank == 0:
-                write_forms(data)
+                write_sheets(data)
         if is_new:
             write_tiny_model(random, _SMALL, NAMES)
 
-        display.say(
-            f"1. Teach a random model to read a small digit on a form, with tiles of {_SMALL} px\n"
-        )
+        display.say(f"1. Teach a random model to read tiny digits, with tiles of {_SMALL} px\n")
         run_finetune_here(_keys(random, data / "train.jsonl", small, f"train.steps={steps}"))
         before = _accuracy(small, data, [_SMALL, _LARGE])
 
