@@ -47,7 +47,7 @@ def test_the_demo_learns_digits_from_a_wheel(repository, tmp_path):
     done = run_command([tiletune, "demo"], cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     trained, resized, tuned = map(float, re.findall(r"([\d.]+)%$", done.stdout, re.MULTILINE))
-    assert min(trained, tuned) > 30 and tuned > resized  # chance is 10
+    assert trained > 15 and tuned > max(trained, resized) + 30  # chance is 10
     load_transformers(tmp_path / "tiletune-demo" / "tile-112" / "final")
 
 
