@@ -21,8 +21,11 @@ def with_chosen_template(description: Description, config: DataConfig) -> Descri
     if choice in named:
         template = named[choice]
     elif not path.is_file():
-        names = f", or {' or '.join(named)}" if named else ". This model has no template by name"
-        raise UserError(f"data.chat_template is {choice!r}. Give a jinja file{names}.")
+        names = "".join(f", or {name}" for name in named)
+        raise UserError(
+            f"data.chat_template is {choice!r}, which is no file and no template of this model. "
+            f"Give a jinja file{names}."
+        )
     else:
         template = _read(path)
     return replace(description, assets=description.assets.with_chat_template(template))

@@ -161,10 +161,13 @@ class RowReader:
 
     def _question_and_answer(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
         answer, accepted = self._answer(row)
+        question = self._question(row)
+        is_plain = type(question) is type(answer) is str and question[:1].isalnum()
+        if is_plain and answer and not row.roles.history:  # a short cut for the usual case
+            return [Turn("user", (question,)), Turn("assistant", (answer,), True)], accepted
         messages, ignored = self._messages, row.ignored_fields
         history = row.only(row.roles.history, "history")
         turns = [] if history is None else messages.turns(as_list(history, "the history"), ignored)
-        question = self._question(row)
         if is_chat(prompt := unpacked(question)):  # TRL trains on the completion alone
             turns += (turn._replace(supervised=False) for turn in messages.turns(prompt, ignored))
             completion = unpacked(answer)
