@@ -3,8 +3,9 @@
 import argparse
 import difflib
 from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, cast, get_args, get_origin, get_type_hints
 
 from tiletune.errors import UserError
 
@@ -124,10 +125,21 @@ def _quoted(override: str, schema: "DictConfig") -> str:
     bare = key.lstrip("+")
     if not any(f"{bare}.".startswith(f"{name}.") for name in known if "." in name or name == bare):
         raise UserError(_unknown_key(bare, known))
-    is_text = bare.endswith(("path", "_dir", "_root", "adapter", "_prompt")) or ".columns." in bare
-    if is_text and value != "null" and not value.startswith(("'", '"', "[")):
+    if _is_text(bare) and value != "null" and not value.startswith(("'", '"')):
         return "{}='{}'".format(key, value.replace("'", r"\'"))
     return override
+
+
+def _is_text(key: str) -> bool:
+    from tiletune.config import Config
+
+    kind: Any = Config
+    for name in key.split("."):
+        if name.isdigit() and get_origin(kind) is list:
+            [kind] = get_args(kind)
+        else:
+            kind = get_type_hints(kind).get(name) if is_dataclass(kind) else None
+    return kind in (str, str | None)
 
 
 def _keys(node: Any, prefix: str = "") -> Iterator[str]:

@@ -44,11 +44,11 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.data.processing.processor import Processor
     from tiletune.errors import count
     from tiletune.training.idleness import NO_IMAGES
-    from tiletune.training.preflight import target_of
+    from tiletune.training.preflight import describe_target
 
     sources = open_row_files(config.data)
     description = describe(config.checkpoint.path)
-    target = target_of(description, config.model)
+    target = describe_target(config)
     spec, processor = target.spec, Processor(target, config.data, today())
 
     console = Console(highlight=False, markup=False, emoji=False)
