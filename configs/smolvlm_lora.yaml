@@ -11,4 +11,4 @@ train:
   trainable: [encoder, fusion, decoder]
   batch_size: 4
 optimizer:
-  lr: 3.0e-4
+  lr: 1.5e-4

@@ -32,7 +32,7 @@ def main() -> None:
     add("--tile-sizes", type=int, nargs="*", default=[256, 192])
     add("--rules", nargs="+", default=[shipped.model.resize], help="values of model.resize")
     add("--seeds", type=int, nargs="+", default=[0])
-    add("--crops", type=int, default=1, help="of each training receipt")
+    add("--crops", type=int, default=2, help="of each training receipt")
     add("--keys", nargs="+", default=[], metavar="KEY=VALUE", help="to change the config by")
     add("--split", choices=("validation", "test"), default="test", help="tune on validation alone")
     add("--skip-release", action="store_true")
@@ -62,8 +62,8 @@ def main() -> None:
     print("|---" * 5 + "|")
     for name, row in results.items():
         minutes = f"{row['seconds'] / 60:.0f}" if "seconds" in row else ""
-        figures = f"{row['exact']:.0%} | {row['held']:.0%} | {row['flops'] / 1e9:.0f}"
-        print(f"| {name} | {figures} | {minutes} |")
+        cells = f"{row['exact']:.0%} | {row['held']:.0%} | {row['flops'] / 1e9:.0f}"
+        print(f"| {name} | {cells} | {minutes} |")
     plot(results, args.output / f"{args.split}.png")
 
 

@@ -42,7 +42,11 @@ def assert_tiled_like(tiny, make_processor):
         size = {"height": tile_size, "width": tile_size}
         expected = theirs([[picture]], size=size, max_image_tiles=max_tiles, return_tensors="pt")
         layout = aspect_ratios(max_tiles)[expected["aspect_ratio_ids"].item() - 1]
-        assert prepared.layouts == [layout] == [(tiled.rows, tiled.columns)]
+        assert (
+            [canvas[:2] for canvas in prepared.canvases]
+            == [layout]
+            == [(tiled.rows, tiled.columns)]
+        )
         assert tiled.pixels.dtype == torch.uint8
         scale, shift = (torch.tensor(values).view(3, 1, 1) for values in ours.normalization)
         gap = tiled.pixels * scale + shift - expected["pixel_values"][0, 0, : len(tiled.pixels)]

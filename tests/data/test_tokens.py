@@ -193,7 +193,7 @@ def test_every_cut_keeps_a_label_and_one_image_per_image_token(make_processor, f
             assert len(cut.tokens) <= limit
             assert cut.truncated == (limit < len(whole.tokens))
             images = processor.decode(cut.tokens, keep_special=True).count("<|image|>")
-            assert len(processor.load(cut).images) == len(cut.layouts) == images
+            assert len(processor.load(cut).images) == len(cut.canvases) == images
             kept_images.add(images)
     assert kept_images == {1, 2}
 

@@ -137,10 +137,12 @@ def _resolution_table(
 
 def _highlighted(sample: Prepared, processor: Processor) -> Text:
     """Brackets as well as colour, so that the marks survive a pipe or a log file."""
-    text = Text()
+    text, image = Text(), processor.architecture.chat.image_token
+    repeats = re.compile(f"(?:{re.escape(image)}){{4,}}")
     pairs = zip(sample.tokens, sample.supervised, strict=True)
     for supervised, run in groupby(pairs, key=lambda pair: pair[1]):
         piece = _printable(processor.decode([token for token, _ in run], keep_special=True))
+        piece = repeats.sub(lambda found: f"{image} x {len(found[0]) // len(image)} ", piece)
         if len(piece) > _SHOWN_CHARACTERS:
             piece = f"{piece[: _SHOWN_CHARACTERS // 2]} [...] {piece[-_SHOWN_CHARACTERS // 2 :]}"
         text.append(f"[[{piece}]]" if supervised else piece, "bold green" if supervised else None)

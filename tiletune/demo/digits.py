@@ -31,4 +31,4 @@ def write_sheets(folder: Path) -> None:
 def _sheet(digit: NDArray[np.float64]) -> Image.Image:
     """A tile of a quarter of the sheet's size leaves each stamp less than 2 x 2 pixels."""
     stamp = Image.fromarray((255 - digit * 255 / 16).astype(np.uint8)).resize((_STAMP, _STAMP))
-    return Image.fromarray(np.tile(stamp, (SHEET_SIZE // _STAMP,) * 2))
+    return Image.fromarray(np.tile(np.asarray(stamp), (SHEET_SIZE // _STAMP,) * 2))

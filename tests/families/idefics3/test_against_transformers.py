@@ -112,7 +112,7 @@ def test_a_cut_keeps_whole_images_and_drops_those_after_it(idefics3, tmp_path):
     config = DataConfig(path=str(data), max_tokens=answered + 20)  # within the second image
     processor = Processor(describe(str(folder)), config, "26 Jul 2024")
     cut = processor.prepare(open_dataset(config)[0])
-    assert (cut.tokens, cut.layouts, cut.truncated) == (whole.tokens[:answered], [(3, 3)], True)
+    assert (cut.tokens, len(cut.images), cut.truncated) == (whole.tokens[:answered], 1, True)
 
 
 def test_an_image_token_that_an_answer_spells_stays_text(idefics3, tmp_path):

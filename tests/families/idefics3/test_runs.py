@@ -172,6 +172,7 @@ def test_check_data_and_plan_count_the_whole_view(idefics3, data, tmp_path, caps
     keys = overrides(idefics3("smolvlm"), data, tmp_path, *RESIZE)
     main(["check-data", *keys])
     shown = capsys.readouterr().out
+    assert "<row_1_col_1><image> x 9 <fake" in shown
     assert "Assistant:[[ A dog on a board.<end_of_utterance>]]" in shown
     assert ["tiles", "0", "5", "8", "8", "8", "27"] in map(str.split, shown.splitlines())
     main(["plan", "--gpus=3", "--json", "--tokens=64", *keys, "mesh.tp=3"])

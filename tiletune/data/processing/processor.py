@@ -35,10 +35,6 @@ class Prepared:
     canvases: list[Canvas]
     truncated: bool
 
-    @property
-    def layouts(self) -> list[tuple[int, int]]:
-        return [(canvas.rows, canvas.columns) for canvas in self.canvases]
-
 
 class Processor:
     def __init__(self, description: Description, config: DataConfig, date: str) -> None:

@@ -1,7 +1,5 @@
 """Resizing an image as transformers does, and cutting it into tiles."""
 
-from typing import cast
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -25,12 +23,12 @@ def scaled(pixels: Tensor, width: int, height: int, resample: Image.Resampling) 
     # The fast kernels want channels last, and the batch dim's stride to say so too.
     batch = pixels.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
     if mode := _TORCH_MODES.get(resample):
-        return cast(Tensor, F.interpolate(batch, (height, width), mode=mode, antialias=True)[0])
+        return F.interpolate(batch, (height, width), mode=mode, antialias=True)[0]
     image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
     return pixels_of(image.resize((width, height), resample))
 
 
 def cut_up(pixels: Tensor, side: int) -> Tensor:
     """[3, rows * side, columns * side] -> [tiles, 3, side, side], row by row."""
-    grid = pixels.unflatten(2, (-1, side)).unflatten(1, (-1, side))
+    grid = pixels.reshape(3, pixels.shape[1] // side, side, -1, side)
     return grid.permute(1, 3, 0, 2, 4).flatten(0, 1).contiguous()
