@@ -1,7 +1,7 @@
 """Mllama's own sizes, and its arrangements of tiles."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
@@ -80,6 +80,11 @@ class MllamaSpec(ModelSpec):
     def with_tables(self, layout: TableLayout, all_cells_known: bool = False) -> Self:
         vision = replace(self.vision, table_layout=layout, all_cells_known=all_cells_known)
         return replace(self, vision=vision)
+
+    def to_json(self) -> dict[str, Any]:
+        """Exactly the fields of format version 1, in which no family means this one."""
+        stated = super().to_json()
+        return {key: stated[key] for key in ("text", "vision", "image_token_id", "numerics")}
 
     def rules(self) -> dict[str, object]:
         text, vision = self.text, self.vision
