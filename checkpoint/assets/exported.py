@@ -22,7 +22,9 @@ def exported_assets(
     [(dtype, _)] = Counter(dtypes.values()).most_common(1)
     settings = {"config.json": with_dtype(assets.settings("config.json"), dtype)}
     tokenizer = assets.settings("tokenizer_config.json")
-    if tokenizer.get("tokenizer_class") == "TokenizersBackend":  # unknown to transformers 4
+    # transformers 4 does not know the first. For the others, 5 drops tokenizer.json's own splits.
+    classes = ("TokenizersBackend", "GPT2Tokenizer", "GPT2TokenizerFast")
+    if tokenizer.get("tokenizer_class") in classes:
         settings["tokenizer_config.json"] = tokenizer | TOKENIZER_CLASS
     if template := assets.settings("chat_template.json").get("chat_template"):
         # transformers' tokenizer, unlike its processor, ignores chat_template.json.

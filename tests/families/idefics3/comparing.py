@@ -68,10 +68,11 @@ def check_samples(folder, data, theirs):
     return [sum(len(image.pixels) for image in sample.images) for sample in samples]
 
 
-def check_model(folder, data):
+def check_model(folder, data, dtype=torch.float32):
     """Logits, loss and every gradient to 1e-4, and greedy replies. Ours runs all rows as one."""
     theirs, their_processor = load_transformers(folder)
     model, (processor, samples) = load_model(folder), our_samples(folder, data)
+    model, theirs = model.to(dtype), theirs.to(dtype)
     inputs = processor.architecture.pack(samples, processor.normalization)
     count, logits = len(inputs.labels), []
 
@@ -97,7 +98,7 @@ def check_model(folder, data):
 
     close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
     close(logits[0], torch.cat(their_logits))
-    close(loss.detach(), their_loss)
+    close(loss.item(), their_loss.item())
     key = partial(family_of(model.spec).module_key, spec=model.spec)
     gradients = {key(name): weight.grad for name, weight in model.weights().items()}
     close(gradients, {name: weight.grad for name, weight in theirs.named_parameters()})

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
+from checkpoint.assets.exported import exported_assets
 from checkpoint.converting import convert
 from checkpoint.errors import CheckpointError
 from checkpoint.opening import describe, open_source
@@ -27,8 +28,16 @@ SPACED = chat("Sum  12 +\t 345\n\n", " 357 é🙂")
 
 
 def test_tokens_labels_and_pixels_are_the_processors(smolvlm, tmp_path):
-    data = write_dataset(tmp_path, [*ROWS[2:5], SPACED], tile_size=300)
-    assert check_samples(smolvlm, data, AutoProcessor.from_pretrained(smolvlm)) == [0, 17, 18, 0]
+    data = write_dataset(tmp_path, ROWS[2:5], tile_size=300)
+    assert check_samples(smolvlm, data, AutoProcessor.from_pretrained(smolvlm)) == [0, 17, 18]
+
+
+def test_an_export_makes_transformers_split_text_as_tokenizer_json_does(smolvlm, tmp_path):
+    """From the release itself, transformers 5 parts two spaces before a digit, and 4 does not."""
+    source = open_source(str(smolvlm))
+    exported_assets(source.description, source.dtypes, "hf").write(tmp_path)
+    data = write_dataset(tmp_path / "data", [SPACED])
+    assert check_samples(smolvlm, data, AutoProcessor.from_pretrained(tmp_path)) == [0]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +54,8 @@ def test_logits_loss_gradients_and_replies_are_those_of_transformers(
     smolvlm, tmp_path, geometry, rows
 ):
     convert(open_source(str(smolvlm)), tmp_path / "hf", "hf", **geometry)
-    check_model(tmp_path / "hf", write_dataset(tmp_path, rows, tile_size=300))
+    # In fp32 these weights amplify rounding: transformers is itself 6e-4 from its float64 logits.
+    check_model(tmp_path / "hf", write_dataset(tmp_path, rows, tile_size=300), torch.float64)
 
 
 def test_no_steps_and_no_resize_give_the_source_back_bit_for_bit(ranks, smolvlm, tmp_path):
