@@ -88,7 +88,8 @@ def test_the_curve_is_the_same_on_every_mesh(ranks, smolvlm, tmp_path):
         ((640,), "Use 576 or 704"),
         ((224,), "Use 192 or 256"),
         ((16,), "Use 64 or 128"),
-        ((1152,), "one of: 1, 4, 9."),
+        ((1152,), "Use 1024 or 1408"),
+        ((1408,), "one of: 1, 4."),
     ],
 )
 def test_a_size_that_runtimes_cannot_take_is_refused_with_its_neighbours(smolvlm, geometry, remedy):
