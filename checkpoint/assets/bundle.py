@@ -1,6 +1,6 @@
 """The tokenizer, chat template and processor settings that travel with the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +26,7 @@ ASSET_NAMES = (
     "chat_template.jinja",
     "tokenizer.model",
 )
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,18 @@ class Assets:
         )
         return template
 
+    def stop_tokens(self) -> list[int]:
+        """The ids at which transformers stops generating."""
+        stated = self._generation_settings().get("eos_token_id")
+        return [stated] if isinstance(stated, int) else stated or []
+
+    def _generation_settings(self) -> dict[str, Any]:
+        """Where generation_config.json states no token, the decoder's config does."""
+        text = self.settings("config.json").get("text_config") or {}
+        files = (text, self.settings("generation_config.json"))
+        ids = {key: file[key] for file in files for key in _TOKEN_IDS if file.get(key) is not None}
+        return files[-1] | ids
+
     def image_settings(self) -> dict[str, Any]:
         """The image processor's fields, from the file that transformers gives precedence."""
         nested: dict[str, Any] = self.settings("processor_config.json").get("image_processor", {})
@@ -89,6 +102,15 @@ class Assets:
                 settings[name] = content | {"chat_template": template}
         files = {**self.files, TEMPLATE_FILE: template.encode()}
         return replace(self, files=files).with_settings(settings)
+
+    def with_stop_tokens(self, tokens: Collection[int]) -> Self:
+        """As well as those that it has."""
+        stated = self.stop_tokens()
+        if not (added := sorted(set(tokens).difference(stated))):
+            return self
+        settings = self._generation_settings() | {"eos_token_id": stated + added}
+        settings.pop("_from_model_config", None)  # which lets transformers 4 derive them anew
+        return self.with_settings({"generation_config.json": settings})
 
     def with_image_settings(self, images: dict[str, Any]) -> Self:
         """In preprocessor_config.json alone, where every version of transformers finds them.

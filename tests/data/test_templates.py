@@ -1,18 +1,23 @@
 """Tool use, added tokens and data.chat_template, against transformers."""
 
+import io
 import json
 import shutil
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 import datasets
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from checkpoint.opening import describe
+from checkpoint.opening import describe, open_source
 from tests.data.rows import DATE, REFUSING_TEMPLATE, chat, load, refusal, write
 from tests.support import runs
 from tests.support.tiny import CHAT_TEMPLATE
+from tiletune.checking.untrained_tokens import untrained_notice
 from tiletune.data.config import DataConfig
 from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
@@ -192,3 +197,69 @@ def test_a_wrong_template_is_named(content, message, make_processor, tmp_path):
         write(tmp_path / "own.jinja", content)
     with pytest.raises(UserError, match=message):
         make_processor(chat_template=str(tmp_path / "own.jinja"))
+
+
+def printed_by_recipe(pairs):
+    with redirect_stdout(io.StringIO()) as printed:
+        runs.run_recipe(pairs)
+    return " ".join(printed.getvalue().split())
+
+
+def test_a_base_model_is_warned_about_and_exported_so_that_transformers_stops(tiny, folder, ranks):
+    model = shutil.copytree(tiny(), folder / "model")
+    ids = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids
+    markers = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+    (model / "chat_template.jinja").unlink()
+    write(model / "generation_config.json", json.dumps({"eos_token_id": ids("<|end_of_text|>")}))
+    tensors = load_file(model / "model.safetensors")
+    (embedding,) = (tensor for name, tensor in tensors.items() if "embed_tokens" in name)
+    embedding[ids(markers)] *= 1e-20
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+
+    row = chat("Q", "A")
+    path = write(folder / "a.jsonl", [row])
+    keys = ("train.steps=1", "lora.rank=2", "train.trainable=[decoder]")
+    (printed,) = ranks(1).run(printed_by_recipe, runs.overrides(model, path, folder / "out", *keys))
+    assert f"the embeddings of {', '.join(markers)} are untrained" in printed
+    trained = Processor(describe(str(model)), DataConfig(), DATE)
+    assert untrained_notice(open_source(str(tiny())), trained) is None
+
+    tokenizer = AutoProcessor.from_pretrained(folder / "out/final").tokenizer
+    tokens = tokenizer.apply_chat_template(row["messages"], return_dict=False)
+    assert tokens == trained.prepare(load(path)[0]).tokens
+    exported = AutoModelForImageTextToText.from_pretrained(folder / "out/final")
+    prompt = torch.tensor([tokens[:-1]])
+    reply = exported.generate(prompt, max_new_tokens=3, sequence_bias=[[tokens[-1:], 100.0]])
+    assert reply[0].tolist() == tokens
+
+
+def test_a_templates_own_end_of_turn_is_a_stop_token_and_must_be_in_the_head(tiny, tmp_path):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    edited = AutoTokenizer.from_pretrained(model)
+    edited.add_tokens(["<|im_end|>"], special_tokens=True)
+    edited.chat_template = CHAT_TEMPLATE.replace("<|eot_id|>", "<|im_end|>")
+    edited.save_pretrained(model)
+    description = describe(str(model))
+    processor = Processor(description, DataConfig(), DATE)
+    end = edited.convert_tokens_to_ids("<|im_end|>")
+    assert processor.as_trained(description).assets.stop_tokens()[-1] == end
+    message = refusal(write(tmp_path / "a.jsonl", [chat("Q", "A")]), processor)
+    assert f"the added token <|im_end|> has id {end}, and the model's output head" in message
+
+
+def test_a_tokenizer_that_is_larger_than_the_head_is_refused(tiny):
+    description = describe(str(tiny()))
+    spec = replace(description.spec, text=replace(description.spec.text, vocab_size=200))
+    with pytest.raises(UserError, match="has 256 tokens, and the model's output head only 200"):
+        Processor(replace(description, spec=spec), DataConfig(), DATE)
+
+
+def test_a_template_like_llama_guards_names_the_key_that_replaces_it(make_processor, tmp_path):
+    judging = (
+        "<|start_header_id|>user<|end_header_id|>\n\nIs this safe?\n{% for turn in messages %}"
+        "{{ turn.role }}: {% for part in turn.content %}{{ part.text }}{% endfor %}\n{% endfor %}"
+        "<|eot_id|><|start_header_id|>assistant<|end_header_id|>"
+    )
+    path = write(tmp_path / "a.jsonl", [chat("Q", "safe")])
+    assert "Give another as data.chat_template" in refusal(path, make_processor(judging))
+    assert len(load(path, make_processor(judging, chat_template="llama3"))) == 1

@@ -1,4 +1,5 @@
 import pickle
+from cProfile import Profile
 from functools import cache
 
 import pytest
@@ -19,7 +20,7 @@ from tests.data.rows import (
     write,
 )
 from tests.support.tiny import CHAT_TEMPLATE, PHOTOS, TOKENIZER_MODEL
-from tiletune.data.rows.conversation import BadRow, Conversation
+from tiletune.data.rows.conversation import BadRow, Conversation, Turn
 from tiletune.errors import UserError
 
 BOS, END_OF_TURN, IMAGE = 128000, 128009, 128256
@@ -31,6 +32,10 @@ MARKED_TEMPLATE = (
     "{% for part in turn.content %}{{ '<|image|>' if part.type == 'image' else part.text }}"
     "{% endfor %}<|eot_id|>{% endset %}{% if turn.role == 'assistant' %}"
     "{% generation %}{{ body }}{% endgeneration %}{% else %}{{ body }}{% endif %}{% endfor %}"
+)
+HEADLESS_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
 
@@ -141,11 +146,7 @@ def test_a_template_that_asks_for_today_gets_the_runs_date(make_processor):
 
 
 def test_answers_are_found_under_a_template_without_llama_headers(make_processor, folder):
-    template = (
-        "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}{{ eos_token }}{% endfor %}"
-        "{% if add_generation_prompt %}assistant:{% endif %}"
-    )
-    processor = make_processor(template)
+    processor = make_processor(HEADLESS_TEMPLATE)
     (row,) = load(write(folder / "a.jsonl", [chat("Q1", "A1", "Q2", "A2")]))
     assert trained_text(processor, processor.prepare(row)) == "A1<|eot_id|>A2<|eot_id|>"
     path = write(folder / "b.jsonl", [chat("Q", "A", image=DOG)])
@@ -198,6 +199,28 @@ def test_every_cut_keeps_a_label_and_one_image_per_image_token(make_processor, f
     assert kept_images == {1, 2}
 
 
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, HEADLESS_TEMPLATE], ids=["usual", "other"])
+def test_turns_beyond_the_cut_are_not_tokenized_and_cost_a_fixed_number_of_calls(
+    template, make_processor
+):
+    processor = make_processor(template, max_tokens=64)
+    pair = Turn("user", ("Q",)), Turn("assistant", ("A",), supervised=True)
+
+    def work(pairs):
+        row = Conversation("a", pair * pairs)
+        with Profile() as profile:
+            processor.check(row)
+            tokens = processor.prepare(row).tokens
+        entries = profile.getstats()
+        tokenized = sum(e.callcount for e in entries if "tokenizers.Tokenizer" in str(e.code))
+        return tokens, tokenized, sum(entry.callcount for entry in entries)
+
+    (tokens, tokenized, calls), longer = work(50), work(400)
+    assert tokenized > 0
+    assert longer[:2] == (tokens, tokenized)
+    assert longer[2] <= 8 * calls
+
+
 def test_overlong_rows_are_counted(make_processor, folder):
     path = write(folder / "a.jsonl", [chat("Q", "A"), chat("Q", "A" * 99), chat("Q" * 99, "A")])
     assert "1 cut and 1 dropped" in load(path, make_processor(max_tokens=50)).summary()
@@ -206,10 +229,15 @@ def test_overlong_rows_are_counted(make_processor, folder):
     assert "Every row is dropped" in refusal(path, make_processor(max_tokens=2))
 
 
-def test_a_prompt_is_never_cut_and_its_missing_image_is_named(make_processor):
-    processor = make_processor(max_tokens=2)
+def test_a_prompt_is_whole_or_left_out_and_its_missing_image_is_named(make_processor):
+    processor = make_processor()
     prompt = Conversation.from_prompt("Q", [PHOTOS[0]], system="S")
     tokens = processor.prepare(prompt, generation_prompt=True).tokens
     assert processor.decode(tokens) == "system\n\nSuser\n\nQassistant\n\n"
+    assert make_processor(max_tokens=len(tokens)).prepare_prompt(prompt).tokens == tokens
+    tighter = make_processor(max_tokens=len(tokens) - 1)
+    assert tighter.prepare(prompt, generation_prompt=True) is None
+    with pytest.raises(BadRow, match=f"longer than data.max_tokens={len(tokens) - 1}"):
+        tighter.prepare_prompt(prompt)
     with pytest.raises(BadRow, match=r"cannot open image nowhere\.png"):
         processor.prepare(Conversation.from_prompt("Q", ["nowhere.png"]), generation_prompt=True)

@@ -16,9 +16,7 @@ from tiletune.training.weights import open_weights
 def stream_answer(config: Config, question: Conversation, sampling: Sampling) -> Iterator[str]:
     """Collective. Only rank 0 gets the pieces, of which the last is a newline."""
     processor = Processor(preflight(config, *launched_ranks()), config.data, today())
-    prepared = processor.prepare(question, generation_prompt=True)
-    assert prepared is not None
-    prompt = processor.load(prepared)
+    prompt = processor.load(processor.prepare_prompt(question))
     with join_world(config.mesh) as world:
         source = open_weights(config, merge_adapter=True).source
         spec = target_of(source.description, config.model).spec

@@ -10,9 +10,9 @@ import torch
 
 from checkpoint.loading import load_weights
 from checkpoint.source import Description
+from tiletune.checking.untrained_tokens import untrained_notice
 from tiletune.config import Config
 from tiletune.config_loading import config_yaml
-from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.display import Display
 from tiletune.errors import UserError
 from tiletune.parallel.world import World, join_world, launched_ranks
@@ -53,14 +53,16 @@ def open_run(config: Config) -> Iterator[Run]:
     ):
         data = open_run_data(config, planned, folder.date)
         start = open_weights(config)
-        target = target_of(
-            with_chosen_template(start.source.description, config.data), config.model
-        )
+        processor = data.training.processor
+        target = target_of(processor.as_trained(start.source.description), config.model)
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
         refuse_idle_run(config, target.spec, data, lora)
         identity = identify(config, start, target.spec, data, lora)
         folder.adopt(identity, config_yaml(config))
         display = Display(speaks=world.rank == 0)
+        learns = lora is None and "decoder" in config.train.trainable
+        if world.rank == 0 and not learns and (notice := untrained_notice(start.source, processor)):
+            display.say(notice)
         yield Run(config, world, display, folder, data, start, target, lora, identity)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, datetime
@@ -21,6 +21,7 @@ from tiletune.errors import UserError
 
 Span = tuple[int, int]
 
+EXCHANGE = (Turn("user", ("?",)), Turn("assistant", ("!",), supervised=True))
 _REMEDY = "Give another as data.chat_template"
 
 
@@ -49,7 +50,7 @@ class ChatTemplate:
                 f"{assets.origin} has no chat template. Give one as data.chat_template, or "
                 "copy chat_template.json there from the model's Instruct release."
             )
-        self._source: str = source
+        self.source: str = source
         self._conventions = conventions
         self._date = date
         stated = assets.settings("special_tokens_map.json") | assets.settings(
@@ -61,7 +62,7 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self.bos: str = self._tokens.get("bos_token", "")
-        if fault := syntax_fault(self._source):
+        if fault := syntax_fault(self.source):
             raise UserError(f"The chat template in {assets.origin} {fault} {_REMEDY}.")
         # A template that only loops over parts would silently lose content given as a string.
         self._takes_strings = True
@@ -82,11 +83,10 @@ class ChatTemplate:
         )
 
     def _rendered_example(self) -> str:
-        exchange = [Turn("user", ("?",)), Turn("assistant", ("!",))]
-        for turns in ([Turn("system", (".",)), *exchange], exchange):
+        for turns in ([Turn("system", (".",)), *EXCHANGE], EXCHANGE):
             with suppress(RowProblem):
                 return self.render(turns, generation_prompt=True)
-        return self._source
+        return self.source
 
     def check_nothing_is_lost(self, turns: Sequence[Turn], tools: str) -> None:
         """A template passes over what it does not know, such as tool calls, in silence."""
@@ -115,12 +115,13 @@ class ChatTemplate:
             function = tool.get("function")
             (function if isinstance(function, dict) else tool)["name"] = mark("tool definitions")
         text = self.render(marked, False, json.dumps(definitions) if tools else "").lower()
-        if lost := dict.fromkeys(what for name, what in marks.items() if name not in text):
+        written = set(re.findall("mark[0-9]+x", text))
+        if lost := dict.fromkeys(what for name, what in marks.items() if name not in written):
             raise RowProblem(f"the chat template leaves out {' and '.join(lost)}. {_REMEDY}")
 
     def render(self, turns: Sequence[Turn], generation_prompt: bool, tools: str = "") -> str:
         try:
-            text = _compile(self._source).render(
+            text = _compile(self.source).render(
                 messages=[self._message(turn) for turn in turns],
                 add_generation_prompt=generation_prompt,
                 date_string=self._date,
@@ -135,25 +136,25 @@ class ChatTemplate:
             raise RowProblem(f'the chat template refuses it: "{error}" {remedy}') from None
         return self.bos + text.replace(self.bos, "") if self._conventions.has_one_bos else text
 
-    def answer_spans(self, turns: Sequence[Turn], text: str, tools: str) -> list[Span]:
-        """Where each assistant turn's text and end-of-turn token stand in the rendered text."""
+    def trained_spans(self, turns: Sequence[Turn], text: str, tools: str) -> Iterator[Span]:
+        """Where each supervised turn's text and end-of-turn token stand in the rendered text."""
         answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
         usual = self._conventions.answer
         spans = [match.span(1) for match in usual.finditer(text)] if usual else []
-        if len(spans) == len(answers):
-            return spans
-        # Otherwise an answer is whatever it adds to its own prompt.
-        spans = []
-        for index in answers:
-            before = self.render(turns[:index], True, tools)
-            after = self.render(turns[: index + 1], False, tools)
-            if not (text.startswith(after) and after.startswith(before) and after != before):
-                raise RowProblem(
-                    "the chat template does not write an answer after its prompt, so there is "
-                    f"nothing to train on. {_REMEDY}"
-                )
-            spans.append((len(before), len(after)))
-        return spans
+        for number, index in enumerate(answers):
+            if turns[index].supervised:
+                found = len(spans) == len(answers)
+                yield spans[number] if found else self._added_span(turns[: index + 1], text, tools)
+
+    def _added_span(self, turns: Sequence[Turn], text: str, tools: str) -> Span:
+        """What the last turn adds to its own prompt."""
+        before, after = self.render(turns[:-1], True, tools), self.render(turns, False, tools)
+        if not (text.startswith(after) and after.startswith(before) and after != before):
+            raise RowProblem(
+                "the chat template does not write an answer after its prompt, so there is "
+                f"nothing to train on. {_REMEDY}"
+            )
+        return len(before), len(after)
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         more = json.loads(turn.tool_use) if turn.tool_use else {}

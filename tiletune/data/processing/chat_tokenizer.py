@@ -1,11 +1,14 @@
 """Turns as token ids, and which of them the loss covers."""
 
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 from checkpoint.assets.bundle import Assets
-from tiletune.data.processing.chat_template import ChatConventions, ChatTemplate
+from tiletune.data.processing.chat_template import EXCHANGE, ChatConventions, ChatTemplate
 from tiletune.data.processing.vocabulary import load_tokenizer
 from tiletune.data.rows.cells import check_unicode
 from tiletune.data.rows.conversation import RowProblem, Turn
@@ -21,10 +24,12 @@ class ChatTokenizer:
         self, assets: Assets, conventions: ChatConventions, image_token: int, date: str
     ) -> None:
         self._template = ChatTemplate(assets, conventions, date)
-        self._image_token = image_token
+        self.template_source = self._template.source
+        self._image_token, self._image_text = image_token, conventions.image_token
         self._core = load_tokenizer(assets, self._template.is_structural)
         added = self._core.get_added_tokens_decoder()
         self.added_words = {i: token.content for i, token in added.items() if not token.special}
+        self.ordinary_tokens: int = self._core.get_vocab_size(with_added_tokens=False)
         self._special: dict[str, int] = {
             token.content: index for index, token in added.items() if token.special
         }
@@ -41,7 +46,16 @@ class ChatTokenizer:
         bos = self._template.bos
         self._bos = bos if self._core.encode("").ids == [self._special.get(bos)] else ""
         self._core.encode_special_tokens = True
-        self.stop_tokens = _stop_tokens(assets, conventions, self._special)
+
+        exchange: list[int] = []
+        ending: list[int] = []
+        with suppress(RowProblem):  # the check of each row reports it
+            exchange, supervised = self.encode(EXCHANGE, generation_prompt=False)
+            ending = list(compress(exchange, supervised))[-1:]
+        # The added tokens that the template writes around every question and answer.
+        self.turn_markers = sorted(added.keys() & exchange)
+        stops = (self._special[name] for name in conventions.stop_tokens if name in self._special)
+        self.stop_tokens = frozenset((*assets.stop_tokens(), *stops, *added.keys() & ending))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -51,57 +65,67 @@ class ChatTokenizer:
         self._template.check_nothing_is_lost(turns, tools)
 
     def encode(
-        self, turns: Sequence[Turn], generation_prompt: bool, tools: str = ""
+        self,
+        turns: Sequence[Turn],
+        generation_prompt: bool,
+        tools: str = "",
+        limit: int = sys.maxsize,
     ) -> tuple[list[int], list[bool]]:
+        """Stops soon after it has more than `limit` tokens."""
         turns = [
             Turn(role, tuple(map(self._escape, parts)), supervised, self._escape(tool_use))
             for role, parts, supervised, tool_use in turns
         ]
         tools = self._escape(tools)
         text = self._template.render(turns, generation_prompt, tools)
-        trained = bytearray(len(text))  # per character
-        if any(turn.supervised for turn in turns):
-            answers = (turn for turn in turns if turn.role == "assistant")
-            spans = self._template.answer_spans(turns, text, tools)
-            for turn, (start, stop) in zip(answers, spans, strict=True):
-                # Whitespace after the token that ends a turn is never generated.
-                if (answer := text[start:stop].rstrip()).endswith(self._endings):
-                    stop = start + len(answer)
-                trained[start:stop] = bytes([turn.supervised]) * (stop - start)
+        bos = "" if text.startswith(self._bos) else self._bos
+        tokens, places = self._tokenize(bos + text, limit)
+        reached = places[-1] + 1 - len(bos) if places else 0
 
-        if not text.startswith(self._bos):
-            text, trained = self._bos + text, bytearray(len(self._bos)) + trained
-        tokens, supervised = self._tokenize(text, trained)
+        trained = bytearray(len(text))  # per character
+        for start, stop in self._template.trained_spans(turns, text, tools):
+            if start >= reached:  # each span may cost a rendering of all that precedes it
+                break
+            # Whitespace after the token that ends a turn is never generated.
+            if (answer := text[start:stop].rstrip()).endswith(self._endings):
+                stop = start + len(answer)
+            trained[start:stop] = b"\1" * (stop - start)
+        trained[:0] = bytes(len(bos))
+
         images = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
-        if tokens.count(self._image_token) != images:
+        written = tokens.count(self._image_token) + text.count(self._image_text, max(reached, 0))
+        if written != images:
             raise RowProblem(
-                f"the chat template writes {tokens.count(self._image_token)} image tokens for "
-                f"{images} images. Keep images in user turns, or set data.chat_template"
+                f"the chat template writes {written} image tokens for {images} images. "
+                "Keep images in user turns, or set data.chat_template"
             )
-        return tokens, supervised
+        pairs = zip(tokens, places, strict=True)
+        return tokens, [bool(trained[at]) and token != self._image_token for token, at in pairs]
 
     def encode_markup(self, text: str) -> list[int]:
         """For text of our own, whose special tokens are meant."""
-        return self._tokenize(text, bytearray(len(text)))[0]
+        return self._tokenize(text, sys.maxsize)[0]
 
-    def _tokenize(self, text: str, trained: bytearray) -> tuple[list[int], list[bool]]:
+    def _tokenize(self, text: str, limit: int) -> tuple[list[int], list[int]]:
+        """The tokens, and for each the character that decides whether it is trained on."""
         tokens: list[int] = []
-        supervised: list[bool] = []
+        places: list[int] = []
         start = 0
         for piece in filter(None, self._pattern.split(text)):
-            flags = trained[start : start + len(piece)]
-            start += len(piece)
+            own: Sequence[int] = range(start, start := start + len(piece))
             if piece in self._special:
                 tokens.append(self._special[piece])
-                supervised.append(bool(flags[0]) and tokens[-1] != self._image_token)
-                continue
-            if _BREAK in piece:
-                flags = bytearray(f for f, c in zip(flags, piece, strict=True) if c != _BREAK)
-            encoding = self._core.encode(piece.replace(_BREAK, ""), add_special_tokens=False)
-            tokens += encoding.ids
-            # By its last character: an answer's leading newline merges with the header's.
-            supervised += (bool(flags[max(stop - 1, 0)]) for _, stop in encoding.offsets)
-        return tokens, supervised
+                places.append(own[0])
+            else:
+                if _BREAK in piece:
+                    own = [at for at in own if text[at] != _BREAK]
+                encoding = self._core.encode(piece.replace(_BREAK, ""), add_special_tokens=False)
+                tokens += encoding.ids
+                # Its last: an answer's leading newline merges with the header's.
+                places += (own[max(stop - 1, 0)] for _, stop in encoding.offsets)
+            if len(tokens) > limit:
+                break
+        return tokens, places
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str:
         text: str = self._core.decode(list(tokens), skip_special_tokens=not keep_special)
@@ -112,14 +136,3 @@ class ChatTokenizer:
             return part
         check_unicode(part)
         return self._pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], part)
-
-
-def _stop_tokens(
-    assets: Assets, conventions: ChatConventions, special: dict[str, int]
-) -> frozenset[int]:
-    tokens = {special[name] for name in conventions.stop_tokens if name in special}
-    text_config = assets.settings("config.json").get("text_config") or {}
-    stated = assets.settings("generation_config.json").get("eos_token_id")
-    stated = text_config.get("eos_token_id") if stated is None else stated
-    tokens.update([stated] if isinstance(stated, int) else stated or [])
-    return frozenset(tokens)

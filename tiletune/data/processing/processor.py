@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
@@ -17,6 +17,7 @@ from tiletune.data.processing.sample import Canvas, Sample, TiledImage
 from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.data.processing.tiling import pixels_of
 from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef, RowProblem
+from tiletune.errors import UserError
 from tiletune.families import architecture_of
 
 Channels = tuple[float, float, float]
@@ -39,12 +40,19 @@ class Prepared:
 class Processor:
     def __init__(self, description: Description, config: DataConfig, date: str) -> None:
         description = with_chosen_template(description, config)
+        self._has_own_template = bool(config.chat_template)
         spec = description.spec
         self.architecture = architecture_of(spec)
         chat = self.architecture.chat
         self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
         self._spec = spec
         self._embedded_tokens = tensor_shapes(spec)[EMBEDDING][0]
+        if (ordinary := self._tokenizer.ordinary_tokens) > spec.text.vocab_size:
+            raise UserError(
+                f"The tokenizer in {description.assets.origin} has {ordinary:,} tokens, and the "
+                f"model's output head only {spec.text.vocab_size:,} rows. Copy the tokenizer files "
+                "from the model's release."
+            )
         words = self._tokenizer.added_words
         beyond = [re.escape(word) for i, word in words.items() if i >= spec.text.vocab_size]
         self._word_beyond_head = re.compile("|".join(beyond), re.IGNORECASE) if beyond else None
@@ -58,11 +66,19 @@ class Processor:
         self._resample = Image.Resampling(settings.get("resample", usual["resample"]))
         self.normalization = _normalization(settings)  # input = uint8 * scale + shift
         self.stop_tokens = self._tokenizer.stop_tokens
+        self.turn_markers = self._tokenizer.turn_markers
+
+    def as_trained(self, description: Description) -> Description:
+        """With the chat template and the stop tokens in use here, which a base model lacks."""
+        assets = description.assets.with_stop_tokens(self.stop_tokens)
+        if self._has_own_template or not assets.chat_template():
+            assets = assets.with_chat_template(self._tokenizer.template_source)
+        return replace(description, assets=assets)
 
     def check(self, conversation: Conversation) -> None:
         """Raise BadRow if the template refuses such turns. Cheap: each outline is tried once."""
         turns, tools, beyond = conversation.turns, conversation.tools, self._word_beyond_head
-        if beyond and any(beyond.search(turn.text + turn.tool_use) for turn in turns):
+        if beyond and beyond.search(tools + "".join(t.text + t.tool_use for t in turns)):
             self._encode(conversation, generation_prompt=False)
         outline: list[object] = [not tools]
         for role, parts, _, tool_use in turns:
@@ -79,19 +95,18 @@ class Processor:
     def prepare(
         self, conversation: Conversation, *, generation_prompt: bool = False
     ) -> Prepared | None:
-        """Tokenize, and read image headers. None if it is dropped for length; a prompt never is."""
+        """Tokenize, and read image headers. None if it is too long. A prompt is never cut."""
         origin = conversation.origin
         tokens, supervised = self._encode(conversation, generation_prompt)
-        if not generation_prompt and not any(supervised):
+        limit = self._max_tokens
+        if not generation_prompt and len(tokens) <= limit and not any(supervised):
             raise BadRow(origin, "no assistant turn to train on")
-        context = self._spec.text.max_positions
-        limit = context if generation_prompt else self._max_tokens
         try:
             placed = self._place_images(tokens, supervised, conversation.images, limit)
         except RowProblem as problem:
             raise BadRow(origin, str(problem)) from None
-        if generation_prompt and len(tokens) >= context:
-            raise BadRow(origin, f"{len(tokens):,} tokens fill the model's context of {context:,}")
+        if generation_prompt and len(tokens) >= self._spec.text.max_positions:
+            return None
 
         truncated = len(tokens) > limit
         if truncated:
@@ -102,6 +117,18 @@ class Processor:
         canvases = [canvas for start, canvas in placed if start < len(tokens)]
         images = conversation.images[: len(canvases)]
         return Prepared(origin, tokens, supervised, images, canvases, truncated)
+
+    def prepare_prompt(self, question: Conversation) -> Prepared:
+        """For a question that cannot be left out."""
+        if prepared := self.prepare(question, generation_prompt=True):
+            return prepared
+        context = self._spec.text.max_positions
+        raise BadRow(
+            question.origin,
+            f"it is longer than data.max_tokens={self._max_tokens}. Shorten it, or raise that limit"
+            if self._max_tokens < context
+            else f"it fills the model's context of {context:,} tokens. Shorten it",
+        )
 
     def load(self, prepared: Prepared) -> Sample:
         """Decode and tile the images."""
@@ -119,14 +146,13 @@ class Processor:
     ) -> tuple[list[int], list[bool]]:
         turns = conversation.turns
         trained = [] if generation_prompt else [i for i, t in enumerate(turns) if t.supervised]
-        trained = trained[-1:] if self._last_turn_only else trained
-        marked = [turn._replace(supervised=i in trained) for i, turn in enumerate(turns)]
+        chosen = set(trained[-1:] if self._last_turn_only else trained)
+        marked = [turn._replace(supervised=i in chosen) for i, turn in enumerate(turns)]
         try:
             tokens, supervised = self._tokenizer.encode(
-                marked, generation_prompt, conversation.tools
+                marked, generation_prompt, conversation.tools, self._max_tokens
             )
-            if self._word_beyond_head:
-                self._check_ids(tokens, supervised)
+            self._check_ids(tokens, supervised)
         except RowProblem as problem:
             raise BadRow(conversation.origin, str(problem)) from None
         return tokens, supervised
@@ -146,7 +172,7 @@ class Processor:
     ) -> list[tuple[int, Canvas]]:
         """Widen each image's one token in place, up to `limit`. Returns where each starts."""
         placed, end = [], 0
-        for image in images:
+        for image in images[: tokens.count(self._spec.image_token_id)]:
             start = tokens.index(self._spec.image_token_id, end)
             if start >= limit:
                 break
