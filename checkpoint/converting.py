@@ -1,5 +1,6 @@
 """Conversion: the trainer's load and export, joined one tensor at a time."""
 
+import glob
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from checkpoint.assets.bundle import ASSET_NAMES
 from checkpoint.errors import CheckpointError
-from checkpoint.exporting import LazyTensors, save_checkpoint
+from checkpoint.exporting import LazyTensors, refuse_overflow, save_checkpoint
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.formats.dcp.folder import is_dcp
 from checkpoint.formats.dcp.index import INDEX
@@ -54,6 +55,7 @@ def convert(
     """Collective if there is a process group, whose ranks each take a part of every tensor."""
     with all_or_none():
         check_destination(destination, source.description.folder, overwrite)
+        replaced = [glob.escape(path.name) for path in destination.glob("*")]  # none is foreign
     source = family_of(source.description.spec).compacted(source, lossy=average_rows)
     spec = source.description.spec.resized(tile_size, max_tiles, numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
@@ -66,6 +68,7 @@ def convert(
         overwrite=overwrite,
         progress=progress,
         meta_shards=meta_shards,
+        superseded=replaced,
     )
     return spec
 
@@ -141,7 +144,6 @@ class _Loader:
             )
         if resized:
             load_weights(self._source, self._spec, {name: tensor}, resize=self._resize)
-        narrowed = dtype == torch.float16 != self._source.dtypes[name]
-        if narrowed and local.numel() and any(end.isinf() for end in local.aminmax()):
-            raise CheckpointError(f"{name} has values too large for float16. Use bfloat16.")
+        if dtype != self._source.dtypes[name]:
+            refuse_overflow(name, local, dtype)
         return tensor

@@ -35,7 +35,7 @@ from checkpoint.ranks.boxes import (
 )
 from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.blocks import Block, Blocks, write_box
+from checkpoint.storage.blocks import Block, Blocks, stored_dtype, write_box
 from checkpoint.storage.durable import staged, sync
 from checkpoint.storage.torch_file import seal_torch_file
 
@@ -71,6 +71,7 @@ def save_checkpoint(
     overwrite: bool = False,
     progress: Callable[[int], None] | None = None,
     meta_shards: int | None = None,
+    superseded: Collection[str] = ("model-*-of-*.safetensors", "model.safetensors.index.json"),
 ) -> None:
     """Collective if there is a process group. `destination` appears whole or not at all.
 
@@ -86,7 +87,7 @@ def save_checkpoint(
         check_names(f"The model to be written to {destination}", list(tensors), shapes)
         if rank_and_size()[0] == 0:
             description = replace(description, assets=exported_assets(description, dtypes, format))
-    with staged(destination, overwrite) as folder:
+    with staged(destination, overwrite, superseded=superseded) as folder:
         with all_or_none():
             _check_disk(folder, sum(prod(shapes[n]) * dtypes[n].itemsize for n in shapes))
         if format == "dcp":
@@ -123,6 +124,15 @@ def compatibility_notice(spec: ModelSpec, format: Format) -> str | None:
         f"{', '.join(fields)}. tiletune reads them from tiletune.json. Keep that file with the "
         "weights."
     )
+
+
+def refuse_overflow(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
+    ends = values.aminmax() if dtype == torch.float16 and values.numel() else ()
+    if any(end.to(dtype).isinf() for end in ends):
+        raise CheckpointError(
+            f"{name} has values too large for float16. Use `tiletune convert` with "
+            "--dtype bfloat16, on the source or on the run's folder."
+        )
 
 
 def _check_disk(folder: Path, needed: int) -> None:
@@ -195,6 +205,8 @@ def _write_share(name: str, tensor: torch.Tensor, shape: Shape, blocks: Sequence
     check_shape(name, tuple(tensor.shape), shape)
     held, local = local_box(tensor), local_part(tensor)
     check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(held))
+    if local.dtype != stored_dtype(blocks):
+        refuse_overflow(name, local, stored_dtype(blocks))
     share = unshared_box(tensor)
     write_box(blocks, share, local[relative_box(share, held)])
     return prod(box_shape(share))

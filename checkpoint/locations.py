@@ -2,26 +2,18 @@
 
 import os
 import re
-from fnmatch import fnmatch
 from pathlib import Path
 
-from checkpoint.assets.bundle import ASSET_NAMES
+from checkpoint.downloading import download
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import is_dcp
-from checkpoint.formats.dcp.manifest import MANIFEST
 from checkpoint.formats.hf.folder import has_hf_weights
-from checkpoint.formats.native.conventions import SIDECAR
 from checkpoint.formats.native.meta import shard_files
 from checkpoint.formats.native.torchtune import weight_files
-from checkpoint.run_layout import latest_model
+from checkpoint.run_layout import RECORD, latest_model
 from checkpoint.source import Format
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
-_ANSWER_SECONDS = 5
-_SETTINGS = (*ASSET_NAMES, SIDECAR, "params.json")
-# A repository may hold its weights twice. The first of these that it has is fetched.
-_HF_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
-_OTHER_WEIGHTS = ("consolidated*.pth", "*model*.pt", "model*.bin")
 
 
 def find_folder(location: str, *, weights: bool) -> Path:
@@ -30,7 +22,7 @@ def find_folder(location: str, *, weights: bool) -> Path:
     if location and path.is_dir():
         if not os.access(path, os.R_OK | os.X_OK):
             raise CheckpointError(f"{path} cannot be read. Check its permissions.")
-        return path if has_hf_weights(path) or shard_files(path) else latest_model(path) or path
+        return path if holds_model(path) else latest_model(path) or path
     if path.is_file():
         raise CheckpointError(f"{path} is a file. Give the folder that holds it, {path.parent}.")
     # A name under an existing folder is a mistyped path, and not worth a network call.
@@ -39,8 +31,7 @@ def find_folder(location: str, *, weights: bool) -> Path:
             f"The checkpoint folder {location!r} does not exist (looked in {path.absolute()}). "
             "Give an existing folder, or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
         )
-
-    return _download(location, weights=weights)
+    return download(location, weights=weights)
 
 
 def detect_format(folder: Path) -> Format | None:
@@ -58,71 +49,14 @@ def detect_format(folder: Path) -> Format | None:
     return "hf" if (folder / "config.json").exists() else None
 
 
-def _download(location: str, *, weights: bool) -> Path:
-    """`location` is OWNER/NAME or OWNER/NAME@REVISION."""
-    # Slow to import, and most runs are local.
-    from huggingface_hub import HfApi, snapshot_download
-    from huggingface_hub.errors import (
-        GatedRepoError,
-        RepositoryNotFoundError,
-        RevisionNotFoundError,
-    )
+def holds_model(folder: Path) -> bool:
+    return has_hf_weights(folder) or bool(shard_files(folder)) or is_dcp(folder)
 
-    repository, _, revision = location.partition("@")
-    try:
-        listing = HfApi().model_info(repository, revision=revision or None, timeout=_ANSWER_SECONDS)
-    except GatedRepoError as error:
-        raise _gated(repository) from error
-    except (RepositoryNotFoundError, RevisionNotFoundError) as error:
+
+def refuse_ambiguous(folder: Path) -> None:
+    """The first release let a run be started in its own source's folder."""
+    if (folder / RECORD).is_file() and holds_model(folder) and (trained := latest_model(folder)):
         raise CheckpointError(
-            f"{location} is neither a folder nor a model on the Hugging Face hub. "
-            "Check the spelling. For a private model, run `hf auth login`."
-        ) from error
-    except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
-        return _cached(repository, revision, error)
-
-    wanted = _needed([file.rfilename for file in listing.siblings or []], weights)
-    if not wanted:
-        raise CheckpointError(f"{location} on the hub holds no checkpoint. Give the id of a model.")
-    try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=wanted))
-    except GatedRepoError as error:
-        raise _gated(repository) from error
-    except Exception as error:
-        raise CheckpointError(
-            f"The download of {location} failed: {error}. Run the same command to continue it."
-        ) from error
-
-
-def _needed(files: list[str], weights: bool) -> list[str]:
-    top = [name for name in files if "/" not in name]  # original/ repeats the weights
-    if any(name.endswith(".distcp") for name in top):
-        return files
-    settings = [name for name in top if name in _SETTINGS]
-    if "adapter_config.json" in top:
-        return settings + [name for name in top if name.startswith("adapter_")]
-    for pattern in (*_HF_WEIGHTS, *_OTHER_WEIGHTS):
-        if held := [name for name in top if fnmatch(name, pattern)]:
-            # The other formats are described by the headers of their weights.
-            return settings + (held if weights or pattern in _OTHER_WEIGHTS else [])
-    return settings
-
-
-def _cached(repository: str, revision: str, cause: Exception) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in (*_SETTINGS, MANIFEST):
-        found = try_to_load_from_cache(repository, name, revision=revision or None)
-        if isinstance(found, str):
-            return Path(found).parent
-    raise CheckpointError(
-        f"{repository} is not a folder here, and the Hugging Face hub cannot be reached "
-        f"({type(cause).__name__}). Check the path, or the network if it is a hub id."
-    ) from cause
-
-
-def _gated(repository: str) -> CheckpointError:
-    return CheckpointError(
-        f"{repository} is gated. Accept its licence on the Hugging Face hub, "
-        "then run `hf auth login` or set HF_TOKEN."
-    )
+            f"{folder} is ambiguous: it holds a model, and a run that trained one. Give {trained} "
+            "for the trained model, or copy the other's files to a folder of their own."
+        )

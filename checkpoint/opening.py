@@ -8,10 +8,11 @@ import torch
 
 from checkpoint.adapter.files import is_adapter, read_adapter, read_origin
 from checkpoint.adapter.merging import adapted, described_with
+from checkpoint.downloading import once_per_node
 from checkpoint.errors import CheckpointError
 from checkpoint.families import fingerprinted_sizes, tensor_shapes
 from checkpoint.formats.dcp.folder import describe_dcp, open_dcp
-from checkpoint.formats.hf.folder import describe_hf, open_hf
+from checkpoint.formats.hf.folder import describe_hf, has_hf_weights, open_hf
 from checkpoint.formats.native.conventions import with_known_cells
 from checkpoint.formats.native.meta import describe_meta, open_meta
 from checkpoint.formats.native.torchtune import describe_torchtune, open_torchtune
@@ -29,22 +30,28 @@ _DESCRIBE = {
 _SAMPLED_VALUES = 32
 
 
-def describe(location: str) -> Description:
-    """Reads no weights and needs no other rank. Only open_source settles the table layout."""
+def describe(location: str, base: str | None = None) -> Description:
+    """Reads no weights and needs no other rank. Only open_source settles the table layout.
+
+    `base` stands in for the one that an adapter names.
+    """
     folder = find_folder(location, weights=False)
-    if not is_adapter(folder):
-        return _describe(folder)
-    base = _describe_base(folder)
-    return described_with(base, folder, read_origin(folder))
+    if is_adapter(folder):
+        return described_with(_describe_base(folder, base), folder, read_origin(folder))
+    if base:
+        raise CheckpointError(f"{location} is no adapter, so it takes no base. Leave --base out.")
+    return _describe(folder)
 
 
-def open_source(location: str) -> Source:
+def open_source(location: str, base: str | None = None) -> Source:
     """Collective if there is a process group. An adapter opens as its base with it merged in."""
+    folder = once_per_node(lambda: find_folder(location, weights=True))
+    return _open_merged(folder, base) if is_adapter(folder) else _open(folder)
+
+
+def _open(folder: Path) -> Source:
     with all_or_none():
-        folder = find_folder(location, weights=True)
-        description = None if is_adapter(folder) else _describe(folder)
-    if description is None:
-        return _open_merged(folder)
+        description = _describe(folder)
     if description.format == "dcp":
         return open_dcp(description.folder)
     if description.format == "hf":
@@ -78,23 +85,29 @@ def _describe(folder: Path) -> Description:
     return _DESCRIBE[format](folder)
 
 
-def _describe_base(adapter: Path) -> Description:
-    base = read_origin(adapter).base
+def _base_of(adapter: Path, given: str | None) -> str | None:
+    """None for the weights in the adapter's own folder, which transformers too would use."""
+    return given or (None if has_hf_weights(adapter) else read_origin(adapter).base)
+
+
+def _describe_base(adapter: Path, given: str | None) -> Description:
+    base = _base_of(adapter, given)
     try:
-        if Path(base).resolve() == adapter.resolve():
+        if base and Path(base).resolve() == adapter.resolve():
             raise CheckpointError("It names its own folder.")
-        return describe(base)
+        return _describe(adapter) if base is None else describe(base)
     except CheckpointError as error:
         raise CheckpointError(
             f"{adapter} is an adapter, and its base model cannot be opened. {error} "
-            f"If the base has moved, give checkpoint.path=BASE lora.adapter={adapter}."
+            f"To use another copy, give checkpoint.path=BASE lora.adapter={adapter}, "
+            "or --base BASE to convert."
         ) from error
 
 
-def _open_merged(folder: Path) -> Source:
-    with all_or_none():
-        _describe_base(folder)
-    base = open_source(read_origin(folder).base)
+def _open_merged(folder: Path, given: str | None) -> Source:
+    once_per_node(lambda: _describe_base(folder, given))
+    location = _base_of(folder, given)
+    base = _open(folder) if location is None else open_source(location)
     with all_or_none():
         adapter = read_adapter(folder, base.description.spec)
         fingerprint = weights_fingerprint(base)

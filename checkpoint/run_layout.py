@@ -5,23 +5,26 @@ from pathlib import Path
 
 FINAL, ADAPTER, BASE, BEST = "final", "adapter", "base", "best"
 EXPORTS = (FINAL, ADAPTER, BASE, BEST)
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, RECORD, METRICS = "checkpoints", "run.json", "metrics.jsonl"
 # A file with the step at which final/ was written.
 EXPORTED_STEP = ".exported-step"
 _STEP = re.compile(r"step-(\d+)")
 
 
-def step_folders(run: Path) -> list[Path]:
-    """Whole or not."""
-    return list((run / CHECKPOINTS).glob("step-*"))
+def saved_steps(run: Path) -> dict[int, Path]:
+    """Whole or not, and newest first."""
+    found = ((_STEP.fullmatch(path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
+    return dict(sorted(((int(name[1]), path) for name, path in found if name), reverse=True))
+
+
+def exported_step(run: Path) -> int | None:
+    marker = run / EXPORTED_STEP
+    return int(marker.read_text()) if marker.exists() and (run / FINAL).is_dir() else None
 
 
 def latest_model(run: Path) -> Path | None:
     """The export, unless the run has been extended since."""
-    steps = {
-        int(found[1]): path for path in step_folders(run) if (found := _STEP.fullmatch(path.name))
-    }
-    final, marker = run / FINAL, run / EXPORTED_STEP
-    if final.is_dir() and (not marker.exists() or max(steps, default=0) <= int(marker.read_text())):
-        return final
-    return steps[max(steps)] if steps else None
+    steps, exported = saved_steps(run), exported_step(run)
+    if (run / FINAL).is_dir() and (exported is None or max(steps, default=0) <= exported):
+        return run / FINAL
+    return next(iter(steps.values()), None)

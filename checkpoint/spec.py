@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self, get_type_hints
 
 from checkpoint.errors import CheckpointError
 
-Numerics = Literal["transformers", "meta"]
+Numerics = Literal["transformers", "transformers-4.54", "meta", "sglang"]
 ResizeRule = Literal["bilinear", "crop"]
 # Far above any use. Beyond them, a typo would take hours or all memory to fail.
 _LARGEST_TILE, _MOST_TILES = 8192, 256

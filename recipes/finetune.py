@@ -12,23 +12,36 @@ from torch.distributed.elastic.multiprocessing.errors import record
 from tiletune.config import Config
 from tiletune.config_loading import add_config_arguments, load_config
 from tiletune.exiting import clean_exit
+from tiletune.parallel.watchdog import rescued_by
 from tiletune.training.building import build_model
+from tiletune.training.ending import check_ending
 from tiletune.training.export import export
+from tiletune.training.metrics import open_log
+from tiletune.training.relaunch import is_finished, record_settings
 from tiletune.training.report import summary, write_report
 from tiletune.training.run import load_starting_weights, open_run
+from tiletune.training.stop_request import catch_stop_signals, exit_when_stopped
 from tiletune.training.trainer import Trainer
 
 
 def finetune(config: Config) -> None:
-    with open_run(config) as run:
+    with exit_when_stopped(), open_run(config) as run:
+        if is_finished(run):
+            return
         model = build_model(config, run.target.spec, run.start.source.dtypes, run.lora, run.world)
         run.display.facts(summary(run, model))
         with closing(Trainer(run, model)) as trainer:
-            if not trainer.saver.has_every_weight():
-                load_starting_weights(run, model)
-            trainer.train()
-        export(run, model, trainer.progress.step)
-        write_report(run, model)
+            saved = trainer.saver.newest()
+            check_ending(run, model, saved.step)
+            record_settings(run, saved)
+            with open_log(run.folder, config, saved.logged_step) as log:
+                if run.lora or not saved.step:
+                    load_starting_weights(run, model)
+                trainer.saver.restore()
+                with catch_stop_signals(run.stop), rescued_by(trainer.saver):
+                    trainer.train(log)
+                    write_report(run, model)
+                    export(run, model, trainer.progress.step)
 
 
 @record

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
+from operator import ge
 from typing import Any, get_args
 
 from omegaconf import MISSING
 
-from checkpoint.spec import ResizeRule
+from checkpoint.spec import Numerics, ResizeRule
 from tiletune.data.config import DataConfig
 from tiletune.errors import UserError
 
@@ -125,11 +127,20 @@ _NOT_NEGATIVE = (
     *(f"optimizer.{part}_lr" for part in (*PARTS, "table")),
     "lora.rank",
 )
+# Far above any use. Beyond them, a typo would take hours or all memory to fail.
+_LIMITS = {
+    "train.batch_size": 2**16,
+    "train.steps": 10**9,
+    "train.epochs": 10**6,
+    "train.seed": 2**63 - 1,
+    "lora.rank": 4096,
+    "data.workers": 256,
+}
 _FRACTIONS = ("optimizer.warmup", "optimizer.final_lr_fraction")
 _BELOW_ONE = ("optimizer.betas", "lora.dropout", "validation.fraction")
 _CHOICES: dict[str, Collection[object]] = {
     "model.resize": get_args(ResizeRule),
-    "model.numerics": ("transformers", "meta"),
+    "model.numerics": get_args(Numerics),
     "train.trainable": PARTS,
     "train.precision": ("fp32", "bf16"),
     "train.activation_checkpointing": ("selective", "full", True, False),
@@ -145,6 +156,7 @@ def check_values(config: Config) -> None:
         (_NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
         (_FRACTIONS, lambda value: 0 <= value <= 1, "a fraction from 0 to 1"),
         (_BELOW_ONE, lambda value: 0 <= value < 1, "at least 0 and below 1"),
+        *(((key,), partial(ge, most), f"at most {most:,}") for key, most in _LIMITS.items()),
         *(
             ((key,), choices.__contains__, "one of: " + ", ".join(map(str, choices)).lower())
             for key, choices in _CHOICES.items()

@@ -1,11 +1,10 @@
 """From command-line KEY=VALUE pairs to a checked Config."""
 
 import argparse
-import difflib
-from collections.abc import Iterator, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, cast
 
 from tiletune.errors import UserError
 
@@ -59,14 +58,22 @@ def compose_config(
         config = cast("Config", OmegaConf.to_object(composed))
     except OmegaConfBaseException as error:
         raise UserError(_explain(error)) from error
-    check_values(config)
+    try:
+        check_values(config)
+    except UserError as error:
+        key = str(error).partition(" ")[0]
+        if name in _shipped() or any(pair.lstrip("+").startswith(f"{key}=") for pair in overrides):
+            raise
+        raise UserError(f"With the config {name}: {error}") from None
     return config
 
 
 def config_yaml(config: "Config") -> str:
-    from omegaconf import OmegaConf
+    import yaml
 
-    return OmegaConf.to_yaml(OmegaConf.structured(config))
+    from tiletune.config_text import escaped
+
+    return str(yaml.safe_dump(escaped(asdict(config)), sort_keys=False, allow_unicode=True))
 
 
 def _shipped() -> list[str]:
@@ -80,16 +87,18 @@ def _compose(overrides: Sequence[str], name: str) -> "DictConfig":
     from hydra import compose, initialize_config_module
     from hydra.core.config_store import ConfigStore
     from hydra.errors import HydraException
-    from omegaconf import OmegaConf
 
     from tiletune.config import Config
+    from tiletune.config_file import read_file
 
     store = ConfigStore.instance()
     store.store(name="schema", node=Config)
     if name not in _shipped():
-        store.store(name="user_file", node=_read_file(Path(name)))
+        content = read_file(Path(name), _shipped())
+        content.setdefault("defaults", [_DEFAULT_CONFIG, "_self_"])
+        store.store(name="user_file", node=content)
         name = "user_file"
-    quoted = [_quoted(override, OmegaConf.structured(Config)) for override in overrides]
+    quoted = list(map(_shielded, overrides))
     try:
         with initialize_config_module(_CONFIG_MODULE, version_base="1.3"):
             return compose(name, quoted)
@@ -97,66 +106,21 @@ def _compose(overrides: Sequence[str], name: str) -> "DictConfig":
         raise UserError(_explain(error.__cause__ or error)) from error
 
 
-def _read_file(path: Path) -> "DictConfig":
-    from omegaconf import DictConfig, OmegaConf
-    from yaml import YAMLError
-
-    try:
-        content = OmegaConf.load(path)
-    except (OSError, YAMLError, UnicodeError) as error:
-        raise UserError(
-            f"Cannot read the config {path}: {error}. "
-            f"Give a YAML file or one of: {', '.join(_shipped())}."
-        ) from error
-    if not isinstance(content, DictConfig):
-        raise UserError(f"{path} is not a config. It must map keys to values.")
-    content.setdefault("defaults", [_DEFAULT_CONFIG, "_self_"])
-    return content
-
-
-def _quoted(override: str, schema: "DictConfig") -> str:
-    """Check the key, and shield text from Hydra's grammar, which rejects `é`, `(` and `=`."""
-    from omegaconf import OmegaConf
+def _shielded(override: str) -> str:
+    from tiletune.config_file import unknown_key
+    from tiletune.config_text import kind_of, shield_override
 
     key, equals, value = override.partition("=")
     if not equals:
         raise UserError(f"'{override}' is not of the form KEY=VALUE, such as train.steps=100.")
-    known = list(_keys(OmegaConf.to_container(schema)))
-    bare = key.lstrip("+")
-    if not any(f"{bare}.".startswith(f"{name}.") for name in known if "." in name or name == bare):
-        raise UserError(_unknown_key(bare, known))
-    if _is_text(bare) and value != "null" and not value.startswith(("'", '"')):
-        return "{}='{}'".format(key, value.replace("'", r"\'"))
-    return override
-
-
-def _is_text(key: str) -> bool:
-    from tiletune.config import Config
-
-    kind: Any = Config
-    for name in key.split("."):
-        if name.isdigit() and get_origin(kind) is list:
-            [kind] = get_args(kind)
-        else:
-            kind = get_type_hints(kind).get(name) if is_dataclass(kind) else None
-    return kind in (str, str | None)
-
-
-def _keys(node: Any, prefix: str = "") -> Iterator[str]:
-    for name, child in node.items():
-        yield prefix + name
-        if isinstance(child, dict):
-            yield from _keys(child, f"{prefix}{name}.")
-
-
-def _unknown_key(key: str, known: list[str]) -> str:
-    same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-    close = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0 if same_name else 0.6)
-    hint = f"Did you mean {close[0]}? " if close else ""
-    return f"There is no config key {key}. {hint}`tiletune train --show-config` lists them all."
+    if kind_of(key.lstrip("+")) is None:
+        raise UserError(unknown_key(key.lstrip("+")))
+    return f"{key}={shield_override(key.lstrip('+'), value)}"
 
 
 def _explain(error: BaseException) -> str:
+    from tiletune.config_file import reason_of
+
     key = getattr(error, "full_key", None) or getattr(error, "override", None)
-    reason = str(error).splitlines()[0].rstrip(".")
-    return f"Bad config{f' at {key}' if key else ''}: {reason}. See `tiletune train --show-config`."
+    place = f" at {key}" if key else ""
+    return f"Bad config{place}: {reason_of(error)}. See `tiletune train --show-config`."

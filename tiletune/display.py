@@ -9,6 +9,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
+from checkpoint.ranks.pulse import beat
+from tiletune.errors import printable
+
 # Called with the amount done so far and, optionally, a status.
 Advance = Callable[..., None]
 
@@ -20,7 +23,10 @@ class Display:
         self._console = Console(quiet=not speaks, highlight=False, markup=False, emoji=False)
 
     def say(self, message: str | Table) -> None:
-        self._console.print(message, soft_wrap=isinstance(message, str))
+        if isinstance(message, str):
+            self._console.print(printable(message), soft_wrap=True)
+        else:
+            self._console.print(message)
 
     def facts(self, facts: Mapping[str, str]) -> None:
         width = max(map(len, facts))
@@ -51,6 +57,7 @@ class Display:
 
             def advance(done: int, status: str = "") -> None:
                 nonlocal last_line
+                beat()
                 elapsed = time.monotonic() - began
                 left = timedelta(seconds=round(elapsed / max(done - start, 1) * (total - done)))
                 line = f"{status}  {left} left".lstrip()

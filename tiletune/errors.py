@@ -1,14 +1,24 @@
 """Errors that end a command with one message and no traceback, and their wording."""
 
-from checkpoint.errors import CheckpointError
+import re
+
+from checkpoint.errors import ExpectedError
+
+# Control characters but tab and newline, and the stand-ins for a file name's undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class UserError(Exception):
+class UserError(ExpectedError):
     """Bad input. The message names the file, row or key and the remedy."""
 
 
-EXPECTED_ERRORS = (UserError, CheckpointError)
+EXPECTED_ERRORS = (ExpectedError,)
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """With what a terminal would obey spelled out, as in a Python string."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tiletune.errors import EXPECTED_ERRORS
+from tiletune.errors import EXPECTED_ERRORS, printable
 
 # torchrun ends every rank once one has exited, so the others give rank 0 this long to speak.
 _SECONDS_FOR_RANK_ZERO = 5.0
@@ -35,7 +35,7 @@ def _report(message: str) -> None:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
         time.sleep(_SECONDS_FOR_RANK_ZERO)
         message = f"[rank {rank}] {message}"
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def _quiet_dependencies() -> None:

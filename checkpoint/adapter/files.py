@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from checkpoint.families.layers import EMBEDDING
 from checkpoint.formats.dcp.folder import is_dcp, read_weights
 from checkpoint.formats.dcp.manifest import read_manifest
 from checkpoint.run_layout import BASE
+from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -54,7 +56,10 @@ def read_origin(folder: Path) -> AdapterOrigin:
     fields = _read_json(folder / _ORIGIN) if (folder / _ORIGIN).exists() else {}
     if fields.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise CheckpointError(f"{folder} was written by a newer tiletune. Upgrade to read it.")
-    base = _read_json(folder / _CONFIG).get("base_model_name_or_path") or ""
+    config = _read_json(folder / _CONFIG)
+    base = config.get("base_model_name_or_path") or ""
+    if config.get("revision") and not Path(base).exists():
+        base += f"@{config['revision']}"
     beside = folder.resolve().parent / BASE
     if fields and not Path(base).exists() and beside.is_dir():  # the run folder has moved
         base = str(beside)
@@ -78,8 +83,11 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
     return _checked(folder, origin, layers, tensors, spec)
 
 
-def write_adapter(adapter: Adapter, spec: ModelSpec, dropout: float) -> None:
+def write_adapter(adapter: Adapter, model: Description, dropout: float) -> None:
     """Write into adapter.folder, with the keys of transformers 4.52 and later."""
+    spec, base, revision = model.spec, adapter.origin.base, ""
+    if not Path(base).is_absolute():
+        base, _, revision = base.partition("@")
     modules = {name: _module_key(name, spec) for name in adapter.layers}
     tensors = {
         f"{_PREFIX}{modules[layer]}.lora_{letter}.weight": adapter.factors[name]
@@ -95,7 +103,9 @@ def write_adapter(adapter: Adapter, spec: ModelSpec, dropout: float) -> None:
     unusual = {modules[name]: update for name, update in adapter.layers.items() if update != usual}
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": adapter.origin.base,
+        "base_model_name_or_path": base,
+        "revision": revision or None,
+        "auto_mapping": {"base_model_class": _model_class(model), "parent_library": "transformers"},
         "r": usual.rank,
         "lora_alpha": usual.alpha,
         "lora_dropout": dropout,
@@ -111,6 +121,11 @@ def write_adapter(adapter: Adapter, spec: ModelSpec, dropout: float) -> None:
     save_file(contiguous, adapter.folder / _WEIGHTS, metadata={"format": "pt"})
     for name, content in ((_CONFIG, config), (_ORIGIN, origin)):
         (adapter.folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _model_class(model: Description) -> str:
+    config = family_of(model.spec).restated(model.assets, model.spec).settings("config.json")
+    return str((config.get("architectures") or ["AutoModelForImageTextToText"])[0])
 
 
 def _run_record(folder: Path) -> dict[str, Any] | None:
@@ -138,13 +153,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
             f"{folder / _CONFIG} asks for {', '.join(unsupported) or config.get('peft_type')}, and "
             "only plain LoRA is supported. Merge it with PEFT, and pass that as checkpoint.path."
         )
-    try:
-        stored = load_file(folder / _WEIGHTS)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"Cannot read {folder / _WEIGHTS}: {error}. It may be missing, cut short or a Git LFS "
-            "pointer. Download it again."
-        ) from error
+    path, stored = _read_weights(folder)
     family, shapes = family_of(spec), tensor_shapes(spec)
     names = {
         spelling(name, spec): name
@@ -159,7 +168,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
         unties = spec.tied_head and name == EMBEDDING  # PEFT would leave the head as it was
         if name is None or unties or (factor and not _takes_lora(name, shapes[name])):
             raise CheckpointError(
-                f"{folder / _WEIGHTS} has {full_key}, which tiletune cannot apply to this model. "
+                f"{path} {_why_not(key)} ({full_key}), which tiletune cannot apply to this model. "
                 "Check the base model, or merge the adapter with PEFT first."
             )
         if not factor:
@@ -170,6 +179,28 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
         tensors[factor_names(layer)["AB".index(factor[2])]] = tensor
         layers[layer] = _low_rank(config, factor[1])
     return tensors, layers
+
+
+def _read_weights(folder: Path) -> tuple[Path, dict[str, torch.Tensor]]:
+    path, pickled = folder / _WEIGHTS, folder / "adapter_model.bin"
+    try:
+        if pickled.exists() and not path.exists():
+            path = pickled
+            return path, dict(torch.load(path, map_location="cpu", weights_only=True))
+        return path, load_file(path)
+    except (OSError, SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
+        raise CheckpointError(
+            f"Cannot read {path}: {str(error).partition('. ')[0]}. It may be missing, cut short, a "
+            "Git LFS pointer, or hold more than tensors. Download or save it again."
+        ) from error
+
+
+def _why_not(key: str) -> str:
+    if "lora_embedding_" in key:
+        return "has LoRA on an embedding"
+    if "lm_head" in key or "embed_tokens" in key:
+        return "changes the LM head or the embedding"
+    return "has a tensor of another layer or model"
 
 
 def _takes_lora(name: str, shape: tuple[int, ...]) -> bool:

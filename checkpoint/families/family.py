@@ -78,6 +78,10 @@ class Family(ABC, Generic[Spec]):
         """Refuse tables that one of the family's formats cannot hold."""
         return
 
+    def runtimes(self, spec: Spec) -> str:
+        """Those that compute the function that this model is trained as."""
+        return "transformers 5"
+
     def numerics_notice(self, spec: Spec, format: Format) -> str | None:
         """What to tell the user if the format's usual runtime computes another function."""
         return None

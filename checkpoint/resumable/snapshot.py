@@ -57,7 +57,7 @@ class Snapshot:
                 )
             self.changing[piece] = buffers[piece].copy_(part, non_blocking=part.is_cuda)
         for device in {part.device for part in parts.values() if part.is_cuda}:
-            torch.cuda.synchronize(device)
+            torch.cuda.current_stream(device).synchronize()
 
 
 class RankFiles:

@@ -14,15 +14,24 @@ import torch.distributed as dist
 
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import STATE_PREFIX, check_names, check_shape
+from checkpoint.formats.dcp.index import INDEX
 from checkpoint.formats.dcp.manifest import (
+    MANIFEST,
     DamagedCheckpoint,
     Manifest,
     read_manifest,
     verified_manifest,
 )
 from checkpoint.formats.dcp.reader import DcpReader
-from checkpoint.formats.dcp.writer import complete_folder, piece_of
-from checkpoint.ranks.agreement import PATIENCE, Group, all_or_none, from_every_rank, rank_and_size
+from checkpoint.formats.dcp.writer import ASSETS, complete_folder, piece_of
+from checkpoint.ranks.agreement import (
+    PATIENCE,
+    Group,
+    all_or_none,
+    from_every_rank,
+    rank_and_size,
+    shareable,
+)
 from checkpoint.ranks.boxes import local_box, local_part
 from checkpoint.resumable.snapshot import RankFiles, Snapshot
 from checkpoint.source import Description
@@ -32,6 +41,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 _WHOLE = re.compile(r"step-(0|[1-9][0-9]*)")
 _UNFINISHED = re.compile(r"\.+(step-[0-9]+)\..+")
+_OWN = ("*.distcp", INDEX, MANIFEST, ASSETS)
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class CheckpointStore:
         self._snapshot = Snapshot(self._group)
         self._files = RankFiles(rank, keep)
         self._saving: Thread | None = None
-        self._failure: CheckpointError | None = None
+        self._failure: Exception | None = None
         self._newest: tuple[int, Manifest] | None = None
         with all_or_none(self._group):
             if self._leads:
@@ -100,8 +110,8 @@ class CheckpointStore:
 
     def wait(self) -> None:
         """Return once the last save is whole, or raise the cause of its failure, once."""
-        if self._saving is not None:
-            self._saving.join()
+        if saving := self._saving:
+            saving.join()
         failure, self._failure, self._saving = self._failure, None, None
         if failure is not None:
             raise failure
@@ -152,19 +162,33 @@ class CheckpointStore:
     def _write(self, step: int, manifest: Manifest) -> None:
         destination = self._path(step)
         try:
-            with durable.staged(destination, overwrite=True, group=self._group) as staging:
+            with durable.staged(destination, True, self._group, _OWN) as staging:
                 with all_or_none(self._group):
                     files = self._files.write(staging, destination, self._snapshot)
                 complete_folder(staging, files, manifest, self._assets, self._group)
             with all_or_none(self._group):
                 if self._leads:
                     for old in [other for other in self._steps() if other <= step][self._keep :]:
-                        durable.remove(self._path(old))
+                        self._prune(self._path(old))
         except Exception as error:  # gloo's too, when a peer has died
-            self._failure = CheckpointError(
-                f"Saving {destination} failed, and earlier checkpoints are unharmed. {error}"
+            cause = shareable(error)
+            self._failure = type(cause)(
+                f"Saving {destination} failed, and earlier checkpoints are unharmed. {cause}"
             )
             self._failure.__cause__ = error
+
+    def _prune(self, folder: Path) -> None:
+        if foreign := durable.others(folder, _OWN):
+            refuge = self._free_name(f"kept-from-{folder.name}")
+            refuge.mkdir()
+            for entry in foreign:
+                entry.rename(refuge / entry.name)
+            self._notify(f"{folder.name} is deleted. What others put in it is now in {refuge}.")
+        durable.remove(folder)
+
+    def _free_name(self, name: str) -> Path:
+        paths = (self._folder / (name + (f".{n}" if n else "")) for n in count())
+        return next(path for path in paths if not path.exists())
 
     def _find_newest(self) -> tuple[int, Manifest] | None:
         with all_or_none(self._group):
@@ -190,9 +214,7 @@ class CheckpointStore:
 
     def _set_aside(self, damaged: Mapping[int, DamagedCheckpoint], fallback: int) -> None:
         for step, damage in damaged.items():
-            names = (f"damaged-step-{step}" + (f".{n}" if n else "") for n in count())
-            name = next(name for name in names if not (self._folder / name).exists())
-            self._path(step).rename(self._folder / name)
+            name = self._path(step).rename(self._free_name(f"damaged-step-{step}")).name
             self._notify(
                 f"{damage.finding} Set step-{step} aside as {name}, "
                 f"and fell back to step-{fallback}."

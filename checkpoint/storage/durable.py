@@ -12,12 +12,14 @@ import glob
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from checkpoint.errors import CheckpointError
 from checkpoint.ranks.agreement import Group, all_or_none, from_every_rank, rank_and_size
+from checkpoint.ranks.pulse import beat, unhurried
 
 _TOKEN_BYTES = 4
 _AT_FDCWD = -100
@@ -29,6 +31,7 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        beat()
     finally:
         os.close(descriptor)
 
@@ -36,22 +39,31 @@ def sync(path: Path) -> None:
 def write_whole(path: Path, text: str) -> None:
     """A kill leaves the old content or the new, never a part."""
     partial = _hidden(path, "partial")
-    partial.write_text(text, encoding="utf-8")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     sync(partial)
     partial.replace(path)
 
 
 def sync_tree(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
-        sync(path)
+        if not path.is_symlink():
+            sync(path)
 
 
 @contextmanager
-def staged(destination: Path, overwrite: bool = False, group: Group = None) -> Iterator[Path]:
+def staged(
+    destination: Path,
+    overwrite: bool = False,
+    group: Group = None,
+    superseded: Collection[str] = (),
+) -> Iterator[Path]:
     """Collective. Yield an empty folder that becomes `destination` once every rank is done.
 
     The block runs under all_or_none, and on failure the folder is deleted. A rank should fsync
     what it writes, because on a network file system rank 0 cannot do that for it.
+
+    An overwrite drops what the block wrote anew and what matches a `superseded` pattern. Anything
+    else in `destination` is someone else's, and stays there.
     """
     destination = destination.resolve()
     # A second writer of the destination deletes this folder. Named apart, the two cannot mix.
@@ -68,6 +80,8 @@ def staged(destination: Path, overwrite: bool = False, group: Group = None) -> I
             yield folder
         with all_or_none(group):
             if leads:
+                if overwrite:
+                    _carry_over(destination, folder, superseded)
                 publish(folder, destination, overwrite)
     except BaseException:
         if leads:
@@ -105,6 +119,12 @@ def remove(folder: Path) -> None:
     _delete(doomed)
 
 
+def others(folder: Path, own: Collection[str]) -> list[Path]:
+    """The entries that match none of these patterns."""
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [entry for entry in entries if not any(fnmatch(entry.name, name) for name in own)]
+
+
 def recover(destination: Path) -> None:
     """Undo what a killed writer of `destination` left behind."""
     previous = _hidden(destination, "replaced")
@@ -118,6 +138,16 @@ def recover(destination: Path) -> None:
     for partial in list(destination.parent.glob(pattern)):
         _delete(partial.rename(doomed))  # a writer that still lives must not publish a remnant
     _delete(_hidden(previous, "removed"))
+
+
+def _carry_over(old: Path, new: Path, superseded: Collection[str]) -> None:
+    """As copies, since a kill before the swap discards `new`."""
+    for entry in others(old, [*superseded, *(glob.escape(path.name) for path in new.iterdir())]):
+        with unhurried():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.copytree(entry, new / entry.name, symlinks=True)
+            else:
+                shutil.copy2(entry, new / entry.name, follow_symlinks=False)
 
 
 def _hidden(path: Path, state: str) -> Path:

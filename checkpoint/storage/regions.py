@@ -12,6 +12,7 @@ import torch
 
 from checkpoint.errors import CheckpointError
 from checkpoint.ranks.boxes import Box, Shape
+from checkpoint.ranks.pulse import beat
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:
@@ -85,6 +86,7 @@ class Region:
                         if not moved:
                             raise CheckpointError(f"{self.path} is truncated. Copy it again.")
                         offset, run = offset + moved, run[moved:]
+                        beat()
             finally:
                 os.close(descriptor)
         except OSError as error:

@@ -15,6 +15,7 @@ import torch
 
 from checkpoint.errors import CheckpointError
 from checkpoint.ranks.boxes import Shape
+from checkpoint.ranks.pulse import beat
 from checkpoint.storage.files import read_file
 from checkpoint.storage.regions import Region
 
@@ -122,4 +123,5 @@ def _checksum(file: BinaryIO, record: zipfile.ZipInfo) -> int:
     checksum = 0
     for done in range(0, record.file_size, _CHUNK):
         checksum = zlib.crc32(file.read(min(_CHUNK, record.file_size - done)), checksum)
+        beat()
     return checksum

@@ -18,7 +18,6 @@ def fail_on_last_rank(error):
     ("error", "message"),
     [
         (OSError(errno.ENOSPC, "No space left", "a.bin"), "Rank 2 failed on a.bin: No space left."),
-        (KeyError("gate"), "Rank 2 failed with KeyError: 'gate'"),
         (CheckpointError("Download it again."), "Download it again."),
     ],
 )
@@ -32,3 +31,15 @@ def test_without_a_group_the_cause_is_kept(tmp_path):
     with pytest.raises(CheckpointError, match="absent: No such file") as raised, all_or_none():
         (tmp_path / "absent").read_bytes()
     assert isinstance(raised.value.__cause__, FileNotFoundError)
+
+
+def have_a_bug_on_rank_one():
+    with pytest.raises((KeyError, RuntimeError)) as raised, all_or_none():
+        {0: "fine"}[dist.get_rank()]
+    return raised.type, str(raised.value)
+
+
+def test_a_bug_keeps_its_traceback_on_every_rank(ranks):
+    (_, told), (kind, _) = ranks(2).run(have_a_bug_on_rank_one)
+    assert kind is KeyError
+    assert "Rank 1 failed" in told and "in have_a_bug_on_rank_one" in told and "KeyError: 1" in told

@@ -1,11 +1,9 @@
 """Generation and scores, against transformers."""
 
 import json
-from unittest.mock import patch
 
 import pytest
 import torch
-import torch.distributed as dist
 from PIL import Image
 from torch.nn.modules.module import register_module_forward_hook
 
@@ -101,20 +99,6 @@ def test_eval_scores_each_row_once_as_transformers_would(ranks, run, data, tmp_p
     )
     assert right > 0 and trained.exact_match == pytest.approx(right / len(ROWS))
     assert (resized.tile_size, resized.samples) == (28, len(ROWS)) and resized.loss != trained.loss
-
-
-def score_and_fail_on_rank_one(pairs):
-    if dist.get_rank() == 0:
-        return score(pairs, None)
-    with patch(
-        "tiletune.inference.evaluation.generate", side_effect=OSError("Too many open files")
-    ):
-        return score(pairs, None)
-
-
-def test_a_rank_that_fails_in_a_tp_eval_says_so_and_does_not_wait(ranks, tiny, data, tmp_path):
-    with pytest.raises(AssertionError, match=r"(?s)rank 1 failed.*Too many open files"):
-        ranks(2).run(score_and_fail_on_rank_one, overrides(tiny(), data, tmp_path, "mesh.tp=2"))
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_sigterm_to_torchrun_saves_the_current_step_and_exits(reference, ranks, 
         said, _ = launcher.communicate(timeout=120)
     step = len(read_metrics(output))
     assert saved_steps(output) == [step]
-    assert f"Stopped after step {step}" in said
+    assert f"SIGTERM stopped the run. The run is saved up to step {step}." in said
     for folder in (output, undisturbed):
         ranks(2).run(run_recipe, reference.command(folder, *ENDLESS, f"train.steps={step + 1}"))
     check_identical(output, undisturbed)

@@ -18,7 +18,7 @@ from tiletune.data.accounts import describe_columns
 from tiletune.data.config import DataConfig
 from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Prepared, Processor
-from tiletune.errors import count
+from tiletune.errors import count, printable
 from tiletune.families import architecture_of
 
 Number = TypeVar("Number", int, float)
@@ -26,7 +26,6 @@ Number = TypeVar("Number", int, float)
 _QUANTILES = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
 _TILE_SIZE_FACTORS = (0.4, 0.6, 0.8, 1.0, 1.2, 1.6, 2.0)  # 224 to 1120 for a 560 px checkpoint
 _SHOWN_CHARACTERS = 1200  # of each stretch of a sample
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def print_report(
@@ -37,8 +36,8 @@ def print_report(
     original: VisionSpec,
 ) -> None:
     for line in found.faults.lines():
-        console.print(_printable(line), style="red", soft_wrap=True)
-    console.print(_printable(_overview(found, config)), soft_wrap=True)
+        console.print(printable(line), style="red", soft_wrap=True)
+    console.print(printable(_overview(found, config)), soft_wrap=True)
     if found.tokens:
         console.print(_spread_table(found))
     if found.sizes:
@@ -141,14 +140,9 @@ def _highlighted(sample: Prepared, processor: Processor) -> Text:
     repeats = re.compile(f"(?:{re.escape(image)}){{4,}}")
     pairs = zip(sample.tokens, sample.supervised, strict=True)
     for supervised, run in groupby(pairs, key=lambda pair: pair[1]):
-        piece = _printable(processor.decode([token for token, _ in run], keep_special=True))
+        piece = printable(processor.decode([token for token, _ in run], keep_special=True))
         piece = repeats.sub(lambda found: f"{image} x {len(found[0]) // len(image)} ", piece)
         if len(piece) > _SHOWN_CHARACTERS:
             piece = f"{piece[: _SHOWN_CHARACTERS // 2]} [...] {piece[-_SHOWN_CHARACTERS // 2 :]}"
         text.append(f"[[{piece}]]" if supervised else piece, "bold green" if supervised else None)
     return text
-
-
-def _printable(text: str) -> str:
-    """A row's control characters must not reach the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -3,13 +3,11 @@
 import os
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from checkpoint.spec import ResizeRule
+from checkpoint.spec import Numerics, ResizeRule
 from tiletune.errors import UserError
 
 if TYPE_CHECKING:
@@ -33,9 +31,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--resize", choices=get_args(ResizeRule), help="the rule for the tables (default: bilinear)"
     )
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of SRC")
-    add("--numerics", choices=("transformers", "meta"), help="what to record; no weight changes")
+    add("--numerics", choices=get_args(Numerics), help="what to record; no weight changes")
     add("--average-rows", action="store_true", help="average tile-table rows that fit no grid")
     add("--meta-shards", type=int, metavar="N", help="default: 1, or 8 for the 90B")
+    add("--base", metavar="BASE", help="for an adapter: the model to use, not the one it names")
+    add("--timeout", type=float, default=900, metavar="S", help="seconds without any progress")
     add("--overwrite", action="store_true", help="replace the checkpoint at DST")
     add("--inspect", action="store_true", help="describe SRC, or DST once it is written")
     add("--verify", action="store_true", help="read all of SRC, and of DST, to find damage")
@@ -44,28 +44,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     _check_arguments(args)
 
-    from checkpoint.converting import check_destination
-    from checkpoint.errors import CheckpointError
-    from checkpoint.exporting import check_format
-    from checkpoint.families import family_of
-    from checkpoint.opening import describe, open_source
-    from checkpoint.ranks.agreement import all_or_none
+    import torch
+
+    from checkpoint.downloading import once_per_node
+    from checkpoint.opening import open_source
+    from checkpoint.ranks.pulse import begin
     from tiletune.display import Display
+    from tiletune.parallel.world import join_ranks
 
     display = Display(speaks=os.environ.get("RANK", "0") == "0")
-    with _ranks_of_torchrun():
-        with all_or_none():  # before a download of the weights
-            described = describe(args.source)
-            if args.destination:
-                spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
-                check_format(spec, args.to, args.meta_shards)
-                family_of(spec).resize_rule(args.resize or "bilinear")
-                if args.average_rows and not family_of(spec).relaid_tables:
-                    raise CheckpointError(
-                        f"{args.source} has no rows to average. Leave the flag out."
-                    )
-                check_destination(Path(args.destination), described.folder, args.overwrite)
-        source = open_source(args.source)
+    with join_ranks(torch.device("cpu"), args.timeout):
+        once_per_node(lambda: _check_request(args))
+        begin(f"converting or reading {args.source}")
+        source = open_source(args.source, args.base)
         if args.verify:
             _verify(source, display)
         if args.destination:
@@ -87,20 +78,29 @@ def _check_arguments(args: Namespace) -> None:
         raise UserError("Say which format to write: --to hf, meta, torchtune or dcp.")
     elif args.meta_shards is not None and args.to != "meta":
         raise UserError("--meta-shards applies only to --to meta. Leave it out.")
+    if not args.timeout > 0:
+        raise UserError(f"--timeout is {args.timeout}. Give a number of seconds above 0.")
 
 
-@contextmanager
-def _ranks_of_torchrun() -> Iterator[None]:
-    import torch.distributed as dist
+def _check_request(args: Namespace) -> None:
+    """Before a download of the weights."""
+    from checkpoint.converting import check_destination
+    from checkpoint.exporting import check_format
+    from checkpoint.families import family_of
+    from checkpoint.locations import find_folder, refuse_ambiguous
+    from checkpoint.opening import describe
 
-    from checkpoint.ranks.agreement import PATIENCE
-
-    ours = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
-    if ours:
-        dist.init_process_group("gloo", timeout=PATIENCE)
-    yield
-    if ours:
-        dist.destroy_process_group()
+    refuse_ambiguous(Path(args.source))
+    described = describe(args.source, args.base)
+    if not args.destination:
+        return
+    spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
+    check_format(spec, args.to, args.meta_shards)
+    family_of(spec).resize_rule(args.resize or "bilinear")
+    if args.average_rows and not family_of(spec).relaid_tables:
+        raise UserError(f"{args.source} has no rows to average. Leave the flag out.")
+    for source in (find_folder(args.source, weights=False), described.folder):  # adapter and base
+        check_destination(Path(args.destination), source, args.overwrite)
 
 
 def _convert(source: "Source", args: Namespace, display: "Display") -> None:

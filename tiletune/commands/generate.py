@@ -1,9 +1,10 @@
 """tiletune generate: stream one answer."""
 
 import argparse
+import sys
 
 from tiletune.config_loading import add_config_arguments, load_config
-from tiletune.errors import UserError
+from tiletune.errors import UserError, printable
 from tiletune.launch import launch, ranks_to_start
 
 
@@ -50,4 +51,4 @@ def run(args: argparse.Namespace) -> None:
     question = Conversation.from_prompt(args.prompt, args.image, args.system)
     sampling = Sampling(args.max_new_tokens, args.temperature, args.top_p, config.train.seed)
     for piece in stream_answer(config, question, sampling):
-        print(piece, end="", flush=True)
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)

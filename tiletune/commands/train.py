@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     if ranks := ranks_to_start(args.nproc_per_node):
         from tiletune.training.preflight import preflight
 
-        preflight(config, ranks, ranks)
+        preflight(config, ranks, ranks, trains=True)
         launch(args.command_line, ranks)
     else:
         run_finetune_here([f"--config={args.config}", *args.overrides])

@@ -6,7 +6,8 @@ from itertools import accumulate, islice
 
 import xxhash
 
-from checkpoint.ranks.agreement import rank_and_size
+from checkpoint.ranks.agreement import on_every_rank, rank_and_size
+from checkpoint.ranks.pulse import unhurried
 from tiletune.data.accounts import describe_columns
 from tiletune.data.config import DataConfig
 from tiletune.data.files.row_file import RowFile, open_row_files
@@ -14,7 +15,6 @@ from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.data.scan import Findings, blocks_of, scan
-from tiletune.data.sharing import on_every_rank
 from tiletune.errors import UserError, count
 
 _LISTED_FAULTS = 20
@@ -111,8 +111,9 @@ def open_dataset(config: DataConfig, processor: Processor | None = None) -> Data
     sources: list[list[RowFile]] = []
 
     def index_files() -> list[list[int]]:
-        sources.extend(open_row_files(config, first=rank))
-        return [[len(file) for file in files] for files in sources]
+        with unhurried():
+            sources.extend(open_row_files(config, first=rank))
+            return [[len(file) for file in files] for files in sources]
 
     sizes = on_every_rank(index_files)
     for other, theirs in enumerate(sizes):

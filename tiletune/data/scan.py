@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import xxhash
 
+from checkpoint.ranks.pulse import beat
 from tiletune.data.accounts import Contents, Faults
 from tiletune.data.files.row_file import RowFile
 from tiletune.data.processing.processor import Processor
@@ -92,6 +93,7 @@ def _scan(
             findings.bad.setdefault(block, []).append(index)
             findings.faults.add((block.source, block.file, index), row)
         findings.digests[block] = digest.intdigest()
+        beat()
     return findings
 
 

@@ -1,34 +1,24 @@
-"""Work shared between ranks and their spare cores, where a failure leaves nobody waiting."""
+"""Work shared among a rank's spare cores, where a failure leaves nobody waiting."""
 
 import multiprocessing
 import os
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
-from checkpoint.ranks.agreement import from_every_rank, rank_and_size
-from tiletune.errors import EXPECTED_ERRORS, UserError
+from checkpoint.ranks.agreement import shareable
+from tiletune.errors import UserError
 
 _MOST_PROCESSES = 8
 Result = TypeVar("Result")
 
 
-def on_every_rank(work: Callable[[], Result]) -> list[Result]:
-    """Each rank's result. If one rank fails, all raise its error."""
-    if rank_and_size()[1] == 1:
-        return [work()]
-    return results_of(from_every_rank(attempt(work)))
-
-
 def attempt(work: Callable[[], Result]) -> Result | Exception:
     try:
         return work()
-    except EXPECTED_ERRORS as error:
-        return UserError(str(error))
-    except Exception:
-        return RuntimeError(f"Reading the data failed:\n{traceback.format_exc()}")
+    except Exception as error:
+        return shareable(error)
 
 
 def results_of(outcomes: Sequence[Result | Exception]) -> list[Result]:

@@ -2,25 +2,30 @@
 
 from collections.abc import Iterator
 
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.ranks.pulse import begin
 from tiletune.config import Config
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import Conversation
 from tiletune.inference.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
-from tiletune.parallel.world import join_world, launched_ranks
-from tiletune.training.preflight import preflight, target_of
+from tiletune.training.preflight import start_job, target_of
 from tiletune.training.weights import open_weights
 
 
 def stream_answer(config: Config, question: Conversation, sampling: Sampling) -> Iterator[str]:
     """Collective. Only rank 0 gets the pieces, of which the last is a newline."""
-    processor = Processor(preflight(config, *launched_ranks()), config.data, today())
-    prompt = processor.load(processor.prepare_prompt(question))
-    with join_world(config.mesh) as world:
+    with start_job(config) as (world, planned):
+        with all_or_none():
+            processor = Processor(planned, config.data, today())
+            prepared = processor.prepare(question, generation_prompt=True)
+            assert prepared is not None
+            prompt = processor.load(prepared)
         source = open_weights(config, merge_adapter=True).source
         spec = target_of(source.description, config.model).spec
         model = load_for_inference(config, source, spec, world)
+        begin("generating")
         tokens: list[int] = []
         text, shown = "", 0
         stops = processor.stop_tokens

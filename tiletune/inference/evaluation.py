@@ -1,6 +1,5 @@
 """Loss, exact match and ANLS over a dataset. Each row is scored once, by one data rank."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -12,7 +11,7 @@ import torch
 from rich.table import Table
 
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
-from checkpoint.storage.durable import write_whole
+from checkpoint.ranks.pulse import begin
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.processing.chat_template import today
@@ -23,11 +22,12 @@ from tiletune.display import Display
 from tiletune.errors import UserError
 from tiletune.inference.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
+from tiletune.inference.results import PREDICTIONS, SCORES, claim_output, write_results
 from tiletune.inference.scores import anls, exact_match
 from tiletune.model.whole import Model
 from tiletune.parallel.loss import summed_cross_entropy
-from tiletune.parallel.world import World, join_world, launched_ranks
-from tiletune.training.preflight import preflight, target_of
+from tiletune.parallel.world import World
+from tiletune.training.preflight import start_job, target_of
 from tiletune.training.weights import open_weights
 
 
@@ -52,16 +52,17 @@ def evaluate(
     config: Config, tile_sizes: Sequence[int] | None, max_new_tokens: int, *, quiet: bool = False
 ) -> list[Scores]:
     """Collective. Writes predictions.jsonl and scores.json to output_dir."""
-    planned = preflight(config, *launched_ranks())
-    sizes = tile_sizes or [planned.spec.vision.tile_size]
-    for size in sizes:
-        planned.spec.resized(size)
     output, date = Path(config.output_dir).expanduser(), today()
-    with join_world(config.mesh) as world:
+    with start_job(config) as (world, planned):
+        sizes = tile_sizes or [planned.spec.vision.tile_size]
+        for size in sizes:
+            planned.spec.resized(size)
         display = Display(speaks=world.rank == 0 and not quiet)
+        begin("reading the data")
         dataset = open_dataset(config.data, processor=Processor(planned, config.data, date))
         with all_or_none():
-            output.mkdir(parents=True, exist_ok=True)
+            if world.rank == 0:
+                claim_output(output)
         rows = sorted({dataset.row_id(i): i for i in range(len(dataset))}.values())
         source = open_weights(config, merge_adapter=True).source
         scores, predictions = [], []
@@ -69,17 +70,16 @@ def evaluate(
             target = target_of(source.description, replace(config.model, tile_size=size))
             model = load_for_inference(config, source, target.spec, world)
             scorer = _Scorer(model, Processor(target, config.data, date), config, max_new_tokens)
+            begin(f"scoring at {size} px")
             tally = scorer.score_all(dataset, rows, world, display)
             del model, scorer  # before the next one is loaded
             scores.append(_summarize(size, tally, len(rows) + dataset.skipped))
             predictions += [{"tile_size": size, **p} for _, p in sorted(tally.predictions.items())]
-        with all_or_none():
-            if world.rank == 0:
-                lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in predictions)
-                write_whole(output / "predictions.jsonl", lines)
-                write_whole(output / "scores.json", json.dumps(list(map(asdict, scores)), indent=2))
+            with all_or_none():  # after each size, so that a failure costs only its own
+                if world.rank == 0:
+                    write_results(output, predictions, list(map(asdict, scores)))
         display.say(_table(scores))
-        display.say(f"Wrote {output / 'predictions.jsonl'} and {output / 'scores.json'}")
+        display.say(f"Wrote {output / PREDICTIONS} and {output / SCORES}")
     return scores
 
 

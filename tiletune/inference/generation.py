@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from checkpoint.ranks.pulse import beat
 from tiletune.data.processing.sample import Normalization, Sample
 from tiletune.families import architecture_of
 from tiletune.model.attention import Attention, KVCache
@@ -53,6 +54,7 @@ def generate(
         for _ in range(sampling.max_new_tokens):
             logits = model(inputs.to(device), whole_logits)
             chosen = dict(zip(cache_rows, sampling.choose(logits, generator), strict=True))
+            beat()
             yield chosen
             running = {index: token for index, token in chosen.items() if token not in stop_tokens}
             if not running:

@@ -3,6 +3,7 @@
 import torch
 
 from checkpoint.loading import load_weights
+from checkpoint.ranks.pulse import begin
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
@@ -15,6 +16,7 @@ from tiletune.training.building import compute_dtype
 
 def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: World) -> Model:
     """No FSDP, so ranks that hold different samples never wait for each other."""
+    begin("loading the weights")
     with torch.device("meta"):
         model = (
             architecture_of(spec)

@@ -15,6 +15,7 @@ from checkpoint.spec import ModelSpec
 from tiletune.config import MeshConfig
 from tiletune.errors import UserError, count
 from tiletune.parallel.rendezvous import fresh_store
+from tiletune.parallel.watchdog import watched
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,8 @@ def local_device() -> torch.device:
 
 
 @contextmanager
-def join_world(config: MeshConfig) -> Iterator[World]:
+def join_ranks(device: torch.device, timeout: float) -> Iterator[None]:
     """Start the process group, unless the caller has one. Without torchrun, it has one rank."""
-    device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         # Hopper and later prefer cuDNN's attention, which builds a graph for each new shape.
@@ -121,11 +121,28 @@ def join_world(config: MeshConfig) -> Iterator[World]:
         store, rank, size = fresh_store()
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    try:
+        with watched(timeout):
+            yield
+    except BaseException:
+        # Tearing NCCL down waits for ranks that may never come.
+        ours = ours and dist.get_world_size() == 1 and device.type == "cpu"
+        raise
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+def form_world(config: MeshConfig) -> World:
+    """Collective, within `join_ranks`."""
     dtensor_ext.install()
-    world = World.of_process_group(config, device)
+    world = World.of_process_group(config, local_device())
     for group in world.mesh.get_all_groups():
-        group.set_timeout(PATIENCE)  # within a step, the watchdog's limit applies
-    yield world
-    # Not on failure: tearing NCCL down waits for ranks that may never come.
-    if ours:
-        dist.destroy_process_group()
+        group.set_timeout(PATIENCE)
+    return world
+
+
+@contextmanager
+def join_world(config: MeshConfig) -> Iterator[World]:
+    with join_ranks(local_device(), config.timeout):
+        yield form_world(config)

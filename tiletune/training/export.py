@@ -17,11 +17,13 @@ from checkpoint.families import family_of
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.boxes import local_box, local_part
+from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL
 from checkpoint.storage.durable import staged, write_whole
 from tiletune.training.building import ShardedModel
 from tiletune.training.preflight import is_resized
 from tiletune.training.run import Run
+from tiletune.training.stop_request import stop_for
 
 
 def export(run: Run, model: ShardedModel, step: int) -> None:
@@ -32,6 +34,9 @@ def export(run: Run, model: ShardedModel, step: int) -> None:
     with all_or_none():
         if run.world.rank == 0:
             write_whole(run.folder.path / EXPORTED_STEP, str(step))
+    run.display.say(
+        f"Wrote {run.folder.path / FINAL}" + f" and {run.folder.path / ADAPTER}" * bool(run.lora)
+    )
     if notice := family_of(run.target.spec).numerics_notice(run.target.spec, "hf"):
         run.display.say(notice)
 
@@ -58,9 +63,15 @@ def needs_own_base(run: Run) -> bool:
 def _write_model(run: Run, model: ShardedModel, name: str, merged: LoraLayers) -> None:
     dtypes = run.start.source.dtypes
     tensors = LazyTensors(dtypes, partial(_merged, model, merged, run.world.device))
+    begin(f"writing {name}/")
     with run.display.bar(f"write {name}", len(tensors), transient=True) as advance:
+
+        def progress(done: int) -> None:
+            stop_for(run.stop.signal_number)
+            advance(done)
+
         path = run.folder.path / name
-        save_checkpoint(tensors, run.target, dtypes, path, "hf", overwrite=True, progress=advance)
+        save_checkpoint(tensors, run.target, dtypes, path, "hf", overwrite=True, progress=progress)
 
 
 def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
@@ -74,6 +85,7 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
             _write_model(run, model, BASE, {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
         origin = replace(origin, base=str(base), fingerprints=fingerprints)
+    begin(f"writing {name}/")
     factors, whole = (
         {key: _gathered(model.weights[key], run.world.device).cpu() for key in keys}
         for keys in (run.lora.factors, run.lora.whole)
@@ -81,7 +93,7 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
     with staged(run.folder.path / name, overwrite=True) as folder:
         if run.world.rank == 0:
             adapter = Adapter(folder, origin, run.lora.layers, factors, whole)
-            write_adapter(adapter, run.target.spec, run.config.lora.dropout)
+            write_adapter(adapter, run.target, run.config.lora.dropout)
             template = run.target.assets.chat_template()
             if template and template != run.start.base.description.assets.chat_template():
                 (folder / TEMPLATE_FILE).write_bytes(template.encode())

@@ -1,8 +1,13 @@
 """What makes two runs the same run. Length, learning rate, precision and mesh do not count."""
 
 import hashlib
+import json
 
+from checkpoint.families import tensor_shapes
+from checkpoint.families.layers import EMBEDDING, HEAD
+from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
+from checkpoint.storage.regions import raw_bytes
 from tiletune.config import Config
 from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.training.datasets import RunData
@@ -10,15 +15,26 @@ from tiletune.training.lora_setup import LoraPlan
 from tiletune.training.run_folder import Identity
 from tiletune.training.weights import StartingWeights
 
+_PIXEL_SETTINGS = (
+    *("image_mean", "image_std", "do_normalize"),
+    *("rescale_factor", "do_rescale", "resample"),
+)
+
 
 def identify(
     config: Config, start: StartingWeights, spec: ModelSpec, data: RunData, lora: LoraPlan | None
 ) -> Identity:
     """Keys are stored with the run and shown to the user. Later ones may be added, none changed."""
     assets = with_chosen_template(start.base.description, config.data).assets
+    images = assets.image_settings()
     return {
         "the model (checkpoint.path)": start.fingerprint,
         "the model's chat template": _digest(assets.chat_template()),
+        "the model's tokenizer": _digest(
+            assets.settings("tokenizer.json") or assets.files.get("tokenizer.model")
+        ),
+        "the model's special-token rows": _special_rows(start.base),
+        **{f"the model's {name}": images.get(name) for name in _PIXEL_SETTINGS},
         "model.tile_size": spec.vision.tile_size,
         "model.max_tiles": spec.vision.max_tiles,
         "model.resize": config.model.resize,
@@ -43,6 +59,18 @@ def identify(
             [tensor[0, :8].tolist() for _, tensor in sorted(start.adapter.factors.items())]
         ),
     }
+
+
+def _special_rows(source: Source) -> str:
+    """People edit these alone, and the fingerprint's sample would miss it."""
+    added = json.loads(source.description.assets.tokenizer_json()).get("added_tokens", [])
+    shapes, digest = tensor_shapes(source.description.spec), hashlib.sha256()
+    for name in (name for name in (EMBEDDING, HEAD) if name in shapes):
+        rows, width = shapes[name]
+        for row in sorted(token["id"] for token in added if token["id"] < rows):
+            values = source.read(name, (slice(row, row + 1), slice(0, width)))
+            digest.update(raw_bytes(values.double().contiguous()))
+    return digest.hexdigest()[:12]
 
 
 def _digest(value: object) -> str:

@@ -3,12 +3,16 @@
 import json
 import math
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from checkpoint.ranks.agreement import all_or_none, rank_and_size
+from checkpoint.ranks.pulse import unhurried
+from checkpoint.run_layout import METRICS
 from checkpoint.storage.durable import write_whole
 from tiletune.config import Config
+from tiletune.errors import UserError
 from tiletune.training.run_folder import RunFolder
 
 Metrics = dict[str, float | None]
@@ -22,7 +26,7 @@ def finite_or_none(value: float) -> float | None:
 
 def read_metrics(folder: Path) -> list[Metrics]:
     """Every whole line. A kill may have cut the last one short."""
-    path = folder / "metrics.jsonl"
+    path = folder / METRICS
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     rows = []
     for line in lines:
@@ -37,7 +41,7 @@ class MetricsLog:
     """For rank 0. Forgets the steps after `resumed_step`, which are about to be run again."""
 
     def __init__(self, folder: RunFolder, config: Config, resumed_step: int) -> None:
-        path = folder.path / "metrics.jsonl"
+        path = folder.path / METRICS
         kept = [row for row in read_metrics(folder.path) if (row["step"] or 0) <= resumed_step]
         write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
         self._open = ExitStack()
@@ -53,11 +57,19 @@ class MetricsLog:
         for track in self._trackers:
             track(step, {key: value for key, value in metrics.items() if value is not None})
 
-    def sync(self) -> None:
-        os.fsync(self._file.fileno())
-
     def close(self) -> None:
         self._open.close()
+
+
+@contextmanager
+def open_log(folder: RunFolder, config: Config, logged_step: int) -> Iterator[MetricsLog | None]:
+    """Collective. Only rank 0 gets one."""
+    with ExitStack() as stack:
+        log = None
+        with all_or_none(), unhurried():
+            if rank_and_size()[0] == 0:
+                log = stack.enter_context(closing(MetricsLog(folder, config, logged_step)))
+        yield log
 
 
 def _tensorboard(folder: RunFolder, resumed_step: int, stack: ExitStack) -> _Tracker:
@@ -79,15 +91,20 @@ def _wandb(folder: RunFolder, config: Config, stack: ExitStack) -> _Tracker:
     import wandb
 
     offline = os.environ.get("WANDB_MODE") == "offline"
-    run = wandb.init(
-        project=os.environ.get("WANDB_PROJECT", "tiletune"),
-        name=os.environ.get("WANDB_NAME", folder.path.resolve().name),
-        id=folder.run_id,
-        resume=None if offline else "allow",
-        dir=folder.path,
-        config=asdict(config),
-        settings=wandb.Settings(silent=True, console="off"),
-    )
+    try:
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "tiletune"),
+            name=os.environ.get("WANDB_NAME", folder.path.resolve().name),
+            id=folder.run_id,
+            resume=None if offline else "allow",
+            dir=folder.path,
+            config=asdict(config),
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"log.wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
     stack.callback(run.finish)
     # Our own axis, since wandb drops any row whose step it has seen before a resume.
     run.define_metric("*", step_metric="step")

@@ -1,18 +1,29 @@
-"""The checks that need neither weights nor other ranks."""
+"""The checks that need no weights, and the start of a job that passes them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from checkpoint.adapter.files import read_origin
 from checkpoint.adapter.merging import described_with
+from checkpoint.downloading import once_per_node
 from checkpoint.families import family_of
-from checkpoint.locations import find_folder
+from checkpoint.locations import find_folder, refuse_ambiguous
 from checkpoint.opening import describe
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config, ModelConfig
 from tiletune.errors import UserError
-from tiletune.parallel.world import check_mesh
+from tiletune.parallel.world import (
+    World,
+    check_mesh,
+    form_world,
+    join_ranks,
+    launched_ranks,
+    local_device,
+)
 
 
 def target_of(source: Description, config: ModelConfig) -> Description:
@@ -35,10 +46,25 @@ def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
     return (first.tile_size, first.max_tiles) != (second.tile_size, second.max_tiles)
 
 
-def preflight(config: Config, ranks: int, ranks_per_node: int) -> Description:
+def preflight(
+    config: Config, ranks: int, ranks_per_node: int, *, trains: bool = False
+) -> Description:
+    source, output = (
+        Path(name).expanduser() for name in (config.checkpoint.path, config.output_dir)
+    )
+    if not config.lora.adapter and not (trains and source.resolve() == output.resolve()):
+        refuse_ambiguous(source)
     for tracker in ("tensorboard", "wandb"):
         if getattr(config.log, tracker) and find_spec(tracker) is None:
             raise UserError(f"log.{tracker} needs a package. Run `pip install {tracker}`.")
     target = describe_target(config)
     check_mesh(config.mesh, target.spec, ranks, ranks_per_node)
     return target
+
+
+@contextmanager
+def start_job(config: Config, *, trains: bool = False) -> Iterator[tuple[World, Description]]:
+    """Collective. The ranks' mesh, and the model that the config asks for."""
+    with join_ranks(local_device(), config.mesh.timeout):
+        planned = once_per_node(lambda: preflight(config, *launched_ranks(), trains=trains))
+        yield form_world(config.mesh), planned

@@ -1,18 +1,23 @@
 """A run in words and a picture: its opening summary, its model card and its loss plot."""
 
+import re
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 
 from checkpoint.families import family_of
 from checkpoint.ranks.agreement import all_or_none
-from checkpoint.run_layout import ADAPTER, FINAL
+from checkpoint.ranks.pulse import begin
 from checkpoint.spec import VisionSpec
 from checkpoint.storage.durable import write_whole
-from tiletune.errors import count
+from tiletune.errors import count, printable
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import needs_own_base
 from tiletune.training.metrics import Metrics, read_metrics
 from tiletune.training.run import Run
+
+# An underscore within a word is no emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]<|&~$#\n]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def summary(run: Run, model: ShardedModel) -> dict[str, str]:
@@ -25,6 +30,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         what = f"LoRA on {len(run.lora.layers)} layers" + " and the tables" * run.lora.train_tables
     facts = {
         "checkpoint": f"{config.checkpoint.path} ({run.target.format}, {spec.numerics} numerics)",
+        "runtimes": family_of(spec).runtimes(spec),
         "geometry": after if before == after else f"{before} -> {after}",
         "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
         + str(model.compute_dtype).removeprefix("torch."),
@@ -42,6 +48,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
 
 def write_report(run: Run, model: ShardedModel) -> None:
     """Collective."""
+    begin("writing the report")
     folder = run.folder.path
     with all_or_none():
         if run.world.rank == 0:
@@ -51,7 +58,6 @@ def write_report(run: Run, model: ShardedModel) -> None:
             write_whole(folder / "README.md", _model_card(run, model, history))
             for line in _losses_of_data(history):
                 run.display.say(line)
-    run.display.say(f"Wrote {folder / FINAL}" + (f" and {folder / ADAPTER}" if run.lora else ""))
 
 
 def plot_loss(history: list[Metrics], path: Path) -> None:
@@ -89,21 +95,28 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     for key, name in (("loss", "last loss"), ("val_loss", "last validation loss")):
         if values := [row[key] for row in history if row.get(key) is not None]:
             facts[name] = f"{values[-1]:.4f}"
+    for step, changes in groupby(run.folder.history.changes, lambda change: change.after_step):
+        facts[f"changed after step {step}"] = "; ".join(map(str, changes))
     lines = [
         "---\nlibrary_name: transformers\npipeline_tag: image-text-to-text",
         f"tags: [{run.target.spec.family}, tiletune]\n---\n",
-        f"# {run.folder.path.resolve().name}\n",
+        f"# {_as_text(run.folder.path.resolve().name)}\n",
         f"A fine-tune of a model of the {family_of(run.target.spec).title} family, made with "
         "tiletune. The base model's licence applies.\n",
         "| | |\n|---|---|",
-        *(f"| {name} | {value} |" for name, value in facts.items()),
+        *(f"| {name} | {_as_text(value)} |" for name, value in facts.items()),
         "\n`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`.",
         "`config.yaml` has every setting, and `metrics.jsonl` every step.",
         *_losses_of_data(history),
     ]
     if run.lora:
-        base = "`base/`" if needs_own_base(run) else f"`{run.start.location}`"
+        base = "`base/`" if needs_own_base(run) else _as_text(run.start.location)
         lines.append(f"`adapter/` loads with PEFT onto {base}, and onto no other model.")
     if (run.folder.path / "loss.png").exists():
         lines.append("\n![Loss per step](loss.png)")
     return "\n".join(lines) + "\n"
+
+
+def _as_text(value: str) -> str:
+    """Markdown that shows `value` as it is, on one line."""
+    return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", printable(value))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from checkpoint.ranks.pulse import waiting
 from tiletune.batching.loader import COUNTS, Share
 from tiletune.parallel.world import World
 
@@ -23,7 +24,8 @@ def call_roll(share: Share, stop_signal: int, save_failed: bool, world: World) -
     table = torch.zeros(world.size, len(own), dtype=torch.long)
     table[world.rank] = torch.tensor(own)
     if world.size > 1:
-        dist.all_reduce(table)
+        with waiting():
+            dist.all_reduce(table)
     counts = table[:, : len(COUNTS)].unflatten(0, (world.data_size, world.tp))
     signals, failures, digests = table[:, len(COUNTS) :].T
     samples = counts[..., COUNTS.index("samples")]

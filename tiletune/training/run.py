@@ -3,26 +3,26 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from checkpoint.loading import load_weights
+from checkpoint.ranks.pulse import begin
 from checkpoint.source import Description
 from tiletune.checking.untrained_tokens import untrained_notice
 from tiletune.config import Config
-from tiletune.config_loading import config_yaml
 from tiletune.display import Display
-from tiletune.errors import UserError
-from tiletune.parallel.world import World, join_world, launched_ranks
+from tiletune.parallel.world import World
 from tiletune.training.building import ShardedModel
 from tiletune.training.datasets import RunData, open_run_data
 from tiletune.training.identity import identify
 from tiletune.training.idleness import refuse_idle_run
 from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
-from tiletune.training.preflight import preflight, target_of
+from tiletune.training.preflight import start_job, target_of
 from tiletune.training.run_folder import Identity, RunFolder, claim_folder
+from tiletune.training.stop_request import StopRequest
 from tiletune.training.weights import StartingWeights, open_weights
 
 
@@ -37,20 +37,20 @@ class Run:
     target: Description  # the model as it is trained
     lora: LoraPlan | None
     identity: Identity
+    stop: StopRequest = field(default_factory=StopRequest)
 
 
 @contextmanager
 def open_run(config: Config) -> Iterator[Run]:
     """Check the config, the data and the checkpoint, cheapest first, and claim the folder."""
-    planned = preflight(config, *launched_ranks())
     if config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     with (
-        _explaining_out_of_memory(),
-        join_world(config.mesh) as world,
+        start_job(config, trains=True) as (world, planned),
         claim_folder(Path(config.output_dir).expanduser()) as folder,
     ):
+        begin("reading the data")
         data = open_run_data(config, planned, folder.date)
         start = open_weights(config)
         processor = data.training.processor
@@ -58,7 +58,7 @@ def open_run(config: Config) -> Iterator[Run]:
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
         refuse_idle_run(config, target.spec, data, lora)
         identity = identify(config, start, target.spec, data, lora)
-        folder.adopt(identity, config_yaml(config))
+        folder.refuse_another_run(identity)
         display = Display(speaks=world.rank == 0)
         learns = lora is None and "decoder" in config.train.trainable
         if world.rank == 0 and not learns and (notice := untrained_notice(start.source, processor)):
@@ -66,22 +66,9 @@ def open_run(config: Config) -> Iterator[Run]:
         yield Run(config, world, display, folder, data, start, target, lora, identity)
 
 
-@contextmanager
-def _explaining_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        raise UserError(
-            f"Out of memory: {str(error).splitlines()[0]}\n"
-            f"`tiletune plan --gpus {launched_ranks()[0]} --gpu-memory GIB`, with the same keys, "
-            "finds a mesh and a micro-batch size that fit. The run can resume with those."
-        ) from error
-
-
 def load_starting_weights(run: Run, model: ShardedModel) -> None:
     """Each rank reads its own slices. Position tables are resized while they are sharded."""
+    begin("loading the weights")
     factors = set(run.lora.factors if run.lora else ())
     targets = {name: weight for name, weight in model.weights.items() if name not in factors}
     with run.display.bar("load", len(targets), transient=True) as advance:

@@ -9,21 +9,34 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from checkpoint.errors import CheckpointError
+from checkpoint.locations import holds_model
 from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_size
 from checkpoint.resumable.store import read_progress
-from checkpoint.run_layout import CHECKPOINTS, EXPORTS, FINAL, step_folders
+from checkpoint.run_layout import (
+    CHECKPOINTS,
+    EXPORTS,
+    FINAL,
+    METRICS,
+    RECORD,
+    exported_step,
+    saved_steps,
+)
 from checkpoint.storage import durable
 from tiletune.data.processing.chat_template import today
 from tiletune.errors import UserError
+from tiletune.training.history import History, flattened
+from tiletune.training.progress import Progress
 
 FORMAT_VERSION = 1
-_RECORD = "run.json"
-_REPORTS = ("README.md", "config.yaml", "metrics.jsonl", "loss.png")
+_CONFIG = "config.yaml"
+_REPORTS = ("README.md", _CONFIG, METRICS, "loss.png")
 # NFS may take this long to show a new file to another node.
 _SHARING_SECONDS = 10.0
 
@@ -37,7 +50,10 @@ class RunFolder:
     # Chat templates may insert today's date. Fixed, it cannot change the tokens at midnight.
     date: str
     # What the results already here were trained from, if there are any.
-    previous: Identity | None
+    previous: Identity | None = None
+    history: History = field(default_factory=History)
+    saved: Progress = field(default_factory=Progress)  # of the newest checkpoint, not yet verified
+    exported_step: int | None = None
 
     def record(self, identity: Identity) -> dict[str, Any]:
         return {
@@ -45,27 +61,27 @@ class RunFolder:
             "run_id": self.run_id,
             "date": self.date,
             "identity": identity,
+            **self.history.to_json(),
         }
 
-    def adopt(self, identity: Identity, config_yaml: str) -> None:
-        """Collective. Refuse to continue another run's work, or else record this one."""
-        if self.previous is not None:
-            differences = [
-                f"{key} was {was} and is now {identity.get(key)}"
-                for key, was in self.previous.items()
-                if identity.get(key) != was
-            ]
-            if differences:
-                raise UserError(
-                    f"{self.path} holds a different run: {'; '.join(differences)}. "
-                    "Restore that to resume, or choose another output_dir."
-                )
+    def refuse_another_run(self, identity: Identity) -> None:
+        differences = [
+            f"{key} was {was} and is now {identity.get(key)}"
+            for key, was in (self.previous or {}).items()
+            if identity.get(key) != was
+        ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a different run: {'; '.join(differences)}. "
+                "Restore that to resume, or choose another output_dir."
+            )
+
+    def write_record(self, identity: Identity, config_yaml: str) -> None:
+        """Collective."""
         with all_or_none():
             if rank_and_size()[0] == 0:
-                durable.write_whole(
-                    self.path / _RECORD, json.dumps(self.record(identity), indent=2)
-                )
-                durable.write_whole(self.path / "config.yaml", config_yaml)
+                durable.write_whole(self.path / RECORD, json.dumps(self.record(identity), indent=2))
+                durable.write_whole(self.path / _CONFIG, config_yaml)
 
 
 @contextmanager
@@ -76,6 +92,7 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
         with all_or_none():
             if rank_and_size()[0] == 0:
                 _refuse_nesting(path.resolve())
+                _refuse_model_folder(path)
                 path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(_locked(path))
                 folder = _inspect(path)
@@ -107,51 +124,75 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _refuse_nesting(path: Path) -> None:
     for folder in (path, *path.parents):
-        if folder.name in (*EXPORTS, CHECKPOINTS) and (folder.parent / _RECORD).exists():
+        if folder.name in (*EXPORTS, CHECKPOINTS) and (folder.parent / RECORD).exists():
             raise CheckpointError(
                 f"{path} belongs to the run in {folder.parent}, which may replace it. "
                 "Give that folder as output_dir to resume the run, or one outside it."
             )
 
 
+def _refuse_model_folder(path: Path) -> None:
+    if path.is_dir() and holds_model(path) and not (path / RECORD).exists():
+        raise CheckpointError(
+            f"{path} holds a model, and with a run in it too, its name would mean both. "
+            f"Choose another output_dir, such as {path.resolve()}-tuned."
+        )
+
+
 def _inspect(path: Path) -> RunFolder:
     for name in EXPORTS:
         durable.recover(path / name)
-    for stale in path.glob(".shared-*"):
+    for stale in path.glob(f".shared-{'[0-9a-f]' * 32}"):
         stale.unlink()
-    steps = step_folders(path)
+    steps = list(saved_steps(path).values())
     results = steps + [path / name for name in EXPORTS if (path / name).exists()]
-    record = _read_record(path, steps)
-    taken = results + [path / name for name in _REPORTS if (path / name).exists()]
+    own, newest = _read_record(path), _newest_progress(steps)
+    # Each checkpoint has a copy of the record, so it resumes even when moved on its own.
+    record = newest.get("record") or own
+    taken = results + [path / name for name in (*_REPORTS, RECORD) if (path / name).exists()]
     if record is None and taken:
         raise CheckpointError(
             f"A run would overwrite {taken[0]}, and {path} is not a run's folder. "
             "Choose another output_dir."
         )
-    log = path / "metrics.jsonl"
-    if not steps and (path / FINAL).exists() and log.exists() and log.stat().st_size:
-        raise CheckpointError(
-            f"{path} holds a finished run with no checkpoint to resume from, and starting over "
-            "would replace it. Choose another output_dir. "
-            "To train it further, pass it as checkpoint.path."
-        )
     if record is None:
-        return RunFolder(path, uuid.uuid4().hex[:12], today(), None)
+        return RunFolder(path, uuid.uuid4().hex[:12], today())
     if record["format_version"] > FORMAT_VERSION:
         raise CheckpointError(f"{path} was written by a newer tiletune. Upgrade to resume it.")
+    exported, log = exported_step(path), path / METRICS
+    if exported is None and not steps and (path / FINAL).exists() and log.exists():
+        exported = log.read_bytes().count(b"\n")
     return RunFolder(
-        path, record["run_id"], record["date"], record["identity"] if results else None
+        path,
+        record["run_id"],
+        record["date"],
+        previous=record["identity"] if results else None,
+        history=_read_history(path, own or record),
+        saved=Progress(**newest.get("trainer", {})),
+        exported_step=exported,
     )
 
 
-def _read_record(path: Path, steps: list[Path]) -> dict[str, Any] | None:
-    """Each checkpoint has a copy of the record, so it resumes even when moved on its own."""
-    for step in steps:
-        with suppress(CheckpointError, KeyError):
-            return dict(read_progress(step)["record"])
-    with suppress(OSError, ValueError):
-        return dict(json.loads((path / _RECORD).read_text()))
+def _read_record(path: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, TypeError):
+        record = dict(json.loads((path / RECORD).read_bytes()))
+        return record if record.keys() >= {"format_version", "run_id"} else None
     return None
+
+
+def _newest_progress(steps: list[Path]) -> dict[str, Any]:
+    for step in steps:
+        with suppress(CheckpointError):
+            return read_progress(step)
+    return {}
+
+
+def _read_history(path: Path, record: dict[str, Any]) -> History:
+    if "settings" in record:
+        return History.from_json(record)
+    with suppress(OSError, yaml.YAMLError, AttributeError):  # the first release had only this
+        return History(flattened(yaml.safe_load((path / _CONFIG).read_bytes())))
+    return History()
 
 
 def _check_shared(marker: Path) -> None:

@@ -1,43 +1,39 @@
 """A run's resumable state: what goes into a checkpoint, and what comes back."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from threading import Lock
 
 import torch
 
 from checkpoint.adapter.files import run_record
+from checkpoint.errors import ExpectedError
+from checkpoint.ranks.pulse import begin
 from checkpoint.resumable.store import CheckpointStore
-from checkpoint.run_layout import CHECKPOINTS
+from checkpoint.run_layout import CHECKPOINTS, METRICS, saved_steps
+from checkpoint.storage.durable import sync
 from tiletune.errors import UserError
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import adapter_origin
-from tiletune.training.metrics import Metrics
 from tiletune.training.optimizer import optimizer_state
+from tiletune.training.progress import Progress
 from tiletune.training.run import Run
 
-
-@dataclass
-class Progress:
-    """With the weights and the optimizer, all the state of a run. The rest follows from `step`."""
-
-    step: int = 0
-    # The step's metrics, if the run stopped before its validation was over.
-    unlogged: Metrics | None = None
-    skipped_in_a_row: int = 0
-    # The settings under which too many were skipped. An automatic restart must not try again.
-    diverged_with: str | None = None
-    best_loss: float | None = None
-    validations_since_best: int = 0
+_SECONDS_FOR_AN_UPDATE = 30
 
 
 class Saver:
-    """Every method but `failed` is collective."""
+    """The watchdog's Rescuer too. All but `failed`, `changing` and `hold` are collective."""
 
     def __init__(self, run: Run, model: ShardedModel, optimizer: torch.optim.Optimizer) -> None:
+        self.progress = Progress()
         self._run = run
         self._state = optimizer_state(optimizer, model.trainable)
         self._weights = model.resumable(run.lora)
         self._frozen = self._weights.keys() - model.trainable.keys()
         self._saved = Progress()
+        self._steady, self._saving, self._sound = Lock(), Lock(), False
         self._store = CheckpointStore(
             run.folder.path / CHECKPOINTS,
             run.config.checkpoint.keep,
@@ -47,28 +43,65 @@ class Saver:
         )
         self.failed, self.wait, self.close = self._store.failed, self._store.wait, self._store.close
 
-    def has_every_weight(self) -> bool:
-        return self._store.latest() is not None and not self._run.lora
-
-    def restore(self) -> Progress:
-        """Load the newest whole checkpoint, if there is one."""
-        restored, run = self._store.restore(self._weights, self._state), self._run
-        if restored is None:
-            return Progress()
-        if restored.step > run.data.steps:
+    def newest(self) -> Progress:
+        """That of the newest whole checkpoint, or of the start."""
+        begin("checking the checkpoints")
+        newest, run = self._store.latest(), self._run
+        if newest and newest.step > run.data.steps:
             raise UserError(
-                f"{run.folder.path} has reached step {restored.step}, and this run would "
+                f"{run.folder.path} has reached step {newest.step}, and this run would "
                 f"end at {run.data.steps}. Raise train.steps, or choose another output_dir."
             )
-        run.display.say(f"Resumed from step {restored.step}.")
-        self._saved = Progress(**restored.progress["trainer"])
-        return Progress(**asdict(self._saved))
+        return Progress(**newest.progress["trainer"]) if newest else Progress()
 
-    def save(self, progress: Progress) -> None:
+    def restore(self) -> None:
+        """Load the newest whole checkpoint, if there is one."""
+        begin("resuming")
+        with self.changing():
+            if restored := self._store.restore(self._weights, self._state):
+                self._run.display.say(f"Resumed from step {restored.step}.")
+                self._saved = Progress(**restored.progress["trainer"])
+                vars(self.progress).update(asdict(self._saved))
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around every change of the weights or the progress. One that fails is never saved."""
+        with self._steady:
+            self._sound = False
+            yield
+            self._sound = True
+
+    def save(self) -> None:
         """In the background."""
-        if progress == self._saved:
-            return
-        run = self._run
+        with self._saving:
+            if self.progress != self._saved:
+                self._save()
+
+    def hold(self) -> int | None:
+        steady = self._steady.acquire(timeout=_SECONDS_FOR_AN_UPDATE)
+        return self.progress.step if steady and self._sound else None
+
+    def rescue(self) -> str:
+        device, fault = self._run.world.device, ""
+        # On the usual stream, the copy would queue behind a collective that never ends.
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        try:
+            with self._saving, torch.cuda.stream(stream):
+                # By the step alone: other ranks may have begun its regular save, which this joins.
+                if self.progress.step != self._saved.step:
+                    self._save()
+            self.wait()
+        except ExpectedError as error:
+            fault = f"{error} "
+        step = max(saved_steps(self._run.folder.path), default=0)
+        return fault + f"The run is saved up to step {step}." * (step > 0)
+
+    def _save(self) -> None:
+        run, progress = self._run, self.progress
+        begin(f"saving step {progress.step}")
+        if run.world.rank == 0:
+            with suppress(OSError):  # the weights matter more than their log
+                sync(run.folder.path / METRICS)
         record = {
             "trainer": asdict(progress),
             "record": run.folder.record(run.identity),

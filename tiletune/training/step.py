@@ -1,6 +1,6 @@
 """The arithmetic of a step: the token-mean loss, its gradient, and the update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 import dtensor_ext
+from checkpoint.ranks.pulse import beat
 from tiletune.batching.loader import MicroBatch
 from tiletune.parallel.loss import summed_cross_entropy
 from tiletune.parallel.parallelize import reshard
@@ -27,7 +28,6 @@ def accumulate_gradients(
     micro_batches: Sequence[MicroBatch],
     supervised_tokens: int,
     world: World,
-    on_progress: Callable[[], None] = lambda: None,
 ) -> Tensor:
     """Backpropagate the mean loss over the global batch's supervised tokens, and return it."""
     total = torch.zeros((), device=world.device)
@@ -43,7 +43,7 @@ def accumulate_gradients(
         else:  # text alone, with the decoder frozen
             reshard(model.module)
         total += loss.detach()
-        on_progress()
+        beat()
     return world.sum_over_data(total)
 
 

@@ -1,14 +1,27 @@
-"""Turns SIGTERM and Ctrl-C into a request that the run honours between steps."""
+"""Turns SIGTERM and Ctrl-C into a request that the run honours where all ranks agree."""
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from checkpoint.errors import ExpectedError
+from tiletune.display import Display
+
+
+class _Stopped(ExpectedError):
+    """The message starts with the signal's name, which is all that crosses between ranks."""
+
 
 @dataclass
 class StopRequest:
     signal_number: int = 0
+
+
+def stop_for(signal_number: int) -> None:
+    if signal_number:
+        raise _Stopped(f"{signal.Signals(signal_number).name} stopped the run.")
 
 
 @contextmanager
@@ -22,3 +35,12 @@ def catch_stop_signals(request: StopRequest) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def exit_when_stopped() -> Iterator[None]:
+    try:
+        yield
+    except _Stopped as stop:
+        Display(speaks=os.environ.get("RANK", "0") == "0").say(f"{stop} The same command resumes.")
+        raise SystemExit(128 + signal.Signals[str(stop).partition(" ")[0]]) from None

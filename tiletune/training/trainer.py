@@ -4,13 +4,12 @@ import math
 import resource
 import time
 from collections.abc import Generator
-from contextlib import ExitStack, closing
-from typing import NoReturn
+from contextlib import ExitStack
 
 import torch
-import torch.distributed as dist
 
 from checkpoint.ranks.agreement import from_every_rank
+from checkpoint.ranks.pulse import begin
 from tiletune.batching.loader import Share
 from tiletune.errors import UserError
 from tiletune.training import step as arithmetic
@@ -21,61 +20,55 @@ from tiletune.training.metrics import Metrics, MetricsLog, finite_or_none
 from tiletune.training.optimizer import build_optimizer, rate_fraction
 from tiletune.training.roll_call import call_roll
 from tiletune.training.run import Run
-from tiletune.training.saving import Progress, Saver
+from tiletune.training.saving import Saver
 from tiletune.training.seeds import derived_seed
-from tiletune.training.stop_request import StopRequest, catch_stop_signals
+from tiletune.training.stop_request import stop_for
 from tiletune.training.validation import mean_loss
-from tiletune.training.watchdog import Watchdog
 
 # This rank's share of each batch, with the whole batch's counts.
 Batches = Generator[tuple[Share, dict[str, int]], None, None]
 
 
 class Trainer:
+    """It raises to stop. Whoever runs it under `rescued_by(saver)` gets the state saved."""
+
     def __init__(self, run: Run, model: ShardedModel) -> None:
         self.run, self.model = run, model
         self.config, self.world, self.display = run.config, run.world, run.display
         self.optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
         self.saver = Saver(run, model, self.optimizer)
-        self.progress = Progress()
-        self._log: MetricsLog | None = None
-        self._stop = StopRequest()
-        self._watchdog = Watchdog(run.config.mesh.timeout, run.world.rank)
+        self.progress = self.saver.progress
 
-    def train(self) -> None:
-        """From the newest whole checkpoint, if there is one."""
-        progress = self.progress = self.saver.restore()
-        steps = self.run.data.steps
+    def train(self, log: MetricsLog | None) -> None:
+        progress, steps, validation = self.progress, self.run.data.steps, self.run.data.validation
+        patience = self.config.validation.patience
         self._stop_if_diverged()
         with ExitStack() as stack:
-            stack.enter_context(catch_stop_signals(self._stop))
-            if self.world.rank == 0:
-                logged = progress.step - (progress.unlogged is not None)
-                log = MetricsLog(self.run.folder, self.config, logged)
-                self._log = stack.enter_context(closing(log))
             batches = self._batches(self.run.data.training, range(progress.step + 1, steps + 1))
             stack.callback(batches.close)
             advance = stack.enter_context(self.display.bar("step", steps, progress.step))
-            dist.all_reduce(torch.zeros(1))  # no clock runs until the slowest rank has loaded
-            while progress.unlogged or (progress.step < steps and not self._out_of_patience()):
-                metrics = progress.unlogged = progress.unlogged or self._take_step(batches)
-                if self._is_due(self.config.validation.every) and self.run.data.validation:
-                    metrics["val_loss"] = self._validate(self.run.data.validation)
-                if self._log:
-                    self._log.write(progress.step, metrics)
-                progress.unlogged = None
+            while progress.unlogged or (
+                progress.step < steps and not progress.is_out_of_patience(patience)
+            ):
+                metrics = progress.unlogged or self._take_step(batches)
+                due = self._is_due(self.config.validation.every)
+                if validation and due and "val_loss" not in metrics:
+                    self._validate(validation, metrics)
+                if log:
+                    log.write(progress.step, metrics)
+                with self.saver.changing():
+                    progress.unlogged = None
                 advance(progress.step, _status(metrics))
                 self._stop_if_diverged()
                 if self._is_due(self.config.checkpoint.every):
-                    self._save()
-            if self._out_of_patience():
+                    self.saver.save()
+            if progress.is_out_of_patience(patience):
                 self.display.say(f"Validation loss stopped improving at step {progress.step}.")
                 if self.config.checkpoint.every:
-                    self._save()
+                    self.saver.save()
             self.saver.wait()
 
     def close(self) -> None:
-        self._watchdog.close()
         self.saver.close()
 
     def _take_step(self, batches: Batches) -> Metrics:
@@ -86,29 +79,32 @@ class Trainer:
         if tokens := counts["supervised_tokens"]:
             # The ranks of a TP group must drop the same activations.
             torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
-            with self._watchdog.stage(step, "forward and backward"):
-                mean = arithmetic.accumulate_gradients(
-                    self.model, share.micro_batches, tokens, self.world, self._watchdog.extend
-                )
-            with self._watchdog.stage(step, "clipping and update"):
-                norm = arithmetic.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
-                loss, grad_norm = float(mean), float(norm)  # the step's one wait for the device
-                if math.isfinite(loss + grad_norm):
-                    arithmetic.update_weights(self.optimizer, fraction)
-                self.optimizer.zero_grad()
-        skipped = tokens > 0 and not math.isfinite(loss + grad_norm)
-        self._count_step(skipped)
-        seconds = time.perf_counter() - began
-        return {
-            "loss": finite_or_none(loss),
-            "grad_norm": finite_or_none(grad_norm),
-            "lr": self.config.optimizer.lr * fraction,
-            "skipped": skipped,
-            **counts,
-            "seconds": seconds,
-            "samples_per_second": counts["samples"] / seconds,
-            "peak_memory_bytes": _peak_memory(self.world.device),
-        }
+            begin(f"step {step}, forward and backward")
+            mean = arithmetic.accumulate_gradients(
+                self.model, share.micro_batches, tokens, self.world
+            )
+            begin(f"step {step}, clipping and update")
+            norm = arithmetic.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
+            loss, grad_norm = float(mean), float(norm)  # the step's one wait for the device
+        finite = math.isfinite(loss + grad_norm)
+        with self.saver.changing():
+            if finite:
+                arithmetic.update_weights(self.optimizer, fraction)
+            self.optimizer.zero_grad()
+            skipped = tokens > 0 and not finite
+            self._count_step(skipped)
+            seconds = time.perf_counter() - began
+            self.progress.unlogged = {
+                "loss": finite_or_none(loss),
+                "grad_norm": finite_or_none(grad_norm),
+                "lr": self.config.optimizer.lr * fraction,
+                "skipped": skipped,
+                **counts,
+                "seconds": seconds,
+                "samples_per_second": counts["samples"] / seconds,
+                "peak_memory_bytes": _peak_memory(self.world.device),
+            }
+            return self.progress.unlogged
 
     def _count_step(self, skipped: bool) -> None:
         progress = self.progress
@@ -126,19 +122,12 @@ class Trainer:
         loaded = shares.prefetch(indices, workers, self.world.device, fork=not offload)
         for _ in indices:
             step = self.progress.step + (self.progress.unlogged is None)
-            with self._watchdog.stage(step, "loading data"):
-                share = next(loaded)
-            with self._watchdog.stage(step, "waiting for the other ranks"):
-                roll = call_roll(share, self._stop.signal_number, self.saver.failed(), self.world)
+            begin(f"step {step}, loading data")
+            share = next(loaded)
+            roll = call_roll(share, self.run.stop.signal_number, self.saver.failed(), self.world)
             if roll.save_failed:
                 self.saver.wait()
-            if roll.stop_signal:
-                self._save()
-                self.saver.wait()
-                self.display.say(
-                    f"Stopped after step {self.progress.step}. The same command resumes."
-                )
-                raise SystemExit(128 + roll.stop_signal)
+            stop_for(roll.stop_signal)
             if roll.counts["bad_rows"] or not roll.same_batch:
                 self._report_bad_rows(share.problems, roll.same_batch)
             yield share, roll.counts
@@ -147,16 +136,16 @@ class Trainer:
         problems = sorted({problem for found in from_every_rank(local) for problem in found})
         if not same_batch:
             remedy = "Ranks read different data. Check the file system, then run the same command."
-            self._save_and_fail("\n".join([*problems, remedy]))
+            raise UserError("\n".join([*problems, remedy]))
         if self.config.data.bad_rows == "stop":
             remedy = "Leave the file as it is, and add data.bad_rows=skip to go on without it."
-            self._save_and_fail("\n".join([*problems, remedy]))
+            raise UserError("\n".join([*problems, remedy]))
         for problem in problems:
             self.display.say(f"Skipped {problem}")
 
     def _stop_if_diverged(self) -> None:
         if self.progress.diverged_with == self._stability_settings():
-            self._save_and_fail(
+            raise UserError(
                 f"{self.progress.skipped_in_a_row} steps in a row had a non-finite loss or "
                 "gradient, and none of them changed the weights. Lower optimizer.lr, try "
                 "train.precision=fp32, or raise train.max_skipped_steps."
@@ -169,36 +158,23 @@ class Trainer:
             [f"{optimizer['lr']} {train.precision} {train.max_skipped_steps}", *by_part]
         )
 
-    def _validate(self, split: Split) -> float | None:
+    def _validate(self, split: Split, metrics: Metrics) -> None:
         progress = self.progress
         batches = self._batches(split, range(1, split.order.steps_per_epoch + 1))
-        shares = (share for share, _ in batches)
-        loss = mean_loss(self.model, shares, self.world, self._watchdog, progress.step)
-        progress.validations_since_best += 1
-        if loss < (math.inf if progress.best_loss is None else progress.best_loss):
-            progress.best_loss, progress.validations_since_best = loss, 0
-            if self.config.validation.keep_best:
-                export_best(self.run, self.model)
+        loss = mean_loss(self.model, (share for share, _ in batches), self.world, progress.step)
+        is_best = loss < (math.inf if progress.best_loss is None else progress.best_loss)
+        if is_best and self.config.validation.keep_best:
+            export_best(self.run, self.model)  # first, so that a resume does it again if it fails
+        with self.saver.changing():
+            metrics["val_loss"] = finite_or_none(loss)
+            progress.validations_since_best += 1
+            if is_best:
+                progress.best_loss, progress.validations_since_best = loss, 0
         self.display.say(f"Step {progress.step}: validation loss {loss:.4f}")
-        return finite_or_none(loss)
-
-    def _out_of_patience(self) -> bool:
-        patience = self.config.validation.patience
-        return patience is not None and self.progress.validations_since_best >= patience
 
     def _is_due(self, every: int) -> bool:
         step = self.progress.step
         return every > 0 and (step % every == 0 or step == self.run.data.steps)
-
-    def _save(self) -> None:
-        if self._log:
-            self._log.sync()
-        self.saver.save(self.progress)
-
-    def _save_and_fail(self, message: str) -> NoReturn:
-        self._save()
-        self.saver.wait()
-        raise UserError(f"{message} The run is saved up to step {self.progress.step}.")
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -8,6 +8,7 @@ from checkpoint.adapter.merging import Adapter, adapted
 from checkpoint.locations import find_folder
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none
+from checkpoint.ranks.pulse import begin
 from checkpoint.source import Source
 from tiletune.config import Config
 
@@ -24,6 +25,7 @@ class StartingWeights:
 
 def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeights:
     """Collective. Reads headers and a few values of each tensor."""
+    begin("opening the checkpoint")
     base = source = open_source(config.checkpoint.path)
     adapter = None
     with all_or_none():

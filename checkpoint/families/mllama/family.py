@@ -10,7 +10,7 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families.family import Family
 from checkpoint.families.mllama import hf_config, hf_keys, resizing, settings, tensors
-from checkpoint.families.mllama.runtimes import numerics_notice
+from checkpoint.families.mllama.runtimes import numerics_notice, runtimes
 from checkpoint.families.mllama.spec import MllamaSpec, slots_of_cells
 from checkpoint.families.mllama.table_layouts import AveragedGrid, as_rows, rows_fit_grid
 from checkpoint.ranks.boxes import Shape, cell_box, whole_box
@@ -87,6 +87,9 @@ class Mllama(Family[MllamaSpec]):
                 "with --average-rows, which changes the model, or use hf or dcp, which keep it "
                 "exactly."
             )
+
+    def runtimes(self, spec: MllamaSpec) -> str:
+        return runtimes(spec)
 
     def numerics_notice(self, spec: MllamaSpec, format: Format) -> str | None:
         return numerics_notice(spec, format)

@@ -1,5 +1,6 @@
 """config.json, to and from a MllamaSpec."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from checkpoint.families.mllama.spec import MllamaSpec, MllamaText, MllamaVision, aspect_ratios
@@ -11,6 +12,7 @@ from checkpoint.formats.hf.config import (
     rope_settings,
 )
 
+_RELEASED_TAPS = (3, 7, 15, 23, 30)
 _TEXT_FIELDS: FieldTable = {
     "vocab_size": ("vocab_size", 128256),
     "width": ("hidden_size", 4096),
@@ -28,7 +30,7 @@ _VISION_FIELDS: FieldTable = {
     "heads": ("attention_heads", 16),
     "layers": ("num_hidden_layers", 32),
     "global_layers": ("num_global_layers", 8),
-    "taps": ("intermediate_layers_indices", (3, 7, 15, 23, 30)),
+    "taps": ("intermediate_layers_indices", _RELEASED_TAPS),
     "norm_eps": ("norm_eps", 1e-5),
     "patch_size": ("patch_size", 14),
     "tile_size": ("image_size", 448),
@@ -47,6 +49,7 @@ def parse_config(config: dict[str, Any]) -> MllamaSpec:
     check_fixed(config, _FIXED)
     if "num_attention_heads" in vision:  # an alias that transformers accepts
         vision["attention_heads"] = vision["num_attention_heads"]
+    vision["intermediate_layers_indices"] = _own_taps(vision, config.get(_OWN_KEY, {}))
     spec = MllamaSpec(
         MllamaText(**read_fields(text, _TEXT_FIELDS), **read_rope(text, 500000.0)),
         MllamaVision(**read_fields(vision, _VISION_FIELDS)),
@@ -78,7 +81,17 @@ def updated_config(config: dict[str, Any], spec: MllamaSpec) -> dict[str, Any]:
         **config,
         "model_type": "mllama",
         "image_token_index": spec.image_token_id,
-        _OWN_KEY: {"numerics": spec.numerics},
+        _OWN_KEY: {"numerics": spec.numerics, "taps": spec.vision.taps},
         "text_config": text,
         "vision_config": vision,
     }
+
+
+def _own_taps(vision: dict[str, Any], record: dict[str, Any]) -> Sequence[int]:
+    """Users lower the indices by one, so that transformers 4.56 taps what the model trained on."""
+    key, released = _VISION_FIELDS["taps"][0], _RELEASED_TAPS
+    stated: Sequence[int] = vision.get(key, released)
+    recorded: Sequence[int] = record.get("taps", released)
+    taps_inputs = record.get("numerics", "transformers") != "transformers"
+    lowered = taps_inputs and list(stated) == [tap - 1 for tap in recorded]
+    return recorded if lowered else stated

@@ -2,31 +2,37 @@
 
 from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.source import Format
+from checkpoint.spec import Numerics
+
+_RUNTIMES: dict[Numerics, str] = {
+    "transformers": "transformers 4.56 and later",
+    "transformers-4.54": "transformers 4.45 to 4.54",
+    "meta": "Meta's llama-models, after `tiletune convert --to meta`",
+    "sglang": "SGLang with --mm-attention-backend sdpa (by its source, never run there)",
+}
+
+
+def runtimes(spec: MllamaSpec) -> str:
+    if spec.numerics == "sglang" and spec.vision.layers - 1 in spec.vision.taps:
+        return "none: SGLang cannot tap the last vision layer"
+    return _RUNTIMES[spec.numerics]
 
 
 def numerics_notice(spec: MllamaSpec, format: Format) -> str | None:
-    remedy = "tiletune itself reads the recorded numerics."
-    if format == "hf" and spec.numerics == "meta":
+    if format == "hf" and spec.numerics != "transformers":
+        other, remedy = _RUNTIMES["transformers"], "train with model.numerics=transformers"
         taps = [tap - 1 for tap in spec.vision.taps]
-        shift = f"set intermediate_layers_indices to {taps} in config.json for Meta's features, or "
-        return (
-            "This model uses Meta's numerics. transformers 4.56 and later tap the vision encoder "
-            "one layer later, and let text before the first image attend to it. To serve it there, "
-            f"{shift if min(taps, default=-1) >= 0 else ''}train with model.numerics=transformers. "
-            + remedy
-        )
-    if format in ("meta", "torchtune") and spec.numerics == "transformers":
-        runtime = "Meta's code" if format == "meta" else "torchtune"
-        return (
-            f"This model uses the numerics of transformers. {runtime} taps the vision encoder one "
-            "layer earlier, and hides the image from text before it. For weights that were trained "
-            f"in transformers' numerics, serve the hf format, or train with model.numerics=meta. "
-            + remedy
-        )
-    if format == "torchtune":
-        return (
-            "This model uses Meta's numerics. torchtune 0.6 leaves out the vision encoder's filler "
-            "tokens and padding mask, so its outputs differ. Serve the meta format to avoid that. "
-            + remedy
-        )
-    return None
+        if spec.numerics == "transformers-4.54" and min(taps, default=-1) >= 0:
+            remedy = f"set intermediate_layers_indices to {taps} in config.json, or {remedy}"
+    elif format in ("meta", "torchtune") and spec.numerics != "meta":
+        other = "Meta's code" if format == "meta" else "torchtune"
+        remedy = "train with model.numerics=meta"
+    elif format == "torchtune":
+        other = "torchtune 0.6, which has no filler tokens and no padding mask in its encoder"
+        return f"Its outputs will differ in {other}. Serve the meta format to avoid that."
+    else:
+        return None
+    return (
+        f"This model uses the {spec.numerics} numerics, which suit {runtimes(spec)}. Its outputs "
+        f"will differ in {other}. To serve it there, {remedy}."
+    )

@@ -1,10 +1,10 @@
 """Mllama's own sizes, and its arrangements of tiles."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
+from checkpoint.spec import ModelSpec, Numerics, TextSpec, VisionSpec
 
 TableLayout = Literal["grid", "rows"]
 Cell = tuple[int, int]
@@ -46,7 +46,7 @@ class MllamaText(TextSpec):
 @dataclass(frozen=True)
 class MllamaVision(VisionSpec):
     global_layers: int = field(metadata={"least": 0})
-    taps: tuple[int, ...]  # local layers whose state joins the output; see MllamaSpec
+    taps: tuple[int, ...]  # local layers whose state joins the output; see Switches
     # "grid" holds the tile tables as [max_tiles, max_tiles, ...]. "rows" holds one row per
     # aspect-ratio id, [ids, max_tiles, ...], for checkpoints whose rows fit no single grid.
     table_layout: TableLayout = "grid"
@@ -62,15 +62,33 @@ class MllamaVision(VisionSpec):
         return self.width * (1 + len(self.taps))
 
 
+class Switches(NamedTuple):
+    """Where Mllama's runtimes compute different functions from the same weights."""
+
+    taps_outputs: bool  # of a vision layer, or else its input
+    early_text_sees_tiles: bool  # text before the first image attends to all, padding included
+    masks_images: bool  # or else all text sees all tiles, and gets the cross layers' MLP
+
+
+_PRESETS: dict[Numerics, Switches] = {
+    "transformers": Switches(taps_outputs=True, early_text_sees_tiles=True, masks_images=True),
+    "transformers-4.54": Switches(False, early_text_sees_tiles=True, masks_images=True),
+    "meta": Switches(False, early_text_sees_tiles=False, masks_images=True),
+    "sglang": Switches(False, early_text_sees_tiles=True, masks_images=False),
+}
+
+
 @dataclass(frozen=True)
 class MllamaSpec(ModelSpec):
     family = "mllama"
-    # "transformers" taps each layer's output, and lets text before the first image attend to
-    # every tile. "meta" taps each layer's input, and leaves that text alone.
-    known_numerics = ("transformers", "meta")
+    known_numerics = tuple(_PRESETS)
 
     text: MllamaText
     vision: MllamaVision
+
+    @property
+    def switches(self) -> Switches:
+        return _PRESETS[self.numerics]
 
     @classmethod
     def of(cls, description: Description) -> Self:

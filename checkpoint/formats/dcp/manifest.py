@@ -17,6 +17,7 @@ import xxhash
 from checkpoint.errors import CheckpointError
 from checkpoint.families import spec_from_json
 from checkpoint.ranks.agreement import Group, all_or_none, from_every_rank, rank_and_size
+from checkpoint.ranks.pulse import beat
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import LFS_POINTER
 
@@ -67,6 +68,7 @@ def check_file(path: Path, record: FileRecord) -> None:
                 raise DamagedCheckpoint(path, f"{fault}: {size} bytes instead of {record.size}")
             while block := file.read(_BLOCK_BYTES):
                 digest.update(block)
+                beat()
     except FileNotFoundError:
         raise DamagedCheckpoint(path, "is missing") from None
     except OSError as error:

@@ -15,6 +15,7 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.index import INDEX, Chunk, load_inert, read_index
 from checkpoint.formats.dcp.manifest import MANIFEST, Manifest
 from checkpoint.ranks.boxes import Box, box_shape, overlap, relative_box
+from checkpoint.ranks.pulse import beat
 from checkpoint.storage.torch_file import seek_record
 
 
@@ -47,6 +48,7 @@ class DcpReader:
             shared = overlap(box, held)
             if shared is None:
                 continue
+            beat()
             corner = [span.start for span in relative_box(shared, held)]
             path = self.folder / chunk.file
             try:

@@ -23,6 +23,7 @@ from checkpoint.formats.dcp.index import INDEX, Chunk, StoredTensor, encode_inde
 from checkpoint.formats.dcp.manifest import FileRecord, Manifest, write_manifest, write_recorded
 from checkpoint.ranks.agreement import Group, all_or_none, rank_and_size
 from checkpoint.ranks.boxes import Shape, box_shape, local_box
+from checkpoint.ranks.pulse import beat
 
 ASSETS = "assets"
 
@@ -104,6 +105,7 @@ class DataFile:
                 self._failure = error
         self._digest.update(block)
         self._size += len(block)
+        beat()
         return len(block)
 
     def flush(self) -> None:

@@ -26,6 +26,7 @@ from checkpoint.formats.native.conventions import (
 from checkpoint.formats.native.meta_keys import meta_key, shard_dim
 from checkpoint.formats.native.meta_params import params_from_spec, parse_params, spec_from_params
 from checkpoint.ranks.boxes import Shape, whole_box
+from checkpoint.ranks.pulse import unhurried
 from checkpoint.source import BlockSource, Description
 from checkpoint.storage.blocks import Block, Blocks, check_tensors
 from checkpoint.storage.files import read_file, read_settings, settings_bytes
@@ -40,11 +41,12 @@ _LARGEST_UNSHARDED = 40_000_000_000
 
 
 def shard_files(folder: Path) -> list[Path]:
-    """The numbered shards, or the single unnumbered file of a hub repository's original/."""
+    """The numbered shards, or the one file of a hub's original/ or of torchtune's Meta output."""
     numbered = sorted(folder.glob("consolidated.[0-9][0-9].pth"))
     if numbered:
         return _numbered(folder, int(numbered[-1].name.split(".")[1]) + 1)
-    return list(folder.glob("consolidated.pth"))
+    renamed = (path for path in folder.glob("model-00001-of-00001.bin") if _has_meta_keys(path))
+    return list(folder.glob("consolidated.pth")) or list(renamed)
 
 
 def describe_meta(folder: Path) -> Description:
@@ -99,7 +101,7 @@ def beyond_meta(spec: MllamaSpec) -> list[str]:
 
 
 def checklist_line(path: Path) -> str:
-    with path.open("rb") as file:
+    with path.open("rb") as file, unhurried():
         digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
     return f"{digest.hexdigest()}  {path.name}\n"
 
@@ -111,6 +113,10 @@ def verify_checklist(folder: Path, share: slice) -> None:
         # A hub repository's original/ keeps the list, but renames or omits some of its files.
         if path.is_file() and not checklist_line(path).startswith(f"{digest} "):
             raise CheckpointError(f"{path} does not match its sum in {CHECKLIST}. Copy it again.")
+
+
+def _has_meta_keys(path: Path) -> bool:
+    return any(key.startswith("text_model.") for key in read_torch_file(path))
 
 
 def _numbered(folder: Path, count: int) -> list[Path]:

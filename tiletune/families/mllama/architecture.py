@@ -16,6 +16,7 @@ from checkpoint.families.mllama.spec import (
 from tiletune.data.processing.chat_template import ChatConventions
 from tiletune.data.processing.sample import Canvas, Normalization, Sample
 from tiletune.data.processing.tiling import cut_up, scaled
+from tiletune.errors import UserError
 from tiletune.families.architecture import Architecture, CrossPlanner
 from tiletune.families.mllama.canvas import choose_canvas
 from tiletune.families.mllama.image_inputs import distinct_padding_tiles
@@ -52,7 +53,13 @@ class Mllama(Architecture[MllamaSpec]):
 
     def build(self) -> Model:
         # Only now, since importing torchtune takes a second and starts CUDA.
-        from tiletune.families.mllama.module import mllama
+        try:
+            from tiletune.families.mllama.module import mllama
+        except ImportError as error:
+            raise UserError(
+                f"torchtune cannot be imported ({error}). It needs a torchao before 0.16: "
+                "run `pip install 'torchao==0.13.*'`."
+            ) from error
 
         return mllama(self.spec)
 

@@ -76,7 +76,7 @@ class Encoder(nn.Module):
         super().__init__()
         vision, shapes = spec.vision, tensor_shapes(spec)
         # State 0 is the first layer's input, and state i + 1 is layer i's output.
-        self.tapped_states = [tap + (spec.numerics == "transformers") for tap in vision.taps]
+        self.tapped_states = [tap + spec.switches.taps_outputs for tap in vision.taps]
         self.class_embedding = nn.Parameter(torch.empty(vision.width))
         self.conv = nn.Conv2d(3, vision.width, vision.patch_size, vision.patch_size, bias=False)
         self.positions = TokenPositions(shapes[LOCAL_TABLE], shapes[TILED_TABLE])

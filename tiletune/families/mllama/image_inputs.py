@@ -80,7 +80,7 @@ def pack_images(
 
     order = torch.cat([layout.places for layout in layouts])
     own_rows = torch.arange(len(order)).split([len(layout.places) for layout in layouts])
-    visible_tiles = tiles if spec.numerics == "transformers" else sum(real_counts)
+    visible_tiles = tiles if spec.switches.early_text_sees_tiles else sum(real_counts)
     inputs = ImageInputs(
         pixels=torch.cat([image.pixels for image in images]),
         normalization=torch.tensor(normalization),

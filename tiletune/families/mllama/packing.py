@@ -92,11 +92,14 @@ def plan_cross_attention(
     count = 0
     for rows, seen, sample_images in spans:
         queries = torch.arange(count, count + len(rows))
-        if seen:
+        if sample_images and not spec.switches.masks_images:
+            problems.append(_attend_to_every_tile(queries, sample_images))
+            seeing_image.append(rows)
+        elif seen:
             keys = torch.cat([image.real for image in seen])
             problems.append(Problem(keys, ((queries, len(keys)),)))
             seeing_image.append(rows)
-        elif sample_images and spec.numerics == "transformers":
+        elif sample_images and spec.switches.early_text_sees_tiles:
             problems.append(_attend_to_every_tile(queries, sample_images))
         else:
             continue

@@ -1,0 +1,163 @@
+"""A hub id's files. Retries, timeouts and the cache are huggingface_hub's."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from checkpoint.assets.bundle import ASSET_NAMES
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.dcp.manifest import MANIFEST
+from checkpoint.formats.native.conventions import SIDECAR
+from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_size
+from checkpoint.ranks.pulse import unhurried
+
+T = TypeVar("T")
+
+_ADAPTER = "adapter_config.json"
+# A repository has one of these, unless it is a bare state dict.
+_ENTRIES = ("config.json", _ADAPTER, "params.json", MANIFEST, SIDECAR)
+_SETTINGS = (*ASSET_NAMES, *_ENTRIES, "adapter_model.*")
+# A repository may hold its weights twice. The first of these that it has is fetched.
+_HF_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+_OTHER_WEIGHTS = ("consolidated*.pth", "*model*.pt", "model*.bin")
+
+# By location. A process keeps to the commit that it saw first, and asks for nothing twice.
+_settings: dict[str, Path] = {}
+_whole: dict[str, Path] = {}
+
+
+def download(location: str, *, weights: bool) -> Path:
+    """`location` is OWNER/NAME or OWNER/NAME@REVISION. Returns its snapshot in the cache."""
+    try:
+        with unhurried():
+            if location not in _settings:
+                _settings[location] = _download_settings(location)
+            folder = _settings[location]
+            # The other formats are described by the headers of their weights.
+            described = any((folder / name).exists() for name in ("config.json", _ADAPTER))
+            if location not in _whole and (weights or not described):
+                _whole[location] = _download_weights(location.partition("@")[0], folder)
+    except CheckpointError:
+        raise
+    except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
+        raise CheckpointError(_explain(location, error)) from error
+    return folder
+
+
+def once_per_node(work: Callable[[], T]) -> T:
+    """Collective. Each node's first rank goes first, and the others use what it downloaded."""
+    rank, _ = rank_and_size()
+    first = max(rank - int(os.environ.get("LOCAL_RANK", "0")), 0)
+    with all_or_none():
+        if rank == first:
+            result = work()
+    known = from_every_rank((_settings, _whole))
+    with all_or_none():
+        _settings.update(known[first][0])
+        _whole.update(known[first][1])
+        for location, folder in _settings.items():
+            if (other := known[0][0].get(location, folder)).name != folder.name:
+                raise CheckpointError(
+                    f"{location} is commit {other.name} on the first node and {folder.name} on "
+                    f"another. Give {location.partition('@')[0]}@{other.name}."
+                )
+        if rank != first:
+            result = work()
+    return result
+
+
+def _download_settings(location: str) -> Path:
+    # Slow to import, and most runs are local.
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    repository, _, named = location.partition("@")
+    revision = named or None
+
+    def is_uncached(name: str) -> bool:
+        return not isinstance(try_to_load_from_cache(repository, name, revision=revision), str)
+
+    # A file's download is retried, and a snapshot's look-up of the revision is not.
+    for name in sorted(_ENTRIES, key=is_uncached):
+        try:
+            revision = Path(hf_hub_download(repository, name, revision=revision)).parent.name
+            break
+        except EntryNotFoundError as error:
+            if isinstance(error, LocalEntryNotFoundError):
+                raise
+    return _snapshot(repository, revision)
+
+
+def _download_weights(repository: str, folder: Path) -> Path:
+    if (folder / MANIFEST).exists():
+        _snapshot(repository, folder.name, "*.distcp", ".metadata", "assets/*")
+    for pattern in (*_HF_WEIGHTS, *_OTHER_WEIGHTS):
+        if any(_snapshot(repository, folder.name, pattern).glob(pattern)):
+            return folder
+    if not any((folder / name).exists() for name in (_ADAPTER, MANIFEST)):
+        raise CheckpointError(_incomplete(repository, folder, "The hub gave none for it"))
+    return folder
+
+
+def _snapshot(repository: str, revision: str | None, *more: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Bar(tqdm):
+        """Silent about files that are cached, or that arrive at once."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]
+
+    subfolders = None if "assets/*" in more else "*/*"  # original/ repeats the weights
+    return Path(
+        snapshot_download(
+            repository,
+            revision=revision,
+            allow_patterns=[*_SETTINGS, *more],
+            ignore_patterns=subfolders,
+            tqdm_class=Bar,
+        )
+    )
+
+
+def _explain(location: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    repository, _, revision = location.partition("@")
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+    cause = cause or error
+    if isinstance(cause, errors.GatedRepoError):
+        return (
+            f"{repository} is gated. Accept its licence on the Hugging Face hub, "
+            "then run `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return (
+            f"{repository} has no revision {revision!r}. Give one of its branches, tags or commits."
+        )
+    if isinstance(cause, errors.RepositoryNotFoundError):
+        return (
+            f"{location} is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling. For a private model, run `hf auth login`."
+        )
+    if isinstance(cause, errors.HfHubHTTPError):
+        reason = f"{cause.response.status_code}, {cause.server_message or 'with no reason'}"
+        return (
+            f"The Hugging Face hub refused {location}: {reason.rstrip('.')}. Mend that and retry."
+        )
+    reason = f"The Hugging Face hub cannot be reached, or the download failed ({cause!r})"
+    if location in _settings:
+        return _incomplete(repository, _settings[location], reason)
+    return f"{location} is not a folder here. {reason}. Check the path, or else the network."
+
+
+def _incomplete(repository: str, folder: Path, reason: str) -> str:
+    snapshots = (other for other in folder.parent.iterdir() if other != folder)
+    older = [o for o in snapshots if any(any(o.glob(p)) for p in (*_HF_WEIGHTS, *_OTHER_WEIGHTS))]
+    offers = "".join(f", or give {repository}@{other.name}, which is cached" for other in older)
+    return (
+        f"Revision {folder.name} of {repository} is incomplete: the cache lacks its weights. "
+        f"{reason}. Run the same command online{offers}."
+    )

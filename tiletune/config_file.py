@@ -1,0 +1,77 @@
+"""A user's YAML file, with each fault named by its line and key."""
+
+import difflib
+from dataclasses import is_dataclass, make_dataclass
+from pathlib import Path
+from typing import Any, cast, get_origin
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tiletune.config_text import children, kind_of, known_keys, shield_yaml
+from tiletune.errors import UserError
+
+
+def read_file(path: Path, shipped: list[str]) -> DictConfig:
+
+    try:
+        with path.open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader) or yaml.compose("{}")
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"{path} is not a config. It must map keys to values.")
+        shield_yaml("", root)
+        _check_keys(path, "", root)
+        content = cast(DictConfig, OmegaConf.create(yaml.serialize(root)))
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(
+            f"Cannot read the config {path}: {error}. "
+            f"Give a YAML file or one of: {', '.join(shipped)}."
+        ) from error
+    return content
+
+
+def _check_keys(path: Path, prefix: str, section: Any) -> None:
+    """One at a time, because Hydra's error for a whole file names neither it nor the key."""
+
+    for name, node in children(section):
+        key, place = prefix + name, f"{path}, line {node.start_mark.line + 1}"
+        kind = kind_of(key)
+        if key in ("defaults", "hydra") or name == "<<":
+            continue
+        if kind is None:
+            raise UserError(f"{place}: {unknown_key(key)}")
+        nests = is_dataclass(kind) or get_origin(kind) is list
+        if nests and isinstance(
+            node, yaml.MappingNode if is_dataclass(kind) else yaml.SequenceNode
+        ):
+            _check_keys(path, f"{key}.", node)
+        elif nests and "${" not in str(node.value):
+            wanted = "keys of its own" if is_dataclass(kind) else "a list, such as [a, b]"
+            raise UserError(f"{place}: {key} takes {wanted}.")
+        else:
+            try:
+                holder = OmegaConf.structured(make_dataclass("Holder", [("value", kind)]))
+                holder.merge_with(OmegaConf.create(yaml.serialize(_keyed("value", node))))
+            except OmegaConfBaseException as error:
+                raise UserError(f"{place}: Bad value for {key}: {reason_of(error)}.") from error
+
+
+def _keyed(name: str, node: Any) -> Any:
+
+    mapping = yaml.compose(f"{name}: null")
+    mapping.value = [(mapping.value[0][0], node)]
+    return mapping
+
+
+def unknown_key(key: str) -> str:
+
+    known = list(known_keys())
+    same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+    close = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0 if same_name else 0.6)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    return f"There is no config key {key}. {hint}`tiletune train --show-config` lists them all."
+
+
+def reason_of(error: BaseException) -> str:
+    return str(error).splitlines()[0].rstrip(".")

@@ -1,0 +1,38 @@
+"""What a user is told about an error in a job of ranks."""
+
+import re
+
+from checkpoint.errors import ExpectedError
+from checkpoint.ranks.agreement import LostContact, is_lost_contact, rank_and_size, shareable
+from checkpoint.ranks.pulse import PULSE
+from tiletune.errors import UserError
+
+# A line, because the error may be another rank's, within its traceback.
+_OUT_OF_MEMORY = re.compile(r"^.*(out of memory|allocate memory|^MemoryError).*$", re.MULTILINE)
+
+
+def explained(error: Exception) -> Exception:
+    """An ExpectedError if the machine or the input is at fault. A bug of ours stays as it is."""
+    if isinstance(error, ExpectedError):
+        return error
+    rank, ranks = rank_and_size()
+    if found := _OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"):
+        return UserError(
+            f"Out of memory in {PULSE.stage}: {found[0]}\n"
+            "Lower train.micro_batch_size, or raise mesh.tp. For training, "
+            f"`tiletune plan --gpus {ranks} --gpu-memory GIB`, with the same keys, finds settings "
+            "that fit, and the run can resume with those."
+        )
+    if isinstance(error, OSError):
+        return shareable(error)
+    if is_lost_contact(error):
+        return LostContact()
+    error.add_note(f"Rank {rank} was in {PULSE.stage}.")
+    return error
+
+
+def append(error: Exception, remark: str) -> None:
+    if not isinstance(error, ExpectedError):
+        error.add_note(remark)
+    elif len(error.args) == 1:
+        error.args = (f"{error} {remark}",)
