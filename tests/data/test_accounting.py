@@ -235,3 +235,16 @@ def test_faults_that_differ_only_in_a_name_are_grouped(tmp_path):
     assert missing.startswith("  a.jsonl:1: image a.png is missing")
     assert missing.endswith("(4 rows, also a.jsonl:2-3, 5)")
     assert unanswered == "  a.jsonl:4: no assistant turn"
+
+
+def test_a_column_that_only_looks_like_more_is_ignored_on_request(folder):
+    rows = [flat(image=DOG, Weight=2.5, video="a.mp4", tools=[{"name": "saw"}], after=PASTA)]
+    path = write(folder / "a.jsonl", rows)
+    ignored = []
+    for name in ("video", "weight", "after"):
+        assert f"set data.ignore_columns=[{name}]" in refusal(path, ignore_columns=ignored)
+        ignored.append(name)
+    dataset = load(path, ignore_columns=[*ignored, "tools"])
+    assert dataset.fingerprint == load(write(folder / "b.jsonl", [flat(image=DOG)])).fingerprint
+    assert dataset.columns == "read answer, image, question; ignored Weight, after, tools, video"
+    assert "Keep one" in refusal(path, ignore_columns=["after"], columns=Columns(image="After"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from omegaconf import MISSING
 
+from tiletune.data.rows.columns import plain_name
 from tiletune.errors import UserError
 
 CHOICES = {
@@ -36,6 +37,7 @@ class SourceConfig:
     image_root: str | None = None  # relative image paths start here, not beside the data
     encoding: str | None = None  # of text files that are not Unicode, such as cp1252
     columns: Columns = field(default_factory=Columns)
+    ignore_columns: list[str] = field(default_factory=list)  # whatever their names suggest
     prompt: str | None = None  # the question of rows that have none
     system: str | None = None  # the system prompt of rows that have none
     caption_prompt: str = "Describe this image."  # the question for captions, without `prompt`
@@ -79,6 +81,11 @@ def _validate_source(key: str, source: SourceConfig) -> None:
         raise UserError(
             f"{key}.columns names both messages and a question or answer. Keep one of the two."
         )
+    for purpose, name in vars(source.columns).items():
+        if name and plain_name(name) in map(plain_name, source.ignore_columns):
+            raise UserError(
+                f"{name!r} is both {key}.columns.{purpose} and in {key}.ignore_columns. Keep one."
+            )
     if source.encoding is not None:
         try:
             codecs.lookup(source.encoding)

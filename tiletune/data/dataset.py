@@ -1,7 +1,8 @@
 """The checked rows of a user's datasets, by index."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import accumulate, islice
 
 import xxhash
@@ -14,6 +15,8 @@ from tiletune.data.files.row_file import RowFile, open_row_files
 from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import BadRow, Conversation
+from tiletune.data.rows.first_release import FirstReleaseReader
+from tiletune.data.rows.shapes import RowReader
 from tiletune.data.scan import Findings, blocks_of, scan
 from tiletune.errors import UserError, count
 
@@ -101,10 +104,14 @@ class Dataset:
                 + (f" in a sample of {findings.prepared:,}" if sampled else "")
                 + f" at data.max_tokens={config.max_tokens}"
             )
+        if isinstance(self._sources[0].files[0].reader, FirstReleaseReader):
+            parts.append("read as release 0.1.0 did, so that the run goes on with the same samples")
         return ", ".join(parts)
 
 
-def open_dataset(config: DataConfig, processor: Processor | None = None) -> Dataset:
+def open_dataset(
+    config: DataConfig, processor: Processor | None = None, reader: type[RowReader] = RowReader
+) -> Dataset:
     """Index and check every row. Under a process group, all ranks must call it."""
     config.validate()
     rank, ranks = rank_and_size()
@@ -112,7 +119,7 @@ def open_dataset(config: DataConfig, processor: Processor | None = None) -> Data
 
     def index_files() -> list[list[int]]:
         with unhurried():
-            sources.extend(open_row_files(config, first=rank))
+            sources.extend(open_row_files(config, rank, reader))
             return [[len(file) for file in files] for files in sources]
 
     sizes = on_every_rank(index_files)
@@ -125,6 +132,27 @@ def open_dataset(config: DataConfig, processor: Processor | None = None) -> Data
     blocks = blocks_of(sources)[rank::ranks]
     shares = on_every_rank(lambda: scan(sources, blocks, processor, config.allow_urls))
     return Dataset(config, sources, Findings.merged(shares))
+
+
+def reopen_dataset(
+    config: DataConfig, processor: Processor | None, fingerprints: Collection[object]
+) -> Dataset:
+    """For a run that has recorded these. The first release made other samples of some rows."""
+    outcome: Dataset | UserError
+    try:
+        outcome = open_dataset(config, processor)
+        if outcome.fingerprint in fingerprints:
+            return outcome
+    except UserError as error:
+        outcome = error
+    if fingerprints:
+        with suppress(UserError):
+            as_it_was = open_dataset(config, processor, FirstReleaseReader)
+            if as_it_was.fingerprint in fingerprints:
+                return as_it_was
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
 
 
 def _refuse_bad_rows(

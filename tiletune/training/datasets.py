@@ -1,6 +1,7 @@
 """A run's training and validation samples."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from checkpoint.spec import ModelSpec
 from tiletune.batching.loader import Shares
 from tiletune.batching.order import BatchOrder, hold_out
 from tiletune.config import Config
-from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.dataset import Dataset, reopen_dataset
 from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
 from tiletune.parallel.world import World
@@ -34,17 +35,23 @@ class RunData:
     steps: int
 
 
-def open_run_data(config: Config, description: Description, date: str) -> RunData:
-    """Collective. Checks every row."""
+def open_run_data(
+    config: Config,
+    description: Description,
+    date: str,
+    previous: Mapping[str, object] | None = None,
+) -> RunData:
+    """Collective. Checks every row. `previous` is the identity of the run that is resumed."""
+    recorded = list((previous or {}).values())
     processor = Processor(description, config.data, date)
-    dataset = open_dataset(config.data, processor=processor)
+    dataset = reopen_dataset(config.data, processor, recorded)
     samples = np.arange(len(dataset))
     batch_size, settings = config.train.batch_size, config.validation
     validation = None
     if settings.path:
         keys = replace(config.data, path=settings.path, split=settings.split, mix=[], weight=None)
         try:
-            rows = open_dataset(keys, processor=processor)
+            rows = reopen_dataset(keys, processor, recorded)
         except UserError as error:
             message = re.sub(r"\bdata\.(path|split)\b", r"validation.\1", str(error))
             raise UserError(message) from error

@@ -51,7 +51,7 @@ def open_run(config: Config) -> Iterator[Run]:
         claim_folder(Path(config.output_dir).expanduser()) as folder,
     ):
         begin("reading the data")
-        data = open_run_data(config, planned, folder.date)
+        data = open_run_data(config, planned, folder.date, folder.previous)
         start = open_weights(config)
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config.model)

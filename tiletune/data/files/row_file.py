@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from checkpoint.storage.files import LFS_POINTER
-from tiletune.data.config import DataConfig, SourceConfig
+from tiletune.data.config import DataConfig
 from tiletune.data.files.caption_folder import CaptionFolder
 from tiletune.data.files.coco import CocoTable, image_folders
 from tiletune.data.files.csv_table import open_csv
@@ -17,9 +17,10 @@ from tiletune.data.files.json_table import open_json
 from tiletune.data.files.llama_factory import renames
 from tiletune.data.files.tar_shard import TarShard
 from tiletune.data.files.unpacking import as_utf8, encoding_of, unpacked
+from tiletune.data.rows.columns import plain_name
 from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.rows.image_finder import ImageFinder
-from tiletune.data.rows.shapes import Defaults, RowReader
+from tiletune.data.rows.shapes import RowReader, Settings
 from tiletune.errors import UserError
 
 _ROWS_THAT_SHOW_LISTS = 256
@@ -58,9 +59,11 @@ class RowFile:
             return BadRow(origin, str(problem))
 
 
-def open_row_files(config: DataConfig, first: int = 0) -> list[list[RowFile]]:
+def open_row_files(
+    config: DataConfig, first: int = 0, kind: type[RowReader] = RowReader
+) -> list[list[RowFile]]:
     """The files of each dataset. Ranks that each start at another `first` unpack side by side."""
-    sources = [_open_source(key, source, config, first) for key, source in config.sources().items()]
+    sources = [_open_source(key, config, first, kind) for key in config.sources()]
     for files in sources:
         size = _ROWS_THAT_SHOW_LISTS
         rows = ((file, row) for file in files for row in file.table.rows(0, min(len(file), size)))
@@ -70,7 +73,8 @@ def open_row_files(config: DataConfig, first: int = 0) -> list[list[RowFile]]:
     return sources
 
 
-def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int) -> list[RowFile]:
+def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]) -> list[RowFile]:
+    source = config.sources()[key]
     stated = {purpose: name for purpose, name in asdict(source.columns).items() if name is not None}
     image_root = source.image_root and Path(source.image_root).expanduser().absolute()
     if image_root and not image_root.is_dir():
@@ -81,8 +85,9 @@ def _open_source(key: str, source: SourceConfig, config: DataConfig, first: int)
         images = ImageFinder(tuple(dict.fromkeys(prefixes)), config.allow_urls, key)
         prompt = config.prompt if source.prompt is None else source.prompt
         system = config.system if source.system is None else source.system
-        defaults = Defaults(prompt, system, source.caption_prompt)
-        return RowReader(columns | stated, tags, images, defaults)
+        ignored = frozenset(map(plain_name, source.ignore_columns))
+        settings = Settings(prompt, system, source.caption_prompt, ignored)
+        return kind(columns | stated, tags, images, settings)
 
     if is_hub_id(source.path):
         from tiletune.data.files.hub import open_hub  # `datasets` takes seconds to import

@@ -22,6 +22,7 @@ from tiletune.errors import UserError
 Span = tuple[int, int]
 
 EXCHANGE = (Turn("user", ("?",)), Turn("assistant", ("!",), supervised=True))
+_DEFINITIONS = "tool definitions"
 _REMEDY = "Give another as data.chat_template"
 
 
@@ -113,11 +114,14 @@ class ChatTemplate:
         definitions = json.loads(tools or "[]")
         for tool in filter(lambda tool: isinstance(tool, dict), definitions):
             function = tool.get("function")
-            (function if isinstance(function, dict) else tool)["name"] = mark("tool definitions")
+            (function if isinstance(function, dict) else tool)["name"] = mark(_DEFINITIONS)
         text = self.render(marked, False, json.dumps(definitions) if tools else "").lower()
         written = set(re.findall("mark[0-9]+x", text))
         if lost := dict.fromkeys(what for name, what in marks.items() if name not in written):
-            raise RowProblem(f"the chat template leaves out {' and '.join(lost)}. {_REMEDY}")
+            column = ", or list the tools' column in data.ignore_columns" * (_DEFINITIONS in lost)
+            raise RowProblem(
+                f"the chat template leaves out {' and '.join(lost)}. {_REMEDY}{column}"
+            )
 
     def render(self, turns: Sequence[Turn], generation_prompt: bool, tools: str = "") -> str:
         try:

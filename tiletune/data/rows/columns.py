@@ -56,6 +56,7 @@ _FURTHER_IMAGE = re.compile(r"image_?\d+|.+_file_names?")
 class ColumnRoles:
     """The row's own names for each purpose, the likeliest first."""
 
+    considered: tuple[str, ...]  # all that the user has not asked to ignore
     messages: tuple[str, ...]
     image: tuple[str, ...]
     question: tuple[str, ...]
@@ -119,6 +120,7 @@ def assign_columns(
     ]
     roles = ColumnRoles(
         **found,
+        considered=tuple(names),
         chosen=cautions["chosen"],
         cautions=tuple((name, kind) for kind, members in cautions.items() for name in members),
         trains_on_chosen=any(

@@ -54,6 +54,20 @@ def place_images(
         return _fill(*_at_tags(turns, images, tags, finder)) if tagged else _fill(turns, images, 0)
 
     turns = _without_repeated_tags(turns, len(marked)) if tagged else turns
+    return _at_parts(turns, images, marked)
+
+
+def place_at_plain_tags(
+    turns: list[Turn], images: list[ImageRef], tags: Mapping[str, ImageRef], finder: ImageFinder
+) -> list[Turn]:
+    """At image parts, or else at <image>. Every other tag stays text."""
+    if marked := [part for turn in turns for part in turn.parts if not isinstance(part, str)]:
+        return _at_parts(turns, images, marked)
+    turns, found = _split(turns, _PLAIN, lambda _: SLOT)
+    return _fill(turns, images, len(found))
+
+
+def _at_parts(turns: list[Turn], images: list[ImageRef], marked: list[ImageRef]) -> list[Turn]:
     slots = marked.count(SLOT)
     if not slots and len(images) in (0, len(marked)):  # the column repeats the parts' images
         return turns

@@ -24,17 +24,16 @@ from tiletune.data.rows.tools import tool_definitions
 from tiletune.data.rows.unread import account_for, refuse_other_tasks
 
 _ONLY_IMAGE_TAGS = re.compile(r"(\s|<\|?image\|?>)*")
-_ONLY_PLACEHOLDERS = re.compile(r"(\s*<(bbox|ref-object)>)+\s*")
+_PLACEHOLDERS = re.compile(r"(\s*<(bbox|ref-object)>)+\s*")
 _TOO_MANY_IMAGES = f"more than the limit of {MAX_IMAGES} images"
 _REMEMBERED_HEADERS = 1000
 
 
-class Defaults(NamedTuple):
-    """For rows that have none of their own."""
-
-    prompt: str | None
-    system: str | None
+class Settings(NamedTuple):
+    prompt: str | None  # for rows that have none of their own
+    system: str | None  # likewise
     caption_prompt: str
+    ignored: frozenset[str]  # the plain names of columns
 
 
 class _Row:
@@ -71,18 +70,22 @@ class _Row:
 
 
 class RowReader:
+    _message_reader = MessageReader
+    _place_images = staticmethod(place_images)
+    _refuses_placeholders = True
+
     def __init__(
         self,
         columns: Mapping[str, str],
         tags: Mapping[str, str],
         images: ImageFinder,
-        defaults: Defaults,
+        settings: Settings,
     ) -> None:
         self._stated = columns
         self._images = images
         self._key = images.key
-        self._messages = MessageReader(images, tags)
-        self._defaults = defaults
+        self._messages = self._message_reader(images, tags)
+        self._settings = settings
         self._roles: dict[tuple[str, ...], ColumnRoles] = {}
         # In a dataset whose answers are lists, ["cat"] and [] are answers too.
         self.lists_are_answers = False
@@ -122,17 +125,26 @@ class RowReader:
         turns = self._with_images(row, turns)
         tools = _tools(row) if roles.tools else ""
         if len(row.read) < len(names):
-            unread = [name for name in names if name not in row.read]
-            account_for(cells, unread, roles, turns, self._images)
-        if not _check_turns(turns):
+            unread = [name for name in roles.considered if name not in row.read]
+            self._account_for(cells, unread, roles, turns)
+        if not _check_turns(turns, self._refuses_placeholders):
             self._check_text_alone(row)
         return Conversation(
             origin, tuple(turns), accepted, (*names, *row.ignored_fields), tuple(row.read), tools
         )
 
+    def _account_for(
+        self, cells: dict[str, Any], unread: list[str], roles: ColumnRoles, turns: list[Turn]
+    ) -> None:
+        account_for(cells, unread, roles, turns, self._images)
+
+    def _assign(self, names: tuple[str, ...]) -> ColumnRoles:
+        considered = [name for name in names if plain_name(name) not in self._settings.ignored]
+        return assign_columns(considered, self._stated, self._key, bool(self._settings.prompt))
+
     def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
         if names not in self._roles:
-            roles = assign_columns(names, self._stated, self._key, bool(self._defaults.prompt))
+            roles = self._assign(names)
             if len(self._roles) > _REMEMBERED_HEADERS:
                 self._roles = {}
             self._roles[names] = roles
@@ -140,7 +152,7 @@ class RowReader:
         return self._roles[names]
 
     def _turns(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
-        roles, defaults = row.roles, self._defaults
+        roles, defaults = row.roles, self._settings
         accepted: tuple[str, ...] = ()
         messages = row.only(roles.messages, "messages")
         if messages is not None:
@@ -179,7 +191,7 @@ class RowReader:
         return [*turns, messages.turn("assistant", answer, ignored)], accepted
 
     def _question(self, row: _Row) -> Any:
-        roles, defaults = row.roles, self._defaults
+        roles, defaults = row.roles, self._settings
         if not roles.question and not roles.input:
             return defaults.prompt or defaults.caption_prompt
         question = row.only(roles.question, "question")
@@ -237,13 +249,13 @@ class RowReader:
         if len(cells) > MAX_IMAGES:
             raise RowProblem(_TOO_MANY_IMAGES)
         if roles.image_id and not cells and (images := self._by_id(row, turns)):
-            return place_images(turns, images, {}, self._images)
+            return self._place_images(turns, images, {}, self._images)
         images, tags = [], {}
         for tag, cell in cells:
             images.append(self._images.find(cell))
             if tag:
                 tags[tag] = images[-1]
-        return place_images(turns, images, tags, self._images)
+        return self._place_images(turns, images, tags, self._images)
 
     def _by_id(self, row: _Row, turns: list[Turn]) -> list[ImageRef]:
         if any(not isinstance(p, str) or "</img>" in p for turn in turns for p in turn.parts):
@@ -321,7 +333,7 @@ def _image_cells(cell: Any) -> list[tuple[str | None, Any]]:
     return cells
 
 
-def _check_turns(turns: list[Turn]) -> int:
+def _check_turns(turns: list[Turn], refuses_placeholders: bool) -> int:
     """Refuse what cannot be trained on. Returns the number of images."""
     images = characters = 0
     asked = answered = False
@@ -334,7 +346,8 @@ def _check_turns(turns: list[Turn]) -> int:
                 blank = blank and part.isspace()
                 if not part.isascii():
                     check_unicode(part)
-                if supervised and "<" in part and _ONLY_PLACEHOLDERS.fullmatch(part):
+                has_tag = supervised and "<" in part
+                if has_tag and refuses_placeholders and _PLACEHOLDERS.fullmatch(part):
                     raise RowProblem(f"the answer is the placeholder {part:.40}. Write its value")
             else:
                 images += 1

@@ -41,6 +41,12 @@ def _may_be_referred_to(plain: str) -> bool:
     return bool(_REGIONS.fullmatch(plain) or _CONTEXT.fullmatch(plain))
 
 
+def _misread(name: str, key: str, cause: str) -> RowProblem:
+    """For a fault that rests on what a column's name or content suggests."""
+    remedy = f"If the column does not matter, set {key}.ignore_columns=[{plain_name(name)}]"
+    return RowProblem(f"{cause}. {remedy}")
+
+
 def _word(cell: Any) -> str:
     return str(cell).strip().lower()
 
@@ -52,20 +58,18 @@ def refuse_other_tasks(row: dict[str, Any], roles: ColumnRoles, key: str) -> Non
         if is_empty(cell):
             continue
         if kind in ("video", "audio") and not all(map(holds_no_image, as_items(cell))):
-            raise RowProblem(f"the row has {kind} in column {name!r}. {NO_RECORDINGS}")
+            raise _misread(name, key, f"the row has {kind} in column {name!r}. {NO_RECORDINGS}")
         if kind == "weight" and not _ONE.fullmatch(_word(cell)):
-            raise RowProblem(
-                f"column {name!r} gives the row a weight other than 1, and rows are not weighted. "
-                f"{_SKIP}. If it is no weight of the loss, rename the column"
-            )
+            cause = f"column {name!r} gives the row a weight other than 1, which is not applied"
+            raise _misread(name, key, f"{cause}. {_SKIP}")
         flag = _word(cell) if not isinstance(cell, list | dict) else ""
         if (kind == "verdict" and flag in _NO | _BAD) or (kind == "rejected" and flag == "true"):
-            raise RowProblem(f"column {name!r} marks the answer as bad. {_SKIP}")
+            raise _misread(name, key, f"column {name!r} marks the answer as bad. {_SKIP}")
         if kind in ("chosen", "rejected") and flag not in ("true", "false"):
             # Some preference sets repeat the chosen side in `messages`, for supervised training.
             chosen = [row[other] for other in roles.chosen]
             if not roles.trains_on_chosen and not any(row[m] in chosen for m in roles.messages):
-                raise RowProblem(PAIR_REMEDY.format(key=key))
+                raise _misread(name, key, PAIR_REMEDY.format(key=key))
 
 
 def account_for(
@@ -77,27 +81,39 @@ def account_for(
 ) -> None:
     images = [part for turn in turns for part in turn.parts if not isinstance(part, str)]
     for name in unread:
-        cell = row[name]
-        if is_empty(cell):
-            continue
-        is_word = isinstance(cell, str) and len(cell) <= 64 and "." not in cell  # such as an id
-        plain = plain_name(name)
-        if plain == "label":
-            _check_label(name, cell, roles, turns)
-        if name in roles.answer and turns[-1].role == "user":
-            raise RowProblem(
-                f"the messages end with a question, and its answer is in column {name!r}. Set "
-                f"{finder.key}.columns.question={roles.messages[0]} to read the two together"
-            )
-        if not images and not roles.text_alone:
-            _check_no_media(name, cell, roles, finder.key)
-        elif not is_word and not roles.image_is_stated and _is_another_image(cell, images, finder):
-            raise RowProblem(
-                f"column {name!r} holds a further image. List all in one column, or name the only "
-                f"one to read with {finder.key}.columns.image"
-            )
-        if _may_be_referred_to(plain):
-            _check_placeholders(name, turns)
+        if not is_empty(row[name]):
+            try:
+                _check_column(name, row[name], roles, turns, images, finder)
+            except RowProblem as problem:
+                raise _misread(name, finder.key, str(problem)) from None
+
+
+def _check_column(
+    name: str,
+    cell: Any,
+    roles: ColumnRoles,
+    turns: list[Turn],
+    images: list[ImageRef],
+    finder: ImageFinder,
+) -> None:
+    is_word = isinstance(cell, str) and len(cell) <= 64 and "." not in cell  # such as an id
+    plain = plain_name(name)
+    if plain == "label":
+        _check_label(name, cell, roles, turns)
+    if name in roles.answer and turns[-1].role == "user":
+        raise RowProblem(
+            f"the messages end with a question, and its answer is in column {name!r}. Set "
+            f"{finder.key}.columns.question={roles.messages[0]} to read the two together"
+        )
+    if not images and not roles.text_alone:
+        _check_no_media(name, cell, roles, finder.key)
+    elif not is_word and not roles.image_is_stated and _is_another_image(cell, images, finder):
+        raise RowProblem(
+            f"column {name!r} holds a further image. List all in one column, or name the only "
+            f"one to read with {finder.key}.columns.image"
+        )
+    if _may_be_referred_to(plain):
+        _check_placeholders(name, turns)
 
 
 def _check_label(name: str, cell: Any, roles: ColumnRoles, turns: list[Turn]) -> None:

@@ -1,0 +1,50 @@
+"""Runs of release 0.1.0 resume on rows that are now refused, or read another way."""
+
+import pytest
+
+from tests.data.rows import load, write
+from tests.data.test_accounting import BAD_ROWS, DOG, IMAGE, PASTA, answered, chat, flat, text
+from tests.data.test_templates import CALLS, TOOLS, conversation
+from tiletune.data.config import DataConfig
+from tiletune.data.dataset import reopen_dataset
+from tiletune.errors import UserError
+
+HARMLESS = [flat(image=DOG, weight=2.5, video="a.mp4"), chat("Q", "A", tools=TOOLS)]
+READ_ANOTHER_WAY = [
+    flat(image_id="img/dog"),
+    flat(answer="B", options=["red", "teal"]),
+    flat("Is <image 2> tasty?", image_1=DOG, image_2=PASTA),
+    chat(f"<img>{DOG}</img>Q", "A"),
+    chat([IMAGE, text("<image>\nQ")], "A", image=DOG),
+    {"texts": [{"user": "Q", "assistant": "A", "weight": 0, "system": "S"}]},
+    {"messages": [*answered(train=False)["messages"], *answered(weight=0)["messages"]]},
+    {"messages": conversation(CALLS)},
+    flat(answer={"total": 1}),
+    {"question": "Q", "output": ["cat", "dog"]},
+    flat(video="a"),
+]
+# Each with the fingerprint that release 0.1.0 gives it.
+DATASETS = {
+    "harmless": (HARMLESS, "stop", "a0e977975e68c8f0345dca63544eb312"),
+    "read another way": (READ_ANOTHER_WAY, "skip", "1fa64dd426856cd434f0a465e557f45c"),
+    "refused": ([row for row, _ in BAD_ROWS], "skip", "46f6d84a20997b5f7cfc2b56bd3e0819"),
+}
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_run_gets_the_samples_that_it_started_with(name, folder):
+    rows, bad_rows, recorded = DATASETS[name]
+    config = DataConfig(str(write(folder / "a.jsonl", rows)), bad_rows=bad_rows)
+    dataset = reopen_dataset(config, None, [recorded])
+    assert dataset.fingerprint == recorded
+    assert "read as release 0.1.0 did" in dataset.summary()
+
+
+@pytest.mark.parametrize("recorded", [[], ["of other data"]])
+def test_no_other_run_is_read_that_way(recorded, folder):
+    with pytest.raises(UserError, match="ignore_columns"):
+        reopen_dataset(DataConfig(str(write(folder / "a.jsonl", HARMLESS))), None, recorded)
+    path = write(folder / "b.jsonl", READ_ANOTHER_WAY[:2])
+    assert (
+        reopen_dataset(DataConfig(str(path)), None, recorded).fingerprint == load(path).fingerprint
+    )
