@@ -8,6 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from threading import Thread
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from checkpoint.spec import ModelSpec
+from tiletune.batching.image_sizes import ImageSizes, gather_sizes
 from tiletune.batching.order import BatchOrder
 from tiletune.batching.spread import spread
 from tiletune.data.dataset import Dataset
@@ -26,6 +28,8 @@ from tiletune.model.inputs import Inputs
 
 # What Share.counts holds. Summed over the data ranks, each describes the whole step.
 COUNTS = ("samples", "tokens", "supervised_tokens", "tiles", "cut", "dropped", "bad_rows")
+_STEPS_PER_WORKER = 2
+_SECONDS_BETWEEN_LOOKS = 0.5  # at whether the rank is alive
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def pack_micro_batch(
 
 @dataclass(frozen=True)
 class Shares(torch.utils.data.Dataset[Share]):
-    """Indexed by step.
+    """Indexed by step, or by a step and the sizes of its images.
 
     Every rank tokenizes the whole batch, and so knows without a collective who takes what and
     whether anyone has an image. It decodes only its own images.
@@ -74,9 +78,10 @@ class Shares(torch.utils.data.Dataset[Share]):
     rank: int
     ranks: int
 
-    def __getitem__(self, step: int) -> Share:
+    def __getitem__(self, key: int | tuple[int, ImageSizes]) -> Share:
+        step, sizes = key if isinstance(key, tuple) else (key, {})
         share = Share()
-        batch = self._prepare(step, share)
+        batch = self._prepare(step, sizes, share)
         if self.rank:  # rank 0 counts what concerns the whole batch
             share.counts.clear()
         flops = self.processor.architecture.forward_flops
@@ -92,11 +97,11 @@ class Shares(torch.utils.data.Dataset[Share]):
             )
         return share
 
-    def _prepare(self, step: int, record: Share) -> list[Prepared]:
+    def _prepare(self, step: int, sizes: ImageSizes, record: Share) -> list[Prepared]:
         batch = []
         for index in self.order.batch(step):
             try:
-                prepared = self.processor.prepare(self.dataset[index])
+                prepared = self.processor.prepare(self.dataset[index], sizes=sizes.get(index, ()))
             except BadRow as error:
                 record.add_problem(error)
                 continue
@@ -127,22 +132,38 @@ class Shares(torch.utils.data.Dataset[Share]):
     def prefetch(
         self, steps: range, workers: int, device: torch.device, *, fork: bool
     ) -> Iterator[Share]:
-        """Forks start at once, but keep a copy of all host memory that the rank later changes."""
+        """Each share is taken by all ranks together.
+
+        Forks start at once, but keep a copy of all host memory that the rank later changes.
+        """
         workers = min(workers, len(steps))
+        ahead = workers * _STEPS_PER_WORKER
+        known: dict[int, ImageSizes] = {}
+
+        def measure(coming: range) -> None:
+            for step in coming if self.ranks > 1 else ():
+                known[step] = gather_sizes(self.dataset, self.order.batch(step))
+
+        measure(steps[:ahead])
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
                 self,
                 batch_size=None,
-                sampler=steps,
+                sampler=((step, known.pop(step, {})) for step in steps),
                 num_workers=workers,
+                prefetch_factor=_STEPS_PER_WORKER if workers else None,
                 collate_fn=_Parcel if workers else _unchanged,
                 pin_memory=device.type == "cuda",
-                worker_init_fn=_ignore_stop_signals,
+                worker_init_fn=partial(_end_with_the_rank, os.getpid()),
                 multiprocessing_context=("fork" if fork else "spawn") if workers else None,
                 generator=torch.Generator(),  # or it draws from the global one
             )
-            return iter(loader)
+            shares = iter(loader)
+        for position in range(ahead, ahead + len(steps)):
+            # First, so that a rank whose worker has failed leaves nobody waiting for its sizes.
+            measure(steps[position : position + 1])
+            yield next(shares)
 
 
 class _Parcel:
@@ -163,14 +184,17 @@ def _unchanged(share: Any) -> Any:
     return share
 
 
-def _ignore_stop_signals(_: int) -> None:
+def _end_with_the_rank(rank_pid: int, _: int) -> None:
     """Stop signals reach the whole job, and the rank has yet to save. Only the rank ends us."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
-    def exit_when_the_rank_asks() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
+    def exit_when_the_rank_asks_or_dies() -> None:
+        # torch's own check is not enough: the exit waits to send shares that nobody will read.
+        while os.getppid() == rank_pid:
+            received = signal.sigtimedwait({signal.SIGTERM}, _SECONDS_BETWEEN_LOOKS)
+            if received and received.si_pid == rank_pid:
+                break
         os._exit(0)
 
-    Thread(target=exit_when_the_rank_asks, daemon=True).start()
+    Thread(target=exit_when_the_rank_asks_or_dies, daemon=True).start()

@@ -35,7 +35,7 @@ def print_report(
     config: DataConfig,
     original: VisionSpec,
 ) -> None:
-    for line in found.faults.lines():
+    for line in found.findings.faults.lines():
         console.print(printable(line), style="red", soft_wrap=True)
     console.print(printable(_overview(found, config)), soft_wrap=True)
     if found.tokens:
@@ -64,11 +64,10 @@ def _overview(found: Survey, config: DataConfig) -> str:
         with_images = sum(contents.with_images for contents in found.contents)
         lines.append(f"Rows with images: {with_images:,} of {good:,}.")
         lines.append(f"Columns: {describe_columns(config, found.contents)}.")
-    if found.measured < good:
-        lines.append(f"What follows is measured on {found.measured:,} of them.")
-    lines.append(
-        f"At data.max_tokens={config.max_tokens}, {found.cut:,} cut and {found.dropped:,} dropped."
-    )
+    measured, cut, dropped = found.findings.prepared, found.findings.cut, found.findings.dropped
+    if measured < good:
+        lines.append(f"What follows is measured on {measured:,} of them.")
+    lines.append(f"At data.max_tokens={config.max_tokens}, {cut:,} cut and {dropped:,} dropped.")
     return "\n".join(lines)
 
 

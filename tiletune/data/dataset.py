@@ -39,8 +39,7 @@ class _GoodRows:
     def __getitem__(self, index: int) -> Conversation:
         index += bisect_right(self._good_before_bad, index)
         file = bisect_right(self._starts, index) - 1
-        index -= self._starts[file]
-        (row,) = self.files[file].read(index, index + 1)
+        row = self.files[file][index - self._starts[file]]
         if isinstance(row, BadRow):
             raise row
         return row

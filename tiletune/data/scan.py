@@ -1,25 +1,28 @@
-"""The check of every row before the first step."""
+"""The pass over every row: before the first step, and more thoroughly in `tiletune check-data`."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Self
+from itertools import islice
+from typing import Any, NamedTuple, Self
 
 import xxhash
 
 from checkpoint.ranks.pulse import beat
 from tiletune.data.accounts import Contents, Faults
 from tiletune.data.files.row_file import RowFile
-from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.conversation import BadRow, Conversation
+from tiletune.data.processing.decoding import decode
+from tiletune.data.processing.processor import Prepared, Processor, Size
+from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.sharing import in_processes, spare_cores
 
 BLOCK_ROWS = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
 ROWS_PER_FAULT = 4
 DOWNLOADS_AT_ONCE = 16
+ROWS_AT_ONCE = 64  # in threads; rows may hold their images
 BLOCKS_PER_PROCESS = 32  # fewer are checked before a fork pays off
 
 
@@ -28,6 +31,14 @@ class Block(NamedTuple):
     file: int
     start: int
     stop: int
+
+
+class Measured(NamedTuple):
+    prepared: Prepared | None  # None if it is dropped
+    sizes: list[Size]  # of its images, if they were decoded
+
+
+Outcome = tuple[Conversation | BadRow, Measured | None]
 
 
 @dataclass
@@ -64,60 +75,77 @@ def blocks_of(sources: list[list[RowFile]]) -> list[Block]:
     ]
 
 
+@dataclass(frozen=True)
+class RowCheck:
+    sources: list[list[RowFile]]
+    processor: Processor | None
+    strides: Sequence[int]  # per dataset: one row in so many is tokenized
+    threads: int
+    decodes: bool = False  # the images of those rows, and not only their headers
+
+    def run(self, blocks: Iterable[Block], findings: Findings) -> Iterator[Measured | None]:
+        """Adds each row to the findings, and yields what was measured of it."""
+        for block in blocks:
+            digest = xxhash.xxh3_64()
+            contents = findings.contents[block.source]
+            for index, (row, measured) in enumerate(self._examine_all(block), block.start):
+                if isinstance(row, Conversation):
+                    content, has_images = _content(row)
+                    digest.update(content)
+                    contents.add(row, has_images)
+                else:
+                    findings.bad.setdefault(block, []).append(index)
+                    findings.faults.add((block.source, block.file, index), row)
+                if measured:
+                    findings.prepared += 1
+                    findings.dropped += measured.prepared is None
+                    findings.cut += measured.prepared is not None and measured.prepared.truncated
+                beat()
+                yield measured
+            findings.digests[block] = digest.intdigest()
+
+    def findings(self, blocks: Iterable[Block]) -> Findings:
+        findings = Findings()
+        deque(self.run(blocks, findings), maxlen=0)
+        return findings
+
+    def _examine_all(self, block: Block) -> Iterator[Outcome]:
+        file = self.sources[block.source][block.file]
+        examine = partial(self._examine, file, self.strides[block.source])
+        rows = enumerate(file.table.rows(block.start, block.stop), block.start)
+        if self.threads == 1:
+            yield from map(examine, rows)
+            return
+        with ThreadPoolExecutor(self.threads) as pool:
+            while batch := list(islice(rows, ROWS_AT_ONCE)):
+                yield from pool.map(examine, batch)
+
+    def _examine(self, file: RowFile, stride: int, numbered: tuple[int, Any]) -> Outcome:
+        row = file.convert(*numbered)
+        if self.processor is None or not isinstance(row, Conversation):
+            return row, None
+        try:
+            self.processor.check(row)
+            if numbered[0] % stride:
+                return row, None
+            prepared = self.processor.prepare(row)
+            images = prepared.images if prepared and self.decodes else []
+            return row, Measured(prepared, [decode(image).size for image in images])
+        except RowProblem as problem:
+            return BadRow(row.origin, str(problem)), None
+        except BadRow as error:
+            return error, None
+
+
 def scan(
     sources: list[list[RowFile]], blocks: list[Block], processor: Processor | None, urls: bool
 ) -> Findings:
     """What is found in these blocks. It does not depend on how they are divided."""
-    shares = min(spare_cores(), 1 + len(blocks) // BLOCKS_PER_PROCESS)
-    jobs = [partial(_scan, sources, blocks[i::shares], processor, urls) for i in range(shares)]
-    return Findings.merged(in_processes(jobs))
-
-
-def _scan(
-    sources: list[list[RowFile]], blocks: list[Block], processor: Processor | None, urls: bool
-) -> Findings:
-    findings = Findings()
     stride = -(-sum(len(file) for files in sources for file in files) // PREPARED_ROWS)
-    for block in blocks:
-        digest = xxhash.xxh3_64()
-        contents = findings.contents[block.source]
-        rows = _read(sources[block.source][block.file], block, urls)
-        for index, row in enumerate(rows, block.start):
-            if processor is not None and isinstance(row, Conversation):
-                row = _try_processor(processor, row, findings, fully=index % stride == 0)
-            if isinstance(row, Conversation):
-                content, has_images = _content(row)
-                digest.update(content)
-                contents.add(row, has_images)
-                continue
-            findings.bad.setdefault(block, []).append(index)
-            findings.faults.add((block.source, block.file, index), row)
-        findings.digests[block] = digest.intdigest()
-        beat()
-    return findings
-
-
-def _read(file: RowFile, block: Block, urls: bool) -> Iterable[Conversation | BadRow]:
-    if not urls:
-        return file.read(block.start, block.stop)
-    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-        rows = file.table.rows(block.start, block.stop)
-        return list(pool.map(file.convert, range(block.start, block.stop), rows))
-
-
-def _try_processor(
-    processor: Processor, row: Conversation, findings: Findings, *, fully: bool
-) -> Conversation | BadRow:
-    try:
-        processor.check(row)
-        if fully:
-            prepared = processor.prepare(row)
-            findings.prepared += 1
-            findings.dropped += prepared is None
-            findings.cut += prepared is not None and prepared.truncated
-    except BadRow as error:
-        return error
-    return row
+    check = RowCheck(sources, processor, [stride] * len(sources), DOWNLOADS_AT_ONCE if urls else 1)
+    shares = min(spare_cores(), 1 + len(blocks) // BLOCKS_PER_PROCESS)
+    jobs = [partial(check.findings, blocks[i::shares]) for i in range(shares)]
+    return Findings.merged(in_processes(jobs))
 
 
 def _content(row: Conversation) -> tuple[bytes, bool]:

@@ -45,9 +45,8 @@ class RowFile:
     def __len__(self) -> int:
         return len(self.table)
 
-    def read(self, start: int, stop: int) -> Iterator[Conversation | BadRow]:
-        for index, row in enumerate(self.table.rows(start, stop), start):
-            yield self.convert(index, row)
+    def __getitem__(self, index: int) -> Conversation | BadRow:
+        return self.convert(index, *self.table.rows(index, index + 1))
 
     def convert(self, index: int, row: Any) -> Conversation | BadRow:
         origin = f"{self.name}:{self.table.number(index)}"

@@ -21,6 +21,7 @@ from tiletune.errors import UserError
 from tiletune.families import architecture_of
 
 Channels = tuple[float, float, float]
+Size = tuple[int, int]  # width, height
 
 _REMEMBERED_OUTLINES = 10_000
 
@@ -93,16 +94,23 @@ class Processor:
                 self._checked_outlines.add(tuple(outline))
 
     def prepare(
-        self, conversation: Conversation, *, generation_prompt: bool = False
+        self,
+        conversation: Conversation,
+        *,
+        generation_prompt: bool = False,
+        sizes: Sequence[Size] = (),
     ) -> Prepared | None:
-        """Tokenize, and read image headers. None if it is too long. A prompt is never cut."""
+        """Tokenize, and read the header of each image whose size is not given.
+
+        None if it is too long. A prompt is never cut.
+        """
         origin = conversation.origin
         tokens, supervised = self._encode(conversation, generation_prompt)
         limit = self._max_tokens
         if not generation_prompt and len(tokens) <= limit and not any(supervised):
             raise BadRow(origin, "no assistant turn to train on")
         try:
-            placed = self._place_images(tokens, supervised, conversation.images, limit)
+            placed = self._place_images(tokens, supervised, conversation.images, sizes)
         except RowProblem as problem:
             raise BadRow(origin, str(problem)) from None
         if generation_prompt and len(tokens) >= self._spec.text.max_positions:
@@ -168,15 +176,21 @@ class Processor:
                 )
 
     def _place_images(
-        self, tokens: list[int], supervised: list[bool], images: list[ImageRef], limit: int
+        self,
+        tokens: list[int],
+        supervised: list[bool],
+        images: list[ImageRef],
+        sizes: Sequence[Size],
     ) -> list[tuple[int, Canvas]]:
-        """Widen each image's one token in place, up to `limit`. Returns where each starts."""
+        """Widen each image's one token in place, up to the limit. Returns where each starts."""
         placed, end = [], 0
-        for image in images[: tokens.count(self._spec.image_token_id)]:
+        for index, image in enumerate(images[: tokens.count(self._spec.image_token_id)]):
             start = tokens.index(self._spec.image_token_id, end)
-            if start >= limit:
+            if start >= self._max_tokens:
                 break
-            canvas = self.architecture.canvas(*upright_size(image))
+            canvas = self.architecture.canvas(
+                *(sizes[index] if index < len(sizes) else upright_size(image))
+            )
             layout = canvas.rows, canvas.columns
             if layout not in self._image_tokens:
                 text = self.architecture.image_text(canvas)
