@@ -122,7 +122,9 @@ GOOD = json.dumps(chat("Q", "A"))
         ("a.jsonl", f"{GOOD}\n{'[' * 100_000}\n", "a.jsonl:2: the row is nested deeper"),
         ("a.json", f"[{GOOD},\n{GOOD},\n\n{{'a': 1}}]", "a.json:3: bad JSON"),
         ("a.json", f"[{GOOD},\n{GOOD},\n\n{{'a': 1}}]", "on line 4"),
-        ("a.json", f"[{GOOD},\n{GOOD}", "expected ] to end the list"),
+        ("a.json", f"[{GOOD},\n{GOOD}", "a.json:3: bad JSON: the row is cut short"),
+        ("a.json", f"[{GOOD}], []", "More follows the list"),
+        ("a.json", f"{{oops\n{GOOD}\n", "call the file .jsonl"),
         ("a.json", f'{{"train": [{GOOD}], "test": []}}', "holds the lists train, test"),
         ("a.json", f"[{GOOD}, {{}}]", "a.json:2: no messages and no answer"),
         ("a.csv", 'question,answer\n"Q\nQ",A\nQ,yes, sir\n', "a.csv:4: 3 cells"),
@@ -169,10 +171,10 @@ def test_fingerprints_are_those_of_the_first_release(name, folder):
     assert load(write(folder / name, (CLEAN | REARRANGED)[name])).fingerprint == expected
 
 
-def test_a_json_list_is_read_across_its_chunks(tmp_path):
-    answers = [f"{n} " + 'é\\"]}' * size for n, size in enumerate([7] * 9000 + [400_000 // 2, 7])]
+def test_brackets_and_accents_inside_a_json_lists_strings_do_not_shift_its_rows(tmp_path):
+    answers = [f"{n} " + 'é\\"]}' * size for n, size in enumerate([7] * 90 + [2000, 7])]
     rows = [{"question": "Q", "answer": answer, "n": [1.5, None, True]} for answer in answers]
-    path = write(tmp_path / "a.json", json.dumps(rows))
+    path = write(tmp_path / "a.json", json.dumps(rows, ensure_ascii=False))
     assert [row.answers[0] for row in load(path)] == answers
 
 

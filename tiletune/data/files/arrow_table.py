@@ -3,10 +3,10 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,17 +14,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tiletune.data.files.cache import converted
+from tiletune.data.files.unpacking import damaged
 from tiletune.data.rows.conversation import RowProblem
 from tiletune.data.rows.json_text import parse_json
 from tiletune.data.rows.tools import without_nulls
-from tiletune.errors import UserError
 
 _TOOL_USE = re.compile(r"^(tools|functions) |\b(tool_calls|function_call): ")
 _ROWS_AT_ONCE = 64  # rows may hold images, so few become Python objects at a time
 
 
 class ArrowTable:
-    def __init__(self, load: Callable[[], pa.Table]) -> None:
+    def __init__(self, load: Callable[[], Iterable[pa.RecordBatch]]) -> None:
         self._load = load
         self._starts = [0, *accumulate(len(batch) for batch in self._batches)]
         schema = self._batches[0].schema if self._batches else pa.schema([])
@@ -34,7 +34,7 @@ class ArrowTable:
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:
-        return [batch for batch in self._load().to_batches() if len(batch)]
+        return [batch for batch in self._load() if len(batch)]
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_batches"}
@@ -96,28 +96,17 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
 
 def open_arrow(path: Path) -> ArrowTable:
     def write(target: BinaryIO) -> None:
-        schema, batches = _read(path)
         with pa.ipc.new_stream(target, schema) as writer:
-            for batch in _checked(batches, path):
+            for batch in batches:
                 writer.write_batch(batch)
 
     try:
+        schema, batches = _read(path)
         # Parquet decodes a whole row group to reach one row, so it is unpacked once instead.
         mappable = path if _is_mappable(path) else converted(path, "arrow", write)
         return ArrowTable(partial(_map, mappable))
     except (pa.ArrowException, OSError) as error:
-        raise _damaged(path, error) from error
-
-
-def _checked(batches: Iterator[pa.RecordBatch], path: Path) -> Iterator[pa.RecordBatch]:
-    try:
-        yield from batches
-    except OSError as error:  # the cache would take it for a full disk
-        raise _damaged(path, error) from error
-
-
-def _damaged(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} is damaged or cut short ({error}). Copy or download it again.")
+        raise damaged(path, error) from error
 
 
 def _read(path: Path) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -137,11 +126,11 @@ def _is_mappable(path: Path) -> bool:
     _, batches = _read(path)
     if isinstance(batches, Generator):  # Parquet's, which would decode rows to find out
         return False
-    first = next(batches, None)
-    buffers = [] if first is None else [b for column in first.columns for b in column.buffers()]
+    buffers = (
+        b for first in islice(batches, 1) for column in first.columns for b in column.buffers()
+    )
     return not any(buffer is not None and buffer.size and buffer.is_mutable for buffer in buffers)
 
 
-def _map(path: Path) -> pa.Table:
-    schema, batches = _read(path)
-    return pa.Table.from_batches(batches, schema)
+def _map(path: Path) -> Iterator[pa.RecordBatch]:
+    return _read(path)[1]

@@ -36,8 +36,10 @@ def cached_file(key: str, version: str, write: Callable[[BinaryIO], None]) -> Pa
                 finally:
                     partial.unlink(missing_ok=True)
     except OSError as error:
+        if not error.errno:  # a library's complaint about what it reads
+            raise
         raise UserError(
-            f"Cannot copy {key} into {cache_folder()} ({error.strerror or error}). "
+            f"Cannot copy {key} into {cache_folder()} ({error.strerror}). "
             "Set TILETUNE_CACHE to a writable folder with enough room."
         ) from error
     return path

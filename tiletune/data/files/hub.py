@@ -1,8 +1,5 @@
 """Datasets on the Hugging Face Hub, which `datasets` downloads and keeps as Arrow files."""
 
-from functools import partial
-from typing import Any
-
 import datasets
 from datasets.exceptions import DatasetNotFoundError
 
@@ -30,9 +27,5 @@ def open_hub(key: str, config: SourceConfig) -> ArrowTable:
             f"Cannot load {config.path} from the Hugging Face Hub: {error.__cause__ or error}\n"
             f"{key}.subset chooses a configuration, and {key}.split a split."
         ) from error
-    return ArrowTable(partial(_arrow_table, dataset.data))
-
-
-def _arrow_table(data: Any) -> Any:
-    """`data` pickles as the names of its files, where its table would pickle whole."""
-    return data.table
+    # `data` pickles as the names of its files, where its table would pickle whole.
+    return ArrowTable(dataset.data.to_batches)

@@ -8,20 +8,9 @@ from tiletune.data.config import SourceConfig
 from tiletune.errors import UserError
 
 _COLUMNS = {
-    "messages": "messages",
-    "images": "image",
-    "prompt": "question",
-    "query": "input",
-    "response": "answer",
-    "history": "history",
-    "system": "system",
-    "tools": "tools",
-    "videos": "video",
-    "audios": "audio",
-    "chosen": "chosen",
-    "rejected": "rejected",
-    "kto_tag": "verdict",
-}
+    **{name: name for name in ("messages", "history", "system", "tools", "chosen", "rejected")},
+    **{f"{kind}s": kind for kind in ("image", "video", "audio")},
+} | {"prompt": "question", "query": "input", "response": "answer", "kto_tag": "verdict"}
 
 
 def _entries(folder: Path) -> dict[str, dict[str, Any]]:

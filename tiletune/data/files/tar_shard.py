@@ -3,17 +3,18 @@
 import json
 import os
 import re
+import shutil
 import tarfile
 from array import array
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tiletune.data.files.cache import converted
 from tiletune.data.files.same_name import SameNameTable, edited, version_of
-from tiletune.data.files.unpacking import as_uncompressed
+from tiletune.data.files.unpacking import damaged, unpacked
 from tiletune.data.rows.conversation import Excerpt
-from tiletune.errors import UserError
 
 _NOTES = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
@@ -32,7 +33,7 @@ class TarShard(SameNameTable):
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         super().__init__(encoding)
-        self._path = as_uncompressed(path)
+        self._path = _uncompressed(path)
         self._version = version_of(self._path)
         self._firsts, self._starts, self._sizes = array("q"), array("q"), array("q")
         samples: dict[tuple[str, str], list[_Member]] = defaultdict(list)
@@ -60,6 +61,12 @@ class _Member(NamedTuple):
     size: int  # -1 for a link
 
 
+def _uncompressed(path: Path) -> Path:
+    with unpacked(path) as (content, compressed):
+        copy = partial(shutil.copyfileobj, content)
+        return converted(path, "unpacked", copy) if compressed else path
+
+
 def _indexed(path: Path, source: Path) -> list[_Member]:
     """Kept in the cache, so that the ranks share the walk through the headers."""
     index = converted(path, "index", lambda target: _write_json(_members(path, source), target))
@@ -78,9 +85,7 @@ def _members(path: Path, source: Path) -> list[_Member]:
             if Excerpt(str(path), archive.offset, tarfile.BLOCKSIZE).read() != bytes(512):
                 raise tarfile.ReadError("it has no end mark")
     except tarfile.TarError as error:
-        raise UserError(
-            f"{source} is damaged or cut short ({error}). Copy or download it again."
-        ) from error
+        raise damaged(source, error) from error
     return [
         _Member(
             m.name.removeprefix("./"), m.offset_data, m.size if m.isreg() and not m.sparse else -1

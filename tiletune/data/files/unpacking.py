@@ -4,7 +4,6 @@ import codecs
 import io
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,10 @@ from tiletune.data.files.cache import converted
 from tiletune.errors import UserError
 
 ENCODING_REMEDY = "Save the file as UTF-8, or name its encoding, such as data.encoding=cp1252"
+
+
+def damaged(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is damaged or cut short ({error}). Copy or download it again.")
 
 
 def encoding_of(content: bytes, stated: str | None) -> str:
@@ -36,16 +39,7 @@ def unpacked(path: Path) -> Iterator[tuple[BinaryIO, bool]]:
         except Exception as error:  # each decompressor has its own errors
             if isinstance(error, OSError) and error.errno:
                 raise
-            raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
-
-
-def as_uncompressed(path: Path) -> Path:
-    def write(target: BinaryIO) -> None:
-        with unpacked(path) as (content, _):
-            shutil.copyfileobj(content, target)
-
-    with unpacked(path) as (_, compressed):
-        return converted(path, "unpacked", write) if compressed else path
+            raise damaged(path, error) from error
 
 
 def as_utf8(path: Path, stated: str | None) -> Path:
