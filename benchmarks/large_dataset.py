@@ -24,6 +24,7 @@ WORDS = ("red", "tile", "crack", "left", "of", "the", "sign", "two", "dogs", "ca
 
 class Measurement(NamedTuple):
     seconds: float
+    cpu_seconds: float  # of all processes, which other work on the machine hardly changes
     peak_bytes: int  # of the largest process
 
 
@@ -59,18 +60,20 @@ def first_step(checkpoint: Path, data: Path, ranks: int) -> Measurement:
         *(f"checkpoint.path={checkpoint}", f"data.path={data}", f"output_dir={output}"),
         *("train.steps=1", "train.batch_size=4"),
     ]
-    start, peak = time.monotonic(), 0
+    start, cpu, peak = time.monotonic(), 0.0, 0
     with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=stream) as run:
         while run.poll() is None and not (metrics.exists() and metrics.stat().st_size):
             with suppress(psutil.NoSuchProcess):
                 launcher = psutil.Process(run.pid)
                 processes = [launcher, *launcher.children(recursive=True)]
                 peak = max(peak, *(process.memory_info().rss for process in processes))
+                # User and system time, of each and of its children that have ended.
+                cpu = max(cpu, sum(sum(process.cpu_times()[:4]) for process in processes))
             time.sleep(0.1)
         seconds = time.monotonic() - start
     if run.returncode:
         sys.exit(f"The run failed:\n{log.read_text()}")
-    return Measurement(seconds, peak)
+    return Measurement(seconds, cpu, peak)
 
 
 def main() -> None:
@@ -87,21 +90,22 @@ def main() -> None:
             program = "import sys, tests.support.tiny as tiny; tiny.write_checkpoint(sys.argv[1])"
             subprocess.run([sys.executable, "-c", program, checkpoint], check=True)
         write_images(folder / "images")
-        print(f"{'rows':>10} {'file, MB':>9} {'first step, s':>14} {'largest process, MB':>20}")
+        print(f"{'rows':>10} {'file, MB':>9} {'first step, s':>14} {'CPU, s':>7} {'peak, MB':>9}")
         results = []
         for rows in (args.rows // 10, args.rows):
             data = folder / f"{rows}.jsonl"
             write_rows(data, rows)
             results.append(first_step(checkpoint, data, args.nproc_per_node))
-            seconds, peak = results[-1]
+            seconds, cpu, peak = results[-1]
             size = data.stat().st_size
-            print(
-                f"{rows:>10,} {size / 1e6:>9.0f} {seconds:>14.1f} {peak / 1e6:>20.0f}", flush=True
-            )
+            times = f"{seconds:>14.1f} {cpu:>7.1f}"
+            print(f"{rows:>10,} {size / 1e6:>9.0f} {times} {peak / 1e6:>9.0f}", flush=True)
 
     tenth, whole = results
     growth = (whole.peak_bytes - tenth.peak_bytes) / (args.rows - args.rows // 10)
-    print(f"Ten times the rows take {whole.seconds / tenth.seconds:.1f} times as long.")
+    print(
+        f"Ten times the rows take {whole.cpu_seconds / tenth.cpu_seconds:.1f} times the CPU time."
+    )
     print(f"A row has {size / args.rows:.0f} bytes on disk, and adds {growth:.0f} to the memory.")
 
 

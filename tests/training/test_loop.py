@@ -133,8 +133,8 @@ def test_an_image_that_fails_to_decode_is_named_and_loses_no_step(ranks, tiny, t
 def fail_a_header_on_rank_one(pairs):
     stock = Shares._prepare
 
-    def prepare(self, step, record):
-        return stock(self, step, record)[step == 2 and self.rank == 1 :]
+    def prepare(self, step, sizes, record):
+        return stock(self, step, sizes, record)[step == 2 and self.rank == 1 :]
 
     with patch.object(Shares, "_prepare", prepare):
         return refusal(pairs)
