@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 
 from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
@@ -118,7 +118,7 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float) -> None:
     origin = {"format_version": FORMAT_VERSION, **asdict(adapter.origin)}
     del origin["base"]
     contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
-    save_file(contiguous, adapter.folder / _WEIGHTS, metadata={"format": "pt"})
+    (adapter.folder / _WEIGHTS).write_bytes(save(contiguous, metadata={"format": "pt"}))
     for name, content in ((_CONFIG, config), (_ORIGIN, origin)):
         (adapter.folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
@@ -187,7 +187,7 @@ def _read_weights(folder: Path) -> tuple[Path, dict[str, torch.Tensor]]:
         if pickled.exists() and not path.exists():
             path = pickled
             return path, dict(torch.load(path, map_location="cpu", weights_only=True))
-        return path, load_file(path)
+        return path, load(path.read_bytes())  # load_file takes only names in UTF-8
     except (OSError, SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
         raise CheckpointError(
             f"Cannot read {path}: {str(error).partition('. ')[0]}. It may be missing, cut short, a "

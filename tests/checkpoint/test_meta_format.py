@@ -9,6 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from PIL import Image
+from torchtune.models.llama3_2_vision._convert_weights import (
+    llama3_vision_meta_to_tune,
+    llama3_vision_tune_to_meta,
+)
 from transformers import AutoProcessor, MllamaForConditionalGeneration
 
 from checkpoint.errors import CheckpointError
@@ -136,3 +140,15 @@ def test_rows_that_disagree_need_permission_to_be_averaged(tiny, tmp_path):
         total[:height, :width] += row[: height * width].unflatten(0, (height, width))
         copies[:height, :width] += 1
     torch.testing.assert_close(grid, total / copies.clamp(min=1))
+
+
+def test_the_file_that_torchtunes_meta_checkpointer_writes_opens(tiny, tmp_path):
+    regular = tiny(text={"num_hidden_layers": 6, "cross_attention_layers": [1, 4]})
+    source = converted(regular, tmp_path / "meta", "meta")
+    saved = shutil.copytree(source, tmp_path / "saved", ignore=shutil.ignore_patterns("*.pth"))
+    state = llama3_vision_tune_to_meta(
+        llama3_vision_meta_to_tune(torch.load(source / "consolidated.00.pth"))
+    )
+    torch.save(state, saved / "model-00001-of-00001.bin")
+    assert describe(str(saved)).format == "meta"
+    assert_same_bits(loaded(saved), loaded(source))

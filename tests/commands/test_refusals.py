@@ -1,12 +1,16 @@
 """Bad input ends with one message that names the cause, before any weight is read."""
 
+import os
 import shutil
+import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 
+from tests.support.ranks import Ranks
 from tests.support.runs import (
     overrides,
     refusal,
@@ -41,6 +45,7 @@ def weightless(tiny, tmp_path_factory):
         (2, "checkpoint.path=/no/such/model", "/no/such/model"),
         (2, "data.path=/no/such.jsonl", "/no/such.jsonl"),
         (1, "validation.path=/no/such.jsonl", "validation.path is '/no/such.jsonl'"),
+        (1, "model.max_tiles=100000", "up to 256"),
         (2, "model.tile_size=75", "Use 70 or 84"),
         (3, "mesh.tp=2", "does not divide the world size, 3"),
         (3, "mesh.tp=3", "does not divide the decoder's 4 heads"),
@@ -113,3 +118,38 @@ def test_help_does_not_import_torch(command):
         [sys.executable, "-c", program, command, "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0 and f"usage: tiletune {command}" in done.stdout
+
+
+def without_a_wandb_login(pairs, home):
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as closed:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        # A port of our own that refuses, in case it should try after all.
+        closed.bind(("127.0.0.1", 0))
+        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("HOME", str(home))
+        patch.setattr("tiletune.recipes.finetune.load_starting_weights", None)
+        return refusal(pairs)
+
+
+def test_wandb_without_a_login_is_refused_before_the_load(tiny, tmp_path):
+    pairs = overrides(tiny(), write_dataset(tmp_path), tmp_path / "run", "log.wandb=true")
+    with closing(Ranks(1)) as fresh:  # wandb keeps its first settings
+        assert "wandb login" in fresh.run(without_a_wandb_login, pairs, tmp_path)[0]
+
+
+def test_a_torchtune_that_cannot_be_imported_is_explained(tiny, tmp_path, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("tiletune.families.mllama.mod")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "torchtune.modules", None)
+    assert "torchao before 0.16" in refusal(overrides(tiny(), write_dataset(tmp_path), tmp_path))
+
+
+def test_generate_explains_running_out_of_memory(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "tiletune.inference.answering.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
+    with pytest.raises(SystemExit, match="1"):
+        main(["generate", f"checkpoint.path={tiny()}", "--prompt=Hi"])
+    assert capsys.readouterr().err.startswith("error: Out of memory in generating")

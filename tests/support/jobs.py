@@ -33,6 +33,7 @@ def _run_rank(rank, variables, arguments, log, prepare):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     exiting._SECONDS_FOR_RANK_ZERO = watchdog._GRACE_SECONDS = 0.5
+    watchdog._SECONDS_TO_SHARE_A_FAILURE = 2
     if prepare:
         prepare()
     main(arguments)

@@ -3,14 +3,18 @@
 import json
 import shutil
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import AutoPeftModel, LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from transformers import AutoModelForImageTextToText
 
+from checkpoint.adapter.files import read_adapter, read_origin, write_adapter
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import read_weights
-from checkpoint.opening import open_source
+from checkpoint.opening import describe, open_source
+from tests.checkpoint.weights import edit_json
 from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import encode, load_transformers, our_samples, read_rows, token_mean_loss
 from tests.support.runs import (
@@ -22,6 +26,7 @@ from tests.support.runs import (
     stored_tensors,
     write_dataset,
 )
+from tiletune.cli import main
 
 LORA = ("lora.rank=2", "train.trainable=[encoder,fusion,decoder]", "train.steps=2")
 CASES = {
@@ -178,3 +183,72 @@ def test_a_setting_that_changes_what_the_factors_mean_is_refused(tiny, tmp_path,
     path.write_text(json.dumps(json.loads(path.read_text()) | setting))
     with pytest.raises(CheckpointError, match=f"asks for {named}, and only plain LoRA"):
         open_source(str(tmp_path))
+
+
+@pytest.fixture
+def by_peft(tiny, data, tmp_path):
+    """`by_peft(**options)` saves an adapter in tmp_path / "peft", and returns its logits."""
+
+    def save(targets=("q_proj",), **options):
+        model, processor = load_transformers(tiny())
+        settings = LoraConfig(target_modules=list(targets), init_lora_weights=False)
+        model = get_peft_model(model, settings)
+        model.save_pretrained(tmp_path / "peft", save_embedding_layers=False, **options)
+        return logits_of(model, processor, data)
+
+    return save
+
+
+def test_a_pickled_adapter_opens_and_converts_onto_another_copy_of_its_base(
+    by_peft, tiny, data, tmp_path, capsys
+):
+    expected, adapter = by_peft(safe_serialization=False), tmp_path / "peft"
+    assert (adapter / "adapter_model.bin").exists()
+    edit_json(adapter / "adapter_config.json", lambda c: c.update(base_model_name_or_path="/gone"))
+    command = ["convert", str(adapter), str(tmp_path / "merged"), "--to=hf"]
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "--base BASE" in capsys.readouterr().err
+    main([*command, f"--base={tiny()}"])
+    found = logits_of(*load_transformers(tmp_path / "merged"), data)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+    inside = shutil.move(adapter, tmp_path / "merged" / "adapter")
+    with pytest.raises(SystemExit):
+        main(["convert", str(inside), *command[2:], f"--base={tiny()}", "--overwrite"])
+    assert "would delete the source" in capsys.readouterr().err and inside.exists()
+
+
+def test_an_adapter_beside_whole_weights_applies_to_those_as_in_transformers(
+    by_peft, tiny, data, tmp_path
+):
+    on_the_named_base = by_peft()
+    folder = shutil.copytree(tiny(grid=False), tmp_path / "peft", dirs_exist_ok=True)
+    expected = logits_of(
+        AutoModelForImageTextToText.from_pretrained(folder), load_transformers(tiny())[1], data
+    )
+    assert not torch.allclose(expected[0], on_the_named_base[0], atol=1e-2)
+    torch.testing.assert_close(our_logits(folder, data), expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_on_an_embedding_is_refused_with_the_cause(by_peft, tmp_path):
+    by_peft(["q_proj", "embed_tokens"])
+    with pytest.raises(CheckpointError, match="has LoRA on an embedding"):
+        open_source(str(tmp_path / "peft"))
+
+
+def test_pefts_auto_class_loads_our_adapter_alone(trained, tiny, data):
+    adapter = trained("TP and a resize") / "adapter"
+    processor = load_transformers(adapter.parent / "final")[1]
+    found = logits_of(AutoPeftModel.from_pretrained(adapter), processor, data)
+    torch.testing.assert_close(found, our_logits(adapter, data), atol=1e-4, rtol=0)
+
+
+def test_a_hub_bases_revision_has_pefts_own_field(trained, tiny, tmp_path):
+    model = describe(str(tiny()))
+    adapter = read_adapter(trained("FSDP") / "adapter", model.spec)
+    origin = replace(adapter.origin, base="org/model@v2")
+    write_adapter(replace(adapter, folder=tmp_path, origin=origin), model, 0.0)
+    config = LoraConfig.from_pretrained(tmp_path)
+    assert (config.base_model_name_or_path, config.revision) == ("org/model", "v2")
+    assert read_origin(tmp_path).base == "org/model@v2"
