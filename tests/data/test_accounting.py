@@ -96,11 +96,20 @@ BAD_ROWS = [
     (chat("Q", [text("A"), {**text("B"), "train": False}]), "a weight of its own"),
     ({"messages": [{**ASKED, "train": True}, *answered()["messages"]]}, "marked to be trained on"),
     (chat("Find <ref-object>", "At <bbox>.", objects={"ref": ["it"]}), "placeholder <ref-object>"),
-    (chat("Where?", "<bbox>"), "the answer is the placeholder <bbox>"),
+    (chat("Where?", "<bbox>"), "the answer has the placeholder <bbox>"),
     (flat("Given {context}, why?", context="C"), "placeholder {context}"),
     (flat(answer=1, choices=["red", "teal"]), "may count from 0 or from 1"),
     (flat(answer="C", choices=["red", "teal"]), "the options end at B"),
     (answered(tool_calls=[{"function": {"name": "f", "arguments": "{"}}]), "should be an object"),
+    (flat(answer="<image>\nA", image=DOG), "the answer has the placeholder <image>"),
+    (flat(system="Look: <|image|>"), "the system prompt has an image tag"),
+    (flat("<image>Q <image 2>", image=DOG), "<image 2> has no image"),
+    (chat([IMAGE, text(f"<img>{PASTA}</img>")], "A", image=DOG), "</img> has no image"),
+    (flat(meta={"scan": DOG}), "a field of column 'meta' holds an image"),
+    (flat(image=DOG, speech={"path": "a.wav"}), "column 'speech' refers to video or audio"),
+    (flat(correct=False), "column 'correct' marks the answer as bad"),
+    (flat(is_bad=1), "column 'is_bad' marks the answer as bad"),
+    (flat(loss_mask=0), "a weight other than 1"),
 ]
 
 
@@ -116,7 +125,7 @@ def test_a_row_that_would_train_as_something_else_is_bad(row, cause, folder):
 def test_fields_that_agree_with_the_answer_change_nothing(tmp_path):
     rows = [
         flat(label=True, weight=1.0, kto_tag=True, rejected=False),
-        flat(label=0),
+        flat(label=0, correct=0, loss=0.3, is_bad=0),
         chat("Q", "A", chosen=chat("Q", "A")["messages"], rejected=chat("Q", "B")["messages"]),
         answered(train=True, loss_weight=1.0),
     ]
@@ -213,15 +222,20 @@ def test_prompt_and_system_go_to_rows_that_have_none(folder):
     assert own == [("system", "Own"), ("user", dog, "Q"), ("assistant", "A")]
     assert others == [[("system", "S"), ("user", dog, "P"), ("assistant", "A")]] * 7
     assert "data.prompt" in refusal(path)
+    assert "data.prompt has {text}, which no column fills in" in refusal(path, prompt="Say {text}")
 
 
 def test_columns_and_rows_with_images_are_reported(folder):
-    rows = [flat(image=DOG, caption="C", id=1), flat(hint="H"), answered(reasoning="R")]
+    rows = [
+        flat(image=DOG, caption="C", id=1),
+        flat(hint="H", option1="O"),
+        answered(reasoning="R"),
+    ]
     dataset = load(write(folder / "a.jsonl", rows))
     assert dataset.summary() == "3 rows from a.jsonl, 1 with images"
     assert dataset.columns == (
-        "read answer, image, messages, question; ignored a message's reasoning, caption, hint, id. "
-        "Warning: the answers may depend on hint"
+        "read answer, image, messages, question; ignored a message's reasoning, caption, hint, id, "
+        "option1. Warning: the answers may depend on hint, option1"
     )
 
 

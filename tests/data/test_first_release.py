@@ -27,7 +27,7 @@ READ_ANOTHER_WAY = [
 DATASETS = {
     "harmless": (HARMLESS, "stop", "a0e977975e68c8f0345dca63544eb312"),
     "read another way": (READ_ANOTHER_WAY, "skip", "1fa64dd426856cd434f0a465e557f45c"),
-    "refused": ([row for row, _ in BAD_ROWS], "skip", "46f6d84a20997b5f7cfc2b56bd3e0819"),
+    "refused": ([row for row, _ in BAD_ROWS[:49]], "skip", "4fa9aa2eeff548effaa386cfa723c9f9"),
 }
 
 

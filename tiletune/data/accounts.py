@@ -17,7 +17,7 @@ _LISTED_COLUMNS = 40
 # What differs between rows that have the same fault: a file's name, a quoted value, a number.
 _PARTICULARS = re.compile(
     r"(?:^image|^sample|^image_id) .*?(?= (?:is|has) )|^cannot \w+ image \S+"
-    r"|(?:but is|is the list|is the object| at) ['\"\[{].*|[0-9][0-9,]*"
+    r"|(?:but is|image is|^content|is the list|is the object| at) ['\"\[{].*|[0-9][0-9,]*"
 )
 
 

@@ -42,7 +42,9 @@ _CAUTIONS = {
     "chosen": re.compile(rf"({_SIDE}_)?chosen|(chosen|preferred)_{_SIDE}"),
     "rejected": re.compile(rf"({_SIDE}_)?rejected|rejected_{_SIDE}"),
     "verdict": re.compile(r"kto_tag|thumbs_up|is_(correct|good|accepted|desirable)|desirable"),
-    "weight": re.compile(r"((loss|sample|example)_)?weight|loss_scale"),
+    "switch": re.compile(r"loss|correct|accepted|preferred"),  # which may also hold numbers
+    "blame": re.compile(r"is_(bad|wrong|incorrect|rejected)"),
+    "weight": re.compile(r"((loss|sample|example)_)?weight|loss_(scale|mask)"),
 }
 PAIR_REMEDY = (
     "it is a preference pair, which supervised training does not read. To learn the chosen side "

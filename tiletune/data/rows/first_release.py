@@ -1,16 +1,17 @@
 """Rows as release 0.1.0 read them, passing over what it did not know. Only its runs need this."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 from tiletune.data.rows.cells import as_items, is_empty
 from tiletune.data.rows.columns import ColumnRoles
 from tiletune.data.rows.conversation import ImageRef, RowProblem, Turn
-from tiletune.data.rows.image_finder import looks_like_image
 from tiletune.data.rows.messages import MessageReader
 from tiletune.data.rows.placing import place_at_plain_tags
 from tiletune.data.rows.shapes import RowReader
 
+_IMAGE_NAME = re.compile(r"data:image/|[^\n]{1,300}\.(jpe?g|png|webp|gif|bmp|tiff?|avif)\s*$", re.I)
 _PAIR_FIELDS = ("user", "human", "assistant", "question", "answer")
 _MESSAGE_FIELDS = ("images", "weight", "loss", "tool_calls", "function_call")
 
@@ -63,5 +64,10 @@ class FirstReleaseReader(RowReader):
             return
         for name in unread:
             is_video = name in ("video", "videos") and not is_empty(cells[name])
-            if is_video or any(map(looks_like_image, as_items(cells[name])[:1])):
+            if is_video or any(map(_is_image, as_items(cells[name])[:1])):
                 raise RowProblem(f"column {name!r} holds an image or a video")
+
+
+def _is_image(cell: Any) -> bool:
+    cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+    return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_IMAGE_NAME.match(cell)))

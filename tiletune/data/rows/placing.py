@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from tiletune.data.rows.conversation import MAX_IMAGES, ImageRef, RowProblem, Turn
-from tiletune.data.rows.image_finder import ImageFinder
+from tiletune.data.rows.image_finder import ImageFinder, looks_like_image
 
 # Stands in a turn until `place_images` puts one of the row's images there.
 SLOT = ImageRef("", "")
@@ -44,17 +44,36 @@ def place_images(
                 marked.append(part)
             elif ("<" in part or "![" in part) and turn.role != "assistant":
                 tagged = True
-    if tagged:
-        texts = (turn.text for turn in turns if turn.role != "assistant")
-        if recording := _RECORDING.search("\n".join(texts)):
-            raise RowProblem(f"the text has a {recording[0]} tag. {NO_RECORDINGS}")
-        if any(_marks_image(turn) for turn in turns if turn.role in ("tool", "ipython")):
-            raise RowProblem("a tool's result has an image tag. Make it an image part")
-    if not marked:
-        return _fill(*_at_tags(turns, images, tags, finder)) if tagged else _fill(turns, images, 0)
+    if not tagged:
+        return _at_parts(turns, images, marked) if marked else _fill(turns, images, 0)
+    texts = (turn.text for turn in turns if turn.role != "assistant")
+    if recording := _RECORDING.search("\n".join(texts)):
+        raise RowProblem(f"the text has a {recording[0]} tag. {NO_RECORDINGS}")
+    if marked:
+        turns = _at_parts(_without_repeated_tags(turns, len(marked)), images, marked)
+    else:
+        turns = _fill(*_at_tags(turns, images, tags, finder))
+    _refuse_leftovers(turns)
+    return turns
 
-    turns = _without_repeated_tags(turns, len(marked)) if tagged else turns
-    return _at_parts(turns, images, marked)
+
+def _refuse_leftovers(turns: list[Turn]) -> None:
+    """Tags that placed no image, and cannot be words about one that is shown."""
+    shown = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
+    for turn in turns:
+        if turn.role == "assistant" or "<" not in (text := turn.text):
+            continue
+        if turn.role == "system" and _AT_EDGE.search(text):
+            raise RowProblem("the system prompt has an image tag. Move it into a user turn")
+        if turn.role in ("tool", "ipython") and _AT_EDGE.search(text):
+            raise RowProblem("a tool's result has an image tag. Make it an image part")
+        if turn.role == "user":
+            files = (tag for tag in _ENCLOSED.finditer(text) if looks_like_image(tag[2]))
+            beyond = (tag for tag in _NUMBERED.finditer(text) if int(tag[1]) > shown)
+            if tag := next(files, None) or next(beyond, None):
+                raise RowProblem(
+                    f"the placeholder {tag[0]:.80} has no image. Mark all images in one way"
+                )
 
 
 def place_at_plain_tags(
@@ -137,8 +156,6 @@ def _at_tags(
                 "images. Write one for each image"
             )
         return turns, images, len(found)
-    if images and any(turn.role == "system" and _marks_image(turn) for turn in turns):
-        raise RowProblem("the system prompt has an image tag. Move it into a user turn")
     if tags or _NUMBERED.search(text):
         names = [*map(re.escape, sorted(tags, key=len, reverse=True)), _NUMBERED.pattern]
         fill = _by_name(images, tags, text)
@@ -147,10 +164,6 @@ def _at_tags(
     if not images:  # a question about HTML or Markdown names files that are not there
         turns, _ = _split(turns, _MARKUP, lambda tag: finder.find_local(tag[1] or tag[2]))
     return turns, images, 0
-
-
-def _marks_image(turn: Turn) -> bool:
-    return _AT_EDGE.search(turn.text) is not None
 
 
 def _by_name(images: list[ImageRef], tags: Mapping[str, ImageRef], text: str) -> Fill:

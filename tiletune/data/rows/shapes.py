@@ -24,7 +24,7 @@ from tiletune.data.rows.tools import tool_definitions
 from tiletune.data.rows.unread import account_for, refuse_other_tasks
 
 _ONLY_IMAGE_TAGS = re.compile(r"(\s|<\|?image\|?>)*")
-_PLACEHOLDERS = re.compile(r"(\s*<(bbox|ref-object)>)+\s*")
+_PLACEHOLDERS = re.compile(r"(\s*<(bbox|ref-object)>)+\s*\Z|<\|?image\|?>(\r?\n|\s*\Z)")
 _TOO_MANY_IMAGES = f"more than the limit of {MAX_IMAGES} images"
 _REMEMBERED_HEADERS = 1000
 
@@ -139,6 +139,13 @@ class RowReader:
         account_for(cells, unread, roles, turns, self._images)
 
     def _assign(self, names: tuple[str, ...]) -> ColumnRoles:
+        for key, text in (("prompt", self._settings.prompt), ("system", self._settings.system)):
+            for name in names:
+                if text and f"{{{name}}}" in text:
+                    raise RowProblem(
+                        f"{self._key}.{key} has {{{name}}}, which no column fills in. Write each "
+                        "row's own text into a column"
+                    )
         considered = [name for name in names if plain_name(name) not in self._settings.ignored]
         return assign_columns(considered, self._stated, self._key, bool(self._settings.prompt))
 
@@ -347,8 +354,10 @@ def _check_turns(turns: list[Turn], refuses_placeholders: bool) -> int:
                 if not part.isascii():
                     check_unicode(part)
                 has_tag = supervised and "<" in part
-                if has_tag and refuses_placeholders and _PLACEHOLDERS.fullmatch(part):
-                    raise RowProblem(f"the answer is the placeholder {part:.40}. Write its value")
+                if has_tag and refuses_placeholders and (tag := _PLACEHOLDERS.match(part)):
+                    raise RowProblem(
+                        f"the answer has the placeholder {tag[0].strip():.40}. Fill it in"
+                    )
             else:
                 images += 1
                 blank = False

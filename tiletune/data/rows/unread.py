@@ -14,6 +14,12 @@ from tiletune.data.rows.placing import NO_RECORDINGS
 
 _NO = {"false", "no", "0", "0.0", "-1"}
 _BAD = {"bad", "incorrect", "wrong", "rejected", "undesirable"}
+_MARKS_AS_BAD = {
+    "verdict": _NO | _BAD,
+    "switch": {"false"},
+    "blame": {"true", "yes", "1"},
+    "rejected": {"true"},
+}
 _ONE = re.compile(r"1(\.0*)?|true")
 _IMAGE_REFERENCE = re.compile(
     r"(?!(has|is|n|no|num|with|use|uses|need|needs|requires|max|min|total)_)(.+_)?"
@@ -21,12 +27,13 @@ _IMAGE_REFERENCE = re.compile(
     r"(_?(id|name|path|file|filename|url|uri|link|key|hash|bytes|base64|b64|data|list)s?)?"
 )
 _RECORDING_ID = re.compile(r"(video|audio)_?(id|name|key)s?")
-_RECORDING_FILE = re.compile(r"[^\n]{1,300}\.(mp4|mkv|mov|avi|webm|wav|flac|mp3|ogg|m4a)", re.I)
+_VIDEO_FILE = re.compile(r"[^\n]{1,300}\.(mp4|mkv|mov|avi|webm)", re.IGNORECASE)
+_AUDIO_FILE = re.compile(r"[^\n]{1,300}\.(wav|flac|mp3|ogg|m4a)", re.IGNORECASE)
 _REGIONS = re.compile(r"objects|(gt_)?b?box(es|s)?|regions?|masks?")
 _REGION_TAG = re.compile(r"<(ref-object|bbox|box|boxes|region|mask|objs?|expr)[0-9]*>")
 _CONTEXT = re.compile(
     r"context|contexts|hint|passage|paragraph|document|table|lecture|background|ocr_text"
-    r"|(answer_)?(options|choices)|candidates|score|reward|rating"
+    r"|(.+_)?(option|choice)s?(_?list|_?[0-9]+)?|answer_[a-j]|candidates|score|reward|rating"
 )
 _SKIP = "Remove such rows, or set data.bad_rows=skip"
 
@@ -63,7 +70,7 @@ def refuse_other_tasks(row: dict[str, Any], roles: ColumnRoles, key: str) -> Non
             cause = f"column {name!r} gives the row a weight other than 1, which is not applied"
             raise _misread(name, key, f"{cause}. {_SKIP}")
         flag = _word(cell) if not isinstance(cell, list | dict) else ""
-        if (kind == "verdict" and flag in _NO | _BAD) or (kind == "rejected" and flag == "true"):
+        if flag in _MARKS_AS_BAD.get(kind, ()):
             raise _misread(name, key, f"column {name!r} marks the answer as bad. {_SKIP}")
         if kind in ("chosen", "rejected") and flag not in ("true", "false"):
             # Some preference sets repeat the chosen side in `messages`, for supervised training.
@@ -105,6 +112,10 @@ def _check_column(
             f"the messages end with a question, and its answer is in column {name!r}. Set "
             f"{finder.key}.columns.question={roles.messages[0]} to read the two together"
         )
+    # Beside images, a video's name says where its frames came from. They hold none of the sound.
+    file = cell.get("path") if isinstance(cell, dict) else cell
+    if not is_word and isinstance(file, str) and _AUDIO_FILE.fullmatch(file):
+        raise RowProblem(f"column {name!r} refers to video or audio. {NO_RECORDINGS}")
     if not images and not roles.text_alone:
         _check_no_media(name, cell, roles, finder.key)
     elif not is_word and not roles.image_is_stated and _is_another_image(cell, images, finder):
@@ -130,9 +141,8 @@ def _check_label(name: str, cell: Any, roles: ColumnRoles, turns: list[Turn]) ->
 def _check_no_media(name: str, cell: Any, roles: ColumnRoles, key: str) -> None:
     first = next((item for item in as_items(cell) if not holds_no_image(item)), None)
     plain = plain_name(name)
-    if _RECORDING_ID.fullmatch(plain) or (
-        isinstance(first, str) and _RECORDING_FILE.fullmatch(first)
-    ):
+    file = str(first.get("path") if isinstance(first, dict) else first)
+    if _RECORDING_ID.fullmatch(plain) or _VIDEO_FILE.fullmatch(file) or _AUDIO_FILE.fullmatch(file):
         raise RowProblem(f"column {name!r} refers to video or audio. {NO_RECORDINGS}")
     if first is None or isinstance(first, bool) or roles.image_is_stated:
         return
@@ -141,6 +151,8 @@ def _check_no_media(name: str, cell: Any, roles: ColumnRoles, key: str) -> None:
             f"column {name!r} seems to hold an image. Set {key}.columns.image={name} "
             f"to use it, or {key}.columns.image='' to train on the text alone"
         )
+    if isinstance(first, dict) and any(map(looks_like_image, first.values())):
+        raise RowProblem(f"a field of column {name!r} holds an image. Give it a column of its own")
 
 
 def _is_another_image(cell: Any, images: list[ImageRef], finder: ImageFinder) -> bool:
