@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.progress import track
 
 from tiletune.data.accounts import Contents, Faults
-from tiletune.data.files.row_file import RowFile
 from tiletune.data.processing.processor import Prepared, Processor, Size
 from tiletune.data.processing.sample import Canvas
+from tiletune.data.row_file import RowFile
 from tiletune.data.rows.conversation import ImageRef
 from tiletune.data.scan import ROWS_AT_ONCE, Findings, RowCheck, blocks_of
 

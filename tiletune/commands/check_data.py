@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.checking.report import print_report
     from tiletune.checking.survey import survey
     from tiletune.checking.tiling_picture import save_tiling_picture
-    from tiletune.data.files.row_file import open_row_files
     from tiletune.data.processing.processor import Processor
+    from tiletune.data.row_file import open_row_files
     from tiletune.errors import count
     from tiletune.training.idleness import NO_IMAGES
     from tiletune.training.preflight import describe_target

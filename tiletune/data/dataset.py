@@ -11,9 +11,9 @@ from checkpoint.ranks.agreement import on_every_rank, rank_and_size
 from checkpoint.ranks.pulse import unhurried
 from tiletune.data.accounts import describe_columns
 from tiletune.data.config import DataConfig
-from tiletune.data.files.row_file import RowFile, open_row_files
 from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Processor
+from tiletune.data.row_file import RowFile, open_row_files
 from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.data.rows.first_release import FirstReleaseReader
 from tiletune.data.rows.shapes import RowReader

@@ -1,7 +1,7 @@
 """The pass over every row: before the first step, and more thoroughly in `tiletune check-data`."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,9 +12,9 @@ import xxhash
 
 from checkpoint.ranks.pulse import beat
 from tiletune.data.accounts import Contents, Faults
-from tiletune.data.files.row_file import RowFile
 from tiletune.data.processing.decoding import decode
 from tiletune.data.processing.processor import Prepared, Processor, Size
+from tiletune.data.row_file import RowFile
 from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.sharing import in_processes, spare_cores
 
@@ -113,12 +113,7 @@ class RowCheck:
         file = self.sources[block.source][block.file]
         examine = partial(self._examine, file, self.strides[block.source])
         rows = enumerate(file.table.rows(block.start, block.stop), block.start)
-        if self.threads == 1:
-            yield from map(examine, rows)
-            return
-        with ThreadPoolExecutor(self.threads) as pool:
-            while batch := list(islice(rows, ROWS_AT_ONCE)):
-                yield from pool.map(examine, batch)
+        return map(examine, rows) if self.threads == 1 else _in_threads(examine, rows, self.threads)
 
     def _examine(self, file: RowFile, stride: int, numbered: tuple[int, Any]) -> Outcome:
         row = file.convert(*numbered)
@@ -146,6 +141,14 @@ def scan(
     shares = min(spare_cores(), 1 + len(blocks) // BLOCKS_PER_PROCESS)
     jobs = [partial(check.findings, blocks[i::shares]) for i in range(shares)]
     return Findings.merged(in_processes(jobs))
+
+
+def _in_threads(
+    examine: Callable[[Any], Outcome], rows: Iterator[Any], threads: int
+) -> Iterator[Outcome]:
+    with ThreadPoolExecutor(threads) as pool:
+        while batch := list(islice(rows, ROWS_AT_ONCE)):
+            yield from pool.map(examine, batch)
 
 
 def _content(row: Conversation) -> tuple[bytes, bool]:

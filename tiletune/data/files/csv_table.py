@@ -14,6 +14,7 @@ from tiletune.errors import UserError
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
+HeaderCheck = Callable[[Sequence[str]], str | None]  # why these cannot be the columns
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -47,9 +48,7 @@ class _Dialect:
         return dict(zip(self.header, [*cells, *[""] * width], strict=False))
 
 
-def open_csv(
-    path: Path, name: str, header_problem: Callable[[Sequence[str]], str | None]
-) -> TextTable:
+def open_csv(path: Path, name: str, header_problem: HeaderCheck) -> TextTable:
     with path.open("rb") as file:
         number, dialect = _find_header(file, name, header_problem)
         table = TextTable(path, dialect.parse)
@@ -73,9 +72,7 @@ def _names(cells: list[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _find_header(
-    file: BinaryIO, name: str, header_problem: Callable[[Sequence[str]], str | None]
-) -> tuple[int, _Dialect]:
+def _find_header(file: BinaryIO, name: str, header_problem: HeaderCheck) -> tuple[int, _Dialect]:
     """The first line that names usable columns under some delimiter. A title may stand above it."""
     widest: tuple[str, ...] = ()
     usable: list[tuple[int, int, _Dialect]] = []

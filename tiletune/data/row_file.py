@@ -1,22 +1,17 @@
-"""One file of a dataset, opened with the reader that its content calls for."""
+"""A dataset's files, each a container's table with the reader of its rows."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from checkpoint.storage.files import LFS_POINTER
 from tiletune.data.config import DataConfig
 from tiletune.data.files.caption_folder import CaptionFolder
-from tiletune.data.files.coco import CocoTable, image_folders
-from tiletune.data.files.csv_table import open_csv
+from tiletune.data.files.coco import image_folders
 from tiletune.data.files.finding import container_of, find_files, is_hub_id
-from tiletune.data.files.json_table import open_json
 from tiletune.data.files.llama_factory import renames
-from tiletune.data.files.tar_shard import TarShard
-from tiletune.data.files.unpacking import as_utf8, encoding_of, unpacked
+from tiletune.data.files.opening import Table, open_table
 from tiletune.data.rows.columns import plain_name
 from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.rows.image_finder import ImageFinder
@@ -24,16 +19,6 @@ from tiletune.data.rows.shapes import RowReader, Settings
 from tiletune.errors import UserError
 
 _ROWS_THAT_SHOW_LISTS = 256
-
-
-class Table(Protocol):
-    def __len__(self) -> int: ...
-
-    def number(self, index: int) -> int:
-        """What a person calls this row: its line in a text file, or else its place from 1."""
-
-    def rows(self, start: int, stop: int) -> Iterator[Any | RowProblem]:
-        """Each row as plain Python values, or the reason why it cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +81,8 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
     try:
         folder, files = find_files(key, source)
         if len(files) > 1 and container_of(files[0].name) is None:
-            table = CaptionFolder(folder, files, source.encoding)
-            return [RowFile(folder.name, table, reader([folder], {}, {}))]
+            captioned = CaptionFolder(folder, files, source.encoding)
+            return [RowFile(folder.name, captioned, reader([folder], {}, {}))]
         opened = {}
         for file in files[first % len(files) :] + files[: first % len(files)]:
             # The files of a mix may well share a name.
@@ -105,43 +90,10 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
             rows = reader(
                 [file.parent, folder, *image_folders(file)], *renames(file, folder, source.subset)
             )
-            opened[file] = RowFile(name, _open_table(file, name, source.encoding, rows), rows)
+            table = open_table(file, name, source.encoding, rows.header_problem)
+            opened[file] = RowFile(name, table, rows)
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or source.path}: {error.strerror}."
         ) from error
     return [opened[file] for file in files]
-
-
-def _open_table(path: Path, name: str, encoding: str | None, reader: RowReader) -> Table:
-    container = container_of(path.name)
-    with unpacked(path) as (content, _):
-        head = content.read(2**10)
-    if head.startswith(LFS_POINTER):
-        raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the data.")
-    if container == "tar":
-        return TarShard(path, encoding)
-    start = head.decode(encoding_of(head, encoding), errors="replace").lstrip()
-    if container == "arrow" or "\0" in start[: 16 if container else None]:
-        from tiletune.data.files.arrow_table import open_arrow  # spares text files pyarrow's import
-
-        try:
-            return open_arrow(path)
-        except UserError as error:
-            if container == "arrow":
-                raise
-            raise UserError(
-                f"{path} is neither text nor Parquet or Arrow. If it is a workbook, save the sheet "
-                "as CSV. If it is an archive, unpack it. If it is an image, give its folder."
-            ) from error
-    text = as_utf8(path, encoding)
-    if container == "csv" or (container is None and not start.startswith(("[", "{"))):
-        return open_csv(text, name, reader.header_problem)
-    lists = open_json(text, name, one_document=container != "jsonl")
-    if {"images", "annotations"} <= lists.keys():
-        return CocoTable(lists["images"], lists["annotations"])
-    if len(lists) > 1:
-        raise UserError(
-            f"{name} holds the lists {', '.join(lists)}. Save one in a file of its own."
-        )
-    return lists.popitem()[1]
