@@ -146,6 +146,7 @@ def test_an_answer_that_is_switched_off_is_not_trained_on(switch, tmp_path):
 
 def test_the_chosen_side_of_a_pair_is_learned_on_request(tmp_path):
     path = write(tmp_path / "a.jsonl", [chat("Hi", "Hello", "Q", **PAIR)])
+    assert "ignore_columns" not in refusal(path)
     (row,) = load(path, columns=Columns(question="messages", answer="chosen"))
     assert [turn.text for turn in row.turns if turn.supervised] == ["Yes"]
 

@@ -24,7 +24,11 @@ def test_its_models_have_the_fingerprints_that_version_1_recorded(tmp_path):
     assert list(map(weights_fingerprint, sources)) == recorded
 
 
-def test_version_1_opens_and_resumes_to_the_loss_it_had(ranks, tmp_path):
+@pytest.mark.parametrize("passed_over", [{}, {"weight": 2.5, "tools": [{"name": "saw"}]}], ids=len)
+def test_version_1_opens_and_resumes_to_the_loss_it_had(passed_over, ranks, tmp_path):
+    data = tmp_path / "data/train.jsonl"
+    rows = [json.loads(line) | passed_over for line in data.read_text().splitlines()]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     stored = json.loads((tmp_path / "expected.json").read_text())
     assert open_source(str(tmp_path / "run" / "adapter")).description.spec.vision.tile_size == 42
     paths = {"checkpoint.path": "model", "data.path": "data/train.jsonl", "output_dir": "run"}

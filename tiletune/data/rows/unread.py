@@ -76,7 +76,10 @@ def refuse_other_tasks(row: dict[str, Any], roles: ColumnRoles, key: str) -> Non
             # Some preference sets repeat the chosen side in `messages`, for supervised training.
             chosen = [row[other] for other in roles.chosen]
             if not roles.trains_on_chosen and not any(row[m] in chosen for m in roles.messages):
-                raise _misread(name, key, PAIR_REMEDY.format(key=key))
+                cause = PAIR_REMEDY.format(key=key)
+                # Ignoring both sides of a true pair would leave only its history to learn.
+                is_pair = {"chosen", "rejected"} <= {kind for _, kind in roles.cautions}
+                raise RowProblem(cause) if is_pair else _misread(name, key, cause)
 
 
 def account_for(
