@@ -8,9 +8,10 @@ from PIL import Image
 from torch.nn.modules.module import register_module_forward_hook
 
 from tests.support.oracle import encode, load_transformers, read_rows, token_mean_loss
-from tests.support.runs import IMAGE, ROWS, overrides, run_recipe, text, write_dataset
+from tests.support.runs import IMAGE, ROWS, chat, overrides, run_recipe, text, write_dataset
 from tiletune.config_loading import compose_config
 from tiletune.data.rows.conversation import Conversation
+from tiletune.errors import UserError
 from tiletune.inference.answering import stream_answer
 from tiletune.inference.evaluation import evaluate
 from tiletune.inference.generation import Sampling
@@ -99,6 +100,21 @@ def test_eval_scores_each_row_once_as_transformers_would(ranks, run, data, tmp_p
     )
     assert right > 0 and trained.exact_match == pytest.approx(right / len(ROWS))
     assert (resized.tile_size, resized.samples) == (28, len(ROWS)) and resized.loss != trained.loss
+
+
+def refused_answer(pairs):
+    with pytest.raises(UserError) as caught:
+        answer(pairs, [], Sampling(1))
+    return str(caught.value)
+
+
+def test_a_prompt_over_max_tokens_is_skipped_by_eval_and_refused_by_generate(ranks, tiny, tmp_path):
+    data = write_dataset(tmp_path, [chat("Q", "A"), chat(*["Q", "A"] * 9)])
+    pairs = overrides(tiny(), data, tmp_path / "out", "data.max_tokens=30")
+    [[scores]] = ranks(1).run(score, pairs, None)
+    assert (scores.samples, scores.skipped) == (1, 1)
+    [message] = ranks(1).run(refused_answer, pairs)
+    assert "longer than data.max_tokens=30" in message
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,7 @@ def stream_answer(config: Config, question: Conversation, sampling: Sampling) ->
     with start_job(config) as (world, planned):
         with all_or_none():
             processor = Processor(planned, config.data, today())
-            prepared = processor.prepare(question, generation_prompt=True)
-            assert prepared is not None
-            prompt = processor.load(prepared)
+            prompt = processor.load(processor.prepare_prompt(question))
         source = open_weights(config, merge_adapter=True).source
         spec = target_of(source.description, config.model).spec
         model = load_for_inference(config, source, spec, world)
