@@ -155,7 +155,8 @@ def test_a_busy_or_slow_answer_is_retried(tiny, hub, ask, tmp_path):
     requests = [request for request in hub.requests if "org/tiny" in request[1]]
     for trouble, troubled in (("slow", requests[:1]), ("busy", requests)):
         shutil.rmtree(tmp_path / "hub")
-        hub.troubles = dict.fromkeys(troubled, trouble)
+        hub.commit = hashlib.sha1(trouble.encode()).hexdigest()  # or the client recalls its files
+        hub.troubles = {(verb, path.replace(FIRST, hub.commit)): trouble for verb, path in troubled}
         assert ask("open org/tiny") == fingerprint
         assert not hub.troubles
 

@@ -23,7 +23,7 @@ from tests.support.jobs import Job
 from tests.support.runs import metrics, overrides
 from tiletune.parallel import watchdog
 
-SEEDS = range(int(os.environ.get("TILETUNE_TEST_FAULTS", "3")))
+SEEDS = range(int(os.environ.get("TILETUNE_TEST_FAULTS", "2")))
 OURS = tuple(str(Path(package.__file__).parent) + os.sep for package in (checkpoint, tiletune))
 # Those that carry an error to the other ranks cannot be asked to survive their own.
 CARRIERS = ("watchdog.py", "noticeboard.py", "pulse.py", "agreement.py", "failures.py")

@@ -23,6 +23,7 @@ from tiletune.data.dataset import Dataset
 from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Normalization, Sample
 from tiletune.data.rows.conversation import BadRow
+from tiletune.data.sharing import attempt, results_of
 from tiletune.families import architecture_of
 from tiletune.model.inputs import Inputs
 
@@ -148,7 +149,7 @@ class Shares(torch.utils.data.Dataset[Share]):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
-                self,
+                _Attempts(self),
                 batch_size=None,
                 sampler=((step, known.pop(step, {})) for step in steps),
                 num_workers=workers,
@@ -163,7 +164,17 @@ class Shares(torch.utils.data.Dataset[Share]):
         for position in range(ahead, ahead + len(steps)):
             # First, so that a rank whose worker has failed leaves nobody waiting for its sizes.
             measure(steps[position : position + 1])
-            yield next(shares)
+            yield from results_of([next(shares)])
+
+
+@dataclass(frozen=True)
+class _Attempts(torch.utils.data.Dataset[Share | Exception]):
+    """Errors as values, since a DataLoader would bury their messages in a worker's traceback."""
+
+    shares: Shares
+
+    def __getitem__(self, key: tuple[int, ImageSizes]) -> Share | Exception:
+        return attempt(lambda: self.shares[key])
 
 
 class _Parcel:

@@ -6,7 +6,7 @@ from checkpoint.spec import Numerics
 
 _RUNTIMES: dict[Numerics, str] = {
     "transformers": "transformers 4.56 and later",
-    "transformers-4.54": "transformers 4.45 to 4.54",
+    "transformers-4.54": "transformers up to 4.54",
     "meta": "Meta's llama-models, after `tiletune convert --to meta`",
     "sglang": "SGLang with --mm-attention-backend sdpa (by its source, never run there)",
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from checkpoint.families.mllama.runtimes import numerics_notice
 from checkpoint.opening import describe
@@ -36,7 +37,12 @@ torch.save(logits, result)
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_dataset(tmp_path_factory.mktemp("data"), tile_size=42)
+    """Of whole tiles, since 4.54 scales with Pillow, and a pixel may then differ by a level."""
+    path = write_dataset(tmp_path_factory.mktemp("data"), tile_size=42)
+    for file in path.parent.glob("*.png"):
+        rows, columns = map(int, file.stem.split("x"))
+        Image.open(file).resize((42 * columns, 42 * rows)).save(file)
+    return path
 
 
 @pytest.fixture
