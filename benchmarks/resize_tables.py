@@ -1,8 +1,9 @@
-"""Resize the 11B's token tables on sharded ranks: dtensor_ext beside torchtune's load hook.
+"""Load the 11B's position tables at another tile size: tiletune beside torchtune's load hook.
 
-    python -m benchmarks.resize_tables [--ranks 2 4] [--repeats 3]
+    python -m benchmarks.resize_tables [--ranks 2 4] [--repeats 5]
 
-Linux only: peak memory is read from /proc.
+Each method goes from a checkpoint's file to the same FSDP parameters. The file has holes where the
+other weights would be. Linux only: peak memory is read from /proc.
 """
 
 import argparse
@@ -10,100 +11,126 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, empty
+from torchtune.models.clip import TiledTokenPositionalEmbedding, TilePositionalEmbedding
 
 import dtensor_ext
+from benchmarks.convert_memory import shortened_11b
+from benchmarks.traffic import Traffic
+from checkpoint.families import tensor_shapes
+from checkpoint.families.mllama import tensors
+from checkpoint.families.mllama.spec import MllamaSpec
+from checkpoint.formats.native.torchtune import create_torchtune
+from checkpoint.loading import load_weights
+from checkpoint.opening import open_source
+from checkpoint.ranks.boxes import local_part, whole_box
+from checkpoint.storage.blocks import write_box
 
-DIM, PATCH, TILES = 1280, 14, 4
 RESIZES = [(448, 560), (560, 1120)]
-LOCAL, GLOBAL = "local_token_positional_embedding", "global_token_positional_embedding"
-
-Tables = dict[str, Any]
-
-
-class Traffic(TorchDispatchMode):
-    """The collectives that this rank calls, and the bytes that it receives from other ranks."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.collectives = 0
-        self.received = 0
-
-    def __torch_dispatch__(
-        self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if DTensor in types:
-            return NotImplemented  # comes back as ops on the shards
-        result = op(*args, **(kwargs or {}))
-        name = op.overloadpacket.__name__
-        if "c10d" in op.namespace and name not in ("wait_tensor", "_wrap_tensor_autograd"):
-            self.collectives += 1
-            self.received += _bytes_received(name, args, result)
-        return result
+PEER = "torchtune's hook"
+TORCHTUNE_KEYS = {
+    tensors.LOCAL_TABLE: "tokens.local_token_positional_embedding",
+    tensors.TILED_TABLE: "tokens.global_token_positional_embedding",
+    tensors.PRE_TILE_TABLE: "pre_tile.embedding",
+    tensors.POST_TILE_TABLE: "post_tile.embedding",
+}
 
 
-def _bytes_received(collective: str, args: Any, result: Any) -> int:
-    if collective == "all_to_all_single":
-        own_rows = args[1][dist.distributed_c10d._resolve_process_group(args[3]).rank()]
-        return int(result.nbytes - result[:own_rows].nbytes)
-    if collective == "all_gather_into_tensor":
-        return int(result.nbytes - args[0].nbytes)
-    if collective == "reduce_scatter_tensor":
-        return int(args[0].nbytes - result.nbytes)
-    if collective == "all_reduce":  # as a ring does it
-        size = dist.distributed_c10d._resolve_process_group(args[2]).size()
-        return int(2 * result.nbytes * (size - 1) // size)
-    if collective == "scatter_":  # only the root has inputs
-        return 0 if args[1] else int(args[0][0].nbytes)
-    raise NotImplementedError(f"No byte count for {collective}.")
+def write_tables(folder: Path, spec: MllamaSpec) -> None:
+    shapes = tensor_shapes(spec)
+    folder.mkdir()
+    blocks = create_torchtune(folder, spec, dict.fromkeys(shapes, torch.bfloat16))
+    for name in TORCHTUNE_KEYS:
+        write_box(blocks[name], whole_box(shapes[name]), torch.randn(shapes[name]).bfloat16())
 
 
-def with_dtensor_ext(tables: Tables, tile_size: int) -> Tables:
-    """Plain torch calls on DTensors. Shard(0) of the tile grid is a band of the canvas."""
-    side = tile_size // PATCH
-    local = dtensor_ext.resize_position_table(tables[LOCAL], (side, side), align_corners=True)
+class Loads:
+    """Three ways to fill torchtune's table modules, in float32 and sharded by FSDP."""
 
-    old_side = int((tables[GLOBAL].size(2) - 1) ** 0.5)
-    class_tokens, cells = tables[GLOBAL].split([1, old_side**2], dim=2)
-    cells = cells.unflatten(2, (old_side, old_side)).transpose(1, 2)
-    cells = cells.reshape(1, TILES * old_side, TILES * old_side, DIM).permute(0, 3, 1, 2)
-    cells = F.interpolate(cells, (TILES * side,) * 2, mode="bilinear", align_corners=True)
-    cells = cells.permute(0, 2, 3, 1).reshape(TILES, side, TILES, side, DIM)
-    cells = cells.transpose(1, 2).flatten(2, 3)
-    stitched: Any = torch.cat([class_tokens, cells], dim=2)
-    return {LOCAL: local, GLOBAL: dtensor_ext.redistribute(stitched, tables[GLOBAL].placements)}
+    def __init__(self, folder: Path, tile_size: int, mesh: DeviceMesh) -> None:
+        self.source, self.mesh = open_source(str(folder)), mesh
+        self.spec = self.source.description.spec.resized(tile_size)
+        vision = self.spec.vision
+        tiles, width = vision.max_tiles, vision.width
+        self.model = nn.Module()
+        with torch.device("meta"):
+            self.model.tokens = TiledTokenPositionalEmbedding(
+                tiles, width, tile_size, vision.patch_size
+            )
+            self.model.pre_tile = TilePositionalEmbedding(tiles, width)
+            self.model.post_tile = TilePositionalEmbedding(tiles, width)
+        fully_shard(self.model, mesh=mesh)
+        self.model.to_empty(device="cpu")
+        self.tables = {name: self.model.get_parameter(key) for name, key in TORCHTUNE_KEYS.items()}
+
+    def by_name(self) -> dict[str, Callable[[], None]]:
+        return {
+            PEER: self.by_state_dict,
+            "`register_resize_hook`": self.by_our_hook,
+            "tiletune's load": lambda: load_weights(self.source, self.spec, self.tables),
+        }
+
+    def by_state_dict(self) -> None:
+        """A hook's best case: each rank reads only its own shard of the stored tables."""
+        stored = self.source.description.spec
+        state: dict[str, Tensor] = {
+            name: empty(tensor_shapes(stored)[name], device_mesh=self.mesh, placements=[Shard(0)])
+            for name in TORCHTUNE_KEYS
+        }
+        load_weights(self.source, stored, state)
+        self.model.load_state_dict({TORCHTUNE_KEYS[n]: state[n] for n in state}, strict=False)
+
+    def by_our_hook(self) -> None:
+        keys = TORCHTUNE_KEYS.values()
+        hook = dtensor_ext.register_resize_hook(self.model, *keys, align_corners=True)
+        self.by_state_dict()
+        hook.remove()
+
+    def bytes_received(self) -> dict[str, int]:
+        """By this rank, for each method. Ends the program unless all give the same bits."""
+        received, expected = {}, None
+        shards = [local_part(table) for table in self.tables.values()]
+        for name, load in self.by_name().items():
+            for shard in shards:
+                shard.fill_(torch.nan)
+            with Traffic() as traffic:
+                load()
+            received[name] = traffic.received
+            expected = expected or [shard.clone() for shard in shards]
+            if not all(map(torch.equal, shards, expected)):
+                raise SystemExit(f"{name} differs from {PEER} on rank {dist.get_rank()}.")
+        return received
 
 
-def with_torchtune(tables: Tables, tile_size: int) -> Tables:
-    from torchtune.models.clip._position_embeddings import TiledTokenPositionalEmbedding
+@dataclass
+class Costs:
+    """One entry per repeat."""
 
-    with torch.device("meta"):
-        module = TiledTokenPositionalEmbedding(TILES, DIM, tile_size, PATCH)
-    tables = dict(tables)
-    module._load_state_dict_hook(tables, "")
-    return tables
+    peak: list[float] = field(default_factory=list)  # the largest rise of any rank
+    cpu: list[float] = field(default_factory=list)  # summed over ranks
+    wall: list[float] = field(default_factory=list)
 
-
-def random_tables(mesh: DeviceMesh, tile_size: int) -> Tables:
-    torch.manual_seed(0)
-    tokens = (tile_size // PATCH) ** 2 + 1
-    shapes = {LOCAL: (tokens, DIM), GLOBAL: (TILES, TILES, tokens, DIM)}
-    return {
-        key: distribute_tensor(torch.randn(shape), mesh, [Shard(0)], src_data_rank=None)
-        for key, shape in shapes.items()
-    }
+    def measure(self, load: Callable[[], None]) -> None:
+        dist.barrier()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before, cpu, wall = _memory("VmRSS"), time.process_time(), time.perf_counter()
+        load()
+        dist.barrier()
+        cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+        self.peak.append(_over_ranks(_memory("VmHWM") - before, dist.ReduceOp.MAX))
+        self.cpu.append(_over_ranks(cpu, dist.ReduceOp.SUM))
+        self.wall.append(wall)
 
 
 def _memory(field: str) -> int:
@@ -117,59 +144,49 @@ def _over_ranks(value: float, op: Any) -> float:
     return tensor.item()
 
 
-def measure(resize: Callable[[], Tables], repeats: int) -> tuple[Tables, float, float, float]:
-    """The result, bytes received by all ranks, the largest rise in resident memory, seconds."""
-    with Traffic() as traffic:  # also the warm-up
-        result = resize()
-    peak, seconds = 0, []
-    for _ in range(repeats):
-        dist.barrier()
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before, start = _memory("VmRSS"), time.perf_counter()
-        resize()
-        dist.barrier()
-        seconds.append(time.perf_counter() - start)
-        peak = max(peak, _memory("VmHWM") - before)
-    received = _over_ranks(traffic.received, dist.ReduceOp.SUM)
-    return result, received, _over_ranks(peak, dist.ReduceOp.MAX), statistics.median(seconds)
+def _median_ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
-def run_rank(rank: int, ranks: int, store: str, repeats: int) -> None:
+def run_rank(rank: int, ranks: int, scratch: Path, repeats: int) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
+    store = f"file://{scratch}/store-{ranks}"
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
     mesh = init_device_mesh("cpu", (ranks,))
     for old, new in RESIZES:
-        tables = random_tables(mesh, old)
-        dtensor_ext.uninstall()
-        expected, *theirs = measure(partial(with_torchtune, tables, new), repeats)
-        dtensor_ext.install()
-        actual, *ours = measure(partial(with_dtensor_ext, tables, new), repeats)
-        for key in tables:
-            shards: list[Tensor] = [result[key].to_local() for result in (actual, expected)]
-            if not torch.equal(*shards):
-                raise SystemExit(f"{key} differs from torchtune's on rank {rank}.")
-        for name, (received, peak, seconds) in [("torchtune", theirs), ("dtensor_ext", ours)]:
+        loads = Loads(scratch / str(old), new, mesh)
+        received = loads.bytes_received()  # also the warm-up
+        costs = {name: Costs() for name in received}
+        for _ in range(repeats):  # in turns, so that other work on the machine slows all alike
+            for name, load in loads.by_name().items():
+                costs[name].measure(load)
+        for name, cost in costs.items():
+            total = _over_ranks(received[name], dist.ReduceOp.SUM)
+            cpu = _median_ratio(cost.cpu, costs[PEER].cpu)
+            wall = _median_ratio(cost.wall, costs[PEER].wall)
             if rank == 0:
                 print(
-                    f"| {old} -> {new} | {ranks} | {name} | {received / 1e6:.1f} "
-                    f"| {received / max(theirs[0], 1):.3f} | {peak / 1e6:.0f} | {seconds:.2f} |",
+                    f"| {old} -> {new} | {ranks} | {name} | {total / 1e6:.0f} "
+                    f"| {max(cost.peak) / 1e6:.0f} | {cpu:.2f} | {wall:.2f} |",
                     flush=True,
                 )
     dist.destroy_process_group()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Resize the 11B's sharded token tables.")
+    parser = argparse.ArgumentParser(description="Load the 11B's tables at another tile size.")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     # glibc then returns freed tensors to the system, so that resident memory follows them.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 22)
-    print("| Tile | Ranks | Method | MB received | Ratio | Peak MB per rank | Seconds |")
+    print("| Tile | Ranks | Method | MB received | Peak MB per rank | CPU time | Wall time |")
     print("|---|---|---|---|---|---|---|", flush=True)
-    for ranks in options.ranks:
-        with tempfile.TemporaryDirectory() as folder:
-            mp.spawn(run_rank, (ranks, f"{folder}/store", options.repeats), nprocs=ranks)
+    with tempfile.TemporaryDirectory() as scratch:
+        for old, _ in RESIZES:
+            write_tables(Path(scratch, str(old)), shortened_11b(layers=5).resized(old))
+        for ranks in options.ranks:
+            mp.spawn(run_rank, (ranks, Path(scratch), options.repeats), nprocs=ranks)
 
 
 if __name__ == "__main__":

@@ -1,64 +1,53 @@
-"""Putting the handlers into DTensor's dispatcher, and taking them out again."""
+"""Putting the two layers into DTensor, and taking them out again."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
-import torch
+from dtensor_ext._torch_internals import check_shared_names
 
-from dtensor_ext import _torch_internals as internals
-from dtensor_ext._expand import expand
-from dtensor_ext._foreach import foreach
-from dtensor_ext._interpolate import interpolate, interpolate_backward
-from dtensor_ext._pad import constant_pad
-from dtensor_ext._split_cat import cat, slice_, slice_backward, split
-from dtensor_ext._view import permute, view
-from dtensor_ext._write_guard import check_call
+# Imported on demand, so that a layer's private names matter only to those who ask for it.
+STRATEGIES, WINDOWS = "dtensor_ext.strategies._rules", "dtensor_ext.windows._handlers"
 
-_HANDLERS: dict[internals.Op, internals.Handler] = {
-    **dict.fromkeys(internals.INTERPOLATE_OPS, interpolate),
-    **dict.fromkeys(internals.INTERPOLATE_BACKWARD_OPS, interpolate_backward),
-    **dict.fromkeys(internals.SPLIT_OPS, split),
-    torch.ops.aten.cat.default: cat,
-    torch.ops.aten.slice.Tensor: slice_,
-    torch.ops.aten.slice_backward.default: slice_backward,
-    torch.ops.aten.constant_pad_nd.default: constant_pad,
-    torch.ops.aten.expand.default: expand,
-    **dict.fromkeys(internals.VIEW_OPS, view),
-    **dict.fromkeys(internals.PERMUTE_OPS, permute),
-    **dict.fromkeys(internals.FOREACH_OPS, foreach),
-    **dict.fromkeys(internals.COMPOSITE_OPS, internals.decompose),
-}
-
-_undo: Callable[[], None] | None = None
+_undo: dict[str, Callable[[], None]] = {}
 
 
-def install() -> None:
+def install(*, windows: bool = True) -> None:
     """Handle interpolate, split, cat, slice, pad, expand, view and foreach mul and div on DTensors.
 
-    Call it on every rank. A second call does nothing.
+    Registers sharding strategies where torch's are missing or wrong. These replicate what they
+    cannot keep sharded. `windows` adds dispatcher handlers, which move a few rows instead.
+
+    Call it on every rank. It only ever adds a layer, and changes nothing if it raises.
     """
-    global _undo
-    internals.check_private_names()
-    if _undo is None:
-        _undo = internals.hook_dispatcher(_HANDLERS, check_call)
+    layers = (STRATEGIES, WINDOWS) if windows else (STRATEGIES,)
+    check_shared_names()
+    for layer in layers:
+        import_module(layer).check()
+    _switch_to({*_undo, *layers})
 
 
 def uninstall() -> None:
     """Restore stock behaviour, however many times `install()` was called."""
-    global _undo
-    if _undo is not None:
-        _undo()
-        _undo = None
+    _switch_to(set())
 
 
 @contextmanager
-def installed() -> Iterator[None]:
-    """Have the handlers for the length of a block, and leave torch as it was."""
-    was_installed = _undo is not None
-    if not was_installed:
-        install()
+def installed(*, windows: bool) -> Iterator[None]:
+    """Have just these layers for the length of a block, and leave torch as it was."""
+    before = set(_undo)
     try:
+        if not windows:
+            _switch_to(before - {WINDOWS})
+        if (WINDOWS if windows else STRATEGIES) not in before:
+            install(windows=windows)
         yield
     finally:
-        if not was_installed:
-            uninstall()
+        _switch_to(before)
+
+
+def _switch_to(layers: set[str]) -> None:
+    for layer in _undo.keys() - layers:
+        _undo.pop(layer)()
+    for layer in layers - _undo.keys():
+        _undo[layer] = import_module(layer).register()

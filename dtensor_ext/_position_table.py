@@ -28,7 +28,7 @@ def resize_position_table(
     which runs in float32 or wider. A DTensor comes back in the placements it came in, with the
     bits that one process would compute. The same grid returns `table` itself.
     """
-    rows, columns = _checked_grid(table, prefix_tokens, grid)
+    rows, columns = checked_grid(table, prefix_tokens, grid)
     if len(new_grid) != 2 or min(new_grid) < 1:
         raise ValueError(f"new_grid must be two positive sizes, got {new_grid}.")
     if tuple(new_grid) == (rows, columns):
@@ -47,11 +47,11 @@ def resize_position_table(
 
     if not isinstance(table, DTensor):
         return resized()
-    with installed():
+    with installed(windows=True):
         return redistribute(cast(DTensor, resized()), table.placements)
 
 
-def _checked_grid(
+def checked_grid(
     table: Tensor, prefix_tokens: int, grid: tuple[int, int] | None
 ) -> tuple[int, int]:
     if table.ndim < 2 or table.shape[:-2] not in ((), (1,)) or not table.is_floating_point():

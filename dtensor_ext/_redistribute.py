@@ -13,12 +13,9 @@ from dtensor_ext._exchange import Window, fetch
 from dtensor_ext._layout import Layout, sharded_dims
 from dtensor_ext._results import contiguous_meta, owned
 from dtensor_ext._torch_internals import (
-    in_backward,
-    is_special_partial,
     local_of,
     meta_of,
     reduce_partial,
-    replicates_implicitly,
     shard,
     sharded_dim,
     split_factor,
@@ -91,30 +88,6 @@ def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
         if isinstance(new, Partial) and old != new:
             local = as_term(local, new, mesh, m)
     return wrap(local.contiguous(), mesh, placements, meta)
-
-
-def settled(tensor: DTensor) -> DTensor:
-    """Finish a pending norm or embedding lookup, which would not survive its elements moving."""
-    if not any(map(is_special_partial, tensor.placements)):
-        return tensor
-    return moved(
-        tensor, tuple(Replicate() if is_special_partial(p) else p for p in tensor.placements)
-    )
-
-
-def on_mesh(tensor: Tensor, mesh: DeviceMesh, op: object) -> DTensor:
-    """`tensor` as an operand of `op`. A plain tensor counts as replicated where that is safe."""
-    if isinstance(tensor, DTensor):
-        if tensor.device_mesh != mesh:
-            raise ValueError(f"{op} cannot combine tensors on {mesh} and {tensor.device_mesh}.")
-        return tensor
-    # In the backward pass, autograd itself makes plain zeros for the outputs that went unused.
-    if not (tensor.numel() <= 1 or in_backward() or replicates_implicitly()):
-        raise RuntimeError(
-            f"{op} got mixed torch.Tensor and DTensor. Convert the plain tensor, of shape "
-            f"{tuple(tensor.shape)}, with DTensor.from_local or distribute_tensor."
-        )
-    return wrap(tensor, mesh, (Replicate(),) * mesh.ndim, meta_of(tensor))
 
 
 def as_term(value: Tensor, partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> Tensor:

@@ -1,21 +1,35 @@
 """Sharding by hand, and comparing an op on a DTensor with plain torch on the full tensor."""
 
 import logging
+import os
+from contextlib import nullcontext
 from functools import cache
 from itertools import product
 from math import prod
 
+import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_ext
 
 MESHES = [(2,), (3,), (4,), (2, 2)]
+SLOW = bool(os.environ.get("TILETUNE_TEST_SLOW"))
+# Three ranks shard unevenly and 2x2 both evenly and in nests, so the other two add little.
+_STRATEGY_MESHES = MESHES if SLOW else [(3,), (2, 2)]
 
 # It advises flattening the mesh on every full_tensor().
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
+
+def on_each_layer(meshes=MESHES, strategy_meshes=_STRATEGY_MESHES):
+    """Gives a test its `shape` and `windows`: with both layers, and with the strategies alone."""
+    cases = [pytest.param(shape, True, id=str(shape)) for shape in meshes]
+    cases += [pytest.param(shape, False, id=f"{shape}-strategies") for shape in strategy_meshes]
+    return pytest.mark.parametrize(("shape", "windows"), cases)
 
 
 @cache
@@ -23,19 +37,22 @@ def mesh_of(shape):
     return init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp")[-len(shape) :])
 
 
-def on_mesh(ranks, shape, function, *args):
-    return ranks(prod(shape)).run(_with_mesh, shape, function, args)
+def on_mesh(ranks, shape, function, *args, windows=True):
+    return ranks(prod(shape)).run(_with_mesh, shape, function, args, windows)
 
 
-def _with_mesh(shape, function, args):
-    """The ranks serve other tests too, so leave them as they were found."""
-    was_installed = dtensor_ext._install._undo is not None
+def _with_mesh(shape, function, args, windows):
+    """The ranks serve other tests too, so leave them with stock torch."""
     torch.manual_seed(0)
-    dtensor_ext.install()
+    dtensor_ext.install(windows=windows)
     try:
         return function(mesh_of(shape), *args)
     finally:
-        (dtensor_ext.install if was_installed else dtensor_ext.uninstall)()
+        dtensor_ext.uninstall()
+
+
+def has_windows():
+    return torch.ops.aten.view.default in DTensor._op_dispatcher._custom_op_handlers
 
 
 def fsdp_tp(dim=0):
@@ -141,9 +158,11 @@ def conform(function, fulls, mesh, placements, exact=False):
             pick = int(torch.randint(2 * len(options), ()))
             grads.append(distribute(seed, mesh, options[pick] if pick < len(options) else same))
         references = torch.autograd.grad(expected, plain, seeds)
-        for grad, reference in zip(
-            torch.autograd.grad(outputs, inputs, grads), references, strict=True
-        ):
+        # Autograd makes plain zeros for a split's unused pieces. The stock dispatcher refuses those
+        # before it asks any strategy.
+        with nullcontext() if has_windows() else implicit_replication():
+            grads = torch.autograd.grad(outputs, inputs, grads)
+        for grad, reference in zip(grads, references, strict=True):
             assert_matches(grad, reference)
     except Exception as error:
         shapes = [tuple(full.shape) for full in fulls]

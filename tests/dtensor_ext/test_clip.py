@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_ext
-from benchmarks.resize_tables import Traffic
+from benchmarks.traffic import Traffic
 from tests.dtensor_ext.harness import (
     MESHES,
     all_placements,

@@ -17,6 +17,8 @@ from tests.dtensor_ext.harness import (
     assert_matches,
     conform,
     distribute,
+    has_windows,
+    on_each_layer,
     on_mesh,
     placements_for,
     randn,
@@ -35,20 +37,25 @@ INTERPOLATIONS = [
 ]
 
 
+def assert_kept(output, placements):
+    """A strategy may move a tensor. test_strategies.py says where it must not."""
+    assert output.placements == placements or not has_windows()
+
+
 def interpolate_cases(mesh):
     for case, (shape, options) in enumerate(INTERPOLATIONS):
         for placements in placements_for(case, mesh, len(shape)):
             function = partial(F.interpolate, **options)
             (output,) = conform(function, [randn(*shape)], mesh, [placements], exact=True)
             if Partial("max") not in placements:
-                assert output.placements == placements
+                assert_kept(output, placements)
 
 
 def keeps_placements(mesh, cases):
     for shape, function in cases:
         for placements in all_placements(mesh, len(shape)):
             for output in conform(function, [randn(*shape)], mesh, [placements], exact=True):
-                assert output.placements == placements
+                assert_kept(output, placements)
 
 
 def split_cases(mesh):
@@ -60,6 +67,7 @@ def split_cases(mesh):
             ((7, 5), partial(torch.split, split_size_or_sections=[1, 0, 6])),
             ((2, 1), partial(torch.chunk, chunks=4)),
             ((7,), partial(torch.split_with_sizes_copy, split_sizes=[3, 4])),
+            ((5, 2), partial(torch.unsafe_split, split_size=3)),
             ((12, 5), lambda x: x[1:-2:3, 1:]),
             ((12, 2), lambda x: x.split([2, 7, 3])[1]),  # autograd fills in the others' zeros
         ],
@@ -90,7 +98,7 @@ def cat_cases(mesh):
 
         for placements in options:
             (output,) = conform(function, fulls, mesh, [placements] * 3, exact=True)
-            assert output.placements == placements
+            assert_kept(output, placements)
             others = [options[i] for i in torch.randint(len(options), (2,))]
             conform(function, fulls, mesh, [placements, *others], exact=True)
 
@@ -106,7 +114,8 @@ def expand_cases(mesh):
         for placements in all_placements(mesh, len(shape)):
             function = partial(torch.Tensor.expand, size=size)
             (output,) = conform(function, [randn(*shape)], mesh, [placements], exact=True)
-            assert [type(p) for p in output.placements] == [type(p) for p in placements]
+            if has_windows():
+                assert [type(p) for p in output.placements] == [type(p) for p in placements]
 
 
 def view_cases(mesh):
@@ -170,7 +179,7 @@ def new_empty_strided_cases(mesh):
             assert_matches(weight.grad, seed.t())
 
 
-@pytest.mark.parametrize("shape", MESHES, ids=str)
+@on_each_layer()
 @pytest.mark.parametrize(
     "cases",
     [
@@ -180,9 +189,13 @@ def new_empty_strided_cases(mesh):
         pad_cases,
         expand_cases,
         view_cases,
-        redistribute_cases,
         new_empty_strided_cases,
     ],
 )
-def test_every_placement_matches_plain_torch(ranks, cases, shape):
-    on_mesh(ranks, shape, cases)
+def test_every_placement_matches_plain_torch(ranks, cases, shape, windows):
+    on_mesh(ranks, shape, cases, windows=windows)
+
+
+@pytest.mark.parametrize("shape", MESHES, ids=str)
+def test_redistribute_between_any_placements_keeps_the_values(ranks, shape):
+    on_mesh(ranks, shape, redistribute_cases)

@@ -3,12 +3,13 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from tests.dtensor_ext.harness import (
-    MESHES,
     all_placements,
     assert_matches,
     conform,
     distribute,
+    has_windows,
     mesh_of,
+    on_each_layer,
     on_mesh,
     randn,
 )
@@ -33,7 +34,17 @@ def one_list_of_everything(mesh):
 
 
 def every_overload(mesh):
-    lefts, rights = one_list_of_everything(mesh)
+    everything = one_list_of_everything(mesh)
+    for op in OPS:
+        lefts, rights = everything
+        if op.__name__.endswith("_") and not has_windows():
+            # A strategy cannot reduce in place, so it refuses.
+            kept = [i for i, left in enumerate(lefts) if Partial("max") not in left[2]]
+            lefts, rights = ([operands[i] for i in kept] for operands in (lefts, rights))
+        overloads_of(op, mesh, lefts, rights)
+
+
+def overloads_of(op, mesh, lefts, rights):
     scalar = torch.tensor(-1.5, dtype=torch.float64)
     scalars = randn(len(lefts)).tolist()
     others = [
@@ -43,15 +54,14 @@ def every_overload(mesh):
         (distribute(scalar, mesh, [Partial()] * mesh.ndim), scalar),
         ([distribute(*right) for right in rights], [full for full, *_ in rights]),
     ]
-    for op in OPS:
-        for other, plain_other in others:
-            tensors, fulls = [distribute(*left) for left in lefts], [f.clone() for f, *_ in lefts]
-            results, expected = op(tensors, other), op(fulls, plain_other)
-            if op.__name__.endswith("_"):
-                results, expected = tensors, fulls
-                assert [t.placements for t in tensors] == [placements for *_, placements in lefts]
-            for result, reference in zip(results, expected, strict=True):
-                assert_matches(result, reference)
+    for other, plain_other in others:
+        tensors, fulls = [distribute(*left) for left in lefts], [f.clone() for f, *_ in lefts]
+        results, expected = op(tensors, other), op(fulls, plain_other)
+        if op.__name__.endswith("_"):
+            results, expected = tensors, fulls
+            assert [t.placements for t in tensors] == [placements for *_, placements in lefts]
+        for result, reference in zip(results, expected, strict=True):
+            assert_matches(result, reference)
 
 
 def gradients(mesh):
@@ -68,10 +78,10 @@ def gradients(mesh):
                 conform(function, fulls, mesh, [left, right])
 
 
-@pytest.mark.parametrize("shape", MESHES, ids=str)
+@on_each_layer()
 @pytest.mark.parametrize("case", [every_overload, gradients])
-def test_lists_that_mix_meshes_and_placements_match_plain_torch(ranks, case, shape):
-    on_mesh(ranks, shape, case)
+def test_lists_that_mix_meshes_and_placements_match_plain_torch(ranks, case, shape, windows):
+    on_mesh(ranks, shape, case, windows=windows)
 
 
 def mismatches(mesh):

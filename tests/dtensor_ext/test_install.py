@@ -1,3 +1,6 @@
+import sys
+from importlib import import_module
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,12 +9,18 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_ext
 from tests.dtensor_ext.harness import assert_matches, distribute, on_mesh, randn
+from tests.support.later_torch import hiding
 from tests.support.ranks import process_context
 
 
 def dispatcher_state():
     dispatcher = DTensor._op_dispatcher
     return set(vars(dispatcher)), dict(dispatcher._custom_op_handlers)
+
+
+def propagator_state():
+    tables = vars(DTensor._op_dispatcher.sharding_propagator).items()
+    return {name: dict(table) for name, table in tables if isinstance(table, dict)}
 
 
 def install_and_uninstall(mesh):
@@ -38,13 +47,40 @@ def test_install_twice_is_harmless_and_uninstall_restores_stock(ranks):
     on_mesh(ranks, (2,), install_and_uninstall)
 
 
-def handlers_after_import():
-    return torch.ops.aten.view.default in DTensor._op_dispatcher._custom_op_handlers
+def install_layer_by_layer(mesh):
+    uneven = distribute(randn(5, 3, 3), mesh, [Shard(0)])
+    dtensor_ext.uninstall()
+    dispatcher, propagator = dispatcher_state(), propagator_state()
+    for _ in range(2):  # the second time, the propagator's caches must not remember the first
+        dtensor_ext.install(windows=False)
+        assert dispatcher_state() == dispatcher
+        assert propagator_state() != propagator
+        assert uneven.view(-1, 3).placements == (Replicate(),)
+        dtensor_ext.install()
+        dtensor_ext.install(windows=False)
+        assert uneven.view(-1, 3).placements == (Shard(0),)
+        dtensor_ext.uninstall()
+        assert (dispatcher_state(), propagator_state()) == (dispatcher, propagator)
+        with pytest.raises(RuntimeError):
+            uneven.view(-1, 3)
 
 
-def test_importing_changes_nothing():
+def test_the_strategies_leave_the_dispatcher_alone_and_can_be_undone(ranks):
+    on_mesh(ranks, (2,), install_layer_by_layer)
+
+
+def import_afresh():
+    before = dispatcher_state(), propagator_state()
+    with hiding(lambda path: True):
+        for name in [name for name in sys.modules if name.startswith("dtensor_ext")]:
+            del sys.modules[name]
+        import_module("dtensor_ext")
+    return (dispatcher_state(), propagator_state()) == before
+
+
+def test_importing_changes_nothing_and_needs_no_private_name():
     with process_context().Pool(1) as pool:
-        assert not pool.apply(handlers_after_import)
+        assert pool.apply(import_afresh)
 
 
 @pytest.mark.parametrize(

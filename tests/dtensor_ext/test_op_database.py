@@ -10,7 +10,15 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from tests.dtensor_ext.harness import as_list, assert_matches, distribute, fsdp_tp, on_mesh
+from tests.dtensor_ext.harness import (
+    SLOW,
+    as_list,
+    assert_matches,
+    distribute,
+    fsdp_tp,
+    on_each_layer,
+    on_mesh,
+)
 from tests.support.ranks import process_context
 
 NAMES = [
@@ -98,7 +106,7 @@ def place(leaf, mesh, dim):
     return distribute(leaf, mesh, [Shard(dim)] if mesh.ndim == 1 else fsdp_tp(dim))
 
 
-@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
-def test_samples_match_plain_torch(ranks, samples, shape):
-    calls = on_mesh(ranks, shape, run_samples, samples)[0]
+@on_each_layer([(2,), (2, 2)], [(2,), (2, 2)] if SLOW else [])
+def test_samples_match_plain_torch(ranks, samples, shape, windows):
+    calls = on_mesh(ranks, shape, run_samples, samples, windows=windows)[0]
     print(f"{sum(map(len, samples.values()))} samples, {calls} calls")

@@ -9,13 +9,14 @@ from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from dtensor_ext._taps import Axis, rows_read, rows_reading
+from dtensor_ext.windows._taps import Axis, rows_read, rows_reading
 from tests.dtensor_ext.harness import (
-    MESHES,
     assert_matches,
     conform,
     distribute,
     fsdp_tp,
+    has_windows,
+    on_each_layer,
     on_mesh,
     randn,
 )
@@ -107,12 +108,12 @@ def run_chains(mesh, examples):
             raise
 
 
-@pytest.mark.parametrize("shape", MESHES, ids=str)
+@on_each_layer()
 @pytest.mark.parametrize(
     "kinds", [["reshape"], ["reshape", "split", "pad", "expand"]], ids="-".join
 )
-def test_chains_match_plain_torch(ranks, shape, kinds):
-    on_mesh(ranks, shape, run_chains, draw_all(chains(len(shape), kinds), 40))
+def test_chains_match_plain_torch(ranks, shape, windows, kinds):
+    on_mesh(ranks, shape, run_chains, draw_all(chains(len(shape), kinds), 40), windows=windows)
 
 
 @st.composite
@@ -146,7 +147,8 @@ def run_interpolations(mesh, examples):
     for example in examples:
         shape, dtype, is_channels_last, placed, options = example
         full = torch.randn(shape).to(dtype)
-        if is_channels_last:
+        # The strategies promise bits for a contiguous image, which is what a gather returns.
+        if is_channels_last and has_windows():
             full = full.movedim(1, -1).contiguous().movedim(-1, 1)
         try:
             actual = F.interpolate(distribute(full, mesh, placed), **options)
@@ -156,9 +158,20 @@ def run_interpolations(mesh, examples):
             raise
 
 
-@pytest.mark.parametrize("shape", MESHES, ids=str)
-def test_interpolate_gives_the_bits_of_plain_torch(ranks, shape):
-    on_mesh(ranks, shape, run_interpolations, draw_all(images(len(shape)), 50))
+@on_each_layer()
+def test_interpolate_gives_the_bits_of_plain_torch(ranks, shape, windows):
+    on_mesh(ranks, shape, run_interpolations, draw_all(images(len(shape)), 50), windows=windows)
+
+
+def run_with_three_channels(mesh):
+    options = {"size": (90, 70), "mode": "bilinear"}
+    cases = [((1, n, 13, 12), torch.float32, False, [Shard(1)], options) for n in (3, 5, 6)]
+    run_interpolations(mesh, cases)
+
+
+@on_each_layer([(2,)], [(2,)])
+def test_three_channels_which_have_a_kernel_of_their_own_keep_the_bits(ranks, shape, windows):
+    on_mesh(ranks, shape, run_with_three_channels, windows=windows)
 
 
 @seeded(300)

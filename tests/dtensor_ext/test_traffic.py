@@ -1,13 +1,17 @@
 """Collectives and bytes, counted as they are dispatched."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torchtune.models.clip import TiledTokenPositionalEmbedding
 
 import dtensor_ext
 from benchmarks import resize_tables
-from benchmarks.resize_tables import Traffic
+from benchmarks.convert_memory import shortened_11b
+from benchmarks.traffic import Traffic
 from tests.dtensor_ext.harness import assert_matches, distribute, fsdp_tp, on_mesh, randn
 
 
@@ -93,19 +97,42 @@ def test_a_rank_receives_only_what_it_lacks(ranks):
     assert viewed == (0, 0.75, 1.25, 1.25)  # shards of 16, 16, 8 and 0 become four of 10
 
 
-def beside_torchtune(mesh):
-    torch.manual_seed(0)
-    shapes = {resize_tables.LOCAL: (65, 1280), resize_tables.GLOBAL: (4, 4, 65, 1280)}
-    tables = {key: distribute(torch.randn(s), mesh, [Shard(0)]) for key, s in shapes.items()}
+def resize_bands_of_tiles(mesh):
+    """Plain torch calls on torchtune's tiled table, whose Shard(0) is a band of the canvas."""
+
+    def resize(table):
+        cells = table[:, :, 1:].unflatten(2, (8, 8)).transpose(1, 2).reshape(1, 32, 32, -1)
+        cells = bilinear(cells.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        cells = cells.reshape(4, 10, 4, 10, -1).transpose(1, 2).flatten(2, 3)
+        return torch.cat([table[:, :, :1], cells], dim=2)
+
+    full = torch.randn(4, 4, 65, 48)
+    table = distribute(full, mesh, [Shard(0)])
     with Traffic() as ours:
-        actual = resize_tables.with_dtensor_ext(tables, 140)
+        actual = dtensor_ext.redistribute(resize(table), [Shard(0)])
+    module = TiledTokenPositionalEmbedding(4, 48, tile_size=10, patch_size=1)
+    state = {"global_token_positional_embedding": table}
     with Traffic() as theirs:
-        expected = resize_tables.with_torchtune(tables, 140)
-    for key in tables:
-        assert_matches(actual[key], expected[key].full_tensor(), exact=True)
+        module._load_state_dict_hook(state, "")
+    assert_matches(actual, state["global_token_positional_embedding"].full_tensor(), exact=True)
     return ours.received, theirs.received
 
 
 def test_token_tables_equal_torchtunes_for_a_fraction_of_its_bytes(ranks):
-    ours, theirs = map(sum, zip(*on_mesh(ranks, (4,), beside_torchtune), strict=True))
+    ours, theirs = map(sum, zip(*on_mesh(ranks, (4,), resize_bands_of_tiles), strict=True))
     assert 0 < ours <= 0.35 * theirs
+
+
+def load_three_ways(mesh, folder):
+    dtensor_ext.uninstall()
+    return list(resize_tables.Loads(folder, 140, mesh).bytes_received().values())
+
+
+def test_the_benchmarks_loads_give_torchtunes_bits_for_fewer_bytes(ranks, tmp_path):
+    spec = shortened_11b(layers=5).resized(112)
+    spec = replace(spec, vision=replace(spec.vision, width=64, mlp_width=256))
+    resize_tables.write_tables(tmp_path / "tables", spec)
+    per_rank = on_mesh(ranks, (4,), load_three_ways, tmp_path / "tables")
+    (tmp_path / "tables" / "model.pt").unlink()  # gigabytes of holes
+    torchtune, hook, product = map(sum, zip(*per_rank, strict=True))
+    assert 0 < product < hook < torchtune

@@ -16,7 +16,16 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dtensor_ext
-from tests.dtensor_ext.harness import assert_matches, conform, distribute, fsdp_tp, on_mesh, randn
+from tests.dtensor_ext.harness import (
+    SLOW,
+    assert_matches,
+    conform,
+    distribute,
+    fsdp_tp,
+    on_each_layer,
+    on_mesh,
+    randn,
+)
 from tests.support.ranks import process_context
 
 
@@ -140,9 +149,9 @@ def linear_on_sharded_sequence(mesh):
             conform(F.linear, fulls, mesh, [(*leading, Shard(1)), (*rest, Replicate())])
 
 
-@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
-def test_stock_ops_accept_what_a_view_returns(ranks, shape):
-    on_mesh(ranks, shape, linear_on_sharded_sequence)
+@on_each_layer([(2,), (2, 2)], [(2,), (2, 2)] if SLOW else [(2,)])
+def test_stock_ops_accept_what_a_view_returns(ranks, shape, windows):
+    on_mesh(ranks, shape, linear_on_sharded_sequence, windows=windows)
 
 
 def finish_special_partials(mesh):
@@ -150,14 +159,19 @@ def finish_special_partials(mesh):
     for function in [
         lambda w, t: F.embedding(t, w).view(-1, 2),
         lambda w, t: F.pad(w.norm(dim=0), (1, 1), value=-2.0),
+        lambda w, t: F.embedding(t, w).split(1)[1],
+        lambda w, t: F.embedding(t, w)[:, 1:],
+        lambda w, t: torch.cat([F.embedding(t, w), w[None, :3]]),
+        lambda w, t: F.pad(F.embedding(t, w), (0, 0, 1, 0)),
         lambda w, t: torch._foreach_mul([w.norm()], -2.0)[0],
     ]:
         sharded = distribute(weight, mesh, [Shard(0)]), distribute(tokens, mesh, [Replicate()])
         assert_matches(function(*sharded), function(weight, tokens))
 
 
-def test_a_pending_norm_or_embedding_is_finished_first(ranks):
-    on_mesh(ranks, (2,), finish_special_partials)
+@on_each_layer([(2,)], [(2,)])
+def test_a_pending_norm_or_embedding_is_finished_first(ranks, shape, windows):
+    on_mesh(ranks, shape, finish_special_partials, windows=windows)
 
 
 def infer_without_autograd(mesh):

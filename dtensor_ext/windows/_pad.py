@@ -6,9 +6,11 @@ from torch.distributed.tensor import DTensor, Partial
 
 from dtensor_ext._exchange import Window, fetch, my_box
 from dtensor_ext._layout import Layout, box_shape, length, sharded_dims, within
-from dtensor_ext._redistribute import neutral_term, settled
+from dtensor_ext._redistribute import neutral_term
 from dtensor_ext._results import fresh, is_outside_mesh, stand_in
-from dtensor_ext._torch_internals import Op, infer, local_of, meta_of
+from dtensor_ext._torch_internals import Op, local_of, meta_of
+from dtensor_ext.windows._operands import settled
+from dtensor_ext.windows._torch_internals import infer
 
 
 def constant_pad(op: Op, tensor: DTensor, pad: Sequence[int], value: float = 0) -> DTensor:

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary, ref
 from torch import UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from dtensor_ext._torch_internals import Op, in_backward, local_of, storage_of, written_by
+from dtensor_ext._torch_internals import Op, local_of, storage_of
+from dtensor_ext.windows._torch_internals import in_backward, written_by
 
 _sources: WeakKeyDictionary[UntypedStorage, list[ref[UntypedStorage]]] = WeakKeyDictionary()
 

@@ -10,16 +10,12 @@ from torch.distributed.tensor import DTensor, Placement
 
 from dtensor_ext._exchange import fetch, my_box
 from dtensor_ext._layout import Layout, box_shape
-from dtensor_ext._redistribute import settled
 from dtensor_ext._results import contiguous_meta, is_outside_mesh, owned, stand_in
 from dtensor_ext._torch_internals import (
-    VIEW_OPS,
     Meta,
     Op,
     Spec,
-    declare_alias,
     from_spec,
-    infer,
     is_special_partial,
     local_of,
     make_spec,
@@ -30,8 +26,11 @@ from dtensor_ext._torch_internals import (
     storage_of,
     wrap,
 )
-from dtensor_ext._view_plan import cheapest_reshard, local_view
-from dtensor_ext._write_guard import guard
+from dtensor_ext._view_plan import local_view
+from dtensor_ext.windows._operands import settled
+from dtensor_ext.windows._torch_internals import VIEW_OPS, declare_alias, infer
+from dtensor_ext.windows._view_reshard import cheapest_reshard
+from dtensor_ext.windows._write_guard import guard
 
 _VIEW = torch.ops.aten.view.default
 

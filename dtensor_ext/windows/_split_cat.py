@@ -19,21 +19,12 @@ from dtensor_ext._layout import (
     with_runs,
     within,
 )
-from dtensor_ext._redistribute import as_term, moved, on_mesh, settled
+from dtensor_ext._redistribute import as_term, moved
 from dtensor_ext._results import contiguous_meta, fresh, is_outside_mesh, owned, stand_in
-from dtensor_ext._torch_internals import (
-    SPLIT_OPS,
-    Meta,
-    Op,
-    declare_alias,
-    infer,
-    is_known,
-    local_of,
-    meta_of,
-    sharded_dim,
-    wrap,
-)
-from dtensor_ext._write_guard import guard
+from dtensor_ext._torch_internals import Meta, Op, is_known, local_of, meta_of, sharded_dim, wrap
+from dtensor_ext.windows._operands import on_mesh, settled
+from dtensor_ext.windows._torch_internals import SPLIT_OPS, declare_alias, infer
+from dtensor_ext.windows._write_guard import guard
 
 
 def split(op: Op, tensor: DTensor, sizes: int | Sequence[int], dim: int = 0) -> list[DTensor]:

@@ -8,7 +8,7 @@ Traffic and memory fall with the number of ranks. The arithmetic per plane does 
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,21 +16,15 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from dtensor_ext._exchange import Window, copy_common, fetch, my_box
 from dtensor_ext._layout import Box, Layout, Runs, box_shape, join, sharded_dims
-from dtensor_ext._redistribute import moved, settled
+from dtensor_ext._redistribute import moved
 from dtensor_ext._results import fresh, is_outside_mesh, memory_format, stand_in
-from dtensor_ext._taps import Axis, rows_read, rows_reading
-from dtensor_ext._torch_internals import (
-    INTERPOLATE_BACKWARD_OPS,
-    INTERPOLATE_OPS,
-    Meta,
-    Op,
-    infer,
-    local_of,
-    meta_of,
-)
+from dtensor_ext._rounding import ODD_CHANNELS, has_two_kernels, is_small, lanes_of
+from dtensor_ext._torch_internals import Meta, Op, local_of, meta_of
+from dtensor_ext.windows._operands import settled
+from dtensor_ext.windows._taps import Axis, rows_read, rows_reading
+from dtensor_ext.windows._torch_internals import INTERPOLATE_BACKWARD_OPS, INTERPOLATE_OPS, infer
 
 _MIN_CANVAS_BYTES = 1 << 20
-_VECTOR_BYTES = 64  # AVX-512, the widest
 
 
 def interpolate(op: Op, tensor: DTensor, output_size: Sequence[int], *options: Any) -> DTensor:
@@ -43,10 +37,17 @@ def interpolate(op: Op, tensor: DTensor, output_size: Sequence[int], *options: A
             rows = join([range(1), *rows])
         return rows_read(_axis(kind, dim, tensor.shape, meta.shape, options), rows)
 
+    def kernel(planes: Tensor) -> Tensor:
+        is_odd_part = planes.size(1) == ODD_CHANNELS != tensor.size(1)
+        if is_odd_part and has_two_kernels(kind, planes.ndim, planes.device.type):
+            planes = torch.cat([planes, planes[:, :1]], dim=1)  # to get the whole's kernel
+            return cast(Tensor, op(planes, output_size, *options))[:, :-1]
+        return cast(Tensor, op(planes, output_size, *options))
+
     return _resample(
         _linear_terms(tensor, copies_values=kind.startswith("nearest")),
         meta,
-        lambda planes: op(planes, output_size, *options),
+        kernel,
         rows_needed,
         _lanes(kind, tensor, output_size),
     )
@@ -88,16 +89,14 @@ def _linear_terms(tensor: DTensor, copies_values: bool) -> DTensor:
 
 
 def _lanes(kind: str, tensor: DTensor, output_size: Sequence[int]) -> int:
-    """How many channels the kernel takes at once, if that changes how it rounds.
-
-    For small or channels-last images, the CPU's bilinear and trilinear kernel runs vectors along
-    the channels, and rounds those left over differently. A channel must keep its lane.
-    """
-    if kind != "linear" or tensor.ndim == 3 or tensor.device.type != "cpu" or tensor.size(1) < 4:
+    """How many channels the kernel takes at once, if a channel must keep its lane among them."""
+    channels = tensor.size(1)
+    if not has_two_kernels(kind, tensor.ndim, tensor.device.type) or channels < ODD_CHANNELS:
         return 1
-    if memory_format(meta_of(tensor)) == torch.contiguous_format and sum(output_size) > 128:
+    is_contiguous = memory_format(meta_of(tensor)) == torch.contiguous_format
+    if is_contiguous and not is_small(output_size) and channels != ODD_CHANNELS:
         return 1
-    return _VECTOR_BYTES // tensor.element_size()
+    return lanes_of(tensor.dtype)
 
 
 def _resample(
@@ -153,7 +152,8 @@ def _channel_blocks(mine: Runs, channels: int, at_most: int, lanes: int) -> list
         for start in range(run.start // lanes * lanes, stop, step):
             end = min(start + step, stop)
             # Under 4 channels, the CPU would pick another kernel.
-            blocks.append(range(start - lanes if lanes > 1 and end - start < 4 else start, end))
+            is_few = lanes > 1 and end - start <= ODD_CHANNELS
+            blocks.append(range(max(start - lanes, 0) if is_few else start, end))
     return blocks
 
 

@@ -8,20 +8,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from dtensor_ext._exchange import Window, fetch
-from dtensor_ext._expand import expand
 from dtensor_ext._layout import Layout, join, sharded_dims
-from dtensor_ext._redistribute import moved, on_mesh, without_partial
+from dtensor_ext._redistribute import moved, without_partial
 from dtensor_ext._results import is_outside_mesh
-from dtensor_ext._torch_internals import (
-    Op,
-    infer,
-    is_mutating,
-    is_special_partial,
-    local_of,
-    meta_of,
-    wrap,
-)
-from dtensor_ext._write_guard import check_writable
+from dtensor_ext._torch_internals import Op, is_special_partial, local_of, meta_of, wrap
+from dtensor_ext.windows._expand import expand
+from dtensor_ext.windows._operands import on_mesh
+from dtensor_ext.windows._torch_internals import infer, is_mutating
+from dtensor_ext.windows._write_guard import check_writable
 
 
 def foreach(op: Op, tensors: Sequence[Tensor], other: Any) -> list[Tensor] | None:

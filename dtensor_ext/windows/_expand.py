@@ -6,12 +6,9 @@ from torch.distributed.tensor import DTensor
 
 from dtensor_ext._exchange import Window, fetch, my_box
 from dtensor_ext._layout import Layout, box_shape, sharded_dims
-from dtensor_ext._redistribute import settled
 from dtensor_ext._results import is_outside_mesh, owned, stand_in
 from dtensor_ext._torch_internals import (
     Op,
-    declare_alias,
-    infer,
     local_of,
     meta_of,
     shard,
@@ -19,7 +16,9 @@ from dtensor_ext._torch_internals import (
     split_factor,
     wrap,
 )
-from dtensor_ext._write_guard import guard
+from dtensor_ext.windows._operands import settled
+from dtensor_ext.windows._torch_internals import declare_alias, infer
+from dtensor_ext.windows._write_guard import guard
 
 
 def expand(op: Op, tensor: DTensor, size: Sequence[int], *, implicit: bool = False) -> DTensor:

@@ -1,0 +1,1 @@
+"""Placement rules for DTensor's sharding propagator. Private."""

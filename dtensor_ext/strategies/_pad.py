@@ -1,0 +1,14 @@
+"""Constant padding, and cropping by negative pads. A dim that is not padded may stay sharded."""
+
+from collections.abc import Sequence
+
+from dtensor_ext._torch_internals import is_known
+from dtensor_ext.strategies._choice import Choice, Operand, alike, replicating
+
+
+def constant_pad(tensor: Operand, pad: Sequence[int], value: float = 0) -> Choice:
+    last = len(tensor.shape) - 1
+    whole = {last - i // 2 for i, amount in enumerate(pad) if not is_known(amount == 0)}
+    # Every rank writes the value, so its copies must reduce to itself.
+    partials = ["avg", "max", "min"] + (["sum"] if value == 0 or not whole else [])
+    return alike(replicating(tensor.placements, whole, partials))

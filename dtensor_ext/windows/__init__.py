@@ -1,0 +1,1 @@
+"""Dispatcher handlers that move a few rows, so that a result stays sharded. Private."""

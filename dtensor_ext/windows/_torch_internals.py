@@ -1,0 +1,153 @@
+"""The private torch names that only the windows use: the dispatcher's, and the compiler's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from dtensor_ext._ops import FILTERS, FOREACH
+from dtensor_ext._torch_internals import HAS_INTERLEAVED_SHARDS, Meta, Op, PrivateNames, meta_of
+
+Handler = Callable[..., object]  # takes the op, and then the op's own arguments
+
+_DISPATCHER = "torch.distributed.tensor:DTensor._op_dispatcher"
+NAMES = PrivateNames(
+    "its windows, which install(windows=False) leaves out",
+    dispatcher=_DISPATCHER,
+    handlers=f"{_DISPATCHER}._custom_op_handlers",
+    tail=f"{_DISPATCHER}._dispatch_fast_path_python_tail",
+    implicit_replication=f"{_DISPATCHER}._allow_implicit_replication",
+    disable_modes="torch.utils._python_dispatch:_disable_current_modes",
+    detect_fake_mode="torch._guards:detect_fake_mode",
+    disable_dynamo="torch:_disable_dynamo",
+    set_storage="torch:_functionalize_unsafe_set",
+    graph_task_id="torch:_C._current_graph_task_id",
+    composite="torch:_C.DispatchKey.CompositeImplicitAutograd",
+)
+
+
+def _ops(*names: str) -> list[Op]:
+    return [NAMES.op(name) for name in names]
+
+
+PERMUTE_OPS = (
+    [] if HAS_INTERLEAVED_SHARDS else _ops("permute.default", "transpose.int", "t.default")
+)
+
+# Each op, and whether its result is meant to alias its input.
+VIEW_OPS = {
+    **dict.fromkeys(_ops("view.default"), True),
+    **dict.fromkeys(_ops("_unsafe_view.default"), False),
+}
+SPLIT_OPS = {
+    **dict.fromkeys(_ops("split.Tensor", "split_with_sizes.default"), True),
+    **dict.fromkeys(_ops("unsafe_split.Tensor", "unsafe_split_with_sizes.default"), True),
+    **dict.fromkeys(_ops("split_with_sizes_copy.default"), False),
+}
+FOREACH_OPS = _ops(*FOREACH)
+INTERPOLATE_OPS = {_ops(f"{name}.default")[0]: kind for name, kind in FILTERS.items()}
+INTERPOLATE_BACKWARD_OPS = {
+    _ops(f"{name}_backward.default")[0]: kind for name, kind in FILTERS.items()
+}
+# Autograd breaks these into the ops above. Under inference mode they reach DTensor whole.
+COMPOSITE_OPS = _ops(
+    *(f"{name}.vec" for name in FILTERS),
+    *(f"{name}.default" for name in ("reshape", "reshape_as", "view_as", "expand_as", "ravel")),
+    *("flatten.using_ints", "unflatten.int", "chunk.default", "split.sizes", "pad.default"),
+    "narrow.default",
+)
+
+
+def infer(op: Op, tensors: Meta | tuple[Meta, ...], *args: object) -> Any:
+    """The Meta, or list of them, that plain torch gives for whole tensors. Raises as it does."""
+    args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
+    try:
+        hash((tensors, args))
+    except TypeError:  # symbolic sizes
+        fake_mode = NAMES.detect_fake_mode()
+        with NAMES.disable_modes(), fake_mode:
+            return _run_without_data(op, tensors, args)
+    return _infer_static(op, tensors, args)
+
+
+@lru_cache(maxsize=4096)
+def _infer_static(op: Op, tensors: Meta | tuple[Meta, ...], args: tuple[object, ...]) -> Any:
+    with NAMES.disable_modes():
+        return _run_without_data(op, tensors, args)
+
+
+def _run_without_data(op: Op, tensors: Meta | tuple[Meta, ...], args: tuple[object, ...]) -> Any:
+    def empty(meta: Meta) -> Tensor:
+        return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="meta")
+
+    result = op(empty(tensors) if isinstance(tensors, Meta) else list(map(empty, tensors)), *args)
+    return meta_of(result) if isinstance(result, Tensor) else list(map(meta_of, result))
+
+
+def declare_alias(view: DTensor, base: DTensor) -> DTensor:
+    """Give the wrappers one storage, which is how torch.compile tells that they alias."""
+    NAMES.set_storage(view, base)
+    return view
+
+
+def in_backward() -> bool:
+    return bool(NAMES.graph_task_id() != -1)
+
+
+def replicates_implicitly() -> bool:
+    return bool(NAMES.dispatcher._allow_implicit_replication)
+
+
+def decompose(op: Op, *args: object, **kwargs: object) -> object:
+    """Run the op's C++ composite. `op.decompose` prefers Python ones, which index and gather."""
+    return op._op_dk(NAMES.composite, *args, **kwargs)
+
+
+def is_mutating(op: Op) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def written_by(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> Iterator[DTensor]:
+    """The DTensors whose values the call changes."""
+    if torch.Tag.inplace_view in op.tags:
+        return
+    for position, parameter in enumerate(op._schema.arguments):
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(parameter.name)
+            values = value if isinstance(value, (list, tuple)) else [value]
+            yield from (tensor for tensor in values if isinstance(tensor, DTensor))
+
+
+def hook_dispatcher(
+    handlers: dict[Op, Handler], after_write: Callable[[Op, Any, Any], None]
+) -> Callable[[], None]:
+    """Route ops to `handlers`, and report other in-place and out= calls. Returns the undo.
+
+    The dispatcher asks this table before its caches, so those need no clearing. A sharding
+    strategy could not do this work: it picks placements, and cannot move rows between ranks.
+    """
+    table = NAMES.dispatcher._custom_op_handlers
+    replaced = {op: table[op] for op in handlers if op in table}
+    finish = NAMES.dispatcher._dispatch_fast_path_python_tail
+
+    def entry(handler: Handler) -> Any:
+        # Dynamo would otherwise compile the handler itself when eager code calls it.
+        return NAMES.disable_dynamo(lambda op, args, kwargs: handler(op, *args, **kwargs))
+
+    @NAMES.disable_dynamo  # type: ignore[untyped-decorator]
+    def report_and_finish(op: Op, args: Any, kwargs: Any, *rest: object) -> object:
+        after_write(op, args, kwargs)
+        return finish(op, args, kwargs, *rest)
+
+    def undo() -> None:
+        for op in handlers:
+            del table[op]
+        table.update(replaced)
+        del NAMES.dispatcher._dispatch_fast_path_python_tail
+
+    table.update({op: entry(handler) for op, handler in handlers.items()})
+    NAMES.dispatcher._dispatch_fast_path_python_tail = report_and_finish
+    return undo
