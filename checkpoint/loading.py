@@ -70,7 +70,8 @@ def _load_resized(
 ) -> None:
     channels = Channels(shape[-1], target.device_mesh if isinstance(target, DTensor) else None)
     box = (*whole_box(shape[:-1]), channels.span)
-    with all_or_none():
+    # One block for the table's many canvases, because leaving it empties DTensor's caches.
+    with all_or_none(), channels.strategies():
         table = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
         if table.numel():
             table.copy_(source.read(name, box))

@@ -1,12 +1,15 @@
 """A position table's channels, shared between ranks.
 
-Interpolation never mixes channels, so each rank resizes its own with no traffic.
+Interpolation never mixes channels, so DTensor's sharding strategies keep a table on Shard(-1)
+while it is resized, with no traffic.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from math import isqrt
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,6 +19,8 @@ import dtensor_ext
 from checkpoint.ranks.boxes import box_on_mesh
 from checkpoint.spec import ResizeRule
 from checkpoint.storage.regions import row_major_strides
+from dtensor_ext._install import installed
+from dtensor_ext._tile_table import TileResize
 
 
 @dataclass(frozen=True)
@@ -31,16 +36,25 @@ class Channels:
             return slice(0, self.width)
         return box_on_mesh((self.width,), self.mesh, [Shard(0)] * self.mesh.ndim)[0]
 
+    def strategies(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.mesh is None else installed(windows=False)
+
+    def resize_tiles(
+        self, table: Tensor, tiles: tuple[int, int], prefix_tokens: int, tokens: int
+    ) -> Tensor:
+        """[rows, columns, old tokens, own channels] -> [*tiles, tokens, own channels]
+
+        A tile is its prefix tokens and then a square grid.
+        """
+        old, new = (isqrt(count - prefix_tokens) for count in (table.size(2), tokens))
+        resize = TileResize(tiles, prefix_tokens, (old, old), (new, new), align_corners=True)
+        if self.mesh is None:
+            return resize(table)
+        return cast(DTensor, resize(self._distributed(table, self._cpu_mesh))).to_local()
+
     def interpolate(self, canvas: Tensor, size: tuple[int, int]) -> Tensor:
         """[rows, columns, own channels] -> [*size, own channels]"""
-        rows, columns, channels = canvas.shape
-        table = canvas.reshape(rows * columns, channels)
-        if self.mesh is not None:
-            table = self._distributed(table, self._cpu_mesh)
-        table = dtensor_ext.resize_position_table(
-            table, size, prefix_tokens=0, grid=(rows, columns), align_corners=True
-        )
-        return (table.to_local() if isinstance(table, DTensor) else table).reshape(*size, channels)
+        return self.resize_tiles(canvas[:, :, None], size, 0, 1)[:, :, 0]
 
     def redistribute(self, table: Tensor, placements: Sequence[Placement]) -> Tensor:
         """From this rank's channels to its shard under `placements`."""

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-import dtensor_ext
 from checkpoint.ranks.agreement import PATIENCE
 from checkpoint.spec import ModelSpec
 from tiletune.config import MeshConfig
@@ -135,7 +134,6 @@ def join_ranks(device: torch.device, timeout: float) -> Iterator[None]:
 
 def form_world(config: MeshConfig) -> World:
     """Collective, within `join_ranks`."""
-    dtensor_ext.install()
     world = World.of_process_group(config, local_device())
     for group in world.mesh.get_all_groups():
         group.set_timeout(PATIENCE)

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-import dtensor_ext
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.loading import load_weights
 from checkpoint.ranks.boxes import Box, box_shape
@@ -126,7 +125,6 @@ def _as_the_gpu_kernel(
 def _fake_world(config: Config, ranks: int) -> Iterator[World]:
     dist.init_process_group("fake", rank=0, world_size=ranks)
     try:
-        dtensor_ext.install()
         yield World.of_process_group(config.mesh, torch.device("cpu"))
     finally:
         dist.destroy_process_group()

@@ -1,7 +1,7 @@
 """Position tables at another tile size or tile count. docs/resizing.md states the rules."""
 
 from collections.abc import Sequence
-from math import dist, isqrt, log
+from math import dist, log
 
 import torch
 from torch import Tensor
@@ -36,24 +36,7 @@ def resize_table(
 
 def _resize_tiles(tiles: Tensor, grid: tuple[int, int], tokens: int, channels: Channels) -> Tensor:
     """[rows, columns, old tokens, channels] -> [*grid, tokens, channels]"""
-    classes, patches = tiles[:, :, :1], tiles[:, :, 1:]
-    parts = [_resize_canvas(classes, grid, 1, channels)]
-    if tokens > 1:
-        parts.append(_resize_canvas(patches, grid, isqrt(tokens - 1), channels))
-    return torch.cat(parts, dim=2)
-
-
-def _resize_canvas(tiles: Tensor, grid: tuple[int, int], side: int, channels: Channels) -> Tensor:
-    """Stitch tiles of square patches together, resize the whole, and cut it up again."""
-    rows, columns, patches, width = tiles.shape
-    old_side = isqrt(patches)
-    if (rows, columns, old_side) == (*grid, side):
-        return tiles
-    canvas = tiles.unflatten(2, (old_side, old_side)).transpose(1, 2)
-    canvas = canvas.reshape(rows * old_side, columns * old_side, width)
-    canvas = channels.interpolate(canvas, (grid[0] * side, grid[1] * side))
-    canvas = canvas.reshape(grid[0], side, grid[1], side, width).transpose(1, 2)
-    return canvas.reshape(*grid, side * side, width)
+    return channels.resize_tiles(tiles, grid, prefix_tokens=1, tokens=tokens)
 
 
 def _resize_partial_grid(table: Tensor, max_tiles: int, tokens: int, channels: Channels) -> Tensor:
