@@ -35,24 +35,35 @@ def resize_grad(grad):
     return aten.upsample_bilinear2d_backward(grad, [5, 5], [*grad.shape[:2], 3, 3], False)
 
 
-def scale_by_ones(x):
-    ones = torch.ones(x.shape, dtype=x.dtype)
-    if isinstance(x, DTensor):
-        ones = distribute(ones, x.device_mesh, [WHOLE])
-    torch._foreach_mul_([x], [ones])
+def factors_for(x):
+    factors = torch.arange(6, dtype=x.dtype).view(2, 3)
+    return [distribute(factors, x.device_mesh, [WHOLE]) if isinstance(x, DTensor) else factors]
+
+
+def scale_in_place(x):
+    torch._foreach_mul_([x], factors_for(x))
     return x
 
 
-# Calls that stock torch gets wrong on 4 ranks: the op, its input, and where the result then is.
+def scale_a_row(x):
+    return torch._foreach_mul([x], factors_for(x))[0]
+
+
+# Calls that stock torch gets wrong on 4 ranks, or gathers for: the op, its input and its result.
 BEYOND_STOCK = [
-    (aten.upsample_bilinear2d.default, bilinear, (1, 5, 5, 5), Shard(1), WHOLE),
     (aten.expand.default, lambda x: x.expand(4, 5, 8), (4, 1, 8), Shard(1), WHOLE),
     (aten.view.default, lambda x: x.view(-1, 3), (5, 3, 3), Shard(0), WHOLE),
-    (aten._foreach_mul_.List, scale_by_ones, (2, 3), Shard(0), Shard(0)),
 ]
-if IS_OLD:
+if not IS_OLD:
     BEYOND_STOCK += [
+        (aten.upsample_bilinear2d.default, bilinear, (1, 5, 5, 5), Shard(1), WHOLE),
+        (aten._foreach_mul_.List, scale_in_place, (2, 3), Shard(0), Shard(0)),
+    ]
+else:
+    BEYOND_STOCK += [
+        (aten.upsample_bilinear2d.default, bilinear, (4, 1, 5, 5), Shard(0), Shard(0)),
         (aten.upsample_bilinear2d_backward.default, resize_grad, (1, 8, 5, 5), Shard(1), Shard(1)),
+        (aten._foreach_mul.List, scale_a_row, (1, 3), Shard(0), WHOLE),
         (aten.constant_pad_nd.default, lambda x: F.pad(x, (1, 1)), (4, 3), Shard(0), Shard(0)),
     ]
 
@@ -81,11 +92,12 @@ def test_the_propagator_chooses_our_strategies(ranks):
 def fails_on_stock(mesh):
     dtensor_ext.uninstall()
     failures = []
-    for _, function, shape, placement, _ in BEYOND_STOCK:
+    for _, function, shape, placement, expected in BEYOND_STOCK:
         full = randn(*shape)
         try:
-            assert_matches(function(distribute(full, mesh, [placement])), function(full))
-            failures.append(False)
+            output = function(distribute(full, mesh, [placement]))
+            assert_matches(output, function(full))
+            failures.append(output.placements != (expected,))
         except (AssertionError, RuntimeError):
             failures.append(True)
     return failures
@@ -93,7 +105,7 @@ def fails_on_stock(mesh):
 
 def test_stock_torch_needs_them(ranks):
     by_case = zip(*on_mesh(ranks, (4,), fails_on_stock, windows=False), strict=True)
-    assert [case[0] for case, on in zip(BEYOND_STOCK, by_case, strict=True) if not any(on)] == []
+    assert [str(case[0]) for case, on in zip(BEYOND_STOCK, by_case, strict=True) if not any(on)] == []
 
 
 def leave_alone(mesh):
