@@ -105,7 +105,9 @@ def fails_on_stock(mesh):
 
 def test_stock_torch_needs_them(ranks):
     by_case = zip(*on_mesh(ranks, (4,), fails_on_stock, windows=False), strict=True)
-    assert [str(case[0]) for case, on in zip(BEYOND_STOCK, by_case, strict=True) if not any(on)] == []
+    assert [
+        str(case[0]) for case, on in zip(BEYOND_STOCK, by_case, strict=True) if not any(on)
+    ] == []
 
 
 def leave_alone(mesh):

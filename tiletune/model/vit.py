@@ -17,6 +17,7 @@ from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
 class Tiles:
     pixels: Tensor  # [tiles, 3, side, side], uint8
     normalization: Tensor  # [2, 3]
+    mean_and_std: Tensor  # the same in 8-bit levels, [2, 3, 1, 1]
     attention: AttentionPlan
 
     @classmethod
@@ -24,7 +25,18 @@ class Tiles:
         rows = torch.arange(len(pixels) * vision.tokens_per_tile).view(len(pixels), -1)
         problems = (Problem(own, ((own, len(own)),)) for own in rows)
         plan = plan_attention(problems, rows.numel(), rows.numel())
-        return cls(pixels, torch.tensor(normalization), plan)
+        scale, shift = torch.tensor(normalization, dtype=torch.float64)[:, :, None, None]
+        levels = torch.stack([-shift / scale, 1 / scale]).float()
+        return cls(pixels, torch.tensor(normalization), levels, plan)
+
+    def embedded_by(self, conv: nn.Conv2d) -> Tensor:
+        """[tiles, patches, width]"""
+        if self.pixels.is_cuda or conv.weight.dtype != torch.float32:
+            return embed_patches(conv, self.pixels, self.normalization)
+        # Rounded as in transformers. Released weights make 1e-3 in a logit of the last bit here.
+        mean, std = self.mean_and_std
+        patches: Tensor = conv((self.pixels - mean) / std)
+        return patches.flatten(2).transpose(1, 2)
 
 
 def embed_patches(conv: nn.Conv2d, pixels: Tensor, normalization: Tensor) -> Tensor:

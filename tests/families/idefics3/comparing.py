@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import get_total_norm
 
 from checkpoint.families import family_of
 from checkpoint.opening import describe
@@ -68,7 +69,7 @@ def check_samples(folder, data, theirs):
     return [sum(len(image.pixels) for image in sample.images) for sample in samples]
 
 
-def check_model(folder, data, dtype=torch.float32):
+def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
     """Logits, loss and every gradient to 1e-4, and greedy replies. Ours runs all rows as one."""
     theirs, their_processor = load_transformers(folder)
     model, (processor, samples) = load_model(folder), our_samples(folder, data)
@@ -101,7 +102,12 @@ def check_model(folder, data, dtype=torch.float32):
     close(loss.item(), their_loss.item())
     key = partial(family_of(model.spec).module_key, spec=model.spec)
     gradients = {key(name): weight.grad for name, weight in model.weights().items()}
-    close(gradients, {name: weight.grad for name, weight in theirs.named_parameters()})
+    wanted = {name: weight.grad for name, weight in theirs.named_parameters()}
+    if gradient_as_a_whole:
+        errors = get_total_norm([gradients[name] - wanted[name] for name in wanted])
+        assert errors <= 1e-4 * get_total_norm(list(wanted.values()))
+    else:
+        close(gradients, wanted)
 
     _, prompts = our_samples(folder, data, prompts=True)
     replies = [[] for _ in prompts]

@@ -40,22 +40,26 @@ def test_an_export_makes_transformers_split_text_as_tokenizer_json_does(smolvlm,
     assert check_samples(smolvlm, data, AutoProcessor.from_pretrained(tmp_path)) == [0]
 
 
+SMALL, BOTH = {"tile_size": 64, "max_tiles": 4}, [ROWS[1], ROWS[4]]
+SPLIT = [chat([IMAGE, text("What?")], "A dog.", images=["1x4.png"])]
+
+
 @pytest.mark.parametrize(
-    ("geometry", "rows"),
+    ("geometry", "rows", "dtype"),
     [
-        pytest.param({"tile_size": 64, "max_tiles": 4}, [ROWS[1], ROWS[4]], id="resized"),
-        pytest.param({"max_tiles": 1}, [ROWS[1], ROWS[4]], id="unsplit", marks=slow),
-        pytest.param(
-            {}, [chat([IMAGE, text("What?")], "A dog.", images=["1x4.png"])], id="split", marks=slow
-        ),
+        pytest.param(SMALL, BOTH, torch.float32, id="resized"),
+        pytest.param(SMALL, BOTH, torch.float64, id="resized in float64"),
+        pytest.param({"max_tiles": 1}, BOTH, torch.float32, id="unsplit", marks=slow),
+        pytest.param({"max_tiles": 4}, SPLIT, torch.float32, id="split", marks=slow),
     ],
 )
 def test_logits_loss_gradients_and_replies_are_those_of_transformers(
-    smolvlm, tmp_path, geometry, rows
+    smolvlm, tmp_path, geometry, rows, dtype
 ):
     convert(open_source(str(smolvlm)), tmp_path / "hf", "hf", **geometry)
-    # In fp32 these weights amplify rounding: transformers is itself 6e-4 from its float64 logits.
-    check_model(tmp_path / "hf", write_dataset(tmp_path, rows, tile_size=300), torch.float64)
+    data = write_dataset(tmp_path, rows, tile_size=300)
+    # fp32 rounds single entries of the last norms' gradients by 2e-4, so float64 checks each entry.
+    check_model(tmp_path / "hf", data, dtype, gradient_as_a_whole=dtype == torch.float32)
 
 
 def test_no_steps_and_no_resize_give_the_source_back_bit_for_bit(ranks, smolvlm, tmp_path):

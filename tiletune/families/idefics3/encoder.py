@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from checkpoint.families.idefics3.spec import Idefics3Vision
-from tiletune.model.vit import Tiles, VitLayer, embed_patches
+from tiletune.model.vit import Tiles, VitLayer
 
 
 class Encoder(nn.Module):
@@ -18,7 +18,7 @@ class Encoder(nn.Module):
 
     def forward(self, tiles: Tiles) -> Tensor:
         """[tiles * text tokens per tile, output width]"""
-        x = embed_patches(self.conv, tiles.pixels, tiles.normalization) + self.positions
+        x = tiles.embedded_by(self.conv) + self.positions
         x = x.flatten(0, 1)  # [tiles * patches, width]
         for layer in self.layers:
             x = layer(x, tiles.attention)
