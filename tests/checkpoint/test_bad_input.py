@@ -118,7 +118,7 @@ def test_a_mistyped_path_never_asks_the_hub(tmp_path, monkeypatch, location):
     (tmp_path / "models").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "checkpoint.locations._download", lambda *_, **__: pytest.fail("asked the hub")
+        "checkpoint.locations.download", lambda *_, **__: pytest.fail("asked the hub")
     )
     assert f"{location!r} does not exist" in refusal(describe, location)
 

@@ -12,6 +12,7 @@ from checkpoint.storage import durable
 
 OLD = {"a": "old", "b": "old"}
 NEW = {"a": "new", "c": "new"}
+NOTES = {"notes": "someone else's"}
 
 
 def content(folder):
@@ -19,7 +20,7 @@ def content(folder):
 
 
 def write(destination, files, overwrite=False):
-    with durable.staged(destination, overwrite) as folder:
+    with durable.staged(destination, overwrite, superseded=["b"]) as folder:
         for name, text in files.items():
             (folder / name).write_text(text)
 
@@ -54,10 +55,10 @@ def survivors_of_killed_overwrites(folder, can_exchange):
     survivors = []
     for number in count():
         destination = folder / str(number) / "model"
-        write(destination, OLD)
+        write(destination, OLD | NOTES)
         if not killed_at_operation(number, overwrite, destination, can_exchange):
             break
-        assert content(destination) in (OLD, NEW, None)
+        assert content(destination) in (OLD | NOTES, NEW | NOTES, None)
         durable.recover(destination)
         assert list(destination.parent.iterdir()) == [destination]
         survivors.append(content(destination))
@@ -67,9 +68,9 @@ def survivors_of_killed_overwrites(folder, can_exchange):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_kill_at_any_point_of_an_overwrite_leaves_old_or_new(ranks, tmp_path, can_exchange):
     [survivors] = ranks(1).run(survivors_of_killed_overwrites, tmp_path, can_exchange)
-    switch = survivors.index(NEW)
+    switch = survivors.index(NEW | NOTES)
     assert switch > 0
-    assert survivors == [OLD] * switch + [NEW] * (len(survivors) - switch)
+    assert survivors == [OLD | NOTES] * switch + [NEW | NOTES] * (len(survivors) - switch)
 
 
 def test_only_an_empty_folder_is_replaced_unasked(tmp_path):
