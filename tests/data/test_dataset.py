@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
+from checkpoint.ranks.pulse import PULSE, beat
 from tests.data.rows import FLAT, chat, facts, jsonl, load, outline, refusal, seeded, write
 from tiletune.config_loading import compose_config
 from tiletune.data import scan
@@ -77,6 +79,19 @@ def test_a_failure_on_one_rank_reaches_all(tmp_path, ranks):
 def test_a_killed_fork_is_reported():
     with pytest.raises(UserError, match="was killed"):
         in_processes([int, lambda: os._exit(1)])
+
+
+@pytest.mark.parametrize("advances", [True, False])
+def test_a_forks_progress_is_its_ranks_and_a_stuck_fork_makes_none(advances):
+    def job():
+        if advances:
+            beat()
+        time.sleep(0.5)
+        return "done"
+
+    before = PULSE.beats
+    assert in_processes([int, job]) == [0, "done"]
+    assert PULSE.beats == before + advances
 
 
 def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path_factory):

@@ -3,14 +3,19 @@
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from threading import Lock, Thread
 from typing import TypeVar
 
 from checkpoint.ranks.agreement import shareable
+from checkpoint.ranks.pulse import PULSE, beat
 from tiletune.errors import UserError
 
 _MOST_PROCESSES = 8
+_SECONDS_BETWEEN_BEATS = 0.1
 Result = TypeVar("Result")
 
 
@@ -59,15 +64,33 @@ def in_processes(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
 
 def _serve(job: Callable[[], Result], unused: Connection, pipe: Connection) -> None:
     unused.close()  # so that sending fails if the parent is gone
+    sending = Lock()
+    Thread(target=_relay_beats, args=(pipe, sending, PULSE.beats), daemon=True).start()
     try:
-        pipe.send(attempt(job))
+        outcome = attempt(job)
+        sending.acquire()
+        pipe.send([outcome])
     finally:
         os._exit(0)
 
 
+def _relay_beats(pipe: Connection, sending: Lock, beats: int) -> None:
+    """As empty messages. The rank's watchdog cannot see a fork's own."""
+    with suppress(OSError):
+        while True:
+            time.sleep(_SECONDS_BETWEEN_BEATS)
+            if PULSE.beats != beats:
+                beats = PULSE.beats
+                with sending:
+                    pipe.send([])
+    os._exit(1)  # the parent is gone
+
+
 def _receive(pipe: Connection) -> Result | Exception:
     try:
-        outcome: Result | Exception = pipe.recv()
+        while not (message := pipe.recv()):
+            beat()
     except EOFError:
         return UserError("A process that checks rows was killed. The machine may be out of memory.")
+    outcome: Result | Exception = message[0]
     return outcome
