@@ -13,6 +13,13 @@ class UserError(ExpectedError):
 
 
 EXPECTED_ERRORS = (ExpectedError,)
+MAX_NEW_TOKENS = 2**17  # the longest context of any family
+
+
+def check_flag(flag: str, value: float | None, most: int, least: int = 1) -> None:
+    """The limits are far above any use. Beyond them, a typo would take hours to fail."""
+    if value is not None and not least <= value <= most:
+        raise UserError(f"{flag} is {value}. Use {least} or more, up to the limit of {most:,}.")
 
 
 def count(number: int, noun: str) -> str:

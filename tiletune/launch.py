@@ -8,7 +8,9 @@ import sys
 from collections.abc import Sequence
 from importlib.resources import files
 
-from tiletune.errors import UserError
+from tiletune.errors import check_flag
+
+_MOST_RANKS = 512  # on one machine
 
 
 def add_ranks_argument(parser: argparse.ArgumentParser, default: str) -> None:
@@ -22,8 +24,8 @@ def add_ranks_argument(parser: argparse.ArgumentParser, default: str) -> None:
 
 def ranks_to_start(asked: int | None, default: int | None = None) -> int:
     """0 if this process should do the work itself: it is a rank already, or one is enough."""
-    if asked is not None and asked < 1:
-        raise UserError(f"--nproc-per-node is {asked}. Use 1 or more.")
+    check_flag("--nproc-per-node", asked, _MOST_RANKS)
+    check_flag("mesh.tp", default, _MOST_RANKS)
     if "RANK" in os.environ:
         return 0
     import torch

@@ -66,6 +66,25 @@ def test_under_torchrun_the_message_is_printed_once(weightless, tmp_path):
     assert done.stderr.count("error: data.path") == 1 and "absent.jsonl" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("command", "limit"),
+    [
+        ("plan --gpus=10000000000", "16,384"),
+        ("plan --gpus=2 --tokens=10000000000", "1,048,576"),
+        ("plan --gpus=2 data.max_tokens=10000000000 --images=1", "1,048,576"),
+        ("plan --gpus=2 --images=10000000000", "256"),
+        ("plan --gpus=2 --gpu-memory=nan", "65,536"),
+        ("eval --max-new-tokens=10000000000", "131,072"),
+        ("generate --prompt=Hi --max-new-tokens=10000000000", "131,072"),
+        ("train --nproc-per-node=10000000000", "512"),
+    ],
+)
+def test_an_absurd_flag_is_refused_with_its_limit(weightless, tmp_path, capsys, command, limit):
+    with pytest.raises(SystemExit, match="1"):
+        main([*command.split(), *overrides(weightless, tmp_path / "absent.jsonl", tmp_path)])
+    assert f"up to the limit of {limit}." in capsys.readouterr().err
+
+
 def test_a_required_key_is_named(capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["train", "checkpoint.path=a", "data.path=b"])

@@ -117,6 +117,12 @@ def test_a_moved_run_folder_finds_its_base_and_a_lone_adapter_says_what_it_needs
         open_source(str(moved / "adapter"))
 
 
+def test_check_data_reports_the_geometry_of_an_adapter(trained, tiny, data, tmp_path, capsys):
+    adapter = trained("TP and a resize") / "adapter"
+    main(["check-data", *overrides(tiny(), data, tmp_path, f"lora.adapter={adapter}")])
+    assert "42 (this run)" in capsys.readouterr().out
+
+
 def test_checkpoints_hold_only_what_trains(trained):
     names = read_weights(trained("FSDP") / "checkpoints" / "step-2")
     assert names and all(".lora_" in name for name in names)

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from tiletune.config_loading import add_config_arguments, load_config
-from tiletune.errors import UserError, printable
+from tiletune.errors import MAX_NEW_TOKENS, UserError, check_flag, printable
 from tiletune.launch import launch, ranks_to_start
 
 
@@ -32,11 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(args, required=("checkpoint.path",))
-    if args.max_new_tokens < 1 or not args.temperature >= 0 or not 0 < args.top_p <= 1:
-        raise UserError(
-            "--max-new-tokens takes 1 or more, --temperature 0 or more, "
-            "and --top-p a number above 0 and at most 1."
-        )
+    check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
+    if not args.temperature >= 0 or not 0 < args.top_p <= 1:
+        raise UserError("--temperature takes 0 or more, and --top-p above 0 and at most 1.")
     if ranks := ranks_to_start(None, default=config.mesh.tp):
         from tiletune.training.preflight import preflight
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from tiletune.config_loading import add_config_arguments, load_config
-from tiletune.errors import UserError
+from tiletune.errors import check_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(args, required=("checkpoint.path",))
-    if min(args.gpus, args.gpus_per_node) < 1:
-        raise UserError("--gpus and --gpus-per-node take 1 or more.")
+    check_flag("--gpus", args.gpus, 2**14)
+    check_flag("--gpus-per-node", args.gpus_per_node, 2**14)
+    check_flag("--gpu-memory", args.gpu_memory, 2**16, least=0)
+    check_flag("--images", args.images, 256, least=0)
 
     from rich.console import Console
 

@@ -8,7 +8,7 @@ from tiletune.data.dataset import open_dataset
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.processing.sample import Sample, TiledImage
-from tiletune.errors import EXPECTED_ERRORS, UserError
+from tiletune.errors import EXPECTED_ERRORS, UserError, check_flag
 from tiletune.families import architecture_of
 
 _SAMPLED_ROWS = 2000
@@ -32,6 +32,7 @@ def choose_workload(
         except EXPECTED_ERRORS as error:
             note = f". data.path was not used: {str(error).splitlines()[0]}"
     tokens, images = tokens or config.data.max_tokens, 1 if images is None else images
+    check_flag("--tokens, or else data.max_tokens,", tokens, 2**20)
     spec, architecture = target.spec, architecture_of(target.spec)
     canvas = architecture.fullest_canvas()
     image_tokens = images * architecture.image_text(canvas).count(architecture.chat.image_token)
