@@ -6,7 +6,8 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from tiletune.errors import EXPECTED_ERRORS, printable
 
@@ -27,15 +28,23 @@ def clean_exit() -> Iterator[None]:
 
 
 def _report(message: str) -> None:
-    """Print on rank 0. Another rank prints only if it is still alive once rank 0 had its turn."""
+    """Print on rank 0. Another rank prints only if rank 0 has had its turn and said nothing."""
     rank = int(os.environ.get("RANK", "0"))
+    # In torchrun's folder for this attempt, since a busy machine can make rank 0's exit slow.
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    said = Path(error_file).parent.with_name("reported") if error_file else None
     if rank:
         import signal
 
         signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
         time.sleep(_SECONDS_FOR_RANK_ZERO)
+        if said and said.exists():
+            return
         message = f"[rank {rank}] {message}"
     print(printable(message), file=sys.stderr, flush=True)
+    if said and not rank:
+        with suppress(OSError):
+            said.touch()
 
 
 def _quiet_dependencies() -> None:

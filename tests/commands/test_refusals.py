@@ -66,6 +66,18 @@ def test_under_torchrun_the_message_is_printed_once(weightless, tmp_path):
     assert done.stderr.count("error: data.path") == 1 and "absent.jsonl" in done.stderr
 
 
+@pytest.mark.parametrize("speakers", [(0, 1), (1,)])
+def test_another_rank_speaks_only_if_rank_0_did_not(tmp_path, monkeypatch, capsys, speakers):
+    monkeypatch.setattr("tiletune.exiting._SECONDS_FOR_RANK_ZERO", 0)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    for rank in speakers:
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / str(rank) / "error.json"))
+        with pytest.raises(SystemExit, match="1"):
+            main(["train"])
+    assert capsys.readouterr().err.count("is required") == 1
+
+
 @pytest.mark.parametrize(
     ("command", "limit"),
     [
