@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from itertools import groupby
 
 from checkpoint.families import tensor_shapes
 from checkpoint.families.layers import EMBEDDING, HEAD
@@ -67,8 +68,11 @@ def _special_rows(source: Source) -> str:
     shapes, digest = tensor_shapes(source.description.spec), hashlib.sha256()
     for name in (name for name in (EMBEDDING, HEAD) if name in shapes):
         rows, width = shapes[name]
-        for row in sorted(token["id"] for token in added if token["id"] < rows):
-            values = source.read(name, (slice(row, row + 1), slice(0, width)))
+        ids = sorted(token["id"] for token in added if token["id"] < rows)
+        # Neighbours are read together, up to 256 of them.
+        for _, pairs in groupby(enumerate(ids), lambda pair: (pair[1] - pair[0], pair[0] // 256)):
+            run = [row for _, row in pairs]
+            values = source.read(name, (slice(run[0], run[-1] + 1), slice(0, width)))
             digest.update(raw_bytes(values.double().contiguous()))
     return digest.hexdigest()[:12]
 
