@@ -6,6 +6,7 @@ from pathlib import Path
 FINAL, ADAPTER, BASE, BEST = "final", "adapter", "base", "best"
 EXPORTS = (FINAL, ADAPTER, BASE, BEST)
 CHECKPOINTS, RECORD, METRICS = "checkpoints", "run.json", "metrics.jsonl"
+COST = "cost.json"
 # A file with the step at which final/ was written.
 EXPORTED_STEP = ".exported-step"
 _STEP = re.compile(r"step-(\d+)")

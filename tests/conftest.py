@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import time
 from functools import cache
 
@@ -66,3 +67,15 @@ def idefics3(tmp_path_factory):
     from tests.support.idefics3 import VARIANTS, write_idefics3
 
     return cache(lambda name: write_idefics3(tmp_path_factory.mktemp(name), **VARIANTS[name]))
+
+
+@pytest.fixture(scope="session")
+def program():
+    """`program(name)` is its path. Away from CI, a machine that lacks it skips the test."""
+
+    def find(name):
+        if not (path := shutil.which(name)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH")
+        return path
+
+    return find

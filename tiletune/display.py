@@ -1,21 +1,39 @@
 """What the user sees of a run: a progress bar in a terminal, plain lines elsewhere."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.constrain import Constrain
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 from checkpoint.ranks.pulse import beat
 from tiletune.errors import printable
 
-# Called with the amount done so far and, optionally, a status.
+# Called with the amount done so far and, optionally, a status whose items stand two spaces apart.
 Advance = Callable[..., None]
 
 _SECONDS_BETWEEN_LINES = 10.0
+# The terminal echoes ^C after the bar. On a full line that would wrap, and leave the bar behind.
+_ROOM_FOR_ECHO = 4
+_SHORTEST_BAR = 3
+
+
+@dataclass
+class _ShortOfTheEdge:
+    line: RenderableType
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
+        yield Constrain(self.line, options.max_width - _ROOM_FOR_ECHO)
+
+
+class _Progress(Progress):
+    def get_renderables(self) -> Iterable[RenderableType]:
+        return map(_ShortOfTheEdge, super().get_renderables())
 
 
 class Display:
@@ -32,6 +50,15 @@ class Display:
         width = max(map(len, facts))
         self.say("\n".join(f"{name:<{width}}  {value}" for name, value in facts.items()))
 
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        """Never narrowed to fit, since a cut figure or name would mislead."""
+        table = Table(*map(_one_line, header), box=None)
+        for row in rows:
+            table.add_row(*map(_one_line, row))
+        unlimited = self._console.options.update_width(10**6)
+        table.width = self._console.measure(table, options=unlimited).maximum
+        self._console.print(table, crop=False)
+
     @contextmanager
     def bar(
         self, title: str, total: int, start: int = 0, transient: bool = False
@@ -45,13 +72,14 @@ class Display:
         )
         live = self._console.is_terminal and not self._console.quiet
         began, last_line = time.monotonic(), -_SECONDS_BETWEEN_LINES
-        with Progress(
+        taken = len(f"{title}  {total}/{total} ") + _SHORTEST_BAR + _ROOM_FOR_ECHO
+        with _Progress(
             *columns,
             console=self._console,
             disable=not live,
             expand=True,
             refresh_per_second=4,
-            transient=transient,
+            transient=True,
         ) as progress:
             task = progress.add_task(title, total=total, completed=start, status="")
 
@@ -59,8 +87,11 @@ class Display:
                 nonlocal last_line
                 beat()
                 elapsed = time.monotonic() - began
-                left = timedelta(seconds=round(elapsed / max(done - start, 1) * (total - done)))
-                line = f"{status}  {left} left".lstrip()
+                seconds = round(elapsed / max(done - start, 1) * (total - done))
+                left = f"{timedelta(seconds=seconds)} left"
+                while live and status and taken + len(f"{status}  {left}") > self._console.width:
+                    status = status.rpartition("  ")[0]
+                line = f"{status}  {left}".lstrip()
                 progress.update(task, completed=done, status=line)
                 due = done == total or elapsed - last_line >= _SECONDS_BETWEEN_LINES
                 if status and due and not live:
@@ -68,3 +99,8 @@ class Display:
                     self.say(f"{title} {done}/{total}  {line}")
 
             yield advance
+            progress.live.transient = transient  # a bar that was interrupted never stays
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())

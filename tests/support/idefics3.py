@@ -13,11 +13,11 @@ _SMOL = (
     "{% for turn in messages %}{{ turn.role | capitalize }}:"
     "{{ '' if turn.content[0].type == 'image' else ' ' }}"
     "{% for part in turn.content %}{{ '<image>' if part.type == 'image' else part.text }}"
-    "{% endfor %}<end_of_utterance>\n{% endfor %}{{ 'Assistant:' * add_generation_prompt }}"
+    "{% endfor %}<end_of_utterance>\n{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
 )
 _GRANITE = (
     "{% for turn in messages %}<bos>{{ turn.role }}<role>" + _CONTENT + "<end>\n{% endfor %}"
-    "{{ '<bos>assistant<role>' * add_generation_prompt }}"
+    "{{ '<bos>assistant<role>' if add_generation_prompt }}"
 )
 _TILE_NAMES = ["<global-img>", *(f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7))]
 _LLAMA_3_ROPE = {

@@ -25,10 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", type=int, default=64, metavar="N", help="(default: %(default)s)"
     )
+    parser.add_argument(
+        "--turns",
+        choices=("last", "all"),
+        default="last",
+        help="which of a row's assistant turns to score (default: %(default)s)",
+    )
+    parser.add_argument("--group-by", metavar="COLUMN", help="also score each value of a column")
     add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
     parser.epilog = (
         "checkpoint.path, data.path and output_dir are required. "
-        "predictions.jsonl and scores.json go to output_dir."
+        "predictions.jsonl, scores.json and report.html go to output_dir."
     )
 
 
@@ -43,4 +50,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         from tiletune.inference.evaluation import evaluate
 
-        evaluate(config, args.tile_sizes, args.max_new_tokens)
+        evaluate(
+            config, args.tile_sizes, args.max_new_tokens, turns=args.turns, group_by=args.group_by
+        )

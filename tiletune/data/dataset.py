@@ -36,10 +36,14 @@ class _GoodRows:
     def __len__(self) -> int:
         return self._starts[-1] - len(self._good_before_bad)
 
-    def __getitem__(self, index: int) -> Conversation:
+    def locate(self, index: int) -> tuple[RowFile, int]:
         index += bisect_right(self._good_before_bad, index)
         file = bisect_right(self._starts, index) - 1
-        row = self.files[file][index - self._starts[file]]
+        return self.files[file], index - self._starts[file]
+
+    def __getitem__(self, index: int) -> Conversation:
+        file, index = self.locate(index)
+        row = file[index]
         if isinstance(row, BadRow):
             raise row
         return row
@@ -83,6 +87,16 @@ class Dataset:
         """The row's place among all distinct rows. Repeats in a weighted mix share it."""
         source, row = self._mixture.locate(int(index))
         return sum(self._mixture.sizes[:source]) + row
+
+    def distinct(self) -> list[int]:
+        """One index for each row."""
+        return sorted({self.row_id(index): index for index in range(len(self))}.values())
+
+    def cells(self, index: int) -> object:
+        """The row as its file holds it."""
+        source, row = self._mixture.locate(int(index))
+        file, row = self._sources[source].locate(row)
+        return next(iter(file.table.rows(row, row + 1)))
 
     def summary(self) -> str:
         return self._summary

@@ -10,6 +10,7 @@ from tiletune.data.config import DataConfig
 from tiletune.data.files.caption_folder import CaptionFolder
 from tiletune.data.files.coco import image_folders
 from tiletune.data.files.finding import container_of, find_files, is_hub_id
+from tiletune.data.files.image_list import ImageList
 from tiletune.data.files.llama_factory import renames
 from tiletune.data.files.opening import Table, open_table
 from tiletune.data.rows.columns import plain_name
@@ -79,6 +80,8 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
         return [RowFile(source.path, open_hub(key, source), reader([Path.cwd()], {}, {}))]
 
     try:
+        if not kind.needs_answers and (bare := ImageList.at(source.path)):
+            return [RowFile(bare.folder.name, bare, reader([bare.folder], {}, {}))]
         folder, files = find_files(key, source)
         if len(files) > 1 and container_of(files[0].name) is None:
             captioned = CaptionFolder(folder, files, source.encoding)

@@ -1,13 +1,15 @@
 """Token-by-token generation for a batch of prompts, with cached keys and values."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from checkpoint.ranks.pulse import beat
+from tiletune.data.processing.processor import Processor
 from tiletune.data.processing.sample import Normalization, Sample
 from tiletune.families import architecture_of
 from tiletune.model.attention import Attention, KVCache
@@ -35,6 +37,31 @@ class Sampling:
         return tokens.cpu().gather(1, picks).flatten().tolist()
 
 
+class Reply(NamedTuple):
+    text: str
+    is_cut: bool  # it had not ended by the limit of new tokens
+
+
+def greedy_replies(
+    model: Model, prompts: Sequence[Sample], processor: Processor, max_new_tokens: int
+) -> list[Reply]:
+    if not prompts:
+        return []
+    replies: list[list[int]] = [[] for _ in prompts]
+    stops, sampling = processor.stop_tokens, Sampling(max_new_tokens)
+    for chosen in generate(model, prompts, processor.normalization, stops, sampling):
+        for index, token in chosen.items():
+            replies[index].append(token)
+    return [Reply(processor.decode(tokens), tokens[-1] not in stops) for tokens in replies]
+
+
+def cut_notice(replies: int, max_new_tokens: int) -> str:
+    return (
+        f"Warning: {replies:,} of the replies had not ended after {max_new_tokens:,} tokens. "
+        "If answers are that long, raise --max-new-tokens."
+    )
+
+
 @torch.no_grad()
 def generate(
     model: Model,
@@ -42,9 +69,10 @@ def generate(
     normalization: Normalization,
     stop_tokens: Collection[int],
     sampling: Sampling,
-) -> Iterator[dict[int, int]]:
+    device: torch.device | None = None,  # where the model computes, if its weights lie elsewhere
+) -> Generator[dict[int, int], None, None]:
     """For each position, the new token of every unfinished prompt. Stop tokens are included."""
-    device = model.decoder.norm.scale.device
+    device = device or model.decoder.norm.scale.device
     inputs, plan_cross = architecture_of(model.spec).pack_prompts(prompts, normalization)
     cache_rows = dict(enumerate(sample_rows(prompts)))  # of each unfinished prompt
     inputs = replace(inputs, read_rows=torch.stack([own[-1] for own in cache_rows.values()]))

@@ -1,10 +1,17 @@
 """How close a prediction is to the accepted answers. Letter case and spacing do not count."""
 
-from collections.abc import Iterable
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NoReturn
 
 from rapidfuzz.distance import Levenshtein
 
+MEASURES = ("exact_match", "anls")
 _ANLS_THRESHOLD = 0.5
+
+_Place = tuple[str | int, ...]  # of a value within a JSON object
 
 
 def exact_match(prediction: str, answers: Iterable[str]) -> float:
@@ -15,6 +22,85 @@ def anls(prediction: str, answers: Iterable[str]) -> float:
     """DocVQA's score: 1 less the normalized edit distance, or 0 at a distance above 0.5."""
     distance = min(Levenshtein.normalized_distance(_plain(prediction), _plain(a)) for a in answers)
     return 1 - distance if distance <= _ANLS_THRESHOLD else 0.0
+
+
+def score_reply(prediction: str, answers: Sequence[str]) -> dict[str, Any]:
+    """Against the closest answer. A JSON object counts by its values, since its keys are free."""
+    found = _values_of(prediction)
+    scores = (
+        _as_text(prediction, answer) if wanted is None else _by_field(found, wanted)
+        for answer, wanted in zip(answers, map(_values_of, answers), strict=True)
+    )
+    return max(scores, key=lambda score: [score[measure] for measure in MEASURES])
+
+
+def mean_scores(replies: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A field's mean is over the answers that have it."""
+    means: dict[str, Any] = _means(replies)
+    if objects := [reply for reply in replies if "json_valid" in reply]:
+        means["json_valid"] = fmean(reply["json_valid"] for reply in objects)
+        means["fields"] = _means_by_name(pair for r in objects for pair in r["fields"].items())
+    return means
+
+
+def _as_text(prediction: str, answer: str) -> dict[str, Any]:
+    return {"exact_match": exact_match(prediction, [answer]), "anls": anls(prediction, [answer])}
+
+
+def _by_field(found: dict[_Place, str] | None, wanted: dict[_Place, str]) -> dict[str, Any]:
+    """A value that is missing, or that the answer lacks, scores 0."""
+    given, wrong = found or {}, dict.fromkeys(MEASURES, 0.0)
+    values = [
+        (_field(at), _as_text(given[at], wanted[at]) if at in given and at in wanted else wrong)
+        for at in wanted | given
+    ]
+    fields = _means_by_name(values)
+    return {
+        "exact_match": float(all(score["exact_match"] for _, score in values)),
+        "anls": fmean(score["anls"] for _, score in values),
+        "json_valid": found is not None,
+        "fields": {
+            name: {**fields[name], "exact_match": float(fields[name]["exact_match"] == 1)}
+            for name in map(_field, wanted)
+        },
+    }
+
+
+def _means(scores: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    return {measure: fmean(score[measure] for score in scores) for measure in MEASURES}
+
+
+def _means_by_name(named: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, dict[str, float]]:
+    scores = defaultdict(list)
+    for name, score in named:
+        scores[name].append(score)
+    return {name: _means(own) for name, own in scores.items()}
+
+
+def _values_of(text: str) -> dict[_Place, str] | None:
+    """None unless all of the text is one JSON object. Numbers stay as they were typed."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"JSON has no {constant}")
+
+    try:
+        content = json.loads(text, parse_int=str, parse_float=str, parse_constant=refuse)
+        return dict(_leaves(content, ())) if isinstance(content, dict) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _leaves(value: Any, place: _Place) -> Iterator[tuple[_Place, str]]:
+    if value and isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(child, (*place, key))
+    else:
+        yield place, value if isinstance(value, str) else json.dumps(value)
+
+
+def _field(place: _Place) -> str:
+    """Such as shop.name, or items[].price for that of every item."""
+    return "".join("[]" if isinstance(key, int) else f".{key}" for key in place)[1:] or "{}"
 
 
 def _plain(text: str) -> str:

@@ -21,6 +21,7 @@ from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_si
 from checkpoint.resumable.store import read_progress
 from checkpoint.run_layout import (
     CHECKPOINTS,
+    COST,
     EXPORTS,
     FINAL,
     METRICS,
@@ -36,7 +37,7 @@ from tiletune.training.progress import Progress
 
 FORMAT_VERSION = 1
 _CONFIG = "config.yaml"
-_REPORTS = ("README.md", _CONFIG, METRICS, "loss.png")
+_REPORTS = ("README.md", _CONFIG, METRICS, COST, "loss.png")
 # NFS may take this long to show a new file to another node.
 _SHARING_SECONDS = 10.0
 
@@ -94,7 +95,7 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
                 _refuse_nesting(path.resolve())
                 _refuse_model_folder(path)
                 path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(_locked(path))
+                held.enter_context(locked(path))
                 folder = _inspect(path)
                 (path / f".shared-{token}").touch()
         token, folder = from_every_rank((token, folder))[0]
@@ -104,7 +105,7 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     # A POSIX lock dies with its process, is not inherited by loader workers, and works on NFS.
     with open(folder / ".lock", "a+") as file:
         try:

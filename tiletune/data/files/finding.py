@@ -56,7 +56,7 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
     elif os.path.exists(path):
         raise UserError(f"{key}.path is {path!r}, a pipe or device. Save the data to a file first.")
     else:
-        files = [name for name in glob.glob(path, recursive=True) if _holds_rows(name)]
+        files = [name for name in glob.glob(path, recursive=True) if holds_rows(name)]
         if not files:
             raise UserError(f"{key}.path is {config.path!r}, which {_why_missing(path)}")
     paths = _preferred(sorted((Path(os.path.abspath(name)) for name in files), key=natural_order))
@@ -77,7 +77,7 @@ def _why_missing(path: str) -> str:
     return f"does not exist (looked for {os.path.abspath(path)})."
 
 
-def _holds_rows(path: str) -> bool:
+def holds_rows(path: str) -> bool:
     name = os.path.basename(path)
     # datasets writes cache-*.arrow beside a saved dataset whenever it is mapped or shuffled.
     ignored = name in _NOT_ROWS or re.match(r"\.|~\$|cache-\w+\.arrow", name)
@@ -96,9 +96,9 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
         folder /= config.subset
         if not folder.is_dir():
             raise UserError(f"{key}.subset is {config.subset!r}, but {folder} is not a folder.")
-    files = _preferred([file for path in listed or [folder] for file in _walk(path, _holds_rows)])
+    files = _preferred([file for path in listed or [folder] for file in walk(path, holds_rows)])
     if not files:
-        files = _walk(folder, lambda path: not os.path.basename(path).startswith("."))
+        files = walk(folder, lambda path: not os.path.basename(path).startswith("."))
         if not are_captioned(files):
             raise UserError(
                 f"{folder} holds no data file ({', '.join(CONTAINERS)}). Give each image a .txt "
@@ -116,7 +116,7 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
     return _in_split(key, config.split, folder, files)
 
 
-def _walk(path: Path, wanted: Callable[[str], bool]) -> list[Path]:
+def walk(path: Path, wanted: Callable[[str], bool]) -> list[Path]:
     if path.is_file():
         return [path]
     files: list[Path] = []

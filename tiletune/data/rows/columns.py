@@ -51,7 +51,7 @@ PAIR_REMEDY = (
     "alone, name its column as {key}.columns.answer and the prompt's as {key}.columns.question"
 )
 _OPTION = re.compile(r"((option|choice)_?)?[a-j]")
-_FURTHER_IMAGE = re.compile(r"image_?\d+|.+_file_names?")
+FURTHER_IMAGE = re.compile(r"image_?\d+|.+_file_names?")
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,9 @@ def assign_columns(
     for purpose, usual in USUAL_NAMES.items():
         matches = tuple(name for alias in usual for name in free if plain[name] == alias)
         found.setdefault(purpose, matches)
-    further = [name for name in free if _FURTHER_IMAGE.fullmatch(plain[name])]
+    if not any(found[purpose] for purpose in ("messages", "answer", "answers", "caption")):
+        found["answer"] = tuple(name for name in free if name == "prediction")  # predict's own
+    further = [name for name in free if FURTHER_IMAGE.fullmatch(plain[name])]
     found["further_images"] = () if "image" in stated else tuple(further)
     if "image" in stated:
         found["image_id"] = ()

@@ -76,11 +76,14 @@ class Conversation:
     def from_prompt(
         cls,
         text: str,
-        image_paths: Iterable[str | os.PathLike[str]] = (),
+        image_paths: Iterable[str | os.PathLike[str] | ImageRef] = (),
         system: str | None = None,
     ) -> Self:
         """A question to generate from. Its images come first, so that the text can see them."""
-        images = [ImageRef(str(path), os.path.expanduser(path)) for path in image_paths]
+        images = [
+            path if isinstance(path, ImageRef) else ImageRef(str(path), os.path.expanduser(path))
+            for path in image_paths
+        ]
         question = Turn("user", (*images, text))
         return cls("the prompt", (Turn("system", (system,)), question) if system else (question,))
 

@@ -70,6 +70,7 @@ class _Row:
 
 
 class RowReader:
+    needs_answers = True
     _message_reader = MessageReader
     _place_images = staticmethod(place_images)
     _refuses_placeholders = True

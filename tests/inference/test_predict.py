@@ -1,0 +1,166 @@
+"""`tiletune predict`, against transformers' greedy replies."""
+
+import base64
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support.oracle import load_transformers
+from tests.support.receipts import (
+    QUESTION,
+    asking,
+    read_lines,
+    their_reply,
+    write_receipts,
+    write_rows,
+)
+from tests.support.runs import IMAGE, chat, overrides, text
+from tiletune.cli import main
+from tiletune.config_loading import compose_config
+from tiletune.data.config import DataConfig
+from tiletune.data.dataset import open_dataset
+from tiletune.data.rows.shapes import RowReader
+from tiletune.data.rows.unanswered import UnansweredReader
+from tiletune.errors import UserError
+from tiletune.inference import prediction
+
+NEW_TOKENS = 6
+
+
+def predict(model, data, output, *keys):
+    pairs = overrides(model, data, output, f"data.prompt={QUESTION}", *keys)
+    prediction.predict(compose_config(pairs), NEW_TOKENS)
+    return read_lines(output / "predictions.jsonl")
+
+
+@pytest.fixture(scope="module")
+def model(idefics3):
+    return idefics3("smolvlm")
+
+
+@pytest.fixture(scope="module")
+def reply(model):
+    return partial(their_reply, load_transformers(model), new_tokens=NEW_TOKENS)
+
+
+@pytest.fixture
+def scans(tmp_path):
+    write_receipts(tmp_path / "scans", 5).unlink()
+    return tmp_path / "scans"
+
+
+def questions(path, reader=UnansweredReader):
+    """What the model is shown of each row."""
+    return [
+        [
+            (turn.role, [part if isinstance(part, str) else pixels(part) for part in turn.parts])
+            for turn in row.prompt().turns
+        ]
+        for row in open_dataset(DataConfig(path=str(path), prompt=QUESTION), reader=reader)
+    ]
+
+
+def pixels(image):
+    return image.source if isinstance(image.source, bytes) else Path(image.source).read_bytes()
+
+
+@pytest.mark.parametrize(("size", "tp"), [(1, 1), (2, 1), (2, 2)])
+def test_a_folder_gets_transformers_replies_in_order(
+    ranks, model, reply, scans, tmp_path, size, tp
+):
+    job = model, scans, tmp_path / "out", f"mesh.tp={tp}"
+    lines = predict(*job) if size == 1 else ranks(size).run(predict, *job)[0]
+    names = [f"{number}.png" for number in range(8, 13)]
+    replies = [reply(asking(QUESTION), [Image.open(scans / name)]) for name in names]
+    assert len(set(replies)) > 1
+    assert lines == [
+        {"file_name": n, "question": QUESTION, "images": [str(scans / n)], "prediction": expected}
+        for n, expected in zip(names, replies, strict=True)
+    ]
+
+
+def test_rows_of_any_shape_keep_their_columns_and_can_be_trained_on(model, reply, scans, tmp_path):
+    embedded = "data:image/png;base64," + base64.b64encode((scans / "9.png").read_bytes()).decode()
+    follow_up = chat([text("See "), IMAGE], "Yes.", "And?", images=["8.png"])
+    rows = [
+        {"id": 7, "image": "8.png", "query": "Who?", "system": "Be brief.", "n": 3},
+        {"image": embedded, "tags": ["a", {"b": 1.5}], "prediction": "old"},
+        follow_up,
+        {"instruction": "Add", "input": "1, 2"},
+        {"image_1": "8.png", "image_2": "9.png", "question": "Which?"},
+    ]
+    data = write_rows(scans / "rows.jsonl", rows)
+    lines = predict(model, data, tmp_path / "out")
+    assert rows[0].items() <= lines[0].items()
+    assert (lines[1]["tags"], lines[1]["row.prediction"]) == (rows[1]["tags"], "old")
+    assert lines[2]["prediction"] == reply(follow_up["messages"], [Image.open(scans / "8.png")])
+    written = tmp_path / "out" / "predictions.jsonl"
+    assert questions(written, RowReader) == questions(data)
+    learned = [row.answers[0] for row in open_dataset(DataConfig(path=str(written)))]
+    assert learned == [line["prediction"] for line in lines]
+
+
+def test_a_row_that_has_an_answer_is_asked_without_it(model, reply, scans, tmp_path):
+    rows = [chat("Q?", "Mine."), {"question": "Q?", "answer": "Mine."}]
+    lines = predict(model, write_rows(scans / "rows.jsonl", rows), tmp_path / "out")
+    expected = {"question": "Q?", "answer": "Mine.", "images": []}
+    assert lines == [expected | {"prediction": reply(asking("Q?", 0), [])}] * 2
+
+
+def test_options_are_shown_as_in_training(tmp_path):
+    row = {"question": "Which?", "options": ["x", "y"]}
+    data = write_rows(tmp_path / "rows.jsonl", [row, row | {"answer": "B"}, row | {"answer": "y"}])
+    assert [text for [(_, [text])] in questions(data)] == [*["Which?\nA. x\nB. y"] * 2, "Which?"]
+
+
+@pytest.mark.parametrize("cut", [10, -400, -1])
+def test_it_resumes_from_any_byte_and_answers_only_what_is_left(
+    model, scans, tmp_path, monkeypatch, cut
+):
+    path = tmp_path / "out" / "predictions.jsonl"
+    expected = predict(model, scans, path.parent)
+    path.write_bytes(kept := path.read_bytes()[:cut])
+    asked, answer = [], prediction.greedy_replies
+
+    def counted(model, prompts, *more):
+        asked.extend(prompts)
+        return answer(model, prompts, *more)
+
+    monkeypatch.setattr(prediction, "greedy_replies", counted)
+    assert predict(model, scans, path.parent, "train.micro_batch_size=3") == expected
+    assert len(asked) == len(expected) - kept.count(b"\n")
+
+
+def test_a_corrupt_image_stops_it_with_the_rest_kept_until_it_is_skipped(model, scans, tmp_path):
+    content = (scans / "10.png").read_bytes()
+    (scans / "10.png").write_bytes(content[: len(content) // 2])
+    with pytest.raises(UserError, match=r"10\.png is corrupt.*data.bad_rows=skip"):
+        predict(model, scans, tmp_path / "out")
+    assert len(read_lines(tmp_path / "out" / "predictions.jsonl")) == 2
+    predict(model, scans, tmp_path / "out", "data.bad_rows=skip")
+    shutil.copy(scans / "8.png", scans / "13.png")
+    lines = predict(model, scans, tmp_path / "out", "data.bad_rows=skip")
+    assert [line["file_name"] for line in lines] == [f"{n}.png" for n in (8, 9, 11, 12, 13)]
+
+
+def test_it_mixes_in_no_other_job_and_replaces_no_file(model, scans, tmp_path, capsys):
+    output = tmp_path / "out"
+    before = predict(model, scans, output)
+    for key, named in (
+        ("model.tile_size=24", "was 16 and is now 24"),
+        ("data.prompt=?", "scans:1"),
+    ):
+        with pytest.raises(UserError, match=named):
+            predict(model, scans, output, key)
+    shutil.copy(scans / "8.png", scans / "9.png")
+    with pytest.raises(UserError, match="scans:2 is not the row that it was"):
+        predict(model, scans, output)
+    assert read_lines(output / "predictions.jsonl") == before
+    write_rows(tmp_path / "predictions.jsonl", [{"mine": 1}])
+    for folder, named in ((tmp_path, "did not write"), (scans / "out", "within data.path")):
+        with pytest.raises(SystemExit, match="1"):
+            main(["predict", *overrides(model, scans, folder)])
+        assert named in capsys.readouterr().err

@@ -1,0 +1,34 @@
+"""tiletune predict: answer every row of a dataset, or every image of a folder."""
+
+import argparse
+
+from tiletune.config_loading import add_config_arguments, load_config
+from tiletune.errors import UserError
+from tiletune.launch import add_ranks_argument, launch, ranks_to_start
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--max-new-tokens", type=int, default=256, metavar="N", help="(default: %(default)s)"
+    )
+    add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
+    parser.epilog = (
+        "checkpoint.path, data.path and output_dir are required. data.prompt is the question for "
+        "a folder of images. predictions.jsonl goes to output_dir, and the same command resumes it."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args, required=("checkpoint.path", "data.path", "output_dir"))
+    if args.max_new_tokens < 1:
+        raise UserError(f"--max-new-tokens is {args.max_new_tokens}. Use 1 or more.")
+    if ranks := ranks_to_start(args.nproc_per_node):
+        from tiletune.training.preflight import preflight
+
+        preflight(config, ranks, ranks)
+        launch(args.command_line, ranks)
+    else:
+        from tiletune.inference.prediction import predict
+
+        predict(config, args.max_new_tokens)
