@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from checkpoint.assets.bundle import ASSET_NAMES
+from checkpoint.assets.provenance import CARD, LICENCE_FILES
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.manifest import MANIFEST
 from checkpoint.formats.native.conventions import SIDECAR
@@ -38,6 +40,8 @@ def download(location: str, *, weights: bool) -> Path:
             described = any((folder / name).exists() for name in ("config.json", _ADAPTER))
             if location not in _whole and (weights or not described):
                 _whole[location] = _download_weights(location.partition("@")[0], folder)
+                with suppress(Exception):  # a cache that lacks these must still work offline
+                    _snapshot(location.partition("@")[0], folder.name, CARD, *LICENCE_FILES)
     except CheckpointError:
         raise
     except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version

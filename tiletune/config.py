@@ -91,7 +91,9 @@ class ValidationConfig:
     path: str | None = None
     split: str | None = None
     fraction: float = 0.0
+    by: str = "row"
     every: int = 100
+    metric: str = "loss"
     keep_best: bool = False
     patience: int | None = None
 
@@ -146,6 +148,8 @@ _CHOICES: dict[str, Collection[object]] = {
     "train.activation_checkpointing": ("selective", "full", True, False),
     "optimizer.schedule": ("cosine", "linear", "constant"),
     "lora.targets": LORA_TARGETS,
+    "validation.by": ("row", "image"),
+    "validation.metric": ("loss", "exact_match", "anls"),
 }
 
 
@@ -181,7 +185,11 @@ def _check_combinations(config: Config) -> None:
         raise UserError("optimizer.betas takes two numbers, such as [0.9,0.999].")
     if validation.path and validation.fraction:
         raise UserError("Give validation.path or validation.fraction, not both.")
+    if validation.by != "row" and not validation.fraction:
+        raise UserError("validation.by says how to hold out validation.fraction. Set that too.")
     validates = validation.path or validation.fraction
+    if validation.metric != "loss" and not validates:
+        raise UserError("validation.metric needs validation.path or validation.fraction. Set one.")
     if (validation.keep_best or validation.patience) and not validates:
         raise UserError(
             "validation.keep_best and validation.patience need validation data. "

@@ -15,6 +15,7 @@ from tiletune.data.dataset import Dataset, reopen_dataset
 from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
 from tiletune.parallel.world import World
+from tiletune.training.held_out import image_groups, leak_notice
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,13 @@ def open_run_data(
         validation = Split(rows, BatchOrder(np.arange(len(rows)), batch_size, None), processor)
     elif settings.fraction:
         row_ids = np.fromiter(map(dataset.row_id, range(len(dataset))), np.int64)
-        samples, held_out = hold_out(row_ids, settings.fraction, config.train.seed)
+        groups = image_groups(dataset, row_ids) if settings.by == "image" else row_ids
+        samples, _ = hold_out(groups, settings.fraction, config.train.seed)
+        held_out = np.setdiff1d(np.unique(row_ids, return_index=True)[1], samples)
         if not len(samples):
             raise UserError(
                 f"validation.fraction={settings.fraction} leaves no row of {config.data.path} "
-                "to train on. Lower it, or add rows."
+                f"to train on. Lower it, or add {settings.by}s."
             )
         validation = Split(dataset, BatchOrder(held_out, batch_size, None), processor)
     order = BatchOrder(samples, batch_size, config.train.seed if config.data.shuffle else None)
@@ -70,3 +73,16 @@ def open_run_data(
     if steps is None:
         steps = config.train.epochs * order.steps_per_epoch
     return RunData(Split(dataset, order, processor), validation, steps)
+
+
+def overlap_notice(config: Config, data: RunData) -> str | None:
+    """Collective. What to tell the user if an image is on both sides."""
+    if data.validation is None or config.validation.by == "image":
+        return None
+    training, held = (
+        (side.dataset, side.order.samples) for side in (data.training, data.validation)
+    )
+    apart = (
+        "Remove such rows from one side." if config.validation.path else "Set validation.by=image."
+    )
+    return leak_notice(training, held, apart)

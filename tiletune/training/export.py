@@ -21,6 +21,8 @@ from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL
 from checkpoint.storage.durable import staged, write_whole
 from tiletune.training.building import ShardedModel
+from tiletune.training.metrics import Metrics
+from tiletune.training.model_card import hub_base, papers
 from tiletune.training.preflight import is_resized
 from tiletune.training.run import Run
 from tiletune.training.stop_request import stop_for
@@ -34,18 +36,17 @@ def export(run: Run, model: ShardedModel, step: int) -> None:
     with all_or_none():
         if run.world.rank == 0:
             write_whole(run.folder.path / EXPORTED_STEP, str(step))
-    run.display.say(
-        f"Wrote {run.folder.path / FINAL}" + f" and {run.folder.path / ADAPTER}" * bool(run.lora)
-    )
+    folders = [run.folder.path / name for name in (FINAL, ADAPTER, BEST)]
+    run.display.say("Wrote " + " and ".join(str(path) for path in folders if path.is_dir()))
     if notice := family_of(run.target.spec).numerics_notice(run.target.spec, "hf"):
         run.display.say(notice)
 
 
-def export_best(run: Run, model: ShardedModel) -> None:
+def export_best(run: Run, model: ShardedModel, latest: Metrics) -> None:
     if run.lora:
-        _write_adapter(run, model, BEST)
+        _write_adapter(run, model, BEST, latest)
     else:
-        _write_model(run, model, BEST, {})
+        _write_model(run, model, BEST, {}, latest)
 
 
 def adapter_origin(run: Run) -> AdapterOrigin:
@@ -60,7 +61,12 @@ def needs_own_base(run: Run) -> bool:
     return base.format != "hf" or run.start.is_merged or is_resized(base.spec, run.target.spec)
 
 
-def _write_model(run: Run, model: ShardedModel, name: str, merged: LoraLayers) -> None:
+def _write_model(
+    run: Run, model: ShardedModel, name: str, merged: LoraLayers, latest: Metrics | None = None
+) -> None:
+    with all_or_none():
+        files = {**run.target.assets.files, **papers(run, name, False, latest)}
+    target = replace(run.target, assets=replace(run.target.assets, files=files))
     dtypes = run.start.source.dtypes
     tensors = LazyTensors(dtypes, partial(_merged, model, merged, run.world.device))
     begin(f"writing {name}/")
@@ -71,10 +77,10 @@ def _write_model(run: Run, model: ShardedModel, name: str, merged: LoraLayers) -
             advance(done)
 
         path = run.folder.path / name
-        save_checkpoint(tensors, run.target, dtypes, path, "hf", overwrite=True, progress=progress)
+        save_checkpoint(tensors, target, dtypes, path, "hf", overwrite=True, progress=progress)
 
 
-def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
+def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | None = None) -> None:
     assert run.lora is not None
     origin = adapter_origin(run)
     if needs_own_base(run):
@@ -85,6 +91,8 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
             _write_model(run, model, BASE, {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
         origin = replace(origin, base=str(base), fingerprints=fingerprints)
+    # A path means nothing to whoever downloads the adapter. tiletune itself finds base/ beside it.
+    origin = replace(origin, base=hub_base(run) or origin.base)
     begin(f"writing {name}/")
     factors, whole = (
         {key: _gathered(model.weights[key], run.world.device).cpu() for key in keys}
@@ -94,6 +102,8 @@ def _write_adapter(run: Run, model: ShardedModel, name: str) -> None:
         if run.world.rank == 0:
             adapter = Adapter(folder, origin, run.lora.layers, factors, whole)
             write_adapter(adapter, run.target, run.config.lora.dropout)
+            for file, content in papers(run, name, True, latest).items():
+                (folder / file).write_bytes(content)
             template = run.target.assets.chat_template()
             if template and template != run.start.base.description.assets.chat_template():
                 (folder / TEMPLATE_FILE).write_bytes(template.encode())

@@ -43,7 +43,9 @@ def identify(
         "the dataset (data.path)": data.training.dataset.fingerprint,
         "the dataset's sample count": len(data.training.order.samples),
         "the validation data": data.validation and data.validation.dataset.fingerprint,
-        "validation.fraction": config.validation.fraction,
+        "validation.fraction": config.validation.fraction
+        if config.validation.by == "row"
+        else f"{config.validation.fraction} with validation.by={config.validation.by}",
         "data.shuffle": config.data.shuffle,
         "data.supervise": config.data.supervise,
         "data.max_tokens": config.data.max_tokens,

@@ -13,7 +13,8 @@ class Progress:
     skipped_in_a_row: int = 0
     # The settings under which too many were skipped. An automatic restart must not try again.
     diverged_with: str | None = None
-    best_loss: float | None = None
+    best_metric: str = "loss"
+    best_loss: float | None = None  # or the negative of that metric's best score
     validations_since_best: int = 0
 
     def is_out_of_patience(self, patience: int | None) -> bool:

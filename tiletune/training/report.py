@@ -1,6 +1,6 @@
 """A run in words and a picture: its opening summary, its model card and its loss plot."""
 
-import re
+import json
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -8,21 +8,19 @@ from pathlib import Path
 from checkpoint.families import family_of
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.pulse import begin
-from checkpoint.spec import VisionSpec
+from checkpoint.run_layout import COST
 from checkpoint.storage.durable import write_whole
-from tiletune.errors import count, printable
+from tiletune.inference.cost import gflop_per_image
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import needs_own_base
 from tiletune.training.metrics import Metrics, read_metrics
+from tiletune.training.model_card import VALIDATION_SCORES, as_text, geometry, markdown_table
 from tiletune.training.run import Run
-
-# An underscore within a word is no emphasis.
-_MARKUP = re.compile(r"[\\`*\[\]<|&~$#\n]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def summary(run: Run, model: ShardedModel) -> dict[str, str]:
     config, world, spec = run.config, run.world, run.target.spec
-    before, after = (_geometry(s.vision) for s in (run.start.base.description.spec, spec))
+    before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
     replicate, shard, tp = world.mesh.shape
     trained, total = (sum(w.numel() for w in x.values()) for x in (model.trainable, model.weights))
     what = ", ".join(config.train.trainable)
@@ -56,6 +54,9 @@ def write_report(run: Run, model: ShardedModel) -> None:
             if history and find_spec("matplotlib"):
                 plot_loss(history, folder / "loss.png")
             write_whole(folder / "README.md", _model_card(run, model, history))
+            split = run.data.validation or run.data.training
+            cost = gflop_per_image(split.dataset, split.order.samples.tolist(), split.processor)
+            write_whole(folder / COST, json.dumps({"gflop_per_image": cost}))
             for line in _losses_of_data(history):
                 run.display.say(line)
 
@@ -74,10 +75,6 @@ def plot_loss(history: list[Metrics], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _geometry(vision: VisionSpec) -> str:
-    return f"{count(vision.max_tiles, 'tile')} of {vision.tile_size} px"
-
-
 def _losses_of_data(history: list[Metrics]) -> list[str]:
     meanings = {
         "cut": "Samples cut to data.max_tokens",
@@ -92,31 +89,25 @@ def _losses_of_data(history: list[Metrics]) -> list[str]:
 def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     facts = summary(run, model)
     del facts["output"]
-    for key, name in (("loss", "last loss"), ("val_loss", "last validation loss")):
+    for key, name in {"loss": "loss", **VALIDATION_SCORES}.items():
         if values := [row[key] for row in history if row.get(key) is not None]:
-            facts[name] = f"{values[-1]:.4f}"
+            facts[f"last {name}"] = f"{values[-1]:.4f}"
     for step, changes in groupby(run.folder.history.changes, lambda change: change.after_step):
         facts[f"changed after step {step}"] = "; ".join(map(str, changes))
     lines = [
         "---\nlibrary_name: transformers\npipeline_tag: image-text-to-text",
         f"tags: [{run.target.spec.family}, tiletune]\n---\n",
-        f"# {_as_text(run.folder.path.resolve().name)}\n",
+        f"# {as_text(run.folder.path.resolve().name)}\n",
         f"A fine-tune of a model of the {family_of(run.target.spec).title} family, made with "
         "tiletune. The base model's licence applies.\n",
-        "| | |\n|---|---|",
-        *(f"| {name} | {_as_text(value)} |" for name, value in facts.items()),
+        markdown_table(facts),
         "\n`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`.",
         "`config.yaml` has every setting, and `metrics.jsonl` every step.",
         *_losses_of_data(history),
     ]
     if run.lora:
-        base = "`base/`" if needs_own_base(run) else _as_text(run.start.location)
+        base = "`base/`" if needs_own_base(run) else as_text(run.start.location)
         lines.append(f"`adapter/` loads with PEFT onto {base}, and onto no other model.")
     if (run.folder.path / "loss.png").exists():
         lines.append("\n![Loss per step](loss.png)")
     return "\n".join(lines) + "\n"
-
-
-def _as_text(value: str) -> str:
-    """Markdown that shows `value` as it is, on one line."""
-    return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", printable(value))

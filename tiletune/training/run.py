@@ -16,7 +16,7 @@ from tiletune.config import Config
 from tiletune.display import Display
 from tiletune.parallel.world import World
 from tiletune.training.building import ShardedModel
-from tiletune.training.datasets import RunData, open_run_data
+from tiletune.training.datasets import RunData, open_run_data, overlap_notice
 from tiletune.training.identity import identify
 from tiletune.training.idleness import refuse_idle_run
 from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
@@ -62,6 +62,8 @@ def open_run(config: Config) -> Iterator[Run]:
         display = Display(speaks=world.rank == 0)
         learns = lora is None and "decoder" in config.train.trainable
         if world.rank == 0 and not learns and (notice := untrained_notice(start.source, processor)):
+            display.say(notice)
+        if notice := overlap_notice(config, data):
             display.say(notice)
         yield Run(config, world, display, folder, data, start, target, lora, identity)
 

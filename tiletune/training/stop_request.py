@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import current_thread, main_thread
 
 from checkpoint.errors import ExpectedError
 from tiletune.display import Display
@@ -29,7 +30,9 @@ def catch_stop_signals(request: StopRequest) -> Iterator[None]:
     def remember(number: int, _: object) -> None:
         request.signal_number = number
 
-    previous = {n: signal.signal(n, remember) for n in (signal.SIGTERM, signal.SIGINT)}
+    # Python hands signals to the main thread alone.
+    caught = (signal.SIGTERM, signal.SIGINT) if current_thread() is main_thread() else ()
+    previous = {number: signal.signal(number, remember) for number in caught}
     try:
         yield
     finally:

@@ -24,6 +24,7 @@ from tiletune.training.saving import Saver
 from tiletune.training.seeds import derived_seed
 from tiletune.training.stop_request import stop_for
 from tiletune.training.validation import mean_loss
+from tiletune.training.validation_replies import reply_scores
 
 # This rank's share of each batch, with the whole batch's counts.
 Batches = Generator[tuple[Share, dict[str, int]], None, None]
@@ -58,12 +59,13 @@ class Trainer:
                     log.write(progress.step, metrics)
                 with self.saver.changing():
                     progress.unlogged = None
-                advance(progress.step, _status(metrics))
+                advance(progress.step, _status(self.run, progress.step, metrics))
                 self._stop_if_diverged()
                 if self._is_due(self.config.checkpoint.every):
                     self.saver.save()
             if progress.is_out_of_patience(patience):
-                self.display.say(f"Validation loss stopped improving at step {progress.step}.")
+                metric = self.config.validation.metric
+                self.display.say(f"Validation {metric} stopped improving at step {progress.step}.")
                 if self.config.checkpoint.every:
                     self.saver.save()
             self.saver.wait()
@@ -162,15 +164,28 @@ class Trainer:
         progress = self.progress
         batches = self._batches(split, range(1, split.order.steps_per_epoch + 1))
         loss = mean_loss(self.model, (share for share, _ in batches), self.world, progress.step)
-        is_best = loss < (math.inf if progress.best_loss is None else progress.best_loss)
+        scores, metric = {"loss": loss}, self.config.validation.metric
+        if metric != "loss":
+            size = self.config.train.micro_batch_size
+            scores |= reply_scores(self.model, split, size, self.world, self._stop_if_asked)
+        logged = {f"val_{name}": finite_or_none(score) for name, score in scores.items()}
+        cost = loss if metric == "loss" else -scores[metric]
+        best = progress.best_loss if metric == progress.best_metric else None
+        is_best = cost < (math.inf if best is None else best)
         if is_best and self.config.validation.keep_best:
-            export_best(self.run, self.model)  # first, so that a resume does it again if it fails
+            # First, so that a resume does it again if it fails.
+            export_best(self.run, self.model, {"step": progress.step, **metrics, **logged})
         with self.saver.changing():
-            metrics["val_loss"] = finite_or_none(loss)
+            metrics |= logged
             progress.validations_since_best += 1
             if is_best:
-                progress.best_loss, progress.validations_since_best = loss, 0
-        self.display.say(f"Step {progress.step}: validation loss {loss:.4f}")
+                progress.best_metric, progress.best_loss = metric, cost
+                progress.validations_since_best = 0
+        figures = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
+        self.display.say(f"Step {progress.step}: validation {figures}")
+
+    def _stop_if_asked(self) -> None:
+        stop_for(max(from_every_rank(self.run.stop.signal_number)))
 
     def _is_due(self, every: int) -> bool:
         step = self.progress.step
@@ -183,7 +198,11 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _status(metrics: Metrics) -> str:
+def _status(run: Run, step: int, metrics: Metrics) -> str:
+    """The most useful first, since a narrow terminal drops the end."""
+    per_epoch = run.data.training.order.steps_per_epoch
+    epoch = f"{-(-step // per_epoch)}/{-(-run.data.steps // per_epoch)}"
     loss = "none" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
     memory = (metrics["peak_memory_bytes"] or 0) / 2**30
-    return f"loss {loss}  {metrics['samples_per_second']:.3g} samples/s  {memory:.1f} GiB"
+    speed = f"{metrics['samples_per_second']:.3g} samples/s"
+    return f"epoch {epoch}  loss {loss}  lr {metrics['lr']:.1e}  {speed}  {memory:.1f} GiB"

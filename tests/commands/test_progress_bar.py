@@ -1,0 +1,43 @@
+"""The bar as a terminal of 80 columns shows it."""
+
+import io
+import time
+from contextlib import redirect_stdout, suppress
+
+import pyte
+
+from tests.support.receipts import write_receipts
+from tests.support.runs import overrides, run_recipe
+from tiletune.display import Display
+
+
+def screen_after(work, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "COLUMNS": "80", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    with redirect_stdout(written := io.StringIO()):
+        work(written)
+    screen = pyte.Screen(80, 50)
+    pyte.Stream(screen).feed(written.getvalue().replace("\n", "\r\n"))
+    return [line.rstrip() for line in screen.display if line.strip()]
+
+
+def test_it_shows_the_epoch_and_the_rate(idefics3, tmp_path, monkeypatch):
+    data = write_receipts(tmp_path / "data", 1, question="?")
+    keys = ("train.epochs=2", "optimizer.schedule=constant")
+    pairs = overrides(idefics3("smolvlm"), data, tmp_path / "run", *keys)
+    lines = screen_after(lambda _: run_recipe(pairs), monkeypatch)
+    [bar] = (line for line in lines if line.startswith("step"))
+    assert all(part in bar for part in ("epoch 2/2", "lr 1.0e-03", "samples/s", "left"))
+
+
+def test_ctrl_c_leaves_no_line_of_it(monkeypatch):
+    def interrupted(terminal):
+        display = Display(speaks=True)
+        with suppress(KeyboardInterrupt), display.bar("step", 9) as advance:
+            advance(1, "loss 1.0")
+            terminal.write("^C")  # the terminal's own echo
+            time.sleep(0.3)
+            raise KeyboardInterrupt
+        display.say("Stopped.")
+
+    assert screen_after(interrupted, monkeypatch) == ["Stopped."]

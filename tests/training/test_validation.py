@@ -1,0 +1,115 @@
+"""Validation by replies, and held-out images."""
+
+import json
+import shutil
+
+import pytest
+
+from checkpoint.opening import describe
+from tests.families.idefics3.comparing import their_loss
+from tests.support.oracle import load_transformers
+from tests.support.receipts import read_lines, write_receipts, write_rows
+from tests.support.runs import (
+    IMAGE,
+    ROWS,
+    chat,
+    metrics,
+    overrides,
+    run_recipe,
+    text,
+    write_dataset,
+)
+from tiletune.config_loading import compose_config
+from tiletune.errors import UserError
+from tiletune.inference.evaluation import evaluate
+from tiletune.training import trainer
+from tiletune.training.datasets import open_run_data, overlap_notice
+
+LEARN = ("optimizer.lr=2e-2", "train.trainable=[encoder,fusion,decoder]", "checkpoint.every=0")
+
+
+@pytest.fixture(scope="module")
+def learned(tiny, tmp_path_factory):
+    """A run, and rows that it answers partly right."""
+    folder = tmp_path_factory.mktemp("learned")
+    data = write_dataset(folder, ROWS[:3])
+    run_recipe(overrides(tiny(), data, folder / "run", *LEARN, "train.steps=16"))
+    return folder / "run", data
+
+
+@pytest.mark.parametrize("mesh", ["mesh.tp=1", "mesh.tp=2"])
+def test_sharded_ranks_score_replies_as_eval_does(ranks, learned, tmp_path, mesh):
+    """In batches of one, a rank has text beside the other's image, and last no row at all."""
+    run, data = learned
+    keys = (f"validation.path={data}", "validation.metric=anls", "train.micro_batch_size=1")
+    ranks(2).run(run_recipe, overrides(run, data, tmp_path / "run", *keys, mesh, "train.steps=1"))
+    [scores] = evaluate(compose_config(overrides(tmp_path / "run", data, tmp_path)), None, 64)
+    [step] = metrics(tmp_path / "run")
+    assert 0 < scores.anls < 1
+    assert (step["val_exact_match"], step["val_anls"]) == pytest.approx(
+        (scores.exact_match, scores.anls)
+    )
+
+
+def test_best_and_patience_follow_the_metric_and_not_the_loss(
+    idefics3, tmp_path, monkeypatch, capsys
+):
+    scripted = iter([0.2, 0.6, 0.6, 0.4, 0.9])
+    monkeypatch.setattr(
+        trainer, "reply_scores", lambda *_: {"exact_match": next(scripted), "anls": 0}
+    )
+    data = write_receipts(tmp_path / "data", 2, question="?")
+    keys = [f"validation.{key}" for key in (f"path={data}", "metric=exact_match", "every=1")]
+    keys += ["validation.patience=2", "validation.keep_best=true", "train.steps=9"]
+    run_recipe(overrides(idefics3("smolvlm"), data, tmp_path / "run", *keys))
+    losses = metrics(tmp_path / "run", "val_loss")
+    assert len(losses) == 4 and losses == sorted(losses, reverse=True)
+    said = capsys.readouterr().out
+    assert "Validation exact_match stopped improving at step 4" in said
+    assert "training sees the image of 2 of 2 validation samples" in said
+    assert said.endswith(f"Wrote {tmp_path / 'run/final'} and {tmp_path / 'run/best'}\n")
+    loss = their_loss(*load_transformers(tmp_path / "run/best"), write_chats(data))
+    assert loss == pytest.approx(losses[1], abs=1e-4)
+
+
+def write_chats(data):
+    rows = [
+        chat([IMAGE, text("?")], json.dumps(row["answer"]), images=[row["file_name"]])
+        for row in read_lines(data)
+    ]
+    return write_rows(data.with_name("chats.jsonl"), rows)
+
+
+def sides(pairs):
+    config = compose_config(pairs)
+    data = open_run_data(config, describe(config.checkpoint.path), "today")
+    samples = [set(side.order.samples.tolist()) for side in (data.training, data.validation)]
+    return *samples, overlap_notice(config, data)
+
+
+def test_rows_that_images_link_stay_on_one_side(ranks, idefics3, tmp_path):
+    folder = write_receipts(tmp_path / "data", 4).parent
+    shutil.copy(folder / "8.png", folder / "copy.png")
+    shown = [["8"], ["9"], ["copy", "9"], ["10"], ["10"], ["11"], ["11"], [], []]
+    rows = [{"images": [f"{n}.png" for n in own], "question": "?", "answer": "!"} for own in shown]
+    pairs = overrides(idefics3("smolvlm"), write_rows(folder / "rows.jsonl", rows), tmp_path)
+    by_image = [*pairs, "validation.fraction=0.4", "validation.by=image"]
+    held_out = set()
+    for seed in range(4):
+        training, held, _ = sides([*by_image, f"train.seed={seed}"])
+        assert sorted([*training, *held]) == list(range(9))
+        assert all(group <= training or group <= held for group in ({0, 1, 2}, {3, 4}, {5, 6}))
+        held_out |= held
+    assert held_out >= {0, 1, 2}
+    assert ranks(2).run(sides, by_image) == [sides(by_image)] * 2
+    assert "Set validation.by=image" in sides([*pairs, "validation.fraction=0.4"])[2]
+    other = write_receipts(tmp_path / "other", 4, seed=1, question="?")  # of the same names
+    assert sides([*pairs, f"validation.path={other}"])[2] is None
+
+
+@pytest.mark.parametrize(
+    "key", ["validation.metric=anls", "validation.by=image", "validation.by=x"]
+)
+def test_a_validation_key_that_would_do_nothing_is_refused(key):
+    with pytest.raises(UserError, match=key.partition("=")[0]):
+        compose_config([key])
