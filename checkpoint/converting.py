@@ -16,6 +16,7 @@ from checkpoint.formats.dcp.folder import is_dcp
 from checkpoint.formats.dcp.index import INDEX
 from checkpoint.formats.dcp.manifest import MANIFEST
 from checkpoint.formats.dcp.writer import ASSETS
+from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
 from checkpoint.formats.native.conventions import SIDECAR
 from checkpoint.formats.native.meta import CHECKLIST
 from checkpoint.formats.native.torchtune import weight_files
@@ -87,6 +88,8 @@ def check_destination(destination: Path, source: Path, overwrite: bool) -> None:
         raise CheckpointError(
             f"{destination} already exists. Choose another folder, or pass --overwrite."
         )
+    if {path.name for path in destination.iterdir()} == {DECODER_FILE, ENCODER_FILE}:
+        return
     if not _is_checkpoint(destination):
         raise CheckpointError(
             f"{destination} is not a checkpoint, and --overwrite would delete all that is in it. "

@@ -85,13 +85,19 @@ def save_checkpoint(
         check_format(spec, format, meta_shards)
         family_of(spec).check_tables(spec, format)
         check_names(f"The model to be written to {destination}", list(tensors), shapes)
-        if rank_and_size()[0] == 0:
+        if rank_and_size()[0] == 0 or format == "gguf":
             description = replace(description, assets=exported_assets(description, dtypes, format))
     with staged(destination, overwrite, superseded=superseded) as folder:
         with all_or_none():
             _check_disk(folder, sum(prod(shapes[n]) * dtypes[n].itemsize for n in shapes))
         if format == "dcp":
             write_dcp(folder, tensors, description, dtypes, progress)
+            return
+        if format == "gguf":
+            from checkpoint.formats.gguf.writer import write_gguf  # spares the others its imports
+
+            layouts = family_of(spec).gguf_layouts(spec, description.assets)
+            write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
             return
         blocks = _lay_out(folder, description, dtypes, format, meta_shards)
         _write_tensors(tensors, shapes, blocks, progress)

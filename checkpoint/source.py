@@ -13,7 +13,7 @@ from checkpoint.ranks.boxes import Box
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.blocks import Blocks, read_box, stored_dtype
 
-Format = Literal["hf", "meta", "torchtune", "dcp"]
+Format = Literal["hf", "meta", "torchtune", "dcp", "gguf"]
 
 
 @dataclass(frozen=True)

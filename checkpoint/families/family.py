@@ -8,6 +8,7 @@ from torch import Tensor
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
+from checkpoint.formats.gguf.layout import Layout
 from checkpoint.ranks.boxes import Shape, whole_box
 from checkpoint.resizing import Channels
 from checkpoint.source import BlockSource, Description, Format, Source
@@ -77,6 +78,10 @@ class Family(ABC, Generic[Spec]):
     def check_tables(self, spec: Spec, format: Format) -> None:
         """Refuse tables that one of the family's formats cannot hold."""
         return
+
+    def gguf_layouts(self, spec: Spec, assets: Assets) -> dict[str, Layout]:
+        """By file, if `formats` has gguf."""
+        raise NotImplementedError
 
     def runtimes(self, spec: Spec) -> str:
         """Those that compute the function that this model is trained as."""

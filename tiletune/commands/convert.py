@@ -1,6 +1,7 @@
 """`tiletune convert`. torch is imported late, so that --help and a wrong flag answer at once."""
 
 import os
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from math import prod
@@ -24,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a checkpoint of any format, a run's folder, or a hub id")
     add("destination", metavar="DST", nargs="?", help="the folder to write")
-    add("--to", choices=("hf", "meta", "torchtune", "dcp"), help="the format of DST")
+    add("--to", choices=("hf", "meta", "torchtune", "dcp", "gguf"), help="the format of DST")
     add("--tile-size", type=int, metavar="N", help="resize the position tables to N-pixel tiles")
     add("--max-tiles", type=int, metavar="N", help="resize them to at most N tiles per image")
     add(
@@ -75,7 +76,9 @@ def _check_arguments(args: Namespace) -> None:
         if writes or not (args.inspect or args.verify):
             raise UserError("Give DST and --to to convert, or only --inspect or --verify.")
     elif args.to is None:
-        raise UserError("Say which format to write: --to hf, meta, torchtune or dcp.")
+        raise UserError("Say which format to write: --to hf, meta, torchtune, dcp or gguf.")
+    elif args.to == "gguf" and (args.inspect or args.verify):
+        raise UserError("tiletune does not read GGUF. Run --inspect or --verify on SRC alone.")
     elif args.meta_shards is not None and args.to != "meta":
         raise UserError("--meta-shards applies only to --to meta. Leave it out.")
     if not args.timeout > 0:
@@ -109,6 +112,7 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
     from checkpoint.converting import convert
     from checkpoint.exporting import compatibility_notice
     from checkpoint.families import family_of
+    from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
 
     with display.bar("Converting", len(source.dtypes)) as advance:
         spec = convert(
@@ -130,6 +134,9 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
         f"Wrote {args.destination}: {args.to} format, "
         f"up to {vision.max_tiles} tiles of {vision.tile_size} px."
     )
+    if args.to == "gguf":
+        model, encoder = (str(Path(args.destination, n)) for n in (DECODER_FILE, ENCODER_FILE))
+        display.say(f"Serve it: {shlex.join(['llama-server', '-m', model, '--mmproj', encoder])}")
     numerics_notice = family_of(spec).numerics_notice(spec, args.to)
     for notice in (compatibility_notice(spec, args.to), numerics_notice):
         if notice:

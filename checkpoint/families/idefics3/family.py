@@ -6,7 +6,7 @@ from torch import Tensor
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.families.family import Family
-from checkpoint.families.idefics3 import settings
+from checkpoint.families.idefics3 import llama_cpp, settings
 from checkpoint.families.idefics3.spec import Idefics3Spec
 from checkpoint.families.layers import (
     EMBEDDING,
@@ -16,6 +16,7 @@ from checkpoint.families.layers import (
     encoder_layer_shapes,
     under,
 )
+from checkpoint.formats.gguf.layout import Layout
 from checkpoint.formats.key_table import KeyTable, renamed
 from checkpoint.ranks.boxes import Shape
 from checkpoint.resizing import Channels, resize_grid
@@ -45,6 +46,7 @@ class Idefics3(Family[Idefics3Spec]):
     spec_class = Idefics3Spec
     title = "Idefics3"
     model_types = ("idefics3", "smolvlm")
+    formats = ("hf", "dcp", "gguf")
     position_tables = table_modules = (TABLE,)
     resize_rules = ("bilinear", "crop")
     image_settings = settings.IMAGE_SETTINGS
@@ -92,6 +94,9 @@ class Idefics3(Family[Idefics3Spec]):
             case ["decoder", "layers", index, rest]:
                 return f"model.text_model.layers.{index}.{renamed(rest, LLAMA_LAYER_KEYS)}"
         return renamed(name, _OUTSIDE_LAYERS)
+
+    def gguf_layouts(self, spec: Idefics3Spec, assets: Assets) -> dict[str, Layout]:
+        return llama_cpp.gguf_layouts(spec, self.tensor_shapes(spec), assets)
 
     def facts(self, spec: Idefics3Spec) -> dict[str, str]:
         tokens = spec.vision.text_tokens_per_tile

@@ -184,7 +184,7 @@ def test_check_data_and_plan_count_the_whole_view(idefics3, data, tmp_path, caps
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--to=meta", "The meta format cannot hold Idefics3 models. Use hf or dcp."),
+        ("--to=meta", "The meta format cannot hold Idefics3 models. Use hf or dcp or gguf."),
         ("--to=torchtune", "The torchtune format cannot hold Idefics3 models."),
         ("--to=hf --tile-size=20", "scale_factor of 2. Use 16 or 24."),
         (

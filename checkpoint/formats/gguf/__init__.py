@@ -1,0 +1,1 @@
+"""GGUF for llama.cpp, which is written and never read: the decoder, and the encoder apart."""

@@ -1,0 +1,75 @@
+"""The Llama decoder as llama.cpp knows it."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from checkpoint.assets.bundle import Assets
+from checkpoint.formats.gguf.layout import Layout, Stored
+from checkpoint.formats.gguf.vocabulary import vocabulary_settings
+from checkpoint.formats.key_table import KeyTable, renamed
+from checkpoint.spec import RopeScaling, TextSpec
+
+ATTENTION_KEYS: KeyTable = {
+    "attn.q_proj": "attn_q",
+    "attn.k_proj": "attn_k",
+    "attn.v_proj": "attn_v",
+}
+_LAYER: KeyTable = {
+    **ATTENTION_KEYS,
+    "attn.output_proj": "attn_output",
+    "mlp.w1": "ffn_gate",
+    "mlp.w2": "ffn_down",
+    "mlp.w3": "ffn_up",
+    "sa_norm.scale": "attn_norm.weight",
+    "mlp_norm.scale": "ffn_norm.weight",
+}
+_OUTSIDE_LAYERS: KeyTable = {
+    "decoder.tok_embeddings": "token_embd",
+    "decoder.norm.scale": "output_norm.weight",
+    "decoder.output": "output",
+}
+
+
+def decoder_layout(
+    text: TextSpec, names: Iterable[str], assets: Assets, image_token_id: int, turn_end: str
+) -> Layout:
+    sizes = {
+        "vocab_size": text.vocab_size,
+        "context_length": text.max_positions,
+        "embedding_length": text.width,
+        "feed_forward_length": text.mlp_width,
+        "block_count": text.layers,
+        "attention.head_count": text.heads,
+        "attention.head_count_kv": text.kv_heads,
+        "attention.layer_norm_rms_epsilon": float(text.norm_eps),
+        "rope.dimension_count": text.head_width,
+        "rope.freq_base": float(text.rope_theta),
+    }
+    scaling = text.rope_scaling
+    return Layout(
+        "llama",
+        {f"llama.{key}": size for key, size in sizes.items()}
+        | vocabulary_settings(assets, text.vocab_size, image_token_id, turn_end),
+        {name: _stored(name, text) for name in names},
+        {"rope_freqs.weight": _rope_divisors(text, scaling)} if scaling else {},
+    )
+
+
+def _stored(name: str, text: TextSpec) -> Stored:
+    match name.split(".", 3):
+        case ["decoder", "layers", index, rest]:
+            heads = {"attn.q_proj.weight": text.heads, "attn.k_proj.weight": text.kv_heads}
+            return Stored(f"blk.{index}.{renamed(rest, _LAYER)}", heads.get(rest, 0))
+    return Stored(renamed(name, _OUTSIDE_LAYERS))
+
+
+def _rope_divisors(text: TextSpec, scaling: RopeScaling) -> torch.Tensor:
+    """By how much each rotary frequency is slowed."""
+    frequencies = text.rope_theta ** -(torch.arange(0, text.head_width, 2) / text.head_width)
+    turns = frequencies * (scaling.original_positions / (2 * math.pi))
+    span = scaling.high_freq_factor - scaling.low_freq_factor
+    kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+    divisors: torch.Tensor = 1 / (kept + (1 - kept) / scaling.factor)
+    return divisors
