@@ -1,6 +1,9 @@
 """Fine-tune Llama vision models at any tile size.
 
-The commands and config keys are the public interface. Every module here is private.
+The commands, the config keys and these names are the public interface. Every module is private.
 """
 
-__all__: list[str] = []
+from checkpoint.errors import ExpectedError as Error
+from tiletune.api.functions import evaluate, load, predict, train
+
+__all__ = ["Error", "evaluate", "load", "predict", "train"]

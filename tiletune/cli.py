@@ -13,6 +13,8 @@ _COMMANDS = {
     "check-data": "Check a dataset and show how it is tokenized and tiled.",
     "generate": "Answer a prompt about images.",
     "eval": "Measure loss, exact match and ANLS on a dataset.",
+    "predict": "Answer every row of a dataset, or every image of a folder.",
+    "compare": "Set runs or evaluations side by side, and plot accuracy against cost.",
     "plan": "Predict a run's memory and traffic from config.json alone.",
     "demo": "Resize and fine-tune a tiny model offline, or a real one.",
 }

@@ -1,6 +1,7 @@
 """A user's YAML file, with each fault named by its line and key."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import is_dataclass, make_dataclass
 from pathlib import Path
 from typing import Any, cast, get_origin
@@ -13,20 +14,20 @@ from tiletune.config_text import children, kind_of, known_keys, shield_yaml
 from tiletune.errors import UserError
 
 
-def read_file(path: Path, shipped: list[str]) -> DictConfig:
-
+def read_file(path: Path, shipped: Sequence[str] = (), section: str = "") -> DictConfig:
+    """`section` is where its keys belong, for a file of a config group."""
     try:
         with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader) or yaml.compose("{}")
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} is not a config. It must map keys to values.")
-        shield_yaml("", root)
-        _check_keys(path, "", root)
+        shield_yaml(section, root)
+        _check_keys(path, section and f"{section}.", root)
         content = cast(DictConfig, OmegaConf.create(yaml.serialize(root)))
     except (OSError, yaml.YAMLError, RecursionError) as error:
+        others = f" or one of: {', '.join(shipped)}" * bool(shipped)
         raise UserError(
-            f"Cannot read the config {path}: {error}. "
-            f"Give a YAML file or one of: {', '.join(shipped)}."
+            f"Cannot read the config {path}: {error}. Give a YAML file{others}."
         ) from error
     return content
 
@@ -37,7 +38,7 @@ def _check_keys(path: Path, prefix: str, section: Any) -> None:
     for name, node in children(section):
         key, place = prefix + name, f"{path}, line {node.start_mark.line + 1}"
         kind = kind_of(key)
-        if key in ("defaults", "hydra") or name == "<<":
+        if key == "hydra" or name in ("defaults", "<<"):
             continue
         if kind is None:
             raise UserError(f"{place}: {unknown_key(key)}")

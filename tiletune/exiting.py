@@ -17,7 +17,7 @@ _SECONDS_FOR_RANK_ZERO = 5.0
 
 @contextmanager
 def clean_exit() -> Iterator[None]:
-    _quiet_dependencies()
+    quiet_dependencies()
     try:
         yield
     except EXPECTED_ERRORS as error:
@@ -47,7 +47,7 @@ def _report(message: str) -> None:
             said.touch()
 
 
-def _quiet_dependencies() -> None:
+def quiet_dependencies() -> None:
     """Silence import-time notices about parts of torchao and torchtune that we never use."""
     logging.getLogger("torchao").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"torch(ao|tune)\b")

@@ -1,9 +1,16 @@
 """tiletune train: recipes/finetune.py, from an installed package."""
 
 import argparse
+import gc
+import os
+from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, config_yaml, load_config
+from tiletune.errors import UserError
 from tiletune.launch import add_ranks_argument, launch, ranks_to_start, run_finetune_here
+
+_REQUIRED = ("checkpoint.path", "data.path", "output_dir")
+_KILLED_BY_A_SIGNAL = 128  # plus its number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--show-config", action="store_true", help="print every key with its value, and exit"
     )
+    parser.add_argument(
+        "--multirun",
+        "-m",
+        action="store_true",
+        help="train each combination of values such as model.tile_size=192,256 into its own "
+        "folder under output_dir",
+    )
     parser.epilog = (
         "checkpoint.path, data.path and output_dir are required. "
         "The same command on the same output_dir resumes."
@@ -19,14 +33,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.show_config:
-        print(config_yaml(load_config(args, required=())), end="")
+    args.cfg = args.cfg or args.show_config
+    if args.multirun:
+        _sweep(args)
         return
-    config = load_config(args, required=("checkpoint.path", "data.path", "output_dir"))
+    config = load_config(args, required=_REQUIRED)
     if ranks := ranks_to_start(args.nproc_per_node):
         from tiletune.training.preflight import preflight
 
         preflight(config, ranks, ranks, trains=True)
-        launch(args.command_line, ranks)
+    _train([f"--config={args.config}", *args.overrides], ranks)
+
+
+def _train(arguments: list[str], ranks: int) -> None:
+    if ranks:
+        launch(["train", *arguments], ranks)
     else:
-        run_finetune_here([f"--config={args.config}", *args.overrides])
+        run_finetune_here(arguments)
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    from tiletune.sweep import plan_sweep
+
+    runs = plan_sweep(args.overrides, args.config, () if args.cfg else _REQUIRED)
+    if args.cfg:
+        print("---\n".join(config_yaml(swept.config) for swept in runs), end="")
+        return
+
+    from checkpoint.locations import holds_model
+    from checkpoint.run_layout import RECORD
+    from tiletune.comparing.entries import read_entries
+    from tiletune.comparing.table import show_comparison
+    from tiletune.display import Display
+    from tiletune.parallel.world import launched_ranks
+    from tiletune.training.preflight import preflight
+
+    ranks = ranks_to_start(args.nproc_per_node)
+    folders = [Path(swept.config.output_dir).expanduser() for swept in runs]
+    for swept, folder in zip(runs, folders, strict=True):  # now, and not hours into the sweep
+        if (folder.parent / RECORD).exists() or holds_model(folder.parent):
+            raise UserError(f"{folder.parent} holds a run or a model. Choose another output_dir.")
+        preflight(swept.config, *((ranks, ranks) if ranks else launched_ranks()), trains=True)
+    display, failed = Display(speaks=os.environ.get("RANK", "0") == "0"), []
+    for number, (swept, folder) in enumerate(zip(runs, folders, strict=True), start=1):
+        display.say(f"Run {number} of {len(runs)}: {folder.name}")
+        try:
+            _train([f"--config={args.config}", *swept.overrides], ranks)
+        except SystemExit as ending:
+            # One size that runs out of memory should not cost the others their night.
+            is_stop = isinstance(ending.code, int) and ending.code > _KILLED_BY_A_SIGNAL
+            if is_stop or "RANK" in os.environ:
+                raise
+            display.say(ending.code if isinstance(ending.code, str) else f"{folder.name} failed.")
+            failed.append(folder)
+        display.say("")
+        gc.collect()  # the last model, before the next is built
+    finished = [folder for folder in folders if folder not in failed]
+    if finished and os.environ.get("RANK", "0") == "0":
+        show_comparison(read_entries(finished), display)
+    if failed:
+        raise UserError(
+            f"{len(failed)} of {len(runs)} runs failed: {', '.join(f.name for f in failed)}. "
+            "Their errors are above. The same command resumes them."
+        )

@@ -1,0 +1,1 @@
+"""What `import tiletune` offers. torch is imported only once a function runs."""

@@ -1,0 +1,139 @@
+"""The commands as functions. They run in the calling process, and raise where a command exits."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Literal
+
+from checkpoint.run_layout import ADAPTER, BEST, FINAL
+from tiletune.errors import UserError
+from tiletune.exiting import quiet_dependencies
+
+if TYPE_CHECKING:
+    from tiletune.api.loaded import LoadedModel
+    from tiletune.config import Config
+    from tiletune.inference.results import Scores
+
+Keys = str | Mapping[str, Any]  # "KEY=VALUE", or values by dotted or nested keys
+ConfigName = str | os.PathLike[str]
+
+_INPUTS = ("checkpoint.path", "data.path")
+
+
+@dataclass(frozen=True)
+class Training:
+    output_dir: Path
+    final: Path | None
+    adapter: Path | None
+    best: Path | None
+    metrics: list[dict[str, float | None]] = field(repr=False)  # of each step
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: "list[Scores]"  # of each tile size
+    report: Path | None  # if there is an output_dir
+    predictions: list[dict[str, Any]] = field(repr=False)
+
+
+def train(*keys: Keys, config: ConfigName = "finetune", **sections: Any) -> Training:
+    """Fine-tune, or resume the run in output_dir. An interrupt saves the run first."""
+    with _job(keys, sections, config, (*_INPUTS, "output_dir")) as (settings, _):
+        from tiletune.training.metrics import read_metrics
+
+        try:
+            import_module("tiletune.recipes.finetune").finetune(settings)
+        except SystemExit:  # which the recipe raises only for a signal
+            raise KeyboardInterrupt from None
+    folder = Path(settings.output_dir).expanduser()
+    final, adapter, best = (
+        p if (p := folder / n).is_dir() else None for n in (FINAL, ADAPTER, BEST)
+    )
+    return Training(folder, final, adapter, best, read_metrics(folder))
+
+
+def evaluate(
+    *keys: Keys,
+    config: ConfigName = "finetune",
+    tile_sizes: Sequence[int] | None = None,
+    max_new_tokens: int = 64,
+    turns: Literal["last", "all"] = "last",
+    group_by: str | None = None,
+    **sections: Any,
+) -> Evaluation:
+    """Score a checkpoint on data with answers. Without output_dir, no file is kept."""
+    if turns not in ("last", "all"):
+        raise UserError(f"turns is {turns!r}. Use 'last' or 'all'.")
+    with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
+        from tiletune.inference import evaluation, results
+
+        scores = evaluation.evaluate(
+            settings, tile_sizes, max_new_tokens, turns=turns, group_by=group_by
+        )
+        folder = Path(settings.output_dir).expanduser()
+        report = None if folder.is_relative_to(scratch) else folder / results.REPORT
+        return Evaluation(scores, report, _predictions(folder, scratch))
+
+
+def predict(
+    *keys: Keys, config: ConfigName = "finetune", max_new_tokens: int = 256, **sections: Any
+) -> list[dict[str, Any]]:
+    """Each row with its `prediction`. With output_dir, they are kept there, and a call resumes."""
+    with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
+        from tiletune.inference import prediction
+
+        prediction.predict(settings, max_new_tokens)
+        return _predictions(Path(settings.output_dir).expanduser(), scratch)
+
+
+def load(*keys: Keys, config: ConfigName = "finetune", **sections: Any) -> "LoadedModel":
+    """A model to ask one question after another."""
+    with _job(keys, sections, config, ("checkpoint.path",)) as (settings, _):
+        from tiletune.api.loaded import LoadedModel
+
+        return LoadedModel(settings)
+
+
+@contextmanager
+def _job(
+    keys: Sequence[Keys],
+    sections: Mapping[str, Any],
+    name: ConfigName,
+    required: Sequence[str],
+    max_new_tokens: int = 1,
+) -> Iterator[tuple["Config", Path]]:
+    """The config, and a folder for what is not to be kept."""
+    from tiletune.api.keys import as_overrides
+    from tiletune.config_loading import compose_config
+
+    if max_new_tokens < 1:
+        raise UserError(f"max_new_tokens is {max_new_tokens}. Use 1 or more.")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("tiletune's functions run on one rank. For several, use its commands.")
+    quiet_dependencies()
+    with TemporaryDirectory(prefix="tiletune-") as scratch:
+        overrides = as_overrides([*keys, sections], Path(scratch))
+        config = compose_config(overrides, os.fspath(name), required=required)
+        config.output_dir = config.output_dir or os.path.join(scratch, "output")
+
+        from tiletune.parallel.world import join_ranks, local_device
+
+        # With no limit, since the watchdog's answer to a stall is to end the process.
+        with join_ranks(local_device(), math.inf):
+            yield config, Path(scratch)
+
+
+def _predictions(folder: Path, scratch: Path) -> list[dict[str, Any]]:
+    from tiletune.inference.row_records import PREDICTIONS
+
+    rows = list(map(json.loads, (folder / PREDICTIONS).read_bytes().splitlines()))
+    for row in rows:
+        if any(Path(image).is_relative_to(scratch) for image in row["images"]):
+            del row["images"]  # copies that are about to be deleted
+    return rows

@@ -1,0 +1,110 @@
+"""What a run's or an evaluation's folder says of its settings, its scores and its cost."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
+from tiletune.data.files.same_name import natural_order
+from tiletune.errors import UserError
+from tiletune.inference.results import SCORES
+from tiletune.training.history import flattened
+from tiletune.training.metrics import read_metrics
+
+_FIGURES = ("loss", "exact_match", "anls", "json_valid")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    settings: dict[str, Any]
+    figures: dict[str, float]
+    scored_on: object  # equal for entries whose scores are of the same rows. None if unknown
+
+
+def read_entries(folders: Sequence[Path]) -> list[Entry]:
+    """A folder that is neither a run nor an evaluation, such as a sweep's, means those in it."""
+    found = list(dict.fromkeys(inner for folder in folders for inner in _within(folder)))
+    parent = os.path.commonpath([os.path.dirname(os.path.abspath(folder)) for folder in found])
+    entries: list[Entry] = []
+    for folder in found:
+        name = os.path.relpath(folder, parent)
+        try:
+            entries += _of_run(folder, name) if (folder / RECORD).exists() else ()
+            entries += _of_evaluation(folder, name) if (folder / SCORES).exists() else ()
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            yaml.YAMLError,
+        ) as error:
+            raise UserError(
+                f"The results in {folder} are damaged, or not tiletune's ({error!r}). "
+                "Leave that folder out."
+            ) from error
+    return entries
+
+
+def _within(folder: Path) -> list[Path]:
+    def has_results(path: Path) -> bool:
+        return os.path.isfile(path / RECORD) or os.path.isfile(path / SCORES)
+
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the output_dir of train or of eval.")
+    if has_results(folder):
+        return [folder]
+    if inner := sorted(filter(has_results, folder.glob("*")), key=natural_order):
+        return inner
+    raise UserError(f"{folder} holds no run and no evaluation. Give the output_dir of one.")
+
+
+def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
+    for scores in json.loads((folder / SCORES).read_bytes()):
+        settings = {"model.tile_size": scores["tile_size"], **scores.get("settings", {})}
+        fingerprint = settings.pop("fingerprint", None)
+        figures = {key: scores.get(key) for key in (*_FIGURES, "gflop_per_image")}
+        yield Entry(
+            name, settings, _known(figures), fingerprint and (fingerprint, scores["replies"])
+        )
+
+
+def _of_run(folder: Path, name: str) -> Iterator[Entry]:
+    """By its last validation, and best/ by its own."""
+    record = json.loads((folder / RECORD).read_bytes())
+    identity = record["identity"]
+    settings = record.get("settings") or flattened(
+        yaml.safe_load((folder / "config.yaml").read_bytes())
+    )
+    settings |= {key: identity[key] for key in ("model.tile_size", "model.max_tiles")}
+    cost = json.loads((folder / COST).read_bytes()) if (folder / COST).exists() else {}
+    scored_on = identity["the validation data"]
+    if fraction := identity["validation.fraction"]:
+        scored_on = scored_on, fraction, identity["train.seed"]
+
+    def entry(title: str, step: Any) -> Entry:
+        figures = {key: step.get(f"val_{key}") for key in _FIGURES}
+        return Entry(
+            title, settings, _known({"step": step.get("step"), **figures, **cost}), scored_on
+        )
+
+    steps = read_metrics(folder)
+    validated = [step for step in steps if step.get("val_loss") is not None]
+    is_finished = (folder / FINAL).is_dir() and exported_step(folder) in (None, len(steps))
+    yield entry(name + " (unfinished)" * (not is_finished), (validated or steps or [{}])[-1])
+    metric = f"val_{settings.get('validation.metric', 'loss')}"
+    scored = [step for step in validated if metric in step]
+    if scored and settings["validation.keep_best"] and (folder / BEST).is_dir():
+        best = (min if metric == "val_loss" else max)(scored, key=lambda step: step[metric] or 0)
+        if best is not validated[-1]:
+            yield entry(f"{name}/{BEST}", best)
+
+
+def _known(figures: dict[str, Any]) -> dict[str, float]:
+    return {key: float(value) for key, value in figures.items() if value is not None}
