@@ -12,6 +12,11 @@ import pytest
 from tests.support.ranks import Ranks
 
 
+def pytest_configure():
+    # Ranks outnumber the cores, and collectives take less CPU if a woken thread preempts no other.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that the test modules import
 

@@ -5,7 +5,6 @@ from itertools import count
 from pkgutil import resolve_name
 
 import torch.distributed as dist
-import torchtune.modules  # noqa: F401  (so that the fork server imports it for all ranks)
 
 from tests.support.ranks import process_context
 from tiletune import exiting

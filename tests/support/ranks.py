@@ -1,6 +1,5 @@
 """Real ranks with real collectives, kept alive between test cases."""
 
-import gc
 import multiprocessing
 import os
 import sys
@@ -11,6 +10,7 @@ from datetime import timedelta
 from functools import cache
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
 from pickle import dumps, loads
 from unittest.mock import patch
 
@@ -20,19 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from tiletune.parallel import world
 
-# Imported once by the fork server, if the collected tests use them, so ranks start at once.
-SLOW_IMPORTS = (
-    "torch",
-    "torch._dynamo",
-    "torch.distributed.tensor",
-    "torch.distributed.fsdp",
-    "torch.distributed.checkpoint",
-    "torchtune.modules",
-    "transformers.models.mllama.modeling_mllama",
-    "transformers.models.mllama.processing_mllama",
-    "peft",
-)
-
+ROOT = Path(__file__).parents[2]
 
 # A mesh's groups outlive it and keep polling: a hundred idle ones take a seventh of a core.
 shared_mesh = cache(init_device_mesh)
@@ -41,9 +29,12 @@ shared_mesh = cache(init_device_mesh)
 def process_context():
     """For processes that see no GPU."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([name for name in SLOW_IMPORTS if name in sys.modules])
+    # The fork server imports the collected tests once, so that ranks start at once.
+    collected = [name for name in sys.modules if name.startswith("tests.")]
+    context.set_forkserver_preload([*collected, "tests.support.warm_up"])
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # Importing torchtune starts CUDA, which a forked process can then neither use nor hide.
-    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", PYTHONPATH=path):
         forkserver.ensure_running()
     return context
 
@@ -58,7 +49,6 @@ def _take_gpu(rank, size):
 
 
 def _serve(rank, size, store, use_gpus, pipe):
-    gc.freeze()  # or the first collection would copy every page of the fork server's imports
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )

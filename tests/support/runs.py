@@ -4,16 +4,20 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from checkpoint.ranks.agreement import from_every_rank, on_every_rank, rank_and_size
 from tests.support.tiny import PHOTOS
 from tiletune.config_loading import compose_config
 from tiletune.errors import EXPECTED_ERRORS
 from tiletune.recipes.finetune import finetune
+from tiletune.training import report
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "finetune.py"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -65,9 +69,13 @@ def overrides(checkpoint, data, output, *more):
     ]
 
 
-def run_recipe(pairs):
-    """For Ranks.run."""
-    finetune(compose_config(pairs))
+def run_recipe(pairs, plot=False):
+    """For Ranks.run. A tiny run takes no longer than its plot and its ranks' configs."""
+    first = from_every_rank(pairs).index(pairs)
+    composes = rank_and_size()[0] == first
+    config = on_every_rank(lambda: compose_config(pairs) if composes else None)[first]
+    with nullcontext() if plot else patch.object(report, "plot_loss"):
+        finetune(config)
 
 
 def refusal(pairs):

@@ -203,7 +203,7 @@ def test_the_encoder_runs_only_when_some_rank_has_an_image_and_has_no_graph_when
 def run_offline(pairs):
     os.environ["WANDB_MODE"] = "offline"
     os.environ["WANDB_ERROR_REPORTING"] = "false"
-    run_recipe(pairs)
+    run_recipe(pairs, plot=True)
     import wandb
 
     wandb.teardown()

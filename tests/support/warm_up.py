@@ -1,0 +1,17 @@
+"""The fork server's last import: what every rank would otherwise do on its first run."""
+
+import gc
+import sys
+from importlib import import_module
+
+if "tiletune.recipes.finetune" in sys.modules:
+    from PIL import Image
+
+    from tiletune.config_loading import compose_config
+
+    import_module("tiletune.families.mllama.module")
+    import_module("matplotlib.figure")
+    import_module("matplotlib.backends.backend_agg")
+    Image.init()
+    compose_config([])
+gc.freeze()  # or a rank's first collection would copy every page of the server's
