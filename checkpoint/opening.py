@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 
 from checkpoint.adapter.files import is_adapter, read_adapter, read_origin
-from checkpoint.adapter.merging import adapted, described_with
+from checkpoint.adapter.merging import Adapter, adapted, described_with
+from checkpoint.assets.bundle import Assets
 from checkpoint.downloading import once_per_node
 from checkpoint.errors import CheckpointError
-from checkpoint.families import fingerprinted_sizes, tensor_shapes
+from checkpoint.families import GATED_CONFIGS, fingerprinted_sizes, spec_from_config, tensor_shapes
 from checkpoint.formats.dcp.folder import describe_dcp, open_dcp
 from checkpoint.formats.hf.folder import describe_hf, has_hf_weights, open_hf
 from checkpoint.formats.native.conventions import with_known_cells
@@ -43,10 +44,25 @@ def describe(location: str, base: str | None = None) -> Description:
     return _describe(folder)
 
 
+def describe_gated(location: str) -> Description | None:
+    """A gated release's sizes, with no network and none of its files."""
+    if location not in GATED_CONFIGS or Path(location).exists():
+        return None
+    config, folder = GATED_CONFIGS[location], Path(location)
+    assets = Assets(folder, {}).with_settings({"config.json": config})
+    return Description(folder, "hf", spec_from_config(config, assets), assets)
+
+
 def open_source(location: str, base: str | None = None) -> Source:
     """Collective if there is a process group. An adapter opens as its base with it merged in."""
     folder = once_per_node(lambda: find_folder(location, weights=True))
     return _open_merged(folder, base) if is_adapter(folder) else _open(folder)
+
+
+def open_apart(location: str) -> tuple[Source, Adapter | None]:
+    """Collective. As `open_source`, with an adapter beside its base."""
+    folder = once_per_node(lambda: find_folder(location, weights=True))
+    return _open_pair(folder, None) if is_adapter(folder) else (_open(folder), None)
 
 
 def _open(folder: Path) -> Source:
@@ -104,11 +120,16 @@ def _describe_base(adapter: Path, given: str | None) -> Description:
         ) from error
 
 
-def _open_merged(folder: Path, given: str | None) -> Source:
+def _open_pair(folder: Path, given: str | None) -> tuple[Source, Adapter]:
     once_per_node(lambda: _describe_base(folder, given))
     location = _base_of(folder, given)
     base = _open(folder) if location is None else open_source(location)
     with all_or_none():
-        adapter = read_adapter(folder, base.description.spec)
+        return base, read_adapter(folder, base.description.spec)
+
+
+def _open_merged(folder: Path, given: str | None) -> Source:
+    base, adapter = _open_pair(folder, given)
+    with all_or_none():
         fingerprint = weights_fingerprint(base)
     return adapted(base, fingerprint, adapter, merged=True)

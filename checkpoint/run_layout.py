@@ -9,6 +9,8 @@ CHECKPOINTS, RECORD, METRICS = "checkpoints", "run.json", "metrics.jsonl"
 COST = "cost.json"
 # A file with the step at which final/ was written.
 EXPORTED_STEP = ".exported-step"
+# The same for adapter/, in a run that writes no final/.
+UNMERGED_STEP = ".unmerged-step"
 _STEP = re.compile(r"step-(\d+)")
 
 
@@ -19,13 +21,18 @@ def saved_steps(run: Path) -> dict[int, Path]:
 
 
 def exported_step(run: Path) -> int | None:
-    marker = run / EXPORTED_STEP
-    return int(marker.read_text()) if marker.exists() and (run / FINAL).is_dir() else None
+    name = _result(run)
+    marker = run / (EXPORTED_STEP if name == FINAL else UNMERGED_STEP)
+    return int(marker.read_text()) if marker.exists() and (run / name).is_dir() else None
 
 
 def latest_model(run: Path) -> Path | None:
     """The export, unless the run has been extended since."""
-    steps, exported = saved_steps(run), exported_step(run)
-    if (run / FINAL).is_dir() and (exported is None or max(steps, default=0) <= exported):
-        return run / FINAL
+    steps, exported, result = saved_steps(run), exported_step(run), run / _result(run)
+    if result.is_dir() and (exported is None or max(steps, default=0) <= exported):
+        return result
     return next(iter(steps.values()), None)
+
+
+def _result(run: Path) -> str:
+    return ADAPTER if (run / UNMERGED_STEP).exists() and not (run / FINAL).is_dir() else FINAL

@@ -3,8 +3,6 @@ defaults: [finetune, _self_]
 
 checkpoint:
   path: meta-llama/Llama-3.2-90B-Vision-Instruct
-mesh:
-  tp: 8
 train:
   trainable: [encoder, fusion, decoder]
   batch_size: 128

@@ -28,7 +28,8 @@ def finetune(config: Config) -> None:
     with exit_when_stopped(), open_run(config) as run:
         if is_finished(run):
             return
-        model = build_model(config, run.target.spec, run.start.source.dtypes, run.lora, run.world)
+        spec, dtypes = run.target.spec, run.start.source.dtypes
+        model = build_model(config, spec, dtypes, run.lora, run.world, run.rounded)
         run.display.facts(summary(run, model))
         with closing(Trainer(run, model)) as trainer:
             saved = trainer.saver.newest()

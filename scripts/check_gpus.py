@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in one command from the checkout: python scripts/check_gpus.py
 
-Compares attention and bf16 with their references, then trains, saves, resumes, offloads and
-evaluates over NCCL, and runs a short benchmark. With one GPU, two ranks share it. It needs no
+Compares attention and bf16 with their references, then trains, saves, resumes, offloads, runs NF4
+and evaluates over NCCL, and runs a short benchmark. With one GPU, two ranks share it. It needs no
 network. Further arguments go to the benchmark.
 """
 

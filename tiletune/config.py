@@ -34,6 +34,7 @@ class ModelConfig:
     max_tiles: int | None = None
     resize: str = "bilinear"
     numerics: str | None = None
+    quantize: str | None = None
 
 
 @dataclass
@@ -50,7 +51,7 @@ class TrainConfig:
     steps: int | None = None
     epochs: int = 1
     batch_size: int = 16
-    micro_batch_size: int = 2
+    micro_batch_size: int | str = 2
     trainable: list[str] = field(default_factory=lambda: ["encoder", "fusion"])
     precision: str | None = None
     activation_checkpointing: bool | str = "selective"
@@ -58,6 +59,10 @@ class TrainConfig:
     deterministic: bool = False
     seed: int = 0
     max_skipped_steps: int = 5
+
+    @property
+    def inference_batch_size(self) -> int:
+        return 4 if isinstance(self.micro_batch_size, str) else self.micro_batch_size
 
 
 @dataclass
@@ -84,6 +89,7 @@ class LoraConfig:
     targets: list[str] = field(default_factory=lambda: list(LORA_TARGETS))
     train_tables: bool | None = None
     adapter: str | None = None
+    merge: bool = True
 
 
 @dataclass
@@ -120,7 +126,7 @@ class Config:
 
 _POSITIVE = (
     *("checkpoint.keep", "model.tile_size", "model.max_tiles", "mesh.tp", "mesh.replicate"),
-    *("mesh.timeout", "train.epochs", "train.batch_size", "train.micro_batch_size"),
+    *("mesh.timeout", "train.epochs", "train.batch_size"),
     *("train.max_skipped_steps", "optimizer.eps", "optimizer.max_grad_norm", "lora.alpha"),
     *("validation.every", "validation.patience"),
 )
@@ -143,8 +149,9 @@ _BELOW_ONE = ("optimizer.betas", "lora.dropout", "validation.fraction")
 _CHOICES: dict[str, Collection[object]] = {
     "model.resize": get_args(ResizeRule),
     "model.numerics": get_args(Numerics),
+    "model.quantize": ("nf4", "none"),
     "train.trainable": PARTS,
-    "train.precision": ("fp32", "bf16"),
+    "train.precision": ("fp32", "bf16", "fp16"),
     "train.activation_checkpointing": ("selective", "full", True, False),
     "optimizer.schedule": ("cosine", "linear", "constant"),
     "lora.targets": LORA_TARGETS,
@@ -175,8 +182,16 @@ def check_values(config: Config) -> None:
             for value in setting if isinstance(setting, list) else [setting]:
                 if value is not None and not accepts(value):
                     raise UserError(f"{key} cannot be {value}. Give {wanted}.")
+    _settle_micro_batch_size(config.train)
     _check_combinations(config)
     config.data.validate()
+
+
+def _settle_micro_batch_size(train: TrainConfig) -> None:
+    size = str(train.micro_batch_size)  # a number from ${oc.env:...} arrives as text
+    if size != "auto" and not (size.isdecimal() and int(size)):
+        raise UserError(f"train.micro_batch_size cannot be {size}. Give a number above 0, or auto.")
+    train.micro_batch_size = size if size == "auto" else int(size)
 
 
 def _check_combinations(config: Config) -> None:

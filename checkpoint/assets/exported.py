@@ -21,6 +21,7 @@ def exported_assets(
     assets = family_of(description.spec).restated(description.assets, description.spec)
     [(dtype, _)] = Counter(dtypes.values()).most_common(1)
     settings = {"config.json": with_dtype(assets.settings("config.json"), dtype)}
+    settings["config.json"].pop("quantization_config", None)  # exports hold restored weights
     tokenizer = assets.settings("tokenizer_config.json")
     # transformers 4 does not know the first. For the others, 5 drops tokenizer.json's own splits.
     classes = ("TokenizersBackend", "GPT2Tokenizer", "GPT2TokenizerFast")

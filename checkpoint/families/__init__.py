@@ -7,12 +7,14 @@ from checkpoint.errors import CheckpointError
 from checkpoint.families.family import Family
 from checkpoint.families.idefics3.family import Idefics3
 from checkpoint.families.mllama.family import Mllama
+from checkpoint.four_bit.stored import states_four_bits
 from checkpoint.ranks.boxes import Shape
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import interpreting
 
 _FAMILIES: dict[str, Family[Any]] = {f.spec_class.family: f for f in (Mllama(), Idefics3())}
 POSITION_TABLES = frozenset(name for f in _FAMILIES.values() for name in f.position_tables)
+GATED_CONFIGS = {name: c for f in _FAMILIES.values() for name, c in f.gated_configs.items()}
 _SHARED_FINGERPRINTED = (
     *("text.vocab_size", "text.width", "text.mlp_width", "text.heads", "text.kv_heads"),
     *("text.layers", "text.norm_eps", "text.rope_theta", "text.rope_scaling", "text.max_positions"),
@@ -45,8 +47,11 @@ def spec_from_config(config: dict[str, Any], assets: Assets) -> ModelSpec:
         raise CheckpointError(
             f"{path} describes a model of type {kind!r}. Use one of: {', '.join(known)}."
         )
-    if config.get("quantization_config"):
-        raise CheckpointError(f"{path} describes a quantized model. Use the unquantized one.")
+    if config.get("quantization_config") and not states_four_bits(config):
+        raise CheckpointError(
+            f"{path} describes a model that is quantized otherwise than to bitsandbytes' 4 bits. "
+            "Use the unquantized one."
+        )
     with interpreting(path):
         spec: ModelSpec = family.read_spec(config, assets)
         spec.check()

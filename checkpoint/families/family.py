@@ -28,6 +28,8 @@ class Family(ABC, Generic[Spec]):
     # What an adapter holds whole after a resize: the tables, and all else in their modules.
     table_modules: ClassVar[tuple[str, ...]]
     resize_rules: ClassVar[tuple[ResizeRule, ...]] = ("bilinear",)
+    # By hub id, enough of config.json to plan a run before access is granted.
+    gated_configs: ClassVar[Mapping[str, dict[str, Any]]] = {}
     # For a checkpoint that states none.
     image_settings: ClassVar[dict[str, Any]]
     # The spec's own fields in a fingerprint. Stored runs know their model by it: never add one.

@@ -17,6 +17,7 @@ _DTYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F64": torch.float64,
+    "U8": torch.uint8,
 }
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 

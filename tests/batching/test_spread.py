@@ -1,7 +1,8 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tiletune.batching.spread import spread
+from tiletune.batching.spread import spread, spread_within
 
 
 @settings(derandomize=True, database=None)
@@ -19,3 +20,13 @@ def test_ranks_of_a_round_get_equal_work_where_dealing_in_turn_would_not():
     for size in (1, 2, 4):
         for by_rank in spread(costs, 2, size):
             assert len({sum(costs[sample] for sample in members) for members in by_rank}) == 1
+
+
+@pytest.mark.parametrize("room", [-5, 9, 30, 1000])
+def test_by_size_every_sample_is_placed_and_only_a_lone_one_exceeds_the_room(room):
+    sizes = [20, 1, 1, 2, 9, 3, 3, 8, 1, 4, 4]
+    rounds = spread_within([size**2 for size in sizes], sizes, 2, room)
+    micro_batches = [members for by_rank in rounds for members in by_rank]
+    assert sorted(sample for members in micro_batches for sample in members) == list(range(11))
+    assert all(len(m) == 1 or sum(sizes[i] for i in m) <= max(room, 0) for m in micro_batches)
+    assert len(rounds) <= {-5: 6, 9: 4, 30: 2, 1000: 1}[room]

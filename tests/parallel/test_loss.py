@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_dev
 from tiletune.parallel.loss import summed_cross_entropy
 
 # On three ranks the shards differ in size, and the last block of each has one token or none.
-small_pieces = patch.multiple("tiletune.parallel.loss", _CHUNK_LOGITS=800, _MIN_BLOCK=11)
+small_pieces = patch.multiple("tiletune.parallel.loss", CHUNK_LOGITS=800, _MIN_BLOCK=11)
 
 
 def split_over_ranks(head):
@@ -72,3 +72,11 @@ def test_in_bf16_a_frozen_head_gives_gradients_as_accurate_as_torch(confidence):
 def test_a_weight_that_is_not_finite_reaches_the_loss(head_trains):
     head = torch.ones(10, 2).index_fill_(0, torch.tensor(7), torch.nan).requires_grad_(head_trains)
     assert summed_cross_entropy(torch.ones(1, 2), head, torch.tensor([3])).isnan()
+
+
+@patch("tiletune.parallel.loss.CHUNK_LOGITS", 50)
+def test_in_bf16_a_trained_heads_gradient_does_not_drift_over_many_chunks():
+    states, labels = torch.ones(1000, 2).bfloat16(), torch.zeros(1000, dtype=torch.long)
+    head = torch.zeros(50, 2).bfloat16().requires_grad_()
+    summed_cross_entropy(states, head, labels).backward()
+    assert head.grad[0, 0].item() == pytest.approx(1000 * (1 / 50 - 1), rel=2**-7)

@@ -11,9 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.peak_memory import added_peak_bytes
 from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
+from tiletune.batching import loader
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.planning.report import make_plan
+from tiletune.training.footprint import usable_bytes
 
 ALL = "train.trainable=[encoder,fusion,decoder]"
 SHAPES = {
@@ -96,3 +98,31 @@ def test_a_run_that_does_not_fit_gets_settings_that_do(tiny, capsys):
     second = plan(*first["suggestion"]["overrides"])
     assert second["fits"]
     assert second["peak_bytes_per_rank"] == first["suggestion"]["peak_bytes_per_rank"]
+
+
+def run_on_a_small_device(pairs, gibibytes):
+    """How many samples each micro-batch held, and the peak."""
+    with (
+        patch("tiletune.training.capacity.device_bytes", lambda _: gibibytes * 2**30),
+        patch.object(loader, "pack_micro_batch", wraps=loader.pack_micro_batch) as pack,
+    ):
+        peak = real_peak(pairs)
+    return [len(call.args[0]) for call in pack.call_args_list], peak
+
+
+def test_auto_fills_micro_batches_as_far_as_the_memory_holds(ranks, tiny, data, tmp_path):
+    options, gibibytes = SHAPES["large tiles"][1], 2.155
+    keys = ("model.tile_size=168", "train.batch_size=8", "train.micro_batch_size=auto")
+    pairs = overrides(tiny(**options), data, tmp_path, *keys, "train.precision=fp32")
+    sizes, peak = ranks(1).run(run_on_a_small_device, pairs, gibibytes)[0]
+    assert sum(sizes) == 8 and 1 < max(sizes) < 8
+    assert 0.4 < peak / usable_bytes(gibibytes * 2**30) <= 1
+
+
+def test_advice_turns_to_qlora_when_nothing_else_fits(tiny, tmp_path):
+    settings = json.loads((tiny() / "config.json").read_text())
+    settings["text_config"] |= {"hidden_size": 4096, "intermediate_size": 16384}
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"dtype": "bfloat16"}))
+    config = compose_config([f"checkpoint.path={tmp_path}", ALL])
+    plan = make_plan(config, 1, gpu_bytes=3.2 * 2**30, tokens=16)
+    assert {"lora.rank=16", "model.quantize=nf4"} <= set(plan["suggestion"]["overrides"])

@@ -19,6 +19,8 @@ from tests.support.runs import (
     torchrun_command,
     write_dataset,
 )
+from tests.training.test_qlora import QLORA, WIDE
+from tiletune.training.building import PRECISIONS
 
 CASES = {
     "FSDP": (2, "mesh.tp=1"),
@@ -78,6 +80,28 @@ def test_the_curve_on_a_gpu_is_the_cpus(ranks, tiny, tmp_path, case):
     # Losses alone: the gates' gradients are poor in bf16, on any device.
     losses = pytest.approx(curves[False, "fp32"][:4], rel=torch.finfo(torch.bfloat16).eps)
     assert curves[True, "bf16"][:4] == losses
+
+
+@needs_gpu
+@pytest.mark.parametrize(("size", "precision"), [(1, "fp32"), (1, "fp16"), (2, "bf16")])
+def test_nf4_on_a_gpu_follows_the_cpu_and_resumes(ranks, tiny, tmp_path, size, precision):
+    data, source = write_dataset(tmp_path / "data", tile_size=70), tiny(**WIDE)
+    keys = (*QLORA, "model.tile_size=70", "train.steps=4", "checkpoint.every=2")
+    cpu, output = tmp_path / "cpu", tmp_path / "gpu"
+    ranks(1).run(run_recipe, overrides(source, data, cpu, *keys))
+    more = (
+        f"train.precision={precision}",
+        "train.deterministic=true",
+        "train.micro_batch_size=auto",
+    )
+    pairs = overrides(source, data, output, *keys, *more)
+    ranks(size, gpus=True).run(run_recipe, pairs)
+    losses, eps = metrics(output, "loss"), torch.finfo(PRECISIONS[precision]).eps
+    assert losses == pytest.approx(metrics(cpu, "loss"), abs=1e-4, rel=eps)
+    for name in ("checkpoints/step-4", "final"):
+        shutil.rmtree(output / name)
+    ranks(size, gpus=True).run(run_recipe, pairs)
+    assert metrics(output, "loss") == losses
 
 
 def test_the_readme_command_runs_under_torchrun_and_prints_no_warning(tiny, tmp_path):

@@ -1,5 +1,7 @@
 """Tiny random checkpoints that transformers wrote, one like each kind of Idefics3 release."""
 
+from itertools import product
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -50,6 +52,7 @@ def write_idefics3(
     tied=False,
     adds_bos=False,
     rope=None,
+    widths=None,
 ):
     alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, [("Ċ", "Ċ")]))
@@ -70,6 +73,8 @@ def write_idefics3(
     text |= {"rope_parameters": rope and dict(rope), **ids}
     vision = {"hidden_size": 24, "intermediate_size": 41, "num_attention_heads": 6}
     vision |= {"num_hidden_layers": 2, "image_size": tile, "patch_size": 4}
+    for section, key in product((text, vision), widths or ()):
+        section[key] = widths[key]
 
     def kind(name):
         return getattr(transformers, prefix + name)

@@ -1,5 +1,6 @@
 """One rank's share of each step, made ready in worker processes."""
 
+import gc
 import os
 import pickle
 import signal
@@ -7,6 +8,7 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from threading import Thread
@@ -18,7 +20,7 @@ from torch.utils.data import DataLoader
 from checkpoint.spec import ModelSpec
 from tiletune.batching.image_sizes import ImageSizes, gather_sizes
 from tiletune.batching.order import BatchOrder
-from tiletune.batching.spread import spread
+from tiletune.batching.spread import Capacity, spread, spread_within
 from tiletune.data.dataset import Dataset
 from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Normalization, Sample
@@ -75,7 +77,7 @@ class Shares(torch.utils.data.Dataset[Share]):
     order: BatchOrder
     processor: Processor
     spec: ModelSpec
-    micro_batch_size: int
+    micro_batch_size: int | Capacity
     rank: int
     ranks: int
 
@@ -88,7 +90,7 @@ class Shares(torch.utils.data.Dataset[Share]):
         flops = self.processor.architecture.forward_flops
         costs = [flops(len(sample.tokens), sample.canvases) for sample in batch]
         share.batch_digest = zlib.crc32(repr(costs).encode())
-        for by_rank in spread(costs, self.ranks, self.micro_batch_size):
+        for by_rank in self._spread(batch, costs):
             samples = self._load([batch[index] for index in by_rank[self.rank]], share)
             encoder_runs = any(batch[index].images for members in by_rank for index in members)
             share.micro_batches.append(
@@ -97,6 +99,13 @@ class Shares(torch.utils.data.Dataset[Share]):
                 )
             )
         return share
+
+    def _spread(self, batch: list[Prepared], costs: list[int]) -> list[list[list[int]]]:
+        limit = self.micro_batch_size
+        if isinstance(limit, int):
+            return spread(costs, self.ranks, limit)
+        sizes = [limit.sample_bytes(len(sample.tokens), sample.canvases) for sample in batch]
+        return spread_within(costs, sizes, self.ranks, limit.room)
 
     def _prepare(self, step: int, sizes: ImageSizes, record: Share) -> list[Prepared]:
         batch = []
@@ -160,7 +169,8 @@ class Shares(torch.utils.data.Dataset[Share]):
                 multiprocessing_context=("fork" if fork else "spawn") if workers else None,
                 generator=torch.Generator(),  # or it draws from the global one
             )
-            shares = iter(loader)
+            with _no_collection_in_forks() if device.type == "cuda" else nullcontext():
+                shares = iter(loader)
         for position in range(ahead, ahead + len(steps)):
             # First, so that a rank whose worker has failed leaves nobody waiting for its sizes.
             measure(steps[position : position + 1])
@@ -189,6 +199,16 @@ class _Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._bytes,)
+
+
+@contextmanager
+def _no_collection_in_forks() -> Iterator[None]:
+    """A fork that frees an inherited CUDA object crashes."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _unchanged(share: Any) -> Any:

@@ -5,6 +5,7 @@ import json
 
 from tiletune.config_loading import add_config_arguments, load_config
 from tiletune.errors import check_flag
+from tiletune.planning.hardware import GPUS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gpu-memory",
         type=float,
         metavar="GIB",
-        help="say whether the run fits GPUs of this size and, if not, what would",
+        help="say whether the run fits GPUs of this size, and the fastest settings that do",
+    )
+    parser.add_argument(
+        "--gpu-model",
+        choices=GPUS,
+        default="h100",
+        help="whose data sheet the time is estimated from (default: %(default)s)",
     )
     parser.add_argument(
         "--tokens",
@@ -49,7 +56,15 @@ def run(args: argparse.Namespace) -> None:
 
     gpu_bytes = None if args.gpu_memory is None else args.gpu_memory * 2**30
     with Console(stderr=True).status("Running a step on fake tensors"):
-        plan = make_plan(config, args.gpus, args.gpus_per_node, gpu_bytes, args.tokens, args.images)
+        plan = make_plan(
+            config,
+            args.gpus,
+            args.gpus_per_node,
+            gpu_bytes,
+            args.tokens,
+            args.images,
+            args.gpu_model,
+        )
     if args.json:
         print(json.dumps(plan, indent=2))
     else:

@@ -10,6 +10,7 @@ from torch import Tensor
 from checkpoint.spec import ModelSpec
 from tiletune.data.processing.chat_template import ChatConventions
 from tiletune.data.processing.sample import Canvas, Normalization, Sample
+from tiletune.model.flops import Extent
 from tiletune.model.inputs import Inputs
 from tiletune.model.whole import Model
 
@@ -62,6 +63,10 @@ class Architecture(ABC, Generic[Spec]):
         self, prompts: Sequence[Sample], normalization: Normalization
     ) -> tuple[Inputs, CrossPlanner]:
         return self.pack(prompts, normalization), lambda _: None
+
+    @abstractmethod
+    def extent(self, canvases: Sequence[Canvas]) -> Extent:
+        """What one sample's images run through."""
 
     @abstractmethod
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:

@@ -130,6 +130,7 @@ def _settings(config: Config, spec: ModelSpec, dataset: Dataset) -> dict[str, An
         "model.max_tiles": spec.vision.max_tiles,
         "model.resize": config.model.resize,
         "model.numerics": spec.numerics,
+        "model.quantize": config.model.quantize,
         "train.precision": config.train.precision,
         "fingerprint": dataset.fingerprint,
     }

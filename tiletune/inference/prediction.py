@@ -82,7 +82,7 @@ class _Job:
     def rounds(self, rows: Sequence[int]) -> Iterator[dict[int, Reply | BadRow]]:
         """Collective. In each, every data rank answers one batch."""
         world = self.world
-        size = self.config.train.micro_batch_size * world.data_size
+        size = self.config.train.inference_batch_size * world.data_size
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
             parts = from_every_rank(self._answer(batch[world.data_rank :: world.data_size]))

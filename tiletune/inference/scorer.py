@@ -59,7 +59,7 @@ class Scorer:
         self, dataset: Dataset, rows: Sequence[int], world: World, display: Display
     ) -> Tally:
         """Collective."""
-        own, size = rows[world.data_rank :: world.data_size], self.config.train.micro_batch_size
+        own, size = rows[world.data_rank :: world.data_size], self.config.train.inference_batch_size
         tally = Tally()
         title = f"tile size {self.model.spec.vision.tile_size}"
         with display.bar(title, len(rows), transient=True) as advance:

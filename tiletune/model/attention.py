@@ -104,6 +104,9 @@ def _run(call: Call, q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> list[T
         q = _widened(q, q.new_ones(()))
         k = _widened(k, _bias_channels(call.log_copies / scale, k.dtype))
         v = _widened(v, v.new_zeros(()))
+    if q.is_cuda and q.dtype != torch.bfloat16 and (group := q.shape[2] // k.shape[2]) > 1:
+        # fp32, and fp16 before Ampere, have one fused kernel, which takes no grouped heads.
+        k, v = (x.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
     outputs = []
     for queries, seen in zip(_split(q, call.query_counts, dim=1), call.keys_seen, strict=True):
         output = F.scaled_dot_product_attention(

@@ -26,6 +26,17 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, x.shape[-1:], self.scale, self.eps)
 
 
+class HostEmbedding(nn.Embedding):
+    """Frozen, and whole in each rank's host memory. Only the rows that are read reach the GPU."""
+
+    def __init__(self, rows: int, width: int, stored: torch.dtype, output: torch.dtype) -> None:
+        super().__init__(rows, width, dtype=stored)
+        self.output_dtype = output
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens.cpu(), self.weight).to(tokens.device, self.output_dtype)
+
+
 class Head(nn.Module):
     def __init__(self, text: TextSpec) -> None:
         super().__init__()

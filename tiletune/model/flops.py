@@ -1,6 +1,15 @@
 """The matrix work of the layers that families share, in multiply-adds."""
 
+from typing import NamedTuple
+
 from checkpoint.spec import TextSpec, VisionSpec
+
+
+class Extent(NamedTuple):
+    encoder_rows: int
+    encoder_layers: int
+    image_states: int  # the projector's rows
+    cross_layers: int = 0
 
 
 def decoder_layer_weights(text: TextSpec) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+import torch
 from torch import Tensor, nn
 
 from checkpoint.adapter.lora import LoraLayers, LowRank
@@ -16,19 +17,30 @@ _TARGET_NAMES = {
 }
 
 
+class AddedLinear(nn.Module):
+    """One kernel multiplies, scales and adds in place."""
+
+    def __init__(self, in_features: int, out_features: int, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.weight = nn.Parameter(torch.empty(out_features, in_features))
+
+    def forward(self, x: Tensor, total: Tensor) -> Tensor:
+        return total.addmm_(x, self.weight.T, alpha=self.scale)
+
+
 class LoraLinear(nn.Module):
-    """Three plain linear layers, which TP splits like any other. torchtune's is not one."""
+    """Three linear layers, which TP splits like any other. torchtune's is not one."""
 
     def __init__(self, base: nn.Linear, update: LowRank, dropout: float) -> None:
         super().__init__()
         self.base = base
-        self.scale = update.scale
         self.dropout = nn.Dropout(dropout)
         self.lora_a = nn.Linear(base.in_features, update.rank, bias=False)
-        self.lora_b = nn.Linear(update.rank, base.out_features, bias=False)
+        self.lora_b = AddedLinear(update.rank, base.out_features, update.scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.base(x) + self.lora_b(self.lora_a(self.dropout(x)) * self.scale)
+        output: Tensor = self.lora_b(self.lora_a(self.dropout(x)), self.base(x))
         return output
 
 

@@ -1,10 +1,11 @@
 """A whole model, in the three parts that every family has."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from checkpoint.spec import ModelSpec
-from tiletune.model.decoder import Decoder, ReadOut
+from tiletune.model.decoder import Decoder, HostEmbedding, ReadOut
 from tiletune.model.inputs import Inputs
 
 
@@ -23,6 +24,17 @@ class Model(nn.Module):
         image_states = self.projector(self.encoder(inputs.images)) if inputs.images else None
         output: Tensor = self.decoder(inputs, image_states, read_out)
         return output
+
+    def allocate(self, device: torch.device | str) -> None:
+        self.to_empty(device=device)
+        for weight in self.host_weights():
+            on_host = torch.empty_like(weight, device="cpu")
+            self.decoder.tok_embeddings.weight = nn.Parameter(on_host, requires_grad=False)
+
+    def host_weights(self) -> list[nn.Parameter]:
+        """Those that are never sharded and never moved."""
+        embedding = self.decoder.tok_embeddings
+        return list(embedding.parameters()) if isinstance(embedding, HostEmbedding) else []
 
     def blocks(self) -> list[nn.Module]:
         """Every transformer layer, in the order they run. Each has an `attn` and an `mlp`."""

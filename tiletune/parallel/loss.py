@@ -13,10 +13,11 @@ from torch.distributed.tensor import DTensor
 from checkpoint.ranks.boxes import local_box
 
 # Logits held at once: 256 MiB, or about 500 rows of Llama's vocabulary.
-_CHUNK_LOGITS = 2**26
+CHUNK_LOGITS = 2**26
 # A block of the vocabulary has this many tokens per channel of the states, and no fewer than the
 # minimum. Carrying sums from block to block then costs little beside the logits.
 _BLOCK_PER_CHANNEL, _MIN_BLOCK = 4, 2048
+_SUMMED_ROWS = 2**14
 
 _Group = dist.ProcessGroup | None
 
@@ -32,10 +33,12 @@ def summed_cross_entropy(states: Tensor, head: Tensor, labels: Tensor) -> Tensor
         torch.is_grad_enabled() and tensor.requires_grad for tensor in (states, head)
     )
     block = max(_BLOCK_PER_CHANNEL * states.shape[1], _MIN_BLOCK)
-    chunk = max(_CHUNK_LOGITS // (shard_size if head_trains else min(block, shard_size)), 1)
+    chunk = max(CHUNK_LOGITS // (shard_size if head_trains else min(block, shard_size)), 1)
     with torch.no_grad():
         states_grad = torch.empty_like(states) if states_train else None
-        head_grad = torch.zeros_like(head) if head_trains else None
+        # One chunk's product is summed in fp32 by its kernel. Several need a sum of their own.
+        sum_dtype = torch.float32 if len(states) > chunk else head.dtype
+        head_grad = torch.zeros_like(head, dtype=sum_dtype) if head_trains else None
         loss = states.new_zeros((), dtype=torch.float32)
         for rows in (slice(start, start + chunk) for start in range(0, len(states), chunk)):
             own_grad = None if states_grad is None else states_grad[rows]
@@ -81,7 +84,12 @@ def _at_once(
     logits_grad = logits.div_(total).scatter_add_(1, columns, -held.float()).to(head.dtype)
     if states_grad is not None:
         torch.mm(logits_grad, head, out=states_grad)
-    head_grad.addmm_(logits_grad.T, states)
+    if head_grad.dtype == states.dtype:
+        head_grad.addmm_(logits_grad.T, states)
+    else:
+        parts = head_grad.split(_SUMMED_ROWS), logits_grad.T.split(_SUMMED_ROWS)
+        for own_grad, own_logits in zip(*parts, strict=True):
+            own_grad += own_logits @ states
     return torch.sum(total.log() - label_logit)
 
 

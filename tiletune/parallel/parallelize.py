@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import nn
@@ -35,7 +36,8 @@ def parallelize(model: Model, world: World, config: Config, compute_dtype: torch
             _recompute_in_backward(block)
     # Alone and in fp32, FSDP would only copy the weights.
     if world.size > 1 or compute_dtype != torch.float32 or config.mesh.cpu_offload:
-        _apply_fsdp(model, world, config.mesh, compute_dtype)
+        once = gathers_once(config, world.mesh["shard"].size())
+        _apply_fsdp(model, world, config.mesh, compute_dtype, once)
 
 
 def reshard(model: nn.Module) -> None:
@@ -48,6 +50,12 @@ def reshard(model: nn.Module) -> None:
 def defers_all_reduce(config: MeshConfig) -> bool:
     """Whether replicas meet once a step. Their gradients wait on the GPU, so not with offload."""
     return config.replicate > 1 and not config.cpu_offload
+
+
+def gathers_once(config: Config, shards: int) -> bool:
+    """Whether weights stay gathered for a whole step. Unsharded, LoRA gathers only its factors."""
+    only_factors = shards == 1 and not config.mesh.cpu_offload and config.lora.rank > 0
+    return only_factors or not config.mesh.reshard_after_forward
 
 
 def _compile(block: nn.Module) -> None:
@@ -70,21 +78,24 @@ def _recompute_in_backward(module: nn.Module) -> None:
     module.forward = partial(checkpoint, module.forward, use_reentrant=False)
 
 
-def _apply_fsdp(model: Model, world: World, config: MeshConfig, dtype: torch.dtype) -> None:
+def _apply_fsdp(
+    model: Model, world: World, config: MeshConfig, dtype: torch.dtype, once: bool
+) -> None:
     mesh = world.mesh["replicate", "shard"] if config.replicate > 1 else world.mesh["shard"]
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
     shards = mesh.size(mesh.ndim - 1)
     # With nothing to gather, cast or reduce, FSDP would only copy these in every pass.
     as_they_are = {p for p in model.parameters() if not p.requires_grad and p.dtype == dtype}
+    ignored = as_they_are if shards == 1 and not config.cpu_offload else set()
     shard = partial(
         fully_shard,
         mesh=mesh,
         # No cast of inputs: activations already have this dtype, and rotary angles must stay fp32.
         mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         offload_policy=offload if config.cpu_offload else OffloadPolicy(),
-        reshard_after_forward=config.reshard_after_forward,
+        reshard_after_forward=not once,
         shard_placement_fn=partial(_placement, shards=shards),
-        ignored_params=as_they_are if shards == 1 and not config.cpu_offload else None,
+        ignored_params={*ignored, *model.host_weights()},
     )
     decoder = model.decoder
     for module in (*model.blocks(), model.encoder, model.projector):
@@ -96,6 +107,7 @@ def _apply_fsdp(model: Model, world: World, config: MeshConfig, dtype: torch.dty
         shard(model)
     else:  # the embedding is needed at both ends of each pass, so the root keeps it
         shard(model, reshard_after_forward=False)
+    cast(FSDPModule, model).set_reshard_after_backward(not once)
     for block, following in pairwise(model.blocks()):
         # A batch without images skips the cross layers.
         if following not in decoder.cross_layers():

@@ -16,11 +16,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from checkpoint.ranks.boxes import local_box
 from tiletune.model.decoder import RMSNorm
+from tiletune.model.four_bit import FourBitLinear, four_bit_linear
+from tiletune.model.lora import AddedLinear
 from tiletune.model.whole import Model
 
 # By a parameter's name within its linear layer. With LoRA, B follows the rows and A the columns.
-_SPLIT_OUTPUT = {"weight": Shard(0), "bias": Shard(0), "lora_b.weight": Shard(0)}
-_SPLIT_INPUT = {"weight": Shard(1), "lora_a.weight": Shard(1)}
+_SPLIT_OUTPUT = dict.fromkeys(("weight", "scales", "bias", "lora_b.weight"), Shard(0))
+_SPLIT_INPUT = dict.fromkeys(("weight", "scales", "lora_a.weight"), Shard(1))
 _PLAN = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "w1", "w3"), _SPLIT_OUTPUT),
     **dict.fromkeys(("output_proj", "w2"), _SPLIT_INPUT),
@@ -43,11 +45,17 @@ def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
     model.projector.register_forward_hook(partial(_gather_image_states, mesh, gradient))
 
     embedding, head = model.decoder.tok_embeddings, model.decoder.output
-    embedding.weight = _distributed(embedding.weight, mesh, Shard(0))
     if head is not None:  # the loss takes its shard as it is
         head.weight = _distributed(head.weight, mesh, Shard(0))
+    if model.host_weights():
+        return
+    embedding.weight = _distributed(embedding.weight, mesh, Shard(0))
     first_token = local_box(embedding.weight)[0].start
     embedding.forward = partial(_embed, mesh, embedding, first_token)  # type: ignore[method-assign]
+
+
+def splits_input(layer: str) -> bool:
+    return _PLAN.get(layer.rpartition(".")[2]) is _SPLIT_INPUT
 
 
 def whole_logits(states: Tensor, head: Tensor) -> Tensor:
@@ -69,7 +77,7 @@ def _localize(layer: nn.Module, plan: Mapping[str, Placement], mesh: DeviceMesh)
         owner = layer.get_submodule(path)
         setattr(owner, attribute, _distributed(parameter, mesh, placement))
         # A class, unlike a patched instance, lets all layers share their compiled graphs.
-        owner.__class__ = _LocalNorm if isinstance(owner, RMSNorm) else _LocalLinear
+        owner.__class__ = _LOCAL_CLASSES.get(type(owner), type(owner))
 
 
 def _distributed(parameter: Tensor, mesh: DeviceMesh, placement: Placement) -> nn.Parameter:
@@ -84,18 +92,41 @@ def _local(parameter: Tensor) -> Tensor:
     return distributed.to_local(grad_placements=[Partial()] if replicated else None)
 
 
+def _local_bias(bias: Tensor | None) -> Tensor | None:
+    if not isinstance(bias, DTensor):
+        return None
+    # A replicated one is added on every rank, and the ranks' outputs are about to be summed.
+    replicated = bias.placements[0].is_replicate()
+    return _local(bias) / bias.device_mesh.size() if replicated else _local(bias)
+
+
 class _LocalLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else _local(self.bias)
-        placed = cast(DTensor, self.bias)
-        if bias is not None and placed.placements[0].is_replicate():
-            bias = bias / placed.device_mesh.size()  # the ranks' outputs are about to be summed
-        return F.linear(x, _local(self.weight), bias)
+        return F.linear(x, _local(self.weight), _local_bias(self.bias))
+
+
+class _LocalFourBitLinear(FourBitLinear):
+    def forward(self, x: Tensor) -> Tensor:
+        weight, scales = _local(self.weight), _local(self.scales)
+        return four_bit_linear(x, weight, scales, _local_bias(self.bias), self.packing)
+
+
+class _LocalAddedLinear(AddedLinear):
+    def forward(self, x: Tensor, total: Tensor) -> Tensor:
+        return total.addmm_(x, _local(self.weight).T, alpha=self.scale)
 
 
 class _LocalNorm(RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], _local(self.scale), self.eps)
+
+
+_LOCAL_CLASSES: dict[type, type] = {
+    nn.Linear: _LocalLinear,
+    FourBitLinear: _LocalFourBitLinear,
+    AddedLinear: _LocalAddedLinear,
+    RMSNorm: _LocalNorm,
+}
 
 
 def _embed(mesh: DeviceMesh, module: nn.Embedding, first_token: int, tokens: Tensor) -> Tensor:

@@ -173,6 +173,19 @@ def watched(timeout: float) -> Iterator[None]:
 
 
 @contextmanager
+def hurried(seconds: float) -> Iterator[None]:
+    """For a block that is quick on any model: it gets at most this long."""
+    usual = [(watchdog, watchdog._timeout) for watchdog in _active]
+    for watchdog, timeout in usual:
+        watchdog._timeout = min(timeout, seconds)
+    try:
+        yield
+    finally:
+        for watchdog, timeout in usual:
+            watchdog._timeout = timeout
+
+
+@contextmanager
 def rescued_by(rescuer: Rescuer | None) -> Iterator[None]:
     """Within `watched`. If any rank fails in the block, every rank's rescuer is called."""
     [watchdog] = _active

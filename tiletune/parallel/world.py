@@ -9,12 +9,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from checkpoint.ranks.agreement import PATIENCE
+from checkpoint.ranks.agreement import PATIENCE, from_every_rank
+from checkpoint.ranks.pulse import beat, begin
 from checkpoint.spec import ModelSpec
 from tiletune.config import MeshConfig
-from tiletune.errors import UserError, count
+from tiletune.errors import UserError
+from tiletune.parallel.gpus import choose_device, start_gpu
 from tiletune.parallel.rendezvous import fresh_store
-from tiletune.parallel.watchdog import watched
+from tiletune.parallel.watchdog import hurried, watched
+
+_SECONDS_TO_CONNECT = 180.0
 
 
 @dataclass(frozen=True)
@@ -91,30 +95,14 @@ def check_mesh(config: MeshConfig, spec: ModelSpec, ranks: int, ranks_per_node: 
 
 def local_device() -> torch.device:
     """This rank's GPU, or the CPU on a machine without one."""
-    if not torch.cuda.is_available():
-        if gpus := torch.cuda.device_count():  # which asks the driver, not the CUDA runtime
-            raise UserError(
-                f"This machine has {count(gpus, 'GPU')}, but torch {torch.__version__} cannot "
-                f"start CUDA {torch.version.cuda}. Update the driver, or install the torch wheel "
-                "for the CUDA that `nvidia-smi` shows. CUDA_VISIBLE_DEVICES= runs on the CPU."
-            )
-        return torch.device("cpu")
-    gpus, (_, local_ranks) = torch.cuda.device_count(), launched_ranks()
-    if gpus < local_ranks:
-        raise UserError(
-            f"{local_ranks} ranks were started on a node with {gpus} GPUs. Use --nproc-per-node "
-            f"{gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
-        )
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    return choose_device(launched_ranks()[1])
 
 
 @contextmanager
 def join_ranks(device: torch.device, timeout: float) -> Iterator[None]:
     """Start the process group, unless the caller has one. Without torchrun, it has one rank."""
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        # Hopper and later prefer cuDNN's attention, which builds a graph for each new shape.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        start_gpu(device)
     ours = not dist.is_initialized()
     if ours:
         store, rank, size = fresh_store()
@@ -137,7 +125,25 @@ def form_world(config: MeshConfig) -> World:
     world = World.of_process_group(config, local_device())
     for group in world.mesh.get_all_groups():
         group.set_timeout(PATIENCE)
+    _open_links(world)
+    if config.cpu_offload and world.device.type == "cuda" and torch.get_num_threads() == 1:
+        # torchrun leaves each rank one thread, and AdamW runs on the host.
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // launched_ranks()[1], 1))
     return world
+
+
+def _open_links(world: World) -> None:
+    """NCCL connects at a group's first call. Now the GPU has room, and nothing can be lost."""
+    from_every_rank(None)  # a rank that is late is no bad link
+    begin("the first exchange between ranks")
+    with hurried(_SECONDS_TO_CONNECT):
+        for group in (dist.group.WORLD, *world.mesh.get_all_groups()):
+            if (size := dist.get_world_size(group)) > 1:
+                sent, received = torch.ones(2, size, device=world.device)
+                dist.all_reduce(sent, group=group)
+                dist.all_to_all_single(received, sent, group=group)
+                received.tolist()  # waits for the device
+                beat()
 
 
 @contextmanager

@@ -1,18 +1,24 @@
 """A plan's figures, as JSON and as text."""
 
+from contextlib import suppress
 from math import prod
 from typing import Any
 
 from checkpoint.families import family_of, tensor_shapes
-from checkpoint.opening import describe
+from checkpoint.opening import describe, describe_gated
+from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
-from tiletune.errors import UserError
+from tiletune.errors import EXPECTED_ERRORS, UserError
 from tiletune.parallel.world import check_mesh
-from tiletune.planning.advice import find_fit, usable_bytes
-from tiletune.planning.simulation import Simulation, simulate, stored_dtype
+from tiletune.planning.advice import find_faster, find_fit
+from tiletune.planning.hardware import GPUS
+from tiletune.planning.job import Job
+from tiletune.planning.simulation import stored_dtype
 from tiletune.planning.workload import choose_workload
+from tiletune.training.footprint import usable_bytes
 from tiletune.training.preflight import target_of
+from tiletune.training.quantizing import check_trainable
 
 
 def make_plan(
@@ -22,20 +28,25 @@ def make_plan(
     gpu_bytes: float | None = None,
     tokens: int | None = None,
     images: int | None = None,
+    gpu_model: str = "h100",
 ) -> dict[str, Any]:
     if config.lora.adapter:
         raise UserError("A plan cannot read lora.adapter. Give its lora.rank and lora.targets.")
-    source = describe(config.checkpoint.path)
+    source = _describe(config)
+    check_trainable(config, source)
     target = target_of(source, config.model)
     spec, ranks = target.spec, (gpus, min(gpus, gpus_per_node))
     check_mesh(config.mesh, spec, *ranks)
     workload = choose_workload(config, target, tokens, images)
-
-    def run(settings: Config) -> Simulation:
-        samples = workload.samples[: settings.train.micro_batch_size]
-        return simulate(settings, source, spec, gpus, samples)
-
-    result = run(config)
+    job = Job(source, spec, workload, *ranks, GPUS[gpu_model])
+    if config.train.micro_batch_size == "auto":
+        if gpu_bytes is None:
+            raise UserError("To plan train.micro_batch_size=auto, give --gpu-memory.")
+        config = job.with_auto_settled(config, gpu_bytes)
+    result, step = job.simulate(config), job.step(config)
+    steps = config.train.steps
+    if steps is None and workload.dataset_rows:
+        steps = config.train.epochs * -(-workload.dataset_rows // config.train.batch_size)
     plan = {
         "gpus": gpus,
         "mesh": {
@@ -43,26 +54,32 @@ def make_plan(
             "shard": gpus // (config.mesh.replicate * config.mesh.tp),
             "tp": config.mesh.tp,
         },
-        "micro_batch": workload.explanation,
+        "micro_batch": f"{config.train.micro_batch_size} x {workload.explanation}",
         "parameters": _count(source.spec),
         "parameters_after_resize": _count(spec),
         "trainable_parameters": result.trainable_parameters,
         "peak_bytes_per_rank": result.peak_bytes,
         "peak_bytes_by_kind": dict(result.memory.most_common()),
-        "host_bytes_per_rank": result.host_bytes,
+        "host_bytes_per_rank": result.host.total(),
+        "host_bytes_by_kind": dict(result.host.most_common()),
         "flops_per_step": result.work["flops"] * gpus,
         "traffic_bytes_per_rank": {
-            k: v for k, v in result.work.items() if k != "flops" and gpus > 1
+            **{k: v for k, v in result.work.items() if k != "flops" and gpus > 1},
+            **step.offload_bytes(),
         },
+        "gpu_model": gpu_model,
+        "estimated_seconds_per_step": job.seconds(config),
+        "estimated_seconds_by_kind": {k: v for k, v in step.seconds(job.gpu).items() if v},
+        "estimated_seconds": None if steps is None else steps * job.seconds(config),
         "checkpoint_bytes": result.checkpoint_bytes,
         "export_bytes": _count(spec) * stored_dtype(source).itemsize,
     }
     if gpu_bytes is not None:
         budget = usable_bytes(gpu_bytes)
         fits = result.peak_bytes <= budget
-        found = None if fits else find_fit(config, spec, ranks, budget, result, run)
-        suggestion = found and {"overrides": found[0], "peak_bytes_per_rank": found[1].peak_bytes}
-        plan |= {"usable_bytes": budget, "fits": fits, "suggestion": suggestion}
+        found = (find_faster if fits else find_fit)(job, config, budget, result)
+        plan |= {"usable_bytes": budget, "fits": fits, "suggestion": None, "faster": None}
+        plan["faster" if fits else "suggestion"] = found and found._asdict()
     return plan
 
 
@@ -77,11 +94,13 @@ def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
         "peak per GPU": _size(plan["peak_bytes_per_rank"]),
         **{f"  {kind}": _size(size) for kind, size in plan["peak_bytes_by_kind"].items()},
         "host, per rank": _size(plan["host_bytes_per_rank"]),
+        **{f"  {kind}": _size(size) for kind, size in plan["host_bytes_by_kind"].items()},
         "work per step": f"{plan['flops_per_step'] / 1e12:,.4g} TFLOP over all GPUs",
         "traffic per step": ", ".join(
             f"{name} {_size(size)}" for name, size in plan["traffic_bytes_per_rank"].items()
         )
         or "none",
+        "estimated time": _estimate(plan),
         "checkpoint": _size(plan["checkpoint_bytes"]),
         "export": _size(plan["export_bytes"]),
     }
@@ -89,12 +108,39 @@ def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
         facts["fits"] = (
             f"{'yes' if plan['fits'] else 'no'}: {_size(plan['usable_bytes'])} is usable"
         )
-    if suggestion := plan.get("suggestion"):
-        peak = _size(suggestion["peak_bytes_per_rank"])
-        facts["this fits"] = f"{' '.join(suggestion['overrides'])} ({peak})"
+    if advice := plan.get("suggestion") or plan.get("faster"):
+        peak, seconds = _size(advice["peak_bytes_per_rank"]), advice["estimated_seconds_per_step"]
+        facts["this is faster" if plan["fits"] else "this fits"] = (
+            f"{' '.join(advice['overrides'])} ({peak}, about {_time(seconds)} a step)"
+        )
     elif plan.get("fits") is False:
-        facts["this may fit"] = "more GPUs, lora.rank=16, or a lower data.max_tokens or tile size"
+        facts["this may fit"] = "more GPUs, or a lower data.max_tokens or tile size"
     return facts
+
+
+def _describe(config: Config) -> Description:
+    """Only the data needs a gated release's own files, for their tokenizer."""
+    known = describe_gated(config.checkpoint.path)
+    if known is None:
+        return describe(config.checkpoint.path)
+    with suppress(*EXPECTED_ERRORS):
+        return describe(config.checkpoint.path) if config.data.path else known
+    return known
+
+
+def _estimate(plan: dict[str, Any]) -> str:
+    parts = ", ".join(f"{k} {_time(v)}" for k, v in plan["estimated_seconds_by_kind"].items())
+    run = plan["estimated_seconds"]
+    return (
+        f"{_time(plan['estimated_seconds_per_step'])} a step ({parts})"
+        + ("" if run is None else f", and {_time(run)} for the run")
+        + f", from the data sheet of the {plan['gpu_model'].upper()}"
+    )
+
+
+def _time(seconds: float) -> str:
+    unit, length = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 90 else ("s", 1)
+    return f"{float(f'{seconds / length:.2g}'):g} {unit}"
 
 
 def _count(spec: ModelSpec) -> int:

@@ -11,8 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from checkpoint.families import family_of, tensor_shapes
+from checkpoint.four_bit.packing import NF4, nf4_of
 from checkpoint.loading import load_weights
-from checkpoint.ranks.boxes import Box, box_shape
+from checkpoint.ranks.boxes import Box, box_shape, local_part
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from dtensor_ext._torch_internals import FakeTensorMode
@@ -22,19 +23,21 @@ from tiletune.data.processing.sample import Sample
 from tiletune.model.inputs import map_tensors
 from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World
-from tiletune.planning.tracing import Trace
+from tiletune.planning.tracing import COMMUNICATION, Trace
 from tiletune.training import step
 from tiletune.training.building import allocate, outline_model
 from tiletune.training.lora_setup import plan_lora
 from tiletune.training.optimizer import build_optimizer, optimizer_state
+from tiletune.training.quantizing import Rounded, is_quantized, linear_weights, unrounded
 
 SHARDED_STATE = ("parameters", "gradients", "optimizer")
+_EMBEDDING = "embedding"
 
 
 @dataclass(frozen=True)
 class Simulation:
     memory: Counter[str]  # bytes by kind, at the device's fullest moment
-    host_bytes: int  # offloaded state, and a background save's copy of all that changes
+    host: Counter[str]  # bytes by kind
     work: Counter[str]  # of this rank in one step: "flops", and each collective's payload bytes
     trainable_parameters: int
     checkpoint_bytes: int
@@ -61,31 +64,47 @@ def stored_dtype(description: Description) -> torch.dtype:
     return dtype
 
 
+def planned_rounding(config: Config, source: Description) -> Rounded:
+    """By config.json alone, where a run asks the source's weights."""
+    if not is_quantized(config, source):
+        return {}
+    spec, family = source.spec, family_of(source.spec)
+    stated = source.assets.settings("config.json").get("quantization_config") or {}
+    skipped = [f".{module}." for module in stated.get("llm_int8_skip_modules") or ()]
+    keys = {
+        n: f".{family.file_key(n, spec)} .{family.module_key(n, spec)}"
+        for n in linear_weights(spec)
+    }
+    packing = NF4 if stated else nf4_of(stored_dtype(source))
+    return {name: packing for name, key in keys.items() if not any(part in key for part in skipped)}
+
+
 def simulate(
     config: Config, source: Description, spec: ModelSpec, ranks: int, samples: Sequence[Sample]
 ) -> Simulation:
-    """`samples` is a full micro-batch. Compilation is left out, and offload applied afterwards."""
+    """`samples` is a full micro-batch. Compilation is left out."""
     offload, defers = config.mesh.cpu_offload, defers_all_reduce(config.mesh)
     train = replace(config.train, compile=False, precision=config.train.precision or "bf16")
-    config = replace(config, train=train, mesh=replace(config.mesh, cpu_offload=False))
+    config = replace(config, train=train)
     per_rank = -(-train.batch_size * config.mesh.tp // ranks)
-    rounds = -(-per_rank // train.micro_batch_size)
+    rounds = -(-per_rank // int(train.micro_batch_size))
     blank = _BlankSource(source, dict.fromkeys(tensor_shapes(spec), stored_dtype(source)))
     lora = plan_lora(config, spec, source.spec)
+    rounded = planned_rounding(config, source)
     micro = pack_micro_batch(samples[:per_rank], spec, ((1,) * 3, (0,) * 3), encoder_runs=False)
 
     trace = Trace()
     with _fake_world(config, ranks) as world, ExitStack() as modes:
-        outline = outline_model(config, spec, blank.dtypes, lora, world)
+        outline = outline_model(config, spec, blank.dtypes, lora, world, rounded)
         fake = modes.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model = allocate(outline, config, world)
         optimizer = build_optimizer(model.trainable, spec, config.optimizer)
-        weights = list(model.weights.values())
+        weights, on_host = list(model.weights.values()), model.module.host_weights()
         state = list(optimizer_state(optimizer, model.trainable).values())
         trace.label(weights, "parameters")
         trace.label(state, "optimizer")
         modes.enter_context(trace.recording())
-        if train.precision == "bf16":
+        if train.precision != "fp32":
             modes.enter_context(patch.object(F, "rms_norm", _as_the_gpu_kernel))
         # Every other tensor is copied straight into its shard.
         load_weights(
@@ -95,23 +114,43 @@ def simulate(
         micro = replace(micro, inputs=map_tensors(micro.inputs, fake.from_tensor))
         step.accumulate_gradients(model, [micro], 1, world)
         work = Counter({name: amount * rounds for name, amount in trace.work.items()})
+        if model.gathers_once:
+            work["all_gather"] //= rounds
         step.clip_gradients(model, config.optimizer.max_grad_norm)
         step.update_weights(optimizer, 1.0)
 
         trace.label(weights, "parameters")  # FSDP has moved uneven shards into padded storage
+        trace.label(on_host, _EMBEDDING)
         trace.label((weight.grad for weight in weights if weight.grad is not None), "gradients")
         if defers:
             work["all_reduce"] -= (rounds - 1) * trace.total(["gradients"])
         saved = model.resumable(lora).values()
+        largest_read = max(
+            local_part(w).numel() for w in unrounded(model.weights, spec, rounded).values()
+        )
+        # Every round but the first finds the gradients already there.
+        always = ["gradients"] * (rounds > 1)
+        memory = trace.peak(always, never=(_EMBEDDING, *SHARDED_STATE * offload))
+        if offload:  # a shard is copied to the GPU before it is gathered, which no CPU trace shows
+            memory[COMMUNICATION] += max(trace.sizes(["parameters"]))
         return Simulation(
-            # Every round but the first finds the gradients already there.
-            memory=trace.peak(always=["gradients"] * (rounds > 1), never=SHARDED_STATE * offload),
-            host_bytes=trace.total(["gradients", "optimizer"])
-            + trace.total(SHARDED_STATE * offload),
-            work=work,
+            memory=memory,
+            host=_host_bytes(trace, config, largest_read * stored_dtype(source).itemsize),
+            work=+work,
             trainable_parameters=sum(weight.numel() for weight in model.trainable.values()),
             checkpoint_bytes=sum(t.numel() * t.element_size() for t in (*saved, *state)),
         )
+
+
+def _host_bytes(trace: Trace, config: Config, largest_read: int) -> Counter[str]:
+    host = Counter({_EMBEDDING: trace.total([_EMBEDDING]), "loading": largest_read})
+    if config.mesh.cpu_offload:  # the allocator of pinned memory rounds up to powers of two
+        pinned = trace.sizes(["parameters", "gradients"])
+        host["offloaded"] = sum(1 << (size - 1).bit_length() for size in pinned)
+        host["offloaded"] += trace.total(["optimizer"])
+    if config.checkpoint.every:
+        host["saving"] = trace.total(["gradients", "optimizer"])
+    return +host
 
 
 def _as_the_gpu_kernel(

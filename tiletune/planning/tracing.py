@@ -54,8 +54,11 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
         for tensor in tensors:
             self._note(_storage(tensor)).kind = kind
 
+    def sizes(self, kinds: Collection[str]) -> list[int]:
+        return [held.size for held in self._live.values() if held.kind in kinds]
+
     def total(self, kinds: Collection[str]) -> int:
-        return sum(held.size for held in self._live.values() if held.kind in kinds)
+        return sum(self.sizes(kinds))
 
     def peak(self, always: Collection[str] = (), never: Collection[str] = ()) -> Counter[str]:
         """Bytes by kind at the fullest moment, with some kinds held throughout or elsewhere."""

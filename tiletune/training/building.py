@@ -7,14 +7,18 @@ import torch
 from torch import nn
 
 from checkpoint.families import POSITION_TABLES, family_of
+from checkpoint.families.layers import EMBEDDING
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
 from tiletune.families import architecture_of
 from tiletune.model.lora import add_adapters
 from tiletune.model.whole import Model
-from tiletune.parallel.parallelize import defers_all_reduce, parallelize
+from tiletune.parallel.parallelize import defers_all_reduce, gathers_once, parallelize
 from tiletune.parallel.world import World
 from tiletune.training.lora_setup import LoraPlan
+from tiletune.training.quantizing import Rounded, keep_embedding_on_host, pack_layers
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class ShardedModel:
     weights: dict[str, nn.Parameter]
     compute_dtype: torch.dtype
     defers_all_reduce: bool
+    gathers_once: bool = False
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -36,8 +41,13 @@ class ShardedModel:
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    precision = config.train.precision or ("bf16" if device.type == "cuda" else "fp32")
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    if config.train.precision:
+        return PRECISIONS[config.train.precision]
+    if device.type != "cuda":
+        return torch.float32
+    # Where bf16 is emulated, no fused attention kernel takes it.
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
 
 
 def build_model(
@@ -46,8 +56,9 @@ def build_model(
     source_dtypes: Mapping[str, torch.dtype],
     lora: LoraPlan | None,
     world: World,
+    rounded: Rounded | None = None,
 ) -> ShardedModel:
-    outline = outline_model(config, spec, source_dtypes, lora, world)
+    outline = outline_model(config, spec, source_dtypes, lora, world, rounded)
     return allocate(outline, config, world)
 
 
@@ -57,27 +68,35 @@ def outline_model(
     source_dtypes: Mapping[str, torch.dtype],
     lora: LoraPlan | None,
     world: World,
+    rounded: Rounded | None = None,
 ) -> Model:
     """Sharded, and still on the meta device."""
+    dtype = compute_dtype(config, world.device)
     with torch.device("meta"):
         model = architecture_of(spec).build()
+        if rounded and lora and EMBEDDING not in lora.whole:
+            keep_embedding_on_host(model, source_dtypes[EMBEDDING], dtype)
         if lora:
             add_adapters(model, lora.layers, config.lora.dropout)
-    dtype = compute_dtype(config, world.device)
+        pack_layers(model, rounded or {}, dtype, world.tp)
     trainable = _trainable_names(model, config, lora)
+    kept = {*trainable, *POSITION_TABLES, *[EMBEDDING] * len(model.host_weights())}
     for name, parameter in model.weights().items():
         parameter.requires_grad_(name in trainable)
-        # What trains has fp32 masters. What does not is held in bf16, if that loses nothing.
-        if name not in trainable and name not in POSITION_TABLES and source_dtypes[name] == dtype:
+        # What trains has fp32 masters. The rest is held in the compute dtype, if that loses
+        # nothing or the base can be read again.
+        in_base = lora is not None and name not in lora.whole
+        if name not in kept and (in_base or source_dtypes[name] == dtype):
             parameter.data = parameter.data.to(dtype)
     parallelize(model, world, config, dtype)
     return model
 
 
 def allocate(model: Model, config: Config, world: World) -> ShardedModel:
-    model.to_empty(device="cpu" if config.mesh.cpu_offload else world.device)
+    model.allocate("cpu" if config.mesh.cpu_offload else world.device)
     dtype = compute_dtype(config, world.device)
-    return ShardedModel(model, model.weights(), dtype, defers_all_reduce(config.mesh))
+    once = gathers_once(config, world.mesh["shard"].size())
+    return ShardedModel(model, model.weights(), dtype, defers_all_reduce(config.mesh), once)
 
 
 def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set[str]:

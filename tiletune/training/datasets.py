@@ -10,6 +10,7 @@ from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.batching.loader import Shares
 from tiletune.batching.order import BatchOrder, hold_out
+from tiletune.batching.spread import Capacity
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, reopen_dataset
 from tiletune.data.processing.processor import Processor
@@ -24,7 +25,7 @@ class Split:
     order: BatchOrder
     processor: Processor
 
-    def shares(self, spec: ModelSpec, micro_batch_size: int, world: World) -> Shares:
+    def shares(self, spec: ModelSpec, micro_batch_size: int | Capacity, world: World) -> Shares:
         place = world.data_rank, world.data_size
         return Shares(self.dataset, self.order, self.processor, spec, micro_batch_size, *place)
 

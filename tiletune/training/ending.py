@@ -7,7 +7,7 @@ from pathlib import Path
 from checkpoint.assets.exported import exported_assets
 from checkpoint.families import tensor_shapes
 from checkpoint.ranks.agreement import all_or_none
-from checkpoint.run_layout import BASE, BEST, CHECKPOINTS
+from checkpoint.run_layout import BASE, BEST, CHECKPOINTS, FINAL
 from tiletune.errors import UserError
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import needs_own_base
@@ -20,8 +20,17 @@ def check_ending(run: Run, model: ShardedModel, step: int) -> None:
     """Collective."""
     with all_or_none():
         if run.world.rank == 0:
+            _refuse_stale_final(run)
             exported_assets(run.target, run.start.source.dtypes, "hf")
             _check_room(run, model, step)
+
+
+def _refuse_stale_final(run: Run) -> None:
+    if not run.config.lora.merge and (run.folder.path / FINAL).exists():
+        raise UserError(
+            f"With lora.merge=false, {run.folder.path / FINAL} would stay as an earlier step "
+            "left it. Move it out of the run's folder, or leave lora.merge out."
+        )
 
 
 def _check_room(run: Run, model: ShardedModel, step: int) -> None:
@@ -31,7 +40,7 @@ def _check_room(run: Run, model: ShardedModel, step: int) -> None:
     export = sum(prod(shape) * dtypes[name].itemsize for name, shape in shapes.items())
     second = BASE if run.lora else BEST
     has_second = needs_own_base(run) if run.lora else config.validation.keep_best
-    exports = export * (1 + (has_second and not (folder / second).exists()))
+    exports = export * (config.lora.merge + (has_second and not (folder / second).exists()))
 
     every, keep, steps = config.checkpoint.every, config.checkpoint.keep, run.data.steps
     saves = -(-steps // every) - step // every if every and step < steps else 0

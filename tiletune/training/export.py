@@ -5,7 +5,7 @@ from functools import partial
 from typing import cast
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_ext
 from checkpoint.adapter.files import write_adapter
@@ -13,13 +13,14 @@ from checkpoint.adapter.lora import LoraLayers, factor_names, merge
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
 from checkpoint.assets.bundle import TEMPLATE_FILE
 from checkpoint.exporting import LazyTensors, save_checkpoint
-from checkpoint.families import family_of
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
-from checkpoint.ranks.boxes import local_box, local_part
+from checkpoint.ranks.boxes import box_on_mesh, box_shape, local_box, local_part
 from checkpoint.ranks.pulse import begin
-from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL
+from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL, UNMERGED_STEP
 from checkpoint.storage.durable import staged, write_whole
+from checkpoint.storage.regions import row_major_strides
 from tiletune.training.building import ShardedModel
 from tiletune.training.metrics import Metrics
 from tiletune.training.model_card import hub_base, papers
@@ -30,14 +31,18 @@ from tiletune.training.stop_request import stop_for
 
 def export(run: Run, model: ShardedModel, step: int) -> None:
     """Collective. `final` is written last, so a folder that has it is complete."""
+    folder, merges = run.folder.path, run.config.lora.merge
     if run.lora:
         _write_adapter(run, model, ADAPTER)
-    _write_model(run, model, FINAL, run.lora.layers if run.lora else {})
+    if merges:
+        _write_model(run, model, FINAL, run.lora.layers if run.lora else {})
     with all_or_none():
         if run.world.rank == 0:
-            write_whole(run.folder.path / EXPORTED_STEP, str(step))
-    folders = [run.folder.path / name for name in (FINAL, ADAPTER, BEST)]
-    run.display.say("Wrote " + " and ".join(str(path) for path in folders if path.is_dir()))
+            write_whole(folder / (EXPORTED_STEP if merges else UNMERGED_STEP), str(step))
+            if merges:
+                (folder / UNMERGED_STEP).unlink(missing_ok=True)
+    written = (folder / name for name in (FINAL, ADAPTER, BEST))
+    run.display.say("Wrote " + " and ".join(str(path) for path in written if path.is_dir()))
     if notice := family_of(run.target.spec).numerics_notice(run.target.spec, "hf"):
         run.display.say(notice)
 
@@ -68,7 +73,7 @@ def _write_model(
         files = {**run.target.assets.files, **papers(run, name, False, latest)}
     target = replace(run.target, assets=replace(run.target.assets, files=files))
     dtypes = run.start.source.dtypes
-    tensors = LazyTensors(dtypes, partial(_merged, model, merged, run.world.device))
+    tensors = LazyTensors(dtypes, partial(_merged, run, model, merged))
     begin(f"writing {name}/")
     with run.display.bar(f"write {name}", len(tensors), transient=True) as advance:
 
@@ -116,14 +121,29 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return dtensor_ext.redistribute(cast(DTensor, tensor.detach().to(device)), whole).to_local()
 
 
-def _merged(
-    model: ShardedModel, layers: LoraLayers, device: torch.device, name: str
-) -> torch.Tensor:
+def _unrounded(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
+    """Where the model holds fewer bits than its source, this rank's box is read again."""
+    weight, source = model.weights[name], run.start.source
+    if name not in run.rounded and weight.dtype in (torch.float32, source.dtypes[name]):
+        return weight
+    shape = tensor_shapes(run.target.spec)[name]
+    # Every rank takes some rows, whatever it held.
+    mesh = run.world.mesh
+    placements = [Shard(0)] * mesh.ndim
+    box = box_on_mesh(shape, mesh, placements)
+    is_empty = 0 in box_shape(box)
+    local = torch.empty(box_shape(box)) if is_empty else source.read(name, box)
+    return DTensor.from_local(
+        local, mesh, placements, shape=torch.Size(shape), stride=row_major_strides(shape)
+    )
+
+
+def _merged(run: Run, model: ShardedModel, layers: LoraLayers, name: str) -> torch.Tensor:
     """A tensor with its LoRA update added, still sharded."""
-    weight, layer = model.weights[name], name.removesuffix(".weight")
+    weight, layer = _unrounded(run, model, name), name.removesuffix(".weight")
     if layer not in layers:
         return weight
-    a, b = (_gathered(model.weights[factor], device) for factor in factor_names(layer))
+    a, b = (_gathered(model.weights[n], run.world.device) for n in factor_names(layer))
     merged = torch.empty_like(weight, dtype=torch.float32)
     values = merge(local_part(weight), local_box(weight), a, b, layers[layer].scale)
     local_part(merged).copy_(values)

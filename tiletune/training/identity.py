@@ -13,6 +13,7 @@ from tiletune.config import Config
 from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.training.datasets import RunData
 from tiletune.training.lora_setup import LoraPlan
+from tiletune.training.quantizing import is_quantized
 from tiletune.training.run_folder import Identity
 from tiletune.training.weights import StartingWeights
 
@@ -27,7 +28,7 @@ def identify(
 ) -> Identity:
     """Keys are stored with the run and shown to the user. Later ones may be added, none changed."""
     assets = with_chosen_template(start.base.description, config.data).assets
-    images = assets.image_settings()
+    images, quantized = assets.image_settings(), is_quantized(config, start.base.description)
     return {
         "the model (checkpoint.path)": start.fingerprint,
         "the model's chat template": _digest(assets.chat_template()),
@@ -39,7 +40,8 @@ def identify(
         "model.tile_size": spec.vision.tile_size,
         "model.max_tiles": spec.vision.max_tiles,
         "model.resize": config.model.resize,
-        "model.numerics": spec.numerics,
+        # Under a key that every stored run has, so that none of them resumes in 4 bits.
+        "model.numerics": spec.numerics + " with model.quantize=nf4" * quantized,
         "the dataset (data.path)": data.training.dataset.fingerprint,
         "the dataset's sample count": len(data.training.order.samples),
         "the validation data": data.validation and data.validation.dataset.fingerprint,

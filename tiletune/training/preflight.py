@@ -24,6 +24,7 @@ from tiletune.parallel.world import (
     launched_ranks,
     local_device,
 )
+from tiletune.training.quantizing import check_trainable
 
 
 def target_of(source: Description, config: ModelConfig) -> Description:
@@ -58,6 +59,8 @@ def preflight(
         if getattr(config.log, tracker) and find_spec(tracker) is None:
             raise UserError(f"log.{tracker} needs a package. Run `pip install {tracker}`.")
     target = describe_target(config)
+    if trains:
+        check_trainable(config, target)
     check_mesh(config.mesh, target.spec, ranks, ranks_per_node)
     return target
 

@@ -16,6 +16,8 @@ class Progress:
     best_metric: str = "loss"
     best_loss: float | None = None  # or the negative of that metric's best score
     validations_since_best: int = 0
+    loss_scale: float | None = None
+    steps_at_loss_scale: int = 0
 
     def is_out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.validations_since_best >= patience

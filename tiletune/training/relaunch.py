@@ -40,10 +40,16 @@ def is_finished(run: Run) -> bool:
         raise UserError(
             f"{finding} To start again, choose another output_dir. To train it further, {further}."
         )
-    lacks_adapter = run.lora is not None and not (folder.path / ADAPTER).is_dir()
-    if not is_done or (from_every_rank(lacks_adapter)[0] and not cannot_go_on):
+    wanted = [FINAL] * run.config.lora.merge + [ADAPTER] * bool(run.lora)
+    lacking = from_every_rank([name for name in wanted if not (folder.path / name).is_dir()])[0]
+    if not is_done or (lacking and not cannot_go_on):
         return False
-    run.display.say(f"{finding} Its model is in {folder.path / FINAL}.")
+    if FINAL in lacking:
+        raise UserError(
+            f"{finding} It kept no checkpoint to merge from. Run `tiletune convert "
+            f"{folder.path / ADAPTER} DESTINATION --to hf`."
+        )
+    run.display.say(f"{finding} Its model is in {folder.path / wanted[0]}.")
     return True
 
 

@@ -3,9 +3,10 @@
 import json
 from importlib.util import find_spec
 from itertools import groupby
+from math import prod
 from pathlib import Path
 
-from checkpoint.families import family_of
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import COST
@@ -22,16 +23,19 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
     config, world, spec = run.config, run.world, run.target.spec
     before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
     replicate, shard, tp = world.mesh.shape
-    trained, total = (sum(w.numel() for w in x.values()) for x in (model.trainable, model.weights))
+    trained = sum(weight.numel() for weight in model.trainable.values())
+    total = sum(map(prod, tensor_shapes(spec).values()))
     what = ", ".join(config.train.trainable)
     if run.lora:
         what = f"LoRA on {len(run.lora.layers)} layers" + " and the tables" * run.lora.train_tables
+        total += sum(model.weights[name].numel() for name in run.lora.factors)
     facts = {
         "checkpoint": f"{config.checkpoint.path} ({run.target.format}, {spec.numerics} numerics)",
         "runtimes": family_of(spec).runtimes(spec),
         "geometry": after if before == after else f"{before} -> {after}",
         "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
-        + str(model.compute_dtype).removeprefix("torch."),
+        + str(model.compute_dtype).removeprefix("torch.")
+        + f", {len(run.rounded)} layers in 4 bits" * bool(run.rounded),
         "trainable": f"{trained:,} of {total:,} parameters ({what})",
         "data": run.data.training.dataset.summary(),
         "columns": run.data.training.dataset.columns,

@@ -21,6 +21,7 @@ from tiletune.training.identity import identify
 from tiletune.training.idleness import refuse_idle_run
 from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
 from tiletune.training.preflight import start_job, target_of
+from tiletune.training.quantizing import Rounded, choose_rounded, load_rounded, unrounded
 from tiletune.training.run_folder import Identity, RunFolder, claim_folder
 from tiletune.training.stop_request import StopRequest
 from tiletune.training.weights import StartingWeights, open_weights
@@ -38,6 +39,7 @@ class Run:
     lora: LoraPlan | None
     identity: Identity
     stop: StopRequest = field(default_factory=StopRequest)
+    rounded: Rounded = field(default_factory=dict)
 
 
 @contextmanager
@@ -56,6 +58,7 @@ def open_run(config: Config) -> Iterator[Run]:
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config.model)
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
+        rounded = choose_rounded(config, start.base, lora.whole if lora else ())
         refuse_idle_run(config, target.spec, data, lora)
         identity = identify(config, start, target.spec, data, lora)
         folder.refuse_another_run(identity)
@@ -65,14 +68,18 @@ def open_run(config: Config) -> Iterator[Run]:
             display.say(notice)
         if notice := overlap_notice(config, data):
             display.say(notice)
-        yield Run(config, world, display, folder, data, start, target, lora, identity)
+        yield Run(
+            config, world, display, folder, data, start, target, lora, identity, rounded=rounded
+        )
 
 
 def load_starting_weights(run: Run, model: ShardedModel) -> None:
     """Each rank reads its own slices. Position tables are resized while they are sharded."""
     begin("loading the weights")
-    factors = set(run.lora.factors if run.lora else ())
-    targets = {name: weight for name, weight in model.weights.items() if name not in factors}
+    targets = unrounded(model.weights, run.target.spec, run.rounded)
+    if run.rounded:
+        with run.display.bar("load 4-bit", len(run.rounded), transient=True) as advance:
+            load_rounded(run.start.base, run.rounded, model.weights, run.world.device, advance)
     with run.display.bar("load", len(targets), transient=True) as advance:
         load_weights(run.start.source, run.target.spec, targets, advance, run.config.model.resize)
     if run.lora:

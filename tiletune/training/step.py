@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 import dtensor_ext
+from checkpoint.ranks.boxes import local_part
 from checkpoint.ranks.pulse import beat
 from tiletune.batching.loader import MicroBatch
 from tiletune.parallel.loss import summed_cross_entropy
@@ -28,6 +29,7 @@ def accumulate_gradients(
     micro_batches: Sequence[MicroBatch],
     supervised_tokens: int,
     world: World,
+    loss_scale: float = 1.0,
 ) -> Tensor:
     """Backpropagate the mean loss over the global batch's supervised tokens, and return it."""
     total = torch.zeros((), device=world.device)
@@ -39,11 +41,17 @@ def accumulate_gradients(
         loss = summed_loss(model, micro, world.device) / supervised_tokens
         if loss.requires_grad:
             # FSDP averages over the data ranks, where the token mean needs their sum.
-            (loss * world.data_size).backward()
-        else:  # text alone, with the decoder frozen
+            (loss * (world.data_size * loss_scale)).backward()
+        elif not model.gathers_once:  # text alone, with the decoder frozen
             reshard(model.module)
         total += loss.detach()
         beat()
+    if model.gathers_once:
+        reshard(model.module)
+    if loss_scale != 1:
+        for weight in model.trainable.values():
+            if weight.grad is not None:
+                local_part(weight.grad).div_(loss_scale)
     return world.sum_over_data(total)
 
 

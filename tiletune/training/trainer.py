@@ -14,8 +14,10 @@ from tiletune.batching.loader import Share
 from tiletune.errors import UserError
 from tiletune.training import step as arithmetic
 from tiletune.training.building import ShardedModel
+from tiletune.training.capacity import micro_batch_limit
 from tiletune.training.datasets import Split
 from tiletune.training.export import export_best
+from tiletune.training.loss_scale import LossScale
 from tiletune.training.metrics import Metrics, MetricsLog, finite_or_none
 from tiletune.training.optimizer import build_optimizer, rate_fraction
 from tiletune.training.roll_call import call_roll
@@ -39,6 +41,7 @@ class Trainer:
         self.optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
         self.saver = Saver(run, model, self.optimizer)
         self.progress = self.saver.progress
+        self.micro_batch_limit = micro_batch_limit(run, model)
 
     def train(self, log: MetricsLog | None) -> None:
         progress, steps, validation = self.progress, self.run.data.steps, self.run.data.validation
@@ -78,20 +81,16 @@ class Trainer:
         share, counts = next(batches)
         fraction = rate_fraction(self.config.optimizer, step, self.run.data.steps)
         loss = grad_norm = math.nan
+        scale = LossScale.of(self.progress, self.model.compute_dtype)
         if tokens := counts["supervised_tokens"]:
-            # The ranks of a TP group must drop the same activations.
-            torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
-            begin(f"step {step}, forward and backward")
-            mean = arithmetic.accumulate_gradients(
-                self.model, share.micro_batches, tokens, self.world
-            )
-            begin(f"step {step}, clipping and update")
-            norm = arithmetic.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
-            loss, grad_norm = float(mean), float(norm)  # the step's one wait for the device
+            while scale.lower_after(*(found := self._gradients(step, share, tokens, scale.value))):
+                self.optimizer.zero_grad()
+            loss, grad_norm = found
         finite = math.isfinite(loss + grad_norm)
         with self.saver.changing():
             if finite:
                 arithmetic.update_weights(self.optimizer, fraction)
+                scale.record(self.progress)
             self.optimizer.zero_grad()
             skipped = tokens > 0 and not finite
             self._count_step(skipped)
@@ -101,12 +100,25 @@ class Trainer:
                 "grad_norm": finite_or_none(grad_norm),
                 "lr": self.config.optimizer.lr * fraction,
                 "skipped": skipped,
+                **({"loss_scale": scale.value} if scale.is_used else {}),
                 **counts,
                 "seconds": seconds,
                 "samples_per_second": counts["samples"] / seconds,
                 "peak_memory_bytes": _peak_memory(self.world.device),
             }
             return self.progress.unlogged
+
+    def _gradients(self, step: int, share: Share, tokens: int, scale: float) -> tuple[float, float]:
+        """Leaves them clipped, and returns the loss and their norm."""
+        # The ranks of a TP group must drop the same activations.
+        torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
+        begin(f"step {step}, forward and backward")
+        mean = arithmetic.accumulate_gradients(
+            self.model, share.micro_batches, tokens, self.world, scale
+        )
+        begin(f"step {step}, clipping and update")
+        norm = arithmetic.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
+        return float(mean), float(norm)  # the step's one wait for the device
 
     def _count_step(self, skipped: bool) -> None:
         progress = self.progress
@@ -119,7 +131,7 @@ class Trainer:
 
     def _batches(self, split: Split, indices: range) -> Batches:
         """Every reason to stop is found here, between batches, by all ranks at once."""
-        shares = split.shares(self.run.target.spec, self.config.train.micro_batch_size, self.world)
+        shares = split.shares(self.run.target.spec, self.micro_batch_limit, self.world)
         workers, offload = self.config.data.workers, self.config.mesh.cpu_offload
         loaded = shares.prefetch(indices, workers, self.world.device, fork=not offload)
         for _ in indices:
@@ -166,7 +178,7 @@ class Trainer:
         loss = mean_loss(self.model, (share for share, _ in batches), self.world, progress.step)
         scores, metric = {"loss": loss}, self.config.validation.metric
         if metric != "loss":
-            size = self.config.train.micro_batch_size
+            size = self.config.train.inference_batch_size
             scores |= reply_scores(self.model, split, size, self.world, self._stop_if_asked)
         logged = {f"val_{name}": finite_or_none(score) for name, score in scores.items()}
         cost = loss if metric == "loss" else -scores[metric]

@@ -6,7 +6,7 @@ from pathlib import Path
 from checkpoint.adapter.files import is_adapter, read_adapter
 from checkpoint.adapter.merging import Adapter, adapted
 from checkpoint.locations import find_folder
-from checkpoint.opening import open_source, weights_fingerprint
+from checkpoint.opening import open_apart, open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.pulse import begin
 from checkpoint.source import Source
@@ -39,3 +39,14 @@ def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeig
     is_local = Path(config.checkpoint.path).expanduser().exists()
     location = str(base_folder.resolve()) if is_local else config.checkpoint.path
     return StartingWeights(base, is_adapter(base_folder), location, fingerprint, adapter, source)
+
+
+def open_unmerged(config: Config) -> tuple[Source, Adapter | None, Source]:
+    """Collective. As StartingWeights' base, adapter and source, whichever key names the adapter."""
+    if config.lora.adapter:
+        start = open_weights(config)
+        return start.base, start.adapter, start.source
+    base, adapter = open_apart(config.checkpoint.path)
+    with all_or_none():
+        fingerprint = weights_fingerprint(base)
+    return base, adapter, adapted(base, fingerprint, adapter, merged=False) if adapter else base

@@ -10,6 +10,7 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families.family import Family
 from checkpoint.families.mllama import hf_config, hf_keys, resizing, settings, tensors
+from checkpoint.families.mllama.released import GATED_CONFIGS
 from checkpoint.families.mllama.runtimes import numerics_notice, runtimes
 from checkpoint.families.mllama.spec import MllamaSpec, slots_of_cells
 from checkpoint.families.mllama.table_layouts import AveragedGrid, as_rows, rows_fit_grid
@@ -29,6 +30,7 @@ class Mllama(Family[MllamaSpec]):
     position_tables = tensors.POSITION_TABLES
     table_modules = tensors.TABLES_AND_GATES
     relaid_tables = tensors.TILE_TABLES
+    gated_configs = GATED_CONFIGS
     image_settings = settings.IMAGE_SETTINGS
     fingerprinted = (
         *("text.cross_layers", "vision.global_layers", "vision.taps"),

@@ -10,6 +10,7 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families import family_of, spec_from_config
 from checkpoint.families.layers import EMBEDDING, HEAD
+from checkpoint.four_bit.stored import FourBitSource, is_four_bit, take_matrices
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.boxes import Shape
 from checkpoint.source import Description, Source
@@ -45,6 +46,7 @@ def open_hf(description: Description) -> Source:
     spec, family = description.spec, family_of(description.spec)
     with all_or_none():
         stored, shapes = _read_headers(description.folder), hf_shapes(spec)
+        packed = take_matrices(stored) if is_four_bit(description) else {}
         spellings = [
             {n: key(n, spec) for n in shapes} for key in (family.file_key, family.module_key)
         ]
@@ -54,7 +56,10 @@ def open_hf(description: Description) -> Source:
         check_tensors(stored, expected, description.folder, "config.json")
         if head is not None:
             _check_tied(head, stored[keys[EMBEDDING]])
-    return family.hf_source(description, {name: stored[key] for name, key in keys.items()})
+    source = family.hf_source(description, {name: stored[key] for name, key in keys.items()})
+    if is_four_bit(description):
+        return FourBitSource(source, {n: packed[key] for n, key in keys.items() if key in packed})
+    return source
 
 
 def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> Blocks:

@@ -121,11 +121,15 @@ def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
 
 @torch.no_grad()
 def their_loss(model, processor, data):
+    return their_token_mean(model, processor, data).item()
+
+
+def their_token_mean(model, processor, data):
     total, count = 0, 0
     for messages, images in read_rows(data):
         row = their_inputs(processor, messages, images)
         targets = torch.tensor(answer_positions(processor, messages, images))
         logits = model(**row).logits[0, targets - 1]
-        total += F.cross_entropy(logits, row["input_ids"][0, targets], reduction="sum").item()
+        total += F.cross_entropy(logits, row["input_ids"][0, targets], reduction="sum")
         count += len(targets)
     return total / count

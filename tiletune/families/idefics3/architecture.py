@@ -16,7 +16,7 @@ from tiletune.families.architecture import Architecture
 from tiletune.families.idefics3.canvas import choose_canvas, scaled_size
 from tiletune.families.idefics3.encoder import Encoder
 from tiletune.model.decoder import Decoder, SelfLayer
-from tiletune.model.flops import decoder_layer_products, encoder_layer_products
+from tiletune.model.flops import Extent, decoder_layer_products, encoder_layer_products
 from tiletune.model.inputs import Inputs, pack_text
 from tiletune.model.vit import Tiles
 from tiletune.model.whole import Model
@@ -75,6 +75,11 @@ class Idefics3(Architecture[Idefics3Spec]):
         )
         rows = (inputs.tokens == self.spec.image_token_id).nonzero().flatten()
         return replace(inputs, images=Tiles.of(pixels, normalization, vision), image_rows=rows)
+
+    def extent(self, canvases: Sequence[Canvas]) -> Extent:
+        vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)
+        states = tiles * vision.text_tokens_per_tile
+        return Extent(tiles * vision.tokens_per_tile, vision.layers, states)
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
         text, vision = self.spec.text, self.spec.vision

@@ -27,6 +27,7 @@ from tiletune.families.mllama.packing import (
     visible_images,
 )
 from tiletune.model.flops import (
+    Extent,
     decoder_layer_products,
     decoder_layer_weights,
     encoder_layer_products,
@@ -101,6 +102,12 @@ class Mllama(Architecture[MllamaSpec]):
             return plan_cross_attention(spans, image_rows, self.spec) if image_rows else None
 
         return inputs, plan
+
+    def extent(self, canvases: Sequence[Canvas]) -> Extent:
+        vision = self.spec.vision
+        tiles = sum(c.tiles + distinct_padding_tiles(c.tiles, vision) for c in canvases)
+        rows, layers = tiles * vision.tokens_per_tile, vision.layers + vision.global_layers
+        return Extent(rows, layers, rows, len(self.spec.text.cross_layers))
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
         text, vision = self.spec.text, self.spec.vision

@@ -1,0 +1,1 @@
+"""Weights in 4 bits, as bitsandbytes packs them."""

@@ -1,0 +1,56 @@
+"""The formulas behind `auto` and the time estimate, held to the simulation at the 11B's widths."""
+
+from dataclasses import replace
+
+import pytest
+
+from checkpoint.opening import describe_gated
+from tiletune.config_loading import compose_config
+from tiletune.planning.hardware import GPUS
+from tiletune.planning.job import Job
+from tiletune.planning.workload import choose_workload
+
+CASES = {
+    "11b_qlora": (1, "train.micro_batch_size=4"),
+    "11b_lora": (8, "train.activation_checkpointing=false", "train.micro_batch_size=1"),
+    "11b_full": (8, "mesh.tp=2"),
+    "11b_lora_offload": (1,),
+}
+
+
+def job_of(config, ranks, shallow=True):
+    source = describe_gated(config.checkpoint.path)
+    if shallow:
+        text = replace(source.spec.text, layers=3, cross_layers=(1,))
+        vision = replace(source.spec.vision, layers=4, global_layers=1, taps=(0, 1, 2, 3))
+        source = replace(source, spec=replace(source.spec, text=text, vision=vision))
+    workload = choose_workload(config, source, tokens=512, images=1)
+    return Job(source, source.spec, workload, ranks, min(ranks, 8), GPUS["h100"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_memory_errs_on_the_high_side_and_work_is_near(name):
+    ranks, *keys = CASES[name]
+    config = compose_config(keys, name)
+    job = job_of(config, ranks)
+    simulated, step = job.simulate(config), job.step(config)
+    assert 1 <= job.rough_peak(config) / simulated.peak_bytes <= 1.7
+    assert step.flops() == pytest.approx(simulated.work["flops"], rel=0.1)
+    if ranks > 1:
+        moved = simulated.work["all_gather"] + simulated.work["reduce_scatter"]
+        assert step.fsdp_bytes() == pytest.approx(moved, rel=0.25)
+    if config.mesh.cpu_offload:
+        assert (
+            step.offload_bytes()["host_to_device"] > 32 * 0.9 * job.footprint(config).gathered_bytes
+        )
+        assert simulated.memory["communication"] > 0
+        assert simulated.host["offloaded"] > job.footprint(config).gathered_bytes
+
+
+def test_90b_full_has_the_quickest_of_its_meshes():
+    config = compose_config([], "90b_full")
+    job = job_of(config, 64, shallow=False)
+    seconds = {
+        tp: job.seconds(replace(config, mesh=replace(config.mesh, tp=tp))) for tp in (1, 2, 4, 8)
+    }
+    assert min(seconds, key=seconds.get) == config.mesh.tp

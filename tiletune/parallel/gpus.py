@@ -1,0 +1,60 @@
+"""This rank's GPU, and the refusal of one that this torch cannot use."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from tiletune.errors import UserError, count
+
+_AMD_DRIVER = Path("/dev/kfd")
+_ON_THE_CPU = "CUDA_VISIBLE_DEVICES= runs on the CPU."
+
+
+def choose_device(local_ranks: int) -> torch.device:
+    # Packed batches have a new shape almost every time, which fragments fixed segments.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not torch.cuda.is_available():
+        _refuse_unused_gpus()
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()
+    if gpus < local_ranks:
+        raise UserError(
+            f"{local_ranks} ranks were started on a node with {gpus} GPUs. Use --nproc-per-node "
+            f"{gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def start_gpu(device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    if torch.version.hip is None:
+        _refuse_older_than_the_wheel(device)
+    # Hopper and later prefer cuDNN's attention, which builds a graph for each new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _refuse_unused_gpus() -> None:
+    if gpus := torch.cuda.device_count():  # which asks the driver, not the CUDA runtime
+        raise UserError(
+            f"This machine has {count(gpus, 'GPU')}, but torch {torch.__version__} cannot "
+            f"start CUDA {torch.version.cuda}. Update the driver, or install the torch wheel "
+            f"for the CUDA that `nvidia-smi` shows. {_ON_THE_CPU}"
+        )
+    if _AMD_DRIVER.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        raise UserError(
+            f"This machine has an AMD GPU, which torch {torch.__version__} does not see. "
+            f"Install torch's ROCm wheel. {_ON_THE_CPU}"
+        )
+
+
+def _refuse_older_than_the_wheel(device: torch.device) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    built = [int(name.partition("_")[2].rstrip("af")) for name in torch.cuda.get_arch_list()]
+    if 10 * major + minor < min(built, default=0):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}"
+            f", of compute capability {major}.{minor}. Install the torch wheel for CUDA 12.6. "
+            + _ON_THE_CPU
+        )
