@@ -1,4 +1,4 @@
-"""Each shipped config, at its real size and rank count, on fake tensors."""
+"""Each shipped config, at its real size and rank count, on fake tensors and with no gated file."""
 
 import re
 from importlib.resources import files
@@ -7,31 +7,43 @@ import pytest
 import torch
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
+from checkpoint.opening import describe, describe_gated
 from tests.support.released import write_released_config
+from tests.support.slow import slow
 from tiletune.config_loading import compose_config
 from tiletune.planning.report import make_plan
+from tiletune.training.footprint import usable_bytes
 
-CONFIGS = {
-    entry.name.removesuffix(".yaml"): entry
-    for entry in files("tiletune.configs").iterdir()
+CASES = [
+    pytest.param(entry.name.removesuffix(".yaml"), int(gpus), int(gigabytes), marks=marks)
+    for entry in sorted(files("tiletune.configs").iterdir())
     if entry.name[0].isdigit()
-}
+    for gpus, gigabytes in re.findall(r"(\d+) GPUs? of (\d+) GB", entry.read_text())
+    for marks in [[slow] * (entry.name == "90b_qlora.yaml")]
+]
 RELEASED_COUNTS = {"11b": 10_670_220_835, "90b": 88_593_355_323}
 
 
-@pytest.mark.parametrize("name", sorted(CONFIGS))
-def test_it_resizes_trains_and_fits_the_hardware_it_names(tmp_path, name):
-    gpus, gigabytes = map(
-        int, re.search(r"(\d+) GPUs? of (\d+) GB", CONFIGS[name].read_text()).groups()
-    )
-    folder = write_released_config(tmp_path, name[:3])
-    config = compose_config([f"checkpoint.path={folder}"], name)
+@pytest.mark.parametrize(("name", "gpus", "gigabytes"), CASES)
+def test_it_resizes_trains_and_fits_the_hardware_it_names(name, gpus, gigabytes):
+    config, is_small_card = compose_config([], name), name == "11b_qlora"
     # Those that keep the released size must have room for one that is a little larger.
-    config.model.tile_size = config.model.tile_size or 574
-    plan = make_plan(config, gpus, gpu_bytes=gigabytes * 2**30)
+    config.model.tile_size = config.model.tile_size or (560 if is_small_card else 574)
+    plan = make_plan(config, gpus, tokens=512 if is_small_card else None)
     print(name, plan)
-    assert plan["fits"]
+    assert plan["peak_bytes_per_rank"] <= usable_bytes(gigabytes * 2**30)
+    assert plan["parameters"] == RELEASED_COUNTS[name[:3]]
+    if is_small_card:
+        assert plan["peak_bytes_per_rank"] <= 8.5 * 2**30
+    else:
+        assert plan["parameters_after_resize"] > plan["parameters"]
+
+
+@pytest.mark.parametrize("size", RELEASED_COUNTS)
+def test_the_sizes_that_stand_in_for_gated_files_are_those_of_transformers(tmp_path, size):
+    folder = write_released_config(tmp_path, size)
+    known = describe_gated(f"meta-llama/Llama-3.2-{size.upper()}-Vision-Instruct")
+    assert known.spec == describe(str(folder)).spec
     with torch.device("meta"):
         reference = MllamaForConditionalGeneration(MllamaConfig.from_pretrained(folder))
-    assert plan["parameters"] == reference.num_parameters() == RELEASED_COUNTS[name[:3]]
-    assert plan["parameters_after_resize"] > plan["parameters"]
+    assert reference.num_parameters() == RELEASED_COUNTS[size]

@@ -1,7 +1,5 @@
 """The released SmolVLM-256M. TILETUNE_TEST_SLOW=1 adds the cases that take minutes."""
 
-import os
-
 import pytest
 import torch
 from transformers import AutoProcessor
@@ -22,8 +20,8 @@ from tests.support.runs import (
     text,
     write_dataset,
 )
+from tests.support.slow import slow
 
-slow = pytest.mark.skipif(not os.environ.get("TILETUNE_TEST_SLOW"), reason="takes minutes")
 SPACED = chat("Sum  12 +\t 345\n\n", " 357 é🙂")
 
 
