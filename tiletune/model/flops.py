@@ -9,6 +9,7 @@ class Extent(NamedTuple):
     encoder_rows: int
     encoder_layers: int
     image_states: int  # the projector's rows
+    state_width: int  # of its input
     cross_layers: int = 0
 
 

@@ -128,12 +128,12 @@ class Footprint:
         )
         values = extent.encoder_rows * (extent.encoder_layers + 4) * encoder[0]
         values += tokens * (text.layers + 4) * decoder[0]
-        values += extent.image_states * (vision.output_width + 2 * text.width)
+        values += extent.image_states * (extent.state_width + 2 * text.width)
         if not self.redoes_layers:
             values += extent.image_states * extent.cross_layers * 4 * kv_width / tp
         values += max(
             extent.encoder_rows * encoder[1],
-            extent.image_states * 2 * vision.output_width,
+            extent.image_states * 2 * extent.state_width,
             tokens * decoder[1],
         )
         pixels = sum(canvas.tiles for canvas in canvases) * 3 * vision.tile_size**2

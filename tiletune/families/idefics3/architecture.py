@@ -79,7 +79,7 @@ class Idefics3(Architecture[Idefics3Spec]):
     def extent(self, canvases: Sequence[Canvas]) -> Extent:
         vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)
         states = tiles * vision.text_tokens_per_tile
-        return Extent(tiles * vision.tokens_per_tile, vision.layers, states)
+        return Extent(tiles * vision.tokens_per_tile, vision.layers, states, vision.output_width)
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
         text, vision = self.spec.text, self.spec.vision

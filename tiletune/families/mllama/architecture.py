@@ -107,7 +107,7 @@ class Mllama(Architecture[MllamaSpec]):
         vision = self.spec.vision
         tiles = sum(c.tiles + distinct_padding_tiles(c.tiles, vision) for c in canvases)
         rows, layers = tiles * vision.tokens_per_tile, vision.layers + vision.global_layers
-        return Extent(rows, layers, rows, len(self.spec.text.cross_layers))
+        return Extent(rows, layers, rows, vision.output_width, len(self.spec.text.cross_layers))
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
         text, vision = self.spec.text, self.spec.vision
