@@ -96,8 +96,8 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
             _write_model(run, model, BASE, {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
         origin = replace(origin, base=str(base), fingerprints=fingerprints)
-    # A path means nothing to whoever downloads the adapter. tiletune itself finds base/ beside it.
-    origin = replace(origin, base=hub_base(run) or origin.base)
+    else:  # a path means nothing to whoever downloads the adapter
+        origin = replace(origin, base=hub_base(run) or origin.base)
     begin(f"writing {name}/")
     factors, whole = (
         {key: _gathered(model.weights[key], run.world.device).cpu() for key in keys}

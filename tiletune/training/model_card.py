@@ -123,7 +123,8 @@ def _usage(run: Run, is_adapter: bool) -> str:
         return "It loads with `PeftModel.from_pretrained`, onto the model that it was trained on."
     return (
         "It was trained on a resized model, and PEFT cannot resize one. "
-        "`tiletune convert THIS_ADAPTER MERGED --to hf` makes a model that transformers loads."
+        "`tiletune convert THIS_ADAPTER MERGED --to hf --base BASE_MODEL` makes a model that "
+        "transformers loads."
     )
 
 
