@@ -161,7 +161,8 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
         for spelling in (family.module_key, family.file_key)
     }
     tensors, layers = {}, {}
-    for full_key, tensor in stored.items():
+    # safetensors gives another order each time, and the ranks' collectives follow this one.
+    for full_key, tensor in sorted(stored.items()):
         key = full_key.removeprefix(_PREFIX).replace(".base_layer.", ".")
         factor = _FACTOR.fullmatch(key)
         name = names.get(f"{factor[1]}.weight" if factor else key)

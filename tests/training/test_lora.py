@@ -237,6 +237,13 @@ def test_an_adapter_beside_whole_weights_applies_to_those_as_in_transformers(
     torch.testing.assert_close(our_logits(folder, data), expected, atol=1e-4, rtol=0)
 
 
+def test_every_reading_of_an_adapter_lists_its_layers_in_one_order(by_peft, tiny, tmp_path):
+    by_peft(["q_proj", "v_proj"])
+    spec = describe(str(tiny())).spec
+    orders = {tuple(read_adapter(tmp_path / "peft", spec).layers) for _ in range(5)}
+    assert len(orders) == 1 and len(orders.pop()) == 16
+
+
 def test_an_adapter_on_an_embedding_is_refused_with_the_cause(by_peft, tmp_path):
     by_peft(["q_proj", "embed_tokens"])
     with pytest.raises(CheckpointError, match="has LoRA on an embedding"):
