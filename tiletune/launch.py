@@ -53,7 +53,10 @@ def launch(arguments: Sequence[str], ranks: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // ranks, 1)))
     # torchrun's 30 s is too short to finish a step and save a large model.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # Its modules set their own levels. A notice of Ctrl-C would break into the ranks' progress bar.
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("torch.distributed.elastic"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
     options = torchrun.parse_args(["--standalone", f"--nproc-per-node={ranks}", _recipe("command")])
     options.training_script_args = list(arguments)
     try:

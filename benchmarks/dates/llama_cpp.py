@@ -23,7 +23,9 @@ _FLAGS = ("--threads", "1", "--ctx-size", "2048", "--parallel", "1", "--flash-at
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.dates.llama_cpp", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.dates.llama_cpp", description=__doc__
+    )
     add = parser.add_argument
     add("checkpoint", help="a run of `python -m benchmarks.dates`")
     add("data", type=Path, help="that benchmark's test.jsonl")
@@ -42,7 +44,9 @@ def main() -> None:
     for name, replies in (("tiletune", ours), ("llama.cpp", theirs)):
         right = sum(exact_match(x, [row["answer"]]) for x, row in zip(replies, rows, strict=True))
         print(f"{name}: {right:.0f} of {len(rows)} exact")
-    print(f"The same reply: {sum(exact_match(a, [b]) for a, b in zip(ours, theirs, strict=True)):.0f}")
+    print(
+        f"The same reply: {sum(exact_match(a, [b]) for a, b in zip(ours, theirs, strict=True)):.0f}"
+    )
     print(f"CPU seconds per image, the fine-tune: {seconds:.1f}", flush=True)
     if few := rows[: args.release_images]:
         release = compose_config([], "smolvlm_lora").checkpoint.path
@@ -64,7 +68,10 @@ def _served(
             reply = server.ask(row["question"], Path(row["images"][0]), max_tokens=_LONGEST_REPLY)
             seconds.append(sum(process.cpu_times()[:2]) - before)
             replies.append(reply["choices"][0]["message"]["content"])
-            print(json.dumps([row["answer"], row["prediction"], replies[-1], seconds[-1]]), file=sys.stderr)
+            print(
+                json.dumps([row["answer"], row["prediction"], replies[-1], seconds[-1]]),
+                file=sys.stderr,
+            )
     return replies, fmean(seconds)
 
 

@@ -64,6 +64,7 @@ def _sweep(args: argparse.Namespace) -> None:
     from checkpoint.run_layout import RECORD
     from tiletune.comparing.entries import read_entries
     from tiletune.comparing.table import show_comparison
+    from tiletune.data.files.finding import find_files, is_hub_id
     from tiletune.display import Display
     from tiletune.parallel.world import launched_ranks
     from tiletune.training.preflight import preflight
@@ -73,6 +74,9 @@ def _sweep(args: argparse.Namespace) -> None:
     for swept, folder in zip(runs, folders, strict=True):  # now, and not hours into the sweep
         if (folder.parent / RECORD).exists() or holds_model(folder.parent):
             raise UserError(f"{folder.parent} holds a run or a model. Choose another output_dir.")
+        for key, source in swept.config.data.sources().items():
+            if not is_hub_id(source.path):
+                find_files(key, source)
         preflight(swept.config, *((ranks, ranks) if ranks else launched_ranks()), trains=True)
     display, failed = Display(speaks=os.environ.get("RANK", "0") == "0"), []
     for number, (swept, folder) in enumerate(zip(runs, folders, strict=True), start=1):

@@ -82,7 +82,9 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
     settings = record.get("settings") or flattened(
         yaml.safe_load((folder / "config.yaml").read_bytes())
     )
-    settings |= {key: identity[key] for key in ("model.tile_size", "model.max_tiles")}
+    settings |= {
+        key: identity[key] for key in ("model.tile_size", "model.max_tiles", "model.numerics")
+    }
     cost = json.loads((folder / COST).read_bytes()) if (folder / COST).exists() else {}
     scored_on = identity["the validation data"]
     if fraction := identity["validation.fraction"]:

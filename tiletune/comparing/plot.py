@@ -35,7 +35,10 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
     ):
         points = [(entry.figures[_COST], entry.figures[measure]) for entry in entries]
         axes.plot(*zip(*_frontier(points, measure), strict=True), color="0.75")
-        marks = [axes.plot(*point, "osD^v"[i // 10 % 5], ms=8)[0] for i, point in enumerate(points)]
+        marks = [
+            axes.plot(*point, "osD^v"[i // 10 % 5], ms=8, clip_on=False)[0]
+            for i, point in enumerate(points)
+        ]
         for entry, point in zip(entries, points, strict=True):
             size = f"{entry.settings['model.tile_size']} px"
             axes.annotate(size, point, (0, 8), textcoords="offset points", ha="center", fontsize=8)

@@ -175,11 +175,14 @@ def _refuse_bad_rows(
     empty = [path for path, rows in zip(paths, sources, strict=True) if not len(rows)]
     if bad and (empty or config.bad_rows == "stop"):
         total = bad + sum(map(len, sources))
-        lines = [f"{bad:,} of {count(total, 'row')} cannot be trained on:"]
+        trains = sources[0].files[0].reader.needs_answers
+        lines = [
+            f"{bad:,} of {count(total, 'row')} cannot be {'trained on' if trains else 'read'}:"
+        ]
         lines += (f"  {line}" for line in islice(findings.faults.lines(), _LISTED_FAULTS))
         if (more := len(findings.faults.counts) - _LISTED_FAULTS) > 0:
             lines.append(f"  and {count(more, 'other fault')}: see `tiletune check-data`")
-        remedy = "Repair them, or set data.bad_rows=skip to train without them."
+        remedy = f"Repair them, or set data.bad_rows=skip to {'train' if trains else 'go on'} without them."
         lines.append(f"That leaves no row of {empty[0]}." if empty else remedy)
         raise UserError("\n".join(lines))
     if empty:

@@ -72,6 +72,8 @@ class PredictionFile:
 @contextmanager
 def open_predictions(folder: Path) -> Iterator[PredictionFile]:
     path = folder / PREDICTIONS
+    if folder.is_file():
+        raise UserError(f"output_dir is the file {folder}. Give a folder, for {PREDICTIONS}.")
     folder.mkdir(parents=True, exist_ok=True)
     if path.exists() and not (folder / JOURNAL).exists():
         raise UserError(

@@ -67,7 +67,8 @@ def as_text(value: str) -> str:
 
 def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Metrics) -> str:
     family = family_of(run.target.spec)
-    title = run.folder.path.resolve().name
+    ancestor = (source.hub_id or family.title).rpartition("/")[2]
+    title = f"{ancestor}, fine-tuned at {run.target.spec.vision.tile_size} px"
     fields: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "image-text-to-text",
@@ -77,7 +78,7 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
     if source.hub_id:
         relation = "adapter" if is_adapter else "finetune"
         fields |= {"base_model": source.hub_id, "base_model_relation": relation}
-    parent = as_text(source.hub_id or f"a model of the {family.title} family")
+    parent = as_text(source.hub_id or f"a local {family.title} checkpoint")
     terms = ", ".join(map(as_text, source.licence_files))
     paragraphs = [
         f"# {as_text(title)}",
@@ -93,7 +94,7 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
         figures = {text: f"{score:.4f}" for text, score in scores.items()}
         paragraphs += [markdown_table(_facts(run, latest) | figures), _usage(run, is_adapter)]
         if scores:
-            fields["model-index"] = [_model_index(printable(title), scores)]
+            fields["model-index"] = [_model_index(title, scores)]
     header = yaml.safe_dump(fields, sort_keys=False)
     return "\n\n".join([f"---\n{header}---", _OURS, *paragraphs]) + "\n"
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tiletune.data.rows.columns import ColumnRoles, plain_name
+from tiletune.data.rows.columns import USUAL_NAMES, ColumnRoles, plain_name
 from tiletune.data.rows.conversation import RowProblem, Turn
 from tiletune.data.rows.image_finder import ImageFinder
 from tiletune.data.rows.shapes import RowReader, Settings, _Row, _with_options
@@ -47,7 +47,10 @@ class UnansweredReader(RowReader):
         return False
 
     def _assign(self, names: tuple[str, ...]) -> ColumnRoles:
-        roles = super()._assign((*names, "caption"))
+        # Without an answer, a row is read as a captioned image is: data.prompt is its question.
+        answering = {*USUAL_NAMES["answer"], *USUAL_NAMES["answers"]} - self._settings.ignored
+        has_answer = not answering.isdisjoint(map(plain_name, names))
+        roles = super()._assign(names if has_answer else (*names, "caption"))
         answers = {*roles.answer, *roles.answers, *roles.caption}
         return replace(
             roles,
