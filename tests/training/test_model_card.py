@@ -26,14 +26,14 @@ def release(idefics3, tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("by_id", [True, False])
+@pytest.mark.parametrize(("by_id", "size"), [(True, 24), (False, 16)])
 def test_exports_name_the_hubs_base_its_licence_and_the_scores_but_no_path(
-    release, tmp_path, by_id
+    release, tmp_path, by_id, size
 ):
     data, run = write_receipts(tmp_path / "data", 2, question="?"), tmp_path / "run"
     keys = (
         "lora.rank=2",
-        "model.tile_size=24",
+        f"model.tile_size={size}",
         f"validation.path={data}",
         "validation.keep_best=true",
     )
@@ -47,9 +47,11 @@ def test_exports_name_the_hubs_base_its_licence_and_the_scores_but_no_path(
         )
         assert [result.metric_value for result in card.eval_results] == metrics(run, "val_loss")
         assert (run / name / "LICENSE.txt").read_text() == "The terms."
-        assert not [f for f in (run / name).iterdir() if bytes(tmp_path) in f.read_bytes()]
+        with_path = [f.name for f in (run / name).iterdir() if bytes(tmp_path) in f.read_bytes()]
+        # No model of the hub fits a resized adapter, so PEFT is given the run's own base.
+        assert with_path == ["adapter_config.json"] * (library == "peft" and size != 16)
     downloaded = shutil.copytree(run / "adapter", tmp_path / "elsewhere" / "adapter")
-    main(["convert", str(downloaded), str(tmp_path / "merged"), "--to=hf"])
+    main(["convert", str(downloaded), str(tmp_path / "merged"), "--to=hf", "--base=org/tiny"])
     merged, final = (open_source(str(folder)) for folder in (tmp_path / "merged", run / "final"))
     assert weights_fingerprint(merged) == weights_fingerprint(final)
 

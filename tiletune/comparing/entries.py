@@ -98,7 +98,7 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
 
     steps = read_metrics(folder)
     validated = [step for step in steps if step.get("val_loss") is not None]
-    is_finished = (folder / FINAL).is_dir() and exported_step(folder) in (None, len(steps))
+    is_finished = (exported_step(folder) or len(steps) * (folder / FINAL).is_dir()) == len(steps)
     yield entry(name + " (unfinished)" * (not is_finished), (validated or steps or [{}])[-1])
     metric = f"val_{settings.get('validation.metric', 'loss')}"
     scored = [step for step in validated if metric in step]

@@ -182,7 +182,8 @@ def _refuse_bad_rows(
         lines += (f"  {line}" for line in islice(findings.faults.lines(), _LISTED_FAULTS))
         if (more := len(findings.faults.counts) - _LISTED_FAULTS) > 0:
             lines.append(f"  and {count(more, 'other fault')}: see `tiletune check-data`")
-        remedy = f"Repair them, or set data.bad_rows=skip to {'train' if trains else 'go on'} without them."
+        going_on = "train" if trains else "go on"
+        remedy = f"Repair them, or set data.bad_rows=skip to {going_on} without them."
         lines.append(f"That leaves no row of {empty[0]}." if empty else remedy)
         raise UserError("\n".join(lines))
     if empty:

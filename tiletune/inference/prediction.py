@@ -138,6 +138,7 @@ def _identity(
         "model.max_tiles": target.spec.vision.max_tiles,
         "model.resize": config.model.resize,
         "model.numerics": target.spec.numerics,
+        "model.quantize": config.model.quantize,
         "--max-new-tokens": max_new_tokens,
     }
 
