@@ -4,4 +4,4 @@ defaults: [11b_lora, _self_]
 mesh:
   cpu_offload: true
 train:
-  micro_batch_size: 1
+  micro_batch_size: 3  # each moves all the weights to the GPU twice

@@ -1,11 +1,13 @@
 """Plans against real runs of the recipe, measured by torch's profiler."""
 
 import json
+from collections import Counter
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -126,3 +128,16 @@ def test_advice_turns_to_qlora_when_nothing_else_fits(tiny, tmp_path):
     config = compose_config([f"checkpoint.path={tmp_path}", ALL])
     plan = make_plan(config, 1, gpu_bytes=3.2 * 2**30, tokens=16)
     assert {"lora.rank=16", "model.quantize=nf4"} <= set(plan["suggestion"]["overrides"])
+
+
+def gathers(pairs):
+    gather = FSDPParam.init_unsharded_param
+    with patch.object(FSDPParam, "init_unsharded_param", autospec=True, side_effect=gather) as spy:
+        run_recipe(pairs)
+    return max(Counter(id(call.args[0]) for call in spy.call_args_list).values())
+
+
+def test_weights_that_stay_gathered_are_gathered_once_a_step(ranks, tiny, data, tmp_path):
+    keys = ("train.batch_size=4", "train.micro_batch_size=1", "train.steps=2", "checkpoint.every=0")
+    pairs = overrides(tiny(), data, tmp_path, *keys, "mesh.reshard_after_forward=false")
+    assert ranks(2).run(gathers, pairs)[0] == 2

@@ -12,8 +12,8 @@ from checkpoint.ranks.pulse import beat
 from tiletune.data.processing.processor import Processor
 from tiletune.data.processing.sample import Normalization, Sample
 from tiletune.families import architecture_of
-from tiletune.model.attention import Attention, KVCache
-from tiletune.model.attention_plan import Problem, plan_attention
+from tiletune.model.attention import Attention
+from tiletune.model.decoding import KVCache, plan_decoding, prompt_rows
 from tiletune.model.inputs import Inputs, sample_rows
 from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import whole_logits
@@ -74,41 +74,24 @@ def generate(
     """For each position, the new token of every unfinished prompt. Stop tokens are included."""
     device = device or model.decoder.norm.scale.device
     inputs, plan_cross = architecture_of(model.spec).pack_prompts(prompts, normalization)
-    cache_rows = dict(enumerate(sample_rows(prompts)))  # of each unfinished prompt
-    inputs = replace(inputs, read_rows=torch.stack([own[-1] for own in cache_rows.values()]))
+    rows, lengths = sample_rows(prompts), [len(prompt.tokens) for prompt in prompts]
+    inputs = replace(inputs, read_rows=torch.stack([own[-1] for own in rows]))
     generator = torch.Generator().manual_seed(sampling.seed)
-    cached = len(inputs.tokens)
+    slot_rows, running = prompt_rows(rows), list(range(len(prompts)))
     with _caching(model):
         for _ in range(sampling.max_new_tokens):
             logits = model(inputs.to(device), whole_logits)
-            chosen = dict(zip(cache_rows, sampling.choose(logits, generator), strict=True))
+            chosen = dict(zip(running, sampling.choose(logits, generator), strict=True))
             beat()
             yield chosen
-            running = {index: token for index, token in chosen.items() if token not in stop_tokens}
+            running = [index for index in running if chosen[index] not in stop_tokens]
             if not running:
                 return
-            # The new tokens' keys join the cache after the rows that it holds.
-            cache_rows = {
-                index: torch.cat([cache_rows[index], torch.tensor([row])])
-                for row, index in enumerate(running, start=cached)
-            }
-            cached += len(running)
-            inputs = _next_inputs(list(running.values()), list(cache_rows.values()), cached)
-            inputs = replace(inputs, cross=plan_cross(list(running)))
-
-
-def _next_inputs(tokens: list[int], cache_rows: list[Tensor], cached: int) -> Inputs:
-    """One row per sequence."""
-    rows = torch.arange(len(tokens))
-    pairs = zip(rows[:, None], cache_rows, strict=True)
-    problems = [Problem(keys, ((row, len(keys)),)) for row, keys in pairs]
-    return Inputs(
-        tokens=torch.tensor(tokens),
-        positions=torch.tensor([len(keys) - 1 for keys in cache_rows]),
-        attention=plan_attention(problems, len(rows), cached),
-        read_rows=rows,
-        labels=rows[:0],
-    )
+            for index in running:
+                lengths[index] += 1
+            plan, every = plan_decoding(slot_rows, lengths, running), torch.arange(len(running))
+            tokens = torch.tensor([chosen[index] for index in running])
+            inputs = Inputs(tokens, plan.places, plan, every, every[:0], cross=plan_cross(running))
 
 
 @contextmanager

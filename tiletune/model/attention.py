@@ -1,28 +1,17 @@
 """Attention over packed tokens. No call takes a mask, so flash kernels apply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tiletune.model.attention_plan import AttentionPlan, Call
+from tiletune.model.decoding import DecodingPlan, KVCache
 from tiletune.model.rope import Rotation, rotate
 
 # Flash kernels take head widths in multiples of 8.
 _SPARE_CHANNELS = 8
-
-
-@dataclass
-class KVCache:
-    keys: Tensor | None = None  # [rows, kv_heads, head_width]
-    values: Tensor | None = None
-
-    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        self.keys = keys if self.keys is None else torch.cat([self.keys, keys])
-        self.values = values if self.values is None else torch.cat([self.values, values])
-        return self.keys, self.values
 
 
 class Attention(nn.Module):
@@ -51,18 +40,25 @@ class Attention(nn.Module):
         self.cache: KVCache | None = None
 
     def forward(
-        self, x: Tensor, y: Tensor | None, *, mask: AttentionPlan, input_pos: Rotation | None = None
+        self,
+        x: Tensor,
+        y: Tensor | None,
+        *,
+        mask: AttentionPlan | DecodingPlan,
+        input_pos: Rotation | None = None,
     ) -> Tensor:
         """Queries come from x and keys from y, both [rows, width]. Without y, from the cache."""
         queries = self.project_queries(x, input_pos)
-        if y is None:
-            assert self.cache and self.cache.keys is not None and self.cache.values is not None
-            keys, values = self.cache.keys, self.cache.values
+        new: Sequence[Tensor] = () if y is None else self.project_keys(y, input_pos)
+        if isinstance(mask, DecodingPlan):
+            assert self.cache is not None
+            attended = self.cache.attend(queries, new, mask)
         else:
-            keys, values = self.project_keys(y, input_pos)
+            keys, values = new
+            attended = attend(queries, keys, values, mask)
             if self.cache:
-                keys, values = self.cache.append(keys, values)
-        output: Tensor = self.output_proj(attend(queries, keys, values, mask).flatten(1))
+                self.cache.held = new
+        output: Tensor = self.output_proj(attended.flatten(1))
         return output
 
     def project_queries(self, x: Tensor, rotation: Rotation | None) -> Tensor:

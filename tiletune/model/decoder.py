@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from checkpoint.spec import ModelSpec, TextSpec
 from tiletune.model.attention import Attention
 from tiletune.model.attention_plan import AttentionPlan
+from tiletune.model.decoding import DecodingPlan
 from tiletune.model.inputs import Inputs
 from tiletune.model.rope import Rotation, rotation_at
 
@@ -69,7 +70,11 @@ class SelfLayer(nn.Module):
         self.mlp_norm = RMSNorm(text.width, text.norm_eps)
 
     def forward(
-        self, x: Tensor, plan: AttentionPlan, rotation: Rotation, kept_rows: Tensor | None
+        self,
+        x: Tensor,
+        plan: AttentionPlan | DecodingPlan,
+        rotation: Rotation,
+        kept_rows: Tensor | None,
     ) -> Tensor:
         normed = self.sa_norm(x)
         x = x + self.attn(normed, normed, mask=plan, input_pos=rotation)

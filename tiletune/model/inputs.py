@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tiletune.data.processing.sample import Sample
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
+from tiletune.model.decoding import DecodingPlan
 
 _Node = TypeVar("_Node")
 
@@ -17,7 +18,7 @@ _Node = TypeVar("_Node")
 class Inputs:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    attention: AttentionPlan
+    attention: AttentionPlan | DecodingPlan
     read_rows: Tensor  # the rows that reach the LM head
     labels: Tensor  # the next token of each of those
     images: Any = None  # what the family's encoder takes. None skips it

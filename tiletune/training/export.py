@@ -13,7 +13,7 @@ from checkpoint.adapter.lora import LoraLayers, factor_names, merge
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
 from checkpoint.assets.bundle import TEMPLATE_FILE
 from checkpoint.exporting import LazyTensors, save_checkpoint
-from checkpoint.families import family_of, tensor_shapes
+from checkpoint.families import POSITION_TABLES, family_of, tensor_shapes
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.boxes import box_on_mesh, box_shape, local_box, local_part
@@ -124,6 +124,8 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def _unrounded(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
     """Where the model holds fewer bits than its source, this rank's box is read again."""
     weight, source = model.weights[name], run.start.source
+    if name in POSITION_TABLES:  # shards of its channels would be written a few bytes at a time
+        return _gathered(weight, run.world.device)
     if name not in run.rounded and weight.dtype in (torch.float32, source.dtypes[name]):
         return weight
     shape = tensor_shapes(run.target.spec)[name]

@@ -21,9 +21,8 @@ from tiletune.families.architecture import Architecture, CrossPlanner
 from tiletune.families.mllama.canvas import choose_canvas
 from tiletune.families.mllama.image_inputs import distinct_padding_tiles
 from tiletune.families.mllama.packing import (
-    CrossInputs,
+    cross_decoder,
     pack_samples,
-    plan_cross_attention,
     visible_images,
 )
 from tiletune.model.flops import (
@@ -91,17 +90,13 @@ class Mllama(Architecture[MllamaSpec]):
         self, prompts: Sequence[Sample], normalization: Normalization
     ) -> tuple[Inputs, CrossPlanner]:
         inputs, images = pack_samples(prompts, self.spec, normalization)
-        image_rows = inputs.images.visible_rows if inputs.images else 0
-        seen = []  # by new tokens, as by the prompt's last
-        for prompt, own in zip(prompts, images, strict=True):
+        if not inputs.images:
+            return inputs, lambda _: None
+        spans = []  # new tokens see what the prompt's last one does
+        for row, (prompt, own) in enumerate(zip(prompts, images, strict=True)):
             *_, (_, _, last) = visible_images(prompt.tokens, self.spec.image_token_id)
-            seen.append([own[index] for index in last])
-
-        def plan(running: Sequence[int]) -> CrossInputs | None:
-            spans = [(torch.tensor([row]), seen[i], images[i]) for row, i in enumerate(running)]
-            return plan_cross_attention(spans, image_rows, self.spec) if image_rows else None
-
-        return inputs, plan
+            spans.append((torch.tensor([row]), [own[index] for index in last], own))
+        return inputs, cross_decoder(spans, self.spec)
 
     def extent(self, canvases: Sequence[Canvas]) -> Extent:
         vision = self.spec.vision

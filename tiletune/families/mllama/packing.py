@@ -1,6 +1,6 @@
 """Which text sees which image, for samples packed end to end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
@@ -14,7 +14,11 @@ from checkpoint.families.mllama.spec import (
 from tiletune.data.processing.sample import Normalization, Sample, TiledImage
 from tiletune.families.mllama.image_inputs import ImageRows, pack_images
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
+from tiletune.model.decoding import DecodingPlan, plan_decoding, prompt_rows
 from tiletune.model.inputs import Inputs, pack_text, sample_rows
+
+# Text rows, the images that they see, and all the images of their sample.
+Span = tuple[Tensor, Sequence[ImageRows], Sequence[ImageRows]]
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class RowChoice:
 
 @dataclass(frozen=True)
 class CrossInputs:
-    attention: AttentionPlan  # its queries are the attending rows alone
+    attention: AttentionPlan | DecodingPlan  # its queries are the attending rows alone
     attending: RowChoice
     seeing_image: RowChoice  # which get the MLP too
 
@@ -82,12 +86,40 @@ def visible_images(tokens: Sequence[int], image_token: int) -> Iterator[tuple[in
     yield start, len(tokens), seen
 
 
-def plan_cross_attention(
-    spans: Sequence[tuple[Tensor, Sequence[ImageRows], Sequence[ImageRows]]],
-    image_rows: int,
-    spec: MllamaSpec,
-) -> CrossInputs:
-    """Each span is (text rows, the images they see, all the images of their sample)."""
+def plan_cross_attention(spans: Sequence[Span], image_rows: int, spec: MllamaSpec) -> CrossInputs:
+    problems, attending, seeing_image = _cross_problems(spans, spec)
+    chosen = RowChoice.of(attending)
+    if not problems:
+        first_row = torch.zeros(1, dtype=torch.long)
+        problems.append(Problem(first_row, ((first_row, 1),)))
+    attention = plan_attention(problems, len(chosen.rows), image_rows)
+    return CrossInputs(attention, chosen, RowChoice.of(seeing_image))
+
+
+def cross_decoder(
+    spans: Sequence[Span], spec: MllamaSpec
+) -> Callable[[Sequence[int]], CrossInputs]:
+    """Each span's one row is its prompt's index. Plans the next tokens of any of those prompts."""
+    problems, attending, seeing_image = _cross_problems(spans, spec)
+    keys = [p.keys if p.copies is None else p.keys.repeat_interleave(p.copies) for p in problems]
+    slot_rows, lengths = prompt_rows(keys), list(map(len, keys))
+    slots = {int(prompt): slot for slot, prompt in enumerate(attending)}
+    seeing = set(map(int, seeing_image))
+
+    def plan(running: Sequence[int]) -> CrossInputs:
+        def rows(prompts: Container[int]) -> RowChoice:
+            return RowChoice.of([torch.tensor([n]) for n, i in enumerate(running) if i in prompts])
+
+        own = [slots[index] for index in running if index in slots] or [0, 0]  # or stand-ins
+        return CrossInputs(plan_decoding(slot_rows, lengths, own), rows(slots), rows(seeing))
+
+    return plan
+
+
+def _cross_problems(
+    spans: Sequence[Span], spec: MllamaSpec
+) -> tuple[list[Problem], list[Tensor], list[Tensor]]:
+    """The problems, the text rows of each, and those rows that see an image."""
     attending, seeing_image, problems = [], [], []
     count = 0
     for rows, seen, sample_images in spans:
@@ -105,12 +137,7 @@ def plan_cross_attention(
             continue
         attending.append(rows)
         count += len(rows)
-    chosen = RowChoice.of(attending)
-    if not problems:
-        first_row = torch.zeros(1, dtype=torch.long)
-        problems.append(Problem(first_row, ((first_row, 1),)))
-    attention = plan_attention(problems, len(chosen.rows), image_rows)
-    return CrossInputs(attention, chosen, RowChoice.of(seeing_image))
+    return problems, attending, seeing_image
 
 
 def _attend_to_every_tile(rows: Tensor, images: Sequence[ImageRows]) -> Problem:
