@@ -1,5 +1,6 @@
 """What the user sees of a run: a progress bar in a terminal, plain lines elsewhere."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,6 +40,11 @@ class _Progress(Progress):
 class Display:
     def __init__(self, speaks: bool) -> None:
         self._console = Console(quiet=not speaks, highlight=False, markup=False, emoji=False)
+
+    @classmethod
+    def of_rank(cls) -> "Display":
+        """Outside a process group, where only the launcher's variable tells the ranks apart."""
+        return cls(speaks=os.environ.get("RANK", "0") == "0")
 
     def say(self, message: str | Table) -> None:
         if isinstance(message, str):

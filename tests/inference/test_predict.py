@@ -155,6 +155,13 @@ def test_it_mixes_in_no_other_job_and_replaces_no_file(model, scans, tmp_path, c
     ):
         with pytest.raises(UserError, match=named):
             predict(model, scans, output, key)
+    path = output / "predictions.jsonl"
+    lines = path.read_bytes().splitlines(keepends=True)
+    for edited, number in (([lines[0], *lines[2:]], 2), ([*lines, b"{}\n"], 6)):
+        path.write_bytes(b"".join(edited))
+        with pytest.raises(UserError, match=f"line {number} has been edited"):
+            predict(model, scans, output)
+    path.write_bytes(b"".join(lines))
     shutil.copy(scans / "8.png", scans / "9.png")
     with pytest.raises(UserError, match="scans:2 is not the row that it was"):
         predict(model, scans, output)

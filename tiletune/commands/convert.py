@@ -1,6 +1,5 @@
 """`tiletune convert`. torch is imported late, so that --help and a wrong flag answer at once."""
 
-import os
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections import Counter
@@ -53,7 +52,7 @@ def run(args: Namespace) -> None:
     from tiletune.display import Display
     from tiletune.parallel.world import join_ranks
 
-    display = Display(speaks=os.environ.get("RANK", "0") == "0")
+    display = Display.of_rank()
     with join_ranks(torch.device("cpu"), args.timeout):
         once_per_node(lambda: _check_request(args))
         begin(f"converting or reading {args.source}")

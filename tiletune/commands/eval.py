@@ -1,6 +1,7 @@
 """tiletune eval: score a checkpoint on a dataset, at one tile size or several."""
 
 import argparse
+from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, load_config
 from tiletune.errors import MAX_NEW_TOKENS, check_flag
@@ -48,8 +49,13 @@ def run(args: argparse.Namespace) -> None:
         preflight(config, ranks, ranks)
         launch(args.command_line, ranks)
     else:
+        from tiletune.display import Display
         from tiletune.inference.evaluation import evaluate
+        from tiletune.inference.results import REPORT, SCORES
+        from tiletune.inference.row_records import PREDICTIONS
 
         evaluate(
             config, args.tile_sizes, args.max_new_tokens, turns=args.turns, group_by=args.group_by
         )
+        files = (Path(config.output_dir, name) for name in (PREDICTIONS, SCORES, REPORT))
+        Display.of_rank().say("Wrote {}, {} and {}".format(*files))

@@ -1,6 +1,7 @@
 """tiletune predict: answer every row of a dataset, or every image of a folder."""
 
 import argparse
+from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, load_config
 from tiletune.errors import UserError
@@ -29,6 +30,9 @@ def run(args: argparse.Namespace) -> None:
         preflight(config, ranks, ranks)
         launch(args.command_line, ranks)
     else:
+        from tiletune.display import Display
         from tiletune.inference.prediction import predict
+        from tiletune.inference.row_records import PREDICTIONS
 
         predict(config, args.max_new_tokens)
+        Display.of_rank().say(f"Wrote {Path(config.output_dir, PREDICTIONS)}")

@@ -78,7 +78,7 @@ def _sweep(args: argparse.Namespace) -> None:
             if not is_hub_id(source.path):
                 find_files(key, source)
         preflight(swept.config, *((ranks, ranks) if ranks else launched_ranks()), trains=True)
-    display, failed = Display(speaks=os.environ.get("RANK", "0") == "0"), []
+    display, failed = Display.of_rank(), []
     for number, (swept, folder) in enumerate(zip(runs, folders, strict=True), start=1):
         display.say(f"Run {number} of {len(runs)}: {folder.name}")
         try:

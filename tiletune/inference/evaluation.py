@@ -20,9 +20,8 @@ from tiletune.errors import UserError
 from tiletune.inference.cost import gflop_per_image
 from tiletune.inference.loading import load_for_inference
 from tiletune.inference.report.page import Page
-from tiletune.inference.results import REPORT, SCORES, Scores, claim_output, write_results
+from tiletune.inference.results import Scores, claim_output, write_results
 from tiletune.inference.row_records import (
-    PREDICTIONS,
     Record,
     image_path,
     record_of,
@@ -92,7 +91,6 @@ def evaluate(
             )
         for notice in notices:
             display.say(notice)
-        display.say(f"Wrote {output / PREDICTIONS}, {output / SCORES} and {output / REPORT}")
     return scores
 
 

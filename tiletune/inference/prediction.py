@@ -23,19 +23,19 @@ from tiletune.errors import UserError, count
 from tiletune.inference.generation import Reply, cut_notice, greedy_replies
 from tiletune.inference.loading import load_for_inference
 from tiletune.inference.prediction_file import PredictionFile, open_predictions
-from tiletune.inference.row_records import as_line, image_path, record_of, with_results
+from tiletune.inference.row_records import Record, as_line, image_path, record_of, with_results
 from tiletune.model.whole import Model
 from tiletune.parallel.world import World
 from tiletune.training.preflight import start_job, target_of
 from tiletune.training.weights import open_weights
 
 
-def predict(config: Config, max_new_tokens: int, *, quiet: bool = False) -> None:
+def predict(config: Config, max_new_tokens: int) -> None:
     """Collective. Writes predictions.jsonl to output_dir, or goes on with the one there."""
     output = Path(config.output_dir).expanduser()
     _refuse_output_among_data(config, output)
     with start_job(config) as (world, planned), ExitStack() as stack:
-        display = Display(speaks=world.rank == 0 and not quiet)
+        display = Display(speaks=world.rank == 0)
         begin("reading the data")
         processor = Processor(planned, config.data, today())
         dataset = open_dataset(config.data, processor, UnansweredReader)
@@ -66,8 +66,8 @@ def predict(config: Config, max_new_tokens: int, *, quiet: bool = False) -> None
             display.say(cut_notice(cut, max_new_tokens))
         if file:
             skipped = file.skipped + dataset.skipped
-            left_out = f", and leaves out {count(skipped, 'bad row')}" * bool(skipped)
-            display.say(f"{file.path} has {count(file.written, 'prediction')}{left_out}.")
+            left_out = f", and left out {count(skipped, 'bad row')}" * bool(skipped)
+            display.say(f"Answered {count(file.written, 'row')}{left_out}.")
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,7 @@ class _Job:
     def write(
         self, replies: dict[int, Reply | BadRow], file: PredictionFile, display: Display
     ) -> None:
+        done: list[tuple[str, Record | None]] = []
         for row, reply in replies.items():
             record = None
             if isinstance(reply, Reply):
@@ -102,8 +103,10 @@ class _Job:
             elif self.config.data.bad_rows == "skip":
                 display.say(f"Skipped {reply}")
             else:
+                file.add(done)
                 raise UserError(f"{reply}. Repair it, or set data.bad_rows=skip, and run it again.")
-            file.add(_origin_and_digest(self.dataset, row)[1], record)
+            done.append((_origin_and_digest(self.dataset, row)[1], record))
+        file.add(done)
 
     def _answer(self, rows: Sequence[int]) -> dict[int, Reply | BadRow]:
         processor, prompts, faults = self.processor, {}, {}

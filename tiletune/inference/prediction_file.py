@@ -1,14 +1,18 @@
 """predictions.jsonl as `predict` grows it, and the journal by which it resumes.
 
-The journal's first line says which model answers. Each later one is a row's digest, marked if the
-row was skipped. It is written first, so after a kill it knows of every whole prediction.
+The journal's first line says which model answers. Each later one has the digests of a row and of
+its line. It reaches the disk first, so a whole line that it does not know is someone's edit.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
+
+import xxhash
 
 from checkpoint.ranks.pulse import beat
 from tiletune.errors import UserError
@@ -16,7 +20,7 @@ from tiletune.inference.row_records import PREDICTIONS, Record, as_line
 from tiletune.training.run_folder import locked
 
 JOURNAL = ".predictions.journal"
-_SKIPPED = b" skipped"
+_SKIPPED = b"skipped"  # in place of a line's digest
 
 
 class PredictionFile:
@@ -28,39 +32,47 @@ class PredictionFile:
         """Keep the lines that are whole. `rows` has each row's origin and digest."""
         self._journal.seek(0)
         self._lines.seek(0)
-        header, first = self._journal.readline(), self._lines.readline()
-        if not _is_whole(first):
+        header, line = self._journal.readline(), self._lines.readline()
+        if not _is_whole(line):
             self._journal.truncate(0)
             self._lines.truncate(0)
-            _append(self._journal, as_line(dict(identity)))
+            self._journal.write(as_line(dict(identity)))
             return
-        for key, was in (json.loads(header) if _is_whole(header) else {"the journal": 0}).items():
+        for key, was in (json.loads(header) if _is_whole(header) else {}).items():
             if (now := identity.get(key)) != was:
                 raise self._of_another_job(f"{key} was {was} and is now {now}")
-        self._lines.seek(0)
-        ends, coming = (len(header), 0), iter(rows)
-        for entry in iter(self._journal.readline, b""):
+        ends, coming = [len(header), 0], iter(rows)
+        for entry in takewhile(_is_whole, self._journal):
             beat()
-            is_skipped = _SKIPPED in entry
-            if not entry.endswith(b"\n") or not (is_skipped or _is_whole(self._lines.readline())):
+            row_digest, line_digest = entry.split()
+            if line_digest != _SKIPPED and line_digest != _digest(line):
                 break
             origin, digest = next(coming, ("the data's last row", ""))
-            if entry.split()[0] != digest.encode():
+            if row_digest != digest.encode():
                 raise self._of_another_job(f"{origin} is not the row that it was")
-            self.written += not is_skipped
-            self.skipped += is_skipped
-            ends = self._journal.tell(), self._lines.tell()
+            ends[0] += len(entry)
+            if line_digest == _SKIPPED:
+                self.skipped += 1
+            else:
+                self.written += 1
+                ends[1] += len(line)
+                line = self._lines.readline()
+        if _is_whole(line):
+            raise self._of_another_job(f"line {self.written + 1:,} has been edited")
         self._journal.truncate(ends[0])
         self._lines.truncate(ends[1])
 
-    def add(self, digest: str, record: Record | None) -> None:
-        """None skips the row."""
-        _append(self._journal, digest.encode() + _SKIPPED * (record is None) + b"\n")
-        if record is None:
-            self.skipped += 1
-        else:
-            _append(self._lines, as_line(record))
-            self.written += 1
+    def add(self, rows: Sequence[tuple[str, Record | None]]) -> None:
+        """Each row's digest and record, or None if it is skipped."""
+        lines = [as_line(record) if record else b"" for _, record in rows]
+        for (digest, _), line in zip(rows, lines, strict=True):
+            self._journal.write(b"%s %s\n" % (digest.encode(), _digest(line) if line else _SKIPPED))
+        self._journal.flush()
+        os.fsync(self._journal.fileno())
+        self._lines.writelines(lines)
+        self._lines.flush()
+        self.skipped += lines.count(b"")
+        self.written += len(lines) - lines.count(b"")
 
     def _of_another_job(self, difference: str) -> UserError:
         return UserError(
@@ -83,9 +95,8 @@ def open_predictions(folder: Path) -> Iterator[PredictionFile]:
         yield PredictionFile(path, lines, journal)
 
 
-def _append(file: IO[bytes], line: bytes) -> None:
-    file.write(line)
-    file.flush()
+def _digest(line: bytes) -> bytes:
+    return xxhash.xxh3_64_hexdigest(line).encode()
 
 
 def _is_whole(line: bytes) -> bool:

@@ -33,7 +33,7 @@ def record_of(row: Conversation, cells: Any) -> Record:
     """With `images` and a `prediction`, it reads back as the same question."""
     record = _plain_columns(cells, row.read)
     turns = list(row.prompt().turns)
-    system = turns.pop(0) if turns[0].role == "system" and len(turns) == 2 else None
+    system = turns.pop(0) if len(turns) == 2 and turns[0].role == "system" else None
     question: Any
     if len(turns) == 1 and _shows_images_first(turns[0]):
         question = turns[0].text
@@ -99,8 +99,8 @@ def _plain_columns(cells: Any, read: tuple[str, ...]) -> Record:
 
 
 def _shows_images_first(turn: Turn) -> bool:
-    *before, last = turn.parts
-    is_text = isinstance(last, str) and last.strip()
+    *before, last = turn.parts or ("",)
+    is_text = turn.role == "user" and isinstance(last, str) and last.strip()
     return bool(is_text) and not any(isinstance(part, str) for part in before)
 
 

@@ -1,6 +1,5 @@
 """Turns SIGTERM and Ctrl-C into a request that the run honours where all ranks agree."""
 
-import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,5 +44,5 @@ def exit_when_stopped() -> Iterator[None]:
     try:
         yield
     except _Stopped as stop:
-        Display(speaks=os.environ.get("RANK", "0") == "0").say(f"{stop} The same command resumes.")
+        Display.of_rank().say(f"{stop} The same command resumes.")
         raise SystemExit(128 + signal.Signals[str(stop).partition(" ")[0]]) from None
