@@ -91,6 +91,10 @@ class LoraConfig:
     adapter: str | None = None
     merge: bool = True
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.adapter)
+
 
 @dataclass
 class ValidationConfig:
@@ -210,5 +214,5 @@ def _check_combinations(config: Config) -> None:
             "validation.keep_best and validation.patience need validation data. "
             "Set validation.path or validation.fraction."
         )
-    if not (config.lora.rank or config.lora.adapter) and config.lora != LoraConfig():
+    if not config.lora.is_on and config.lora != LoraConfig():
         raise UserError("A lora key is set, but lora.rank is 0. Set lora.rank, such as 16.")

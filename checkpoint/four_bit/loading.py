@@ -27,7 +27,7 @@ def load_packed(
             rows = _covering(source, name, shape, part, device)[0]
             packed = Packed(*(x.unflatten(0, (-1, shape[1] // block))[:, blocks] for x in rows))
         else:
-            packed = quantize(source.read(name, part).to(device))
+            packed = quantize(source.read(name, part).to(device, source.dtypes[name]))
         for target, values in zip(into, packed, strict=True):
             target[own].copy_(values.reshape(target[own].shape))
 
@@ -60,4 +60,5 @@ def _covering(
     start, stop = blocks.start * NF4.block, blocks.stop * NF4.block
     rows = slice(start // width, min(-(-stop // width), height))
     flat = source.read(name, (rows, slice(0, width))).flatten()[start % width :][: stop - start]
-    return quantize(F.pad(flat, (0, stop - start - len(flat))).to(device)), NF4
+    padded = F.pad(flat, (0, stop - start - len(flat)))
+    return quantize(padded.to(device, source.dtypes[name])), NF4

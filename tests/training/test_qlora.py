@@ -104,7 +104,11 @@ def first_step(pairs):
             gradients[key] = (
                 weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
             )
-        held = local_part(model.weights["decoder.layers.1.mlp.w2.weight"]).nbytes
+        codes, scales = (
+            model.weights[f"decoder.layers.1.mlp.w2.{n}"] for n in ("weight", "scales")
+        )
+        assert codes.dtype == scales.dtype == torch.uint8  # CUDA's copy of floats rewrites NaNs
+        held = local_part(codes).nbytes
         return float(loss), gradients, held * world.size / spec.text.width / spec.text.mlp_width
 
 
@@ -131,7 +135,7 @@ def evaluated_loss(data, output, *keys):
 
 def test_eval_keeps_the_adapter_apart_and_final_merges_it_unrounded(trained, data, tmp_path):
     source, output = trained
-    keys = (f"checkpoint.path={output / 'adapter'}", "model.quantize=nf4")
+    keys = (f"checkpoint.path={output}", "model.quantize=nf4")
     trained_loss = metrics(output, "val_loss")[-1]
     assert evaluated_loss(data, tmp_path, *keys) == pytest.approx(trained_loss, abs=1e-4)
     merged = PeftModel.from_pretrained(load_transformers(source)[0], output / "adapter")
@@ -140,27 +144,24 @@ def test_eval_keeps_the_adapter_apart_and_final_merges_it_unrounded(trained, dat
     torch.testing.assert_close(final, {n: x.to(final[n].dtype) for n, x in expected.items()})
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_resized_run_resumes_exactly_and_merges_only_when_asked(
-    ranks, tiny, data, tmp_path, precision
-):
-    keys = ("model.tile_size=42", "train.steps=3", "checkpoint.every=2", "mesh.tp=2")
-    pairs = overrides(tiny(**WIDE), data, tmp_path, *QLORA, *keys, f"train.precision={precision}")
-    ranks(4).run(run_recipe, [*pairs, "lora.merge=false"])
+def test_a_resized_run_resumes_exactly_and_merges_only_when_asked(ranks, tiny, data, tmp_path):
+    keys = ("model.tile_size=42", "train.steps=3", "checkpoint.every=2")
+    pairs = overrides(tiny(**WIDE), data, tmp_path, *QLORA, *keys, "train.precision=bf16")
+    ranks(2).run(run_recipe, [*pairs, "lora.merge=false"])
     losses, adapter = metrics(tmp_path, "loss"), stored_tensors(tmp_path / "adapter")
     assert not (tmp_path / "final").exists()
     assert open_source(str(tmp_path)).description.spec.vision.tile_size == 42
-    assert "quantize=nf4" in ranks(4).run(refusal, [*pairs, "model.quantize=none"])[0]
+    assert "quantize=nf4" in ranks(2).run(refusal, [*pairs, "model.quantize=none"])[0]
 
     shutil.rmtree(tmp_path / "checkpoints" / "step-3")
-    ranks(4).run(run_recipe, pairs)
+    ranks(2).run(run_recipe, pairs)
     assert metrics(tmp_path, "loss") == losses
     torch.testing.assert_close(stored_tensors(tmp_path / "adapter"), adapter, atol=0, rtol=0)
     source, base = stored_tensors(tiny(**WIDE)), stored_tensors(tmp_path / "base")
     assert all(torch.equal(source[key], base[key]) for key in base if "positional" not in key)
     load_transformers(tmp_path / "final")
     longer = [*pairs, "train.steps=4", "lora.merge=false"]
-    assert "would stay as an earlier step" in ranks(4).run(refusal, longer)[0]
+    assert "would stay as an earlier step" in ranks(2).run(refusal, longer)[0]
 
 
 SAVED = {

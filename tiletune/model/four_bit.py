@@ -1,6 +1,5 @@
 """A frozen linear layer in 4 bits, which is restored for one product at a time."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,33 +10,23 @@ from checkpoint.four_bit.packing import Packed, Packing, kernels, restore
 
 
 class FourBitLinear(nn.Module):
-    """Its codes and scales are raw bytes under the compute dtype, which FSDP gathers uncast."""
+    """Its codes and its scales are both bytes.
 
-    def __init__(self, layer: nn.Linear, packing: Packing, dtype: torch.dtype) -> None:
+    FSDP would cast floats. Even uncast, CUDA's copy of them rewrites any that read as NaN.
+    """
+
+    def __init__(self, layer: nn.Linear, packing: Packing) -> None:
         super().__init__()
         kernels()
-        packing = held_packing(packing, dtype)
         self.packing, blocks = packing, layer.in_features // packing.block
-        row_bytes = layer.in_features // 2, blocks * packing.scale_dtype.itemsize
         self.weight, self.scales = (
-            nn.Parameter(torch.empty(layer.out_features, n // dtype.itemsize, dtype=dtype), False)
-            for n in row_bytes
+            nn.Parameter(torch.empty(layer.out_features, size, dtype=torch.uint8), False)
+            for size in (layer.in_features // 2, blocks * packing.scale_dtype.itemsize)
         )
         self.bias = layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         return four_bit_linear(x, self.weight, self.scales, self.bias, self.packing)
-
-
-def held_packing(packing: Packing, dtype: torch.dtype) -> Packing:
-    """A scale fills whole elements of the compute dtype, so that TP can cut between any two."""
-    fills = packing.scale_dtype.itemsize >= dtype.itemsize
-    return packing if fills else replace(packing, scale_dtype=torch.float32)
-
-
-def as_packed(weight: Tensor, scales: Tensor, packing: Packing) -> Packed:
-    """The layer's two tensors under their real dtypes, still [rows, ...]."""
-    return Packed(weight.view(torch.uint8), scales.view(packing.scale_dtype))
 
 
 def four_bit_linear(
@@ -54,14 +43,14 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.packing = packing
         ctx.save_for_backward(weight, scales)
-        return F.linear(x, _restored(weight, scales, packing), bias)
+        return F.linear(x, _restored(weight, scales, packing, x.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, scales = ctx.saved_tensors
-        return gradient @ _restored(weight, scales, ctx.packing), None, None, None, None
+        return gradient @ _restored(weight, scales, ctx.packing, gradient.dtype), *[None] * 4
 
 
-def _restored(weight: Tensor, scales: Tensor, packing: Packing) -> Tensor:
-    codes, magnitudes = as_packed(weight, scales, packing)
-    return restore(Packed(codes, magnitudes.flatten()), packing, weight.dtype).view(len(weight), -1)
+def _restored(weight: Tensor, scales: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
+    packed = Packed(weight, scales.view(packing.scale_dtype).flatten())
+    return restore(packed, packing, dtype).view(len(weight), -1)

@@ -21,7 +21,7 @@ def explained(error: Exception) -> Exception:
             f"Out of memory in {PULSE.stage}: {found[0]}\n"
             "Lower train.micro_batch_size, or raise mesh.tp. For training, "
             f"`tiletune plan --gpus {ranks} --gpu-memory GIB`, with the same keys, finds settings "
-            "that fit, and the run can resume with those."
+            "that fit. The run resumes under any but new lora or model keys."
         )
     if isinstance(error, OSError):
         return shareable(error)

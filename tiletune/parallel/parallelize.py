@@ -17,9 +17,12 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 from tiletune.config import Config, MeshConfig
+from tiletune.errors import UserError
 from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
+
+_GATHERS_BYTES_SINCE = "2.12"
 
 
 def parallelize(model: Model, world: World, config: Config, compute_dtype: torch.dtype) -> None:
@@ -54,7 +57,7 @@ def defers_all_reduce(config: MeshConfig) -> bool:
 
 def gathers_once(config: Config, shards: int) -> bool:
     """Whether weights stay gathered for a whole step. Unsharded, LoRA gathers only its factors."""
-    only_factors = shards == 1 and not config.mesh.cpu_offload and config.lora.rank > 0
+    only_factors = shards == 1 and not config.mesh.cpu_offload and config.lora.is_on
     return only_factors or not config.mesh.reshard_after_forward
 
 
@@ -85,8 +88,16 @@ def _apply_fsdp(
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
     shards = mesh.size(mesh.ndim - 1)
     # With nothing to gather, cast or reduce, FSDP would only copy these in every pass.
-    as_they_are = {p for p in model.parameters() if not p.requires_grad and p.dtype == dtype}
+    as_they_are = {
+        p for p in model.parameters() if not p.requires_grad and p.dtype in (dtype, torch.uint8)
+    }
     ignored = as_they_are if shards == 1 and not config.cpu_offload else set()
+    gathers_bytes = any(p.dtype == torch.uint8 for p in as_they_are - ignored)
+    if gathers_bytes and torch.__version__ < _GATHERS_BYTES_SINCE:
+        raise UserError(
+            f"FSDP in torch {torch.__version__} cannot shard or offload 4-bit weights. Install "
+            f"torch {_GATHERS_BYTES_SINCE} or later, or give all ranks to mesh.tp or mesh.replicate."
+        )
     shard = partial(
         fully_shard,
         mesh=mesh,

@@ -78,9 +78,10 @@ def outline_model(
             keep_embedding_on_host(model, source_dtypes[EMBEDDING], dtype)
         if lora:
             add_adapters(model, lora.layers, config.lora.dropout)
-        pack_layers(model, rounded or {}, dtype, world.tp)
+        pack_layers(model, rounded or {}, world.tp)
     trainable = _trainable_names(model, config, lora)
-    kept = {*trainable, *POSITION_TABLES, *[EMBEDDING] * len(model.host_weights())}
+    packed = (name for name, weight in model.weights().items() if weight.dtype == torch.uint8)
+    kept = {*trainable, *POSITION_TABLES, *packed, *[EMBEDDING] * len(model.host_weights())}
     for name, parameter in model.weights().items():
         parameter.requires_grad_(name in trainable)
         # What trains has fp32 masters. The rest is held in the compute dtype, if that loses

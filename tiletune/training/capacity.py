@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.ranks.agreement import from_every_rank
 from tiletune.batching.spread import Capacity
 from tiletune.parallel.world import launched_ranks
@@ -17,8 +18,7 @@ def micro_batch_limit(run: Run, model: ShardedModel) -> int | Capacity:
     config, spec = run.config, run.target.spec
     if isinstance(config.train.micro_batch_size, int):
         return config.train.micro_batch_size
-    frozen = (weight for weight in model.weights.values() if not weight.requires_grad)
-    held = max(frozen, key=torch.numel, default=torch.empty(0)).element_size()
+    held = model.weights[EMBEDDING if spec.tied_head else HEAD].element_size()
     weights = Weights.of(config, spec, run.lora, run.rounded, held)
     footprint = Footprint(config, spec, weights, model.compute_dtype, run.world.size)
     smallest = min(from_every_rank(device_bytes(run.world.device)))

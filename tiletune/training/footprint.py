@@ -109,10 +109,10 @@ class Footprint:
         passing = size * layer / 3 * bool(weights.packed)
         if gathers_once(self.config, self.shards):
             passing += self.gathered_bytes if moves_frozen else size * weights.trained / mesh.tp
-        if moves_frozen or not self.config.lora.rank:
+        if moves_frozen or not self.config.lora.is_on:
             # Two layers and a gather's buffer, or the head and its buffer.
             passing += size * (2 * layer + max(layer, head) + head / 2)
-        if not self.config.lora.rank:
+        if not self.config.lora.is_on:
             # A gradient in the compute dtype, and in fp32 on both sides of its reduction.
             passing += (size + 4 + 4 / self.shards) * max(layer, head * weights.head_trains)
         return self.state_bytes() + passing + 8 * min(CHUNK_LOGITS, head)

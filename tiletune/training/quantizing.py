@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from checkpoint.families import POSITION_TABLES, tensor_shapes
 from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.four_bit.loading import load_packed, load_restored
-from checkpoint.four_bit.packing import Packing, nf4_of
+from checkpoint.four_bit.packing import Packed, Packing, nf4_of
 from checkpoint.four_bit.stored import FourBitSource, is_four_bit
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.boxes import local_box, local_part
@@ -17,7 +17,7 @@ from checkpoint.spec import ModelSpec
 from tiletune.config import Config
 from tiletune.errors import UserError
 from tiletune.model.decoder import HostEmbedding
-from tiletune.model.four_bit import FourBitLinear, as_packed, held_packing
+from tiletune.model.four_bit import FourBitLinear
 from tiletune.model.lora import LoraLinear
 from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import splits_input
@@ -32,7 +32,7 @@ def is_quantized(config: Config, source: Description) -> bool:
 
 
 def check_trainable(config: Config, source: Description) -> None:
-    if is_quantized(config, source) and not (config.lora.rank or config.lora.adapter):
+    if is_quantized(config, source) and not config.lora.is_on:
         cause = "model.quantize=nf4 asks for" if config.model.quantize else "checkpoint.path holds"
         raise UserError(
             f"{cause} 4-bit weights, which cannot train. Set lora.rank, such as 16, or "
@@ -61,7 +61,7 @@ def choose_rounded(config: Config, base: Source, replaced: Collection[str]) -> R
     return {name: nf4_of(base.dtypes[name]) for name in names}
 
 
-def pack_layers(model: Model, rounded: Rounded, dtype: torch.dtype, tp: int) -> None:
+def pack_layers(model: Model, rounded: Rounded, tp: int) -> None:
     """A layer whose shards would cut a block stays unpacked, and gets the same rounded values."""
     for name, packing in rounded.items():
         path = name.removesuffix(".weight")
@@ -70,7 +70,7 @@ def pack_layers(model: Model, rounded: Rounded, dtype: torch.dtype, tp: int) -> 
         layer = model.get_submodule(path)
         assert isinstance(layer, nn.Linear)
         if layer.in_features % columns == 0:
-            model.set_submodule(path, FourBitLinear(layer, packing, dtype))
+            model.set_submodule(path, FourBitLinear(layer, packing))
 
 
 def keep_embedding_on_host(model: Model, stored: torch.dtype, dtype: torch.dtype) -> None:
@@ -103,10 +103,7 @@ def load_rounded(
             if scales is None:
                 load_restored(base, name, shape, box, local, device)
             elif local.numel():
-                codes = 2 * local.element_size()  # in each of its elements
-                box = box[0], slice(box[1].start * codes, box[1].stop * codes)
-                into = as_packed(
-                    local, local_part(scales), held_packing(rounded[name], local.dtype)
-                )
+                box = box[0], slice(2 * box[1].start, 2 * box[1].stop)  # two codes to a byte
+                into = Packed(local, local_part(scales).view(rounded[name].scale_dtype))
                 load_packed(base, name, shape, box, into, device)
             progress(done)

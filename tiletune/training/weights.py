@@ -9,6 +9,7 @@ from checkpoint.locations import find_folder
 from checkpoint.opening import open_apart, open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.pulse import begin
+from checkpoint.run_layout import ADAPTER, FINAL, latest_model
 from checkpoint.source import Source
 from tiletune.config import Config
 
@@ -46,7 +47,10 @@ def open_unmerged(config: Config) -> tuple[Source, Adapter | None, Source]:
     if config.lora.adapter:
         start = open_weights(config)
         return start.base, start.adapter, start.source
-    base, adapter = open_apart(config.checkpoint.path)
+    location, run = config.checkpoint.path, Path(config.checkpoint.path).expanduser()
+    if latest_model(run) == run / FINAL and (run / ADAPTER).is_dir():
+        location = str(run / ADAPTER)  # a run's folder stands for final/, which is merged
+    base, adapter = open_apart(location)
     with all_or_none():
         fingerprint = weights_fingerprint(base)
     return base, adapter, adapted(base, fingerprint, adapter, merged=False) if adapter else base
