@@ -96,7 +96,7 @@ def _apply_fsdp(
     if gathers_bytes and torch.__version__ < _GATHERS_BYTES_SINCE:
         raise UserError(
             f"FSDP in torch {torch.__version__} cannot shard or offload 4-bit weights. Install "
-            f"torch {_GATHERS_BYTES_SINCE} or later, or give all ranks to mesh.tp or mesh.replicate."
+            f"torch {_GATHERS_BYTES_SINCE} or later, or use only mesh.tp and mesh.replicate."
         )
     shard = partial(
         fully_shard,
