@@ -1,5 +1,6 @@
 """The package as users install it, run from a folder that has a checkpoint/ of its own."""
 
+import os
 import re
 import shutil
 import site
@@ -44,9 +45,11 @@ def install(requirement, folder):
 def test_the_demo_learns_digits_from_a_wheel(repository, tmp_path):
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository], check=True)
     tiletune = install(next(tmp_path.glob("*.whl")), tmp_path)
-    done = run_command([tiletune, "demo"], cwd=tmp_path)
+    log = os.environ.get("TILETUNE_TEST_DEMO_LOG")  # of the whole demo, which .ci/run has just run
+    done = run_command([tiletune, "demo", *["--steps=2"] * bool(log)], cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    trained, resized, tuned = map(float, re.findall(r"([\d.]+)%$", done.stdout, re.MULTILINE))
+    said = Path(log).read_text() if log else done.stdout
+    trained, resized, tuned = map(float, re.findall(r"([\d.]+)%$", said, re.MULTILINE))
     assert trained > 15 and tuned > max(trained, resized) + 30  # chance is 10
     load_transformers(tmp_path / "tiletune-demo" / "tile-112" / "final")
 

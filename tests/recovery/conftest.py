@@ -35,7 +35,7 @@ class Reference:
         return output
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def reference(ranks, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recovery")
     run = Reference(tiny(), write_dataset(folder / "data", TEXT_FIRST), folder / "reference")
