@@ -1,5 +1,7 @@
 """A frozen linear layer in 4 bits, which is restored for one product at a time."""
 
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -7,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from checkpoint.four_bit.packing import Packed, Packing, kernels, restore
+
+CPU_VALUES_AT_ONCE = 2**20
 
 
 class FourBitLinear(nn.Module):
@@ -43,14 +47,31 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.packing = packing
         ctx.save_for_backward(weight, scales)
-        return F.linear(x, _restored(weight, scales, packing, x.dtype), bias)
+        biases = _pieces(bias, weight) if bias is not None else repeat(None)
+        restored = _restored(weight, scales, packing, x.dtype)
+        parts = [F.linear(x, rows, own) for rows, own in zip(restored, biases, strict=False)]
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, scales = ctx.saved_tensors
-        return gradient @ _restored(weight, scales, ctx.packing, gradient.dtype), *[None] * 4
+        restored = _restored(weight, scales, ctx.packing, gradient.dtype)
+        total = None
+        for own, rows in zip(_pieces(gradient, weight, dim=1), restored, strict=True):
+            total = own @ rows if total is None else total.addmm_(own, rows)
+        return total, None, None, None, None
 
 
-def _restored(weight: Tensor, scales: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
-    packed = Packed(weight, scales.view(packing.scale_dtype).flatten())
-    return restore(packed, packing, dtype).view(len(weight), -1)
+def _restored(
+    weight: Tensor, scales: Tensor, packing: Packing, dtype: torch.dtype
+) -> Iterator[Tensor]:
+    for codes, own in zip(_pieces(weight, weight), _pieces(scales, weight), strict=True):
+        packed = Packed(codes, own.view(packing.scale_dtype).flatten())
+        yield restore(packed, packing, dtype).view(len(codes), -1)
+
+
+def _pieces(x: Tensor, weight: Tensor, dim: int = 0) -> Sequence[Tensor]:
+    """Cut as the weight's rows are. A CPU would page a whole layer in, and fragment its heap."""
+    if weight.is_cuda or 2 * weight.numel() <= CPU_VALUES_AT_ONCE:
+        return [x]
+    return x.split(max(CPU_VALUES_AT_ONCE // (2 * weight.shape[1]), 1), dim)

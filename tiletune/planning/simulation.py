@@ -1,5 +1,6 @@
 """Rank 0 of a run, on fake tensors and a fake process group: load, forward, backward, update."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from dtensor_ext._torch_internals import FakeTensorMode
 from tiletune.batching.loader import pack_micro_batch
 from tiletune.config import Config
 from tiletune.data.processing.sample import Sample
+from tiletune.model import four_bit
 from tiletune.model.inputs import map_tensors
 from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World
@@ -104,6 +106,7 @@ def simulate(
         trace.label(weights, "parameters")
         trace.label(state, "optimizer")
         modes.enter_context(trace.recording())
+        modes.enter_context(patch.object(four_bit, "CPU_VALUES_AT_ONCE", math.inf))  # as on a GPU
         if train.precision != "fp32":
             modes.enter_context(patch.object(F, "rms_norm", _as_the_gpu_kernel))
         # Every other tensor is copied straight into its shard.
