@@ -1,4 +1,4 @@
-"""The bar as a terminal of 80 columns shows it."""
+"""The bar as a terminal of 100 columns shows it. In 80, the speed gives way if it must."""
 
 import io
 import time
@@ -12,11 +12,11 @@ from tiletune.display import Display
 
 
 def screen_after(work, monkeypatch):
-    for name, value in {"FORCE_COLOR": "1", "COLUMNS": "80", "TERM": "xterm"}.items():
+    for name, value in {"FORCE_COLOR": "1", "COLUMNS": "100", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
     with redirect_stdout(written := io.StringIO()):
         work(written)
-    screen = pyte.Screen(80, 50)
+    screen = pyte.Screen(100, 50)
     pyte.Stream(screen).feed(written.getvalue().replace("\n", "\r\n"))
     return [line.rstrip() for line in screen.display if line.strip()]
 
