@@ -74,4 +74,4 @@ def _pieces(x: Tensor, weight: Tensor, dim: int = 0) -> Sequence[Tensor]:
     """Cut as the weight's rows are. A CPU would page a whole layer in, and fragment its heap."""
     if weight.is_cuda or 2 * weight.numel() <= CPU_VALUES_AT_ONCE:
         return [x]
-    return x.split(max(CPU_VALUES_AT_ONCE // (2 * weight.shape[1]), 1), dim)
+    return torch.split(x, max(CPU_VALUES_AT_ONCE // (2 * weight.shape[1]), 1), dim)
