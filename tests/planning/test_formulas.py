@@ -14,7 +14,7 @@ CASES = {
     "11b_qlora": (1, "train.micro_batch_size=4"),
     "11b_lora": (8, "train.activation_checkpointing=false", "train.micro_batch_size=1"),
     "11b_full": (8, "mesh.tp=2"),
-    "11b_lora_offload": (1,),
+    "11b_lora_offload": (1, "train.micro_batch_size=1"),
 }
 
 
