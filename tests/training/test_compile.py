@@ -14,6 +14,7 @@ from tests.support.runs import (
     text,
     write_dataset,
 )
+from tests.training.test_qlora import QLORA, WIDE
 
 
 def graphs_after_each(runs):
@@ -60,3 +61,15 @@ def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tm
     for key in ("loss", "grad_norm"):
         expected = metrics(tmp_path / "eager", key)
         assert metrics(tmp_path / "long", key) == pytest.approx(expected, abs=1e-4, rel=0)
+
+
+def test_compiled_4_bit_layers_match_eager(ranks, tiny, tmp_path):
+    data, keys = write_dataset(tmp_path / "data"), (*QLORA, "train.steps=2", "lora.merge=false")
+    runs = [
+        overrides(tiny(**WIDE), data, tmp_path / choice, *keys, f"train.compile={choice}")
+        for choice in ("false", "true")
+    ]
+    [(before, after)] = ranks(1).run(graphs_after_each, runs, timeout=900)
+    assert before == 0 < after
+    expected = pytest.approx(metrics(tmp_path / "false", "grad_norm"), abs=1e-4, rel=0)
+    assert metrics(tmp_path / "true", "grad_norm") == expected

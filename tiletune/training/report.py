@@ -105,7 +105,9 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
         f"A fine-tune of a model of the {family_of(run.target.spec).title} family, made with "
         "tiletune. The base model's licence applies.\n",
         markdown_table(facts),
-        "\n`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`.",
+        "\n"
+        + "`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`."
+        * run.config.lora.merge,
         "`config.yaml` has every setting, and `metrics.jsonl` every step.",
         *_losses_of_data(history),
     ]
