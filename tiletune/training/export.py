@@ -17,7 +17,7 @@ from checkpoint.families import POSITION_TABLES, family_of, tensor_shapes
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.boxes import box_on_mesh, box_shape, local_box, local_part
-from checkpoint.ranks.pulse import begin
+from checkpoint.ranks.pulse import begin, waiting
 from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL, UNMERGED_STEP
 from checkpoint.storage.durable import staged, write_whole
 from checkpoint.storage.regions import row_major_strides
@@ -118,7 +118,8 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     whole = [Replicate()] * tensor.device_mesh.ndim
-    return dtensor_ext.redistribute(cast(DTensor, tensor.detach().to(device)), whole).to_local()
+    with waiting():
+        return dtensor_ext.redistribute(cast(DTensor, tensor.detach().to(device)), whole).to_local()
 
 
 def _unrounded(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
