@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, load_config
-from tiletune.errors import UserError
+from tiletune.errors import MAX_NEW_TOKENS, check_flag
 from tiletune.launch import add_ranks_argument, launch, ranks_to_start
 
 
@@ -22,8 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(args, required=("checkpoint.path", "data.path", "output_dir"))
-    if args.max_new_tokens < 1:
-        raise UserError(f"--max-new-tokens is {args.max_new_tokens}. Use 1 or more.")
+    check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
     if ranks := ranks_to_start(args.nproc_per_node):
         from tiletune.training.preflight import preflight
 
