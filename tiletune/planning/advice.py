@@ -10,6 +10,7 @@ from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh
 from tiletune.planning.job import Job
 from tiletune.planning.simulation import Simulation
+from tiletune.planning.workload import samples_per_rank
 
 _ADVISED_RANK = 16
 _ATTEMPTS = 3
@@ -85,7 +86,7 @@ def _layouts(job: Job, config: Config, *, offload: bool) -> Iterator[Config]:
             check_mesh(mesh, job.spec, job.ranks, job.ranks_per_node)
         except UserError:
             continue
-        per_rank = -(-config.train.batch_size * tp // job.ranks)
+        per_rank = samples_per_rank(config.train.batch_size, job.ranks, tp)
         sizes = {min(2**power, per_rank) for power in range(per_rank.bit_length() + 1)}
         for size, redone in product(sorted(sizes), ("full", "selective", False)):
             train = replace(config.train, micro_batch_size=size, activation_checkpointing=redone)

@@ -26,6 +26,7 @@ from tiletune.model.inputs import map_tensors
 from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World
 from tiletune.planning.tracing import COMMUNICATION, Trace
+from tiletune.planning.workload import samples_per_rank
 from tiletune.training import step
 from tiletune.training.building import allocate, outline_model
 from tiletune.training.lora_setup import plan_lora
@@ -88,7 +89,7 @@ def simulate(
     offload, defers = config.mesh.cpu_offload, defers_all_reduce(config.mesh)
     train = replace(config.train, compile=False, precision=config.train.precision or "bf16")
     config = replace(config, train=train)
-    per_rank = -(-train.batch_size * config.mesh.tp // ranks)
+    per_rank = samples_per_rank(train.batch_size, ranks, config.mesh.tp)
     rounds = -(-per_rank // int(train.micro_batch_size))
     blank = _BlankSource(source, dict.fromkeys(tensor_shapes(spec), stored_dtype(source)))
     lora = plan_lora(config, spec, source.spec)

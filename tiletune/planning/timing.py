@@ -7,7 +7,7 @@ from tiletune.families import architecture_of
 from tiletune.model.flops import decoder_layer_weights, encoder_layer_products
 from tiletune.parallel.parallelize import defers_all_reduce, gathers_once
 from tiletune.planning import hardware
-from tiletune.planning.workload import Row
+from tiletune.planning.workload import Row, samples_per_rank
 from tiletune.training.footprint import Footprint
 
 _OPS_PER_LAYER_PASS, _OPS_PER_LORA_LAYER_PASS = 40, 70
@@ -25,7 +25,7 @@ class Step:
     @property
     def samples(self) -> int:
         config = self.footprint.config
-        return -(-config.train.batch_size * config.mesh.tp // self.footprint.ranks)
+        return samples_per_rank(config.train.batch_size, self.footprint.ranks, config.mesh.tp)
 
     @property
     def rounds(self) -> int:

@@ -31,6 +31,11 @@ class Workload:
     dataset_rows: int | None = None
 
 
+def samples_per_rank(batch_size: int, ranks: int, tp: int) -> int:
+    """In one step. The ranks of a TP group hold the same ones."""
+    return -(-batch_size * tp // ranks)
+
+
 def choose_workload(
     config: Config, target: Description, tokens: int | None, images: int | None
 ) -> Workload:
