@@ -60,10 +60,6 @@ class TrainConfig:
     seed: int = 0
     max_skipped_steps: int = 5
 
-    @property
-    def inference_batch_size(self) -> int:
-        return 4 if isinstance(self.micro_batch_size, str) else self.micro_batch_size
-
 
 @dataclass
 class OptimizerConfig:

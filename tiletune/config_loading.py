@@ -37,25 +37,35 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_config(
-    args: argparse.Namespace, *, required: Sequence[str] = ("checkpoint.path", "data.path")
+    args: argparse.Namespace,
+    *,
+    required: Sequence[str] = ("checkpoint.path", "data.path"),
+    answers: bool = False,
 ) -> "Config":
     if args.cfg:
-        print(config_yaml(compose_config(args.overrides, args.config)), end="")
+        print(config_yaml(compose_config(args.overrides, args.config, answers=answers)), end="")
         raise SystemExit(0)
-    return compose_config(args.overrides, args.config, required=required)
+    return compose_config(args.overrides, args.config, required=required, answers=answers)
 
 
 def compose_config(
-    overrides: Sequence[str], name: str = _DEFAULT_CONFIG, *, required: Sequence[str] = ()
+    overrides: Sequence[str],
+    name: str = _DEFAULT_CONFIG,
+    *,
+    required: Sequence[str] = (),
+    answers: bool = False,
 ) -> "Config":
-    """Keys without a default that are not `required` come back as empty strings."""
+    """Keys without a default that are not `required` come back as empty strings.
+
+    For a command that `answers` rows, the micro-batch size is `auto` unless it is set.
+    """
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     from tiletune.config import check_values
 
     try:
-        composed = _compose(overrides, name)
+        composed = _compose(overrides, name, answers)
         for key in sorted(OmegaConf.missing_keys(composed)):
             if key in required:
                 raise UserError(f"{key} is required. Add {key}=... to the command.")
@@ -88,18 +98,21 @@ def _shipped() -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
-def _compose(overrides: Sequence[str], name: str) -> "DictConfig":
+def _compose(overrides: Sequence[str], name: str, answers: bool) -> "DictConfig":
     from hydra import compose, initialize_config_module
     from hydra.core.config_store import ConfigStore
     from hydra.core.global_hydra import GlobalHydra
     from hydra.errors import HydraException
 
-    from tiletune.config import Config
+    from tiletune.config import Config, TrainConfig
     from tiletune.config_file import read_file
     from tiletune.config_groups import search_path
 
     store, folder = ConfigStore.instance(), None
-    store.store(name="schema", node=Config)
+    store.store(
+        name="schema",
+        node=Config(train=TrainConfig(micro_batch_size="auto")) if answers else Config,
+    )
     if name not in _shipped():
         content, folder = read_file(Path(name), _shipped()), Path(name).absolute().parent
         content.defaults = _with_base(name, content.get("defaults", []))

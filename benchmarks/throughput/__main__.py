@@ -14,7 +14,14 @@ from typing import Any
 
 import torch
 
-from benchmarks.throughput.workload import ANSWERS, MIXES, scaled_spec, write_data, write_model
+from benchmarks.throughput.workload import (
+    ANSWERS,
+    MIXES,
+    scaled_spec,
+    write_data,
+    write_model,
+    write_smolvlm,
+)
 from checkpoint.source import Format
 from tiletune.training.metrics import read_metrics
 
@@ -28,23 +35,33 @@ def main() -> None:
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.throughput", description=__doc__)
     add = parser.add_argument
+    add("--quick", action="store_true", help="beside transformers-tuned alone, in fewer steps")
+    add("--smolvlm", type=int, metavar="PX", help="the released SmolVLM-256M, at this tile size")
     add("--scale", type=int, choices=(1, 2, 4, 8), default=2 if gpus else 8, help="1 is the 11B")
     add("--ranks", type=int, nargs="+", default=[1, 2][: gpus or 2])
-    add("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
-    add("--contenders", nargs="+", choices=NAMES, default=NAMES)
+    add("--mixes", nargs="+", choices=MIXES)
+    add("--contenders", nargs="+", choices=NAMES)
     add("--answer", choices=ANSWERS, default="short", help="a few words, or a caption")
-    add("--batch-size", type=int, default=6)
+    add("--batch-size", type=int, default=6, help="rounded up to whole images' questions")
     add("--micro-batch-size", type=int, default=3)
-    add("--steps", type=int, default=5, help="timed steps")
+    add("--steps", type=int, help="timed steps (default: 5, or 3 with --quick)")
     add("--fsdp", action="store_true", default=gpus > 0, help="shard weights, as GPUs always do")
     add("--peak-tflops", type=float, help="of one GPU in bf16, for MFU")
     add("--skip-growth", action="store_true", help="leave out the run on ten times the samples")
     args = parser.parse_args()
+    args.steps = args.steps or (3 if args.quick else 5)
+    # SmolVLM scales every image to the same edge, and torchtune does not have it.
+    args.mixes = args.mixes or (["4 tiles", "4 questions"] if args.smolvlm else list(MIXES))
+    args.contenders = args.contenders or (NAMES[::2] if args.quick or args.smolvlm else NAMES)
 
     with tempfile.TemporaryDirectory() as name:
-        folder, tile_size = Path(name), scaled_spec(args.scale).vision.tile_size
+        folder, tile_size = Path(name), args.smolvlm or scaled_spec(args.scale).vision.tile_size
         formats: list[Format] = ["hf", "torchtune"] if "torchtune" in args.contenders else ["hf"]
-        write_model(folder, args.scale, torch.bfloat16 if gpus else torch.float32, formats)
+        dtype = torch.bfloat16 if gpus else torch.float32
+        if args.smolvlm:
+            write_smolvlm(folder, tile_size, dtype)
+        else:
+            write_model(folder, args.scale, dtype, formats)
         datasets = {
             m: str(write_data(folder, m, args.batch_size, tile_size, ANSWERS[args.answer]))
             for m in args.mixes
@@ -56,7 +73,7 @@ def main() -> None:
             rows += json.loads((folder / "rows.json").read_text())
         _check_losses(rows, tolerance=2**-7 if gpus else 1e-5)
         _print_tables(rows, args)
-        if not args.skip_growth:
+        if not (args.skip_growth or args.quick):
             _print_growth(folder, tile_size, args)
 
 
@@ -87,7 +104,6 @@ def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
     _table(
         "The same with each one's activation checkpointing", recomputing, "samples_per_second", max
     )
-    _table("Encoder alone, images per second", rows, "encoder_per_second", max)
     _table("GFLOP per sample", rows, "flops_per_sample", min, unit=10**9)
     title = f"Peak MiB above the weights, each at its leanest for {args.micro_batch_size} samples"
     _table(title, rows, "peak_bytes", min, unit=2**20)
@@ -98,7 +114,7 @@ def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
         "torchtune computes another function: it has no filler tokens and no mask, "
         "and pads only to the batch's largest image."
     )
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and not args.quick:
         gpu = torch.cuda.get_device_name()
         peak = args.peak_tflops or next((v for k, v in _PEAK_TFLOPS.items() if k in gpu), None)
         for row in (row for row in rows if row["name"] == "tiletune" and not row["recompute"]):

@@ -15,21 +15,15 @@ class Settings:
     folder: Path
     world: World
     answer: str
-    batch_size: int
     micro_batch_size: int
     recompute: Literal[False, "default", "full"]  # "full" is for tiletune, whose default is less
     fsdp: bool  # or else every rank holds all the weights
 
 
-@dataclass(frozen=True)
-class Steps:
-    """On one dataset. `train` returns the loss of the whole batch."""
-
-    train: Callable[[], torch.Tensor]
-    encoder: Callable[[], None]  # forward and backward, of the encoder alone
+Step = Callable[[], torch.Tensor]  # on a whole dataset. It returns the loss
 
 
 @dataclass(frozen=True)
 class Contender:
     optimizer: torch.optim.Optimizer
-    steps_on: Callable[[Path], Steps]
+    steps_on: Callable[[Path], Step]

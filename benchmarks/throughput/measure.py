@@ -3,8 +3,6 @@
 import gc
 import json
 import sys
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from benchmarks.peak_memory import added_peak_bytes
+from benchmarks.measuring import added_peak_bytes, seconds_of
 from benchmarks.throughput import ours, peers
-from benchmarks.throughput.contender import Contender, Settings, Steps
+from benchmarks.throughput.contender import Contender, Settings, Step
 from benchmarks.throughput.workload import ANSWERS
 from checkpoint.ranks.boxes import local_part
 from tiletune.config import MeshConfig
 from tiletune.parallel.world import World, join_world
 from tiletune.planning.tracing import Trace
+from tiletune.training.step import update_weights
 
 CONTENDERS: dict[str, Callable[[Settings], Contender]] = {
     "tiletune": ours.tiletune,
@@ -34,15 +32,8 @@ CONTENDERS: dict[str, Callable[[Settings], Contender]] = {
 
 def measure(job: dict[str, Any], world: World) -> list[dict[str, Any]]:
     size, names = job["micro_batch_size"], job["contenders"]
-    base = Settings(
-        Path(job["folder"]),
-        world,
-        ANSWERS[job["answer"]],
-        job["batch_size"],
-        size,
-        recompute=False,
-        fsdp=job["fsdp"] and world.size > 1,
-    )
+    fsdp = job["fsdp"] and world.size > 1
+    base = Settings(Path(job["folder"]), world, ANSWERS[job["answer"]], size, False, fsdp)
     variants = [(name, one) for one in (base, replace(base, recompute="default")) for name in names]
     if "tiletune" in names:
         variants.append(("tiletune", replace(base, recompute="full")))
@@ -61,60 +52,47 @@ def _compare(
     torch.backends.cuda.enable_cudnn_sdp(variants[0][0] != "tiletune")
     contenders = [CONTENDERS[name](settings) for name, settings in variants]
     for mix, data in job["datasets"].items():
-        entries = []
+        entries, samples = [], len(Path(data).read_text().splitlines())
         for (name, settings), contender in zip(variants, contenders, strict=True):
-            steps = contender.steps_on(Path(data))
-            row: dict[str, Any] = {
-                "name": name,
-                "mix": mix,
-                "ranks": world.size,
-                "loss": float(steps.train()),
-            }
+            step = contender.steps_on(Path(data))
+            row: dict[str, Any] = {"name": name, "mix": mix, "ranks": world.size}
             row |= {"micro_batch_size": settings.micro_batch_size, "recompute": settings.recompute}
-            if settings.micro_batch_size == job["micro_batch_size"]:
-                row["peak_bytes"] = _peak_bytes(contender, steps, world)
-            if not settings.recompute:
-                row["flops_per_sample"] = _flops(steps, world) / settings.batch_size
-            timed: dict[str, Callable[[], object]] = {}
-            if settings.recompute != "full":  # which is here for its memory alone
-                timed["samples_per_second"] = steps.train
-            if world.size == 1 and not settings.recompute and name != "transformers-tuned":
-                steps.encoder()  # warm, as the step is by now
-                timed["encoder_per_second"] = steps.encoder
-            entries.append((row, timed, Counter[str]()))
+            row |= _first_step(contender, step, world)
+            if settings.micro_batch_size != job["micro_batch_size"]:
+                del row["peak_bytes"]
+            if not (settings.recompute or job["quick"]):
+                row["flops_per_sample"] = _flops(step, world) / samples
+            # The others are here for their memory alone.
+            is_timed = not settings.recompute if job["quick"] else settings.recompute != "full"
+            entries.append((row, step if is_timed else None, list[float]()))
         # Every step counts. The fastest would favour short steps, which fit into quiet moments.
         for _, (_, timed, spent) in product(range(job["steps"]), entries):
-            spent.update({key: _seconds(work, world) for key, work in timed.items()})
+            spent += [seconds_of(timed, world.device)] if timed else []
         for row, _, spent in entries:
-            row |= {key: job["steps"] * job["batch_size"] / total for key, total in spent.items()}
+            row |= {"samples_per_second": samples * len(spent) / sum(spent)} if spent else {}
             if world.rank == 0:
                 print(row, file=sys.stderr, flush=True)
             yield row
 
 
-def _peak_bytes(contender: Contender, steps: Steps, world: World) -> int:
-    states = (state.values() for state in contender.optimizer.state.values())
-    held = sum(local_part(tensor).nbytes for state in states for tensor in state)
-    return held + added_peak_bytes(steps.train, world.device)
+def _first_step(contender: Contender, step: Step, world: World) -> dict[str, float]:
+    """It also warms up. The optimizer's state is made first, since it would count only here."""
+    optimizer, losses = contender.optimizer, []
+    if not optimizer.state:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            weight.grad = torch.zeros_like(weight)
+        update_weights(optimizer, 0.0)
+        optimizer.zero_grad()
+    held = sum(local_part(x).nbytes for state in optimizer.state.values() for x in state.values())
+    added = added_peak_bytes(lambda: losses.append(step()), world.device)
+    return {"loss": float(losses[0]), "peak_bytes": held + added}
 
 
-def _flops(steps: Steps, world: World) -> float:
+def _flops(step: Step, world: World) -> float:
     trace = Trace()
     with trace.recording():
-        steps.train()
+        step()
     return float(world.sum_over_data(torch.tensor(float(trace.work["flops"]))))
-
-
-def _seconds(work: Callable[[], object], world: World) -> float:
-    def clock() -> float:
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
-        dist.all_reduce(torch.zeros(1))
-        return time.perf_counter()
-
-    began = clock()
-    work()
-    return clock() - began
 
 
 if __name__ == "__main__":

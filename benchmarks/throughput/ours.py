@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.throughput.contender import Contender, Settings, Steps
+from benchmarks.throughput.contender import Contender, Settings, Step
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
 from tiletune.config_loading import compose_config
@@ -13,6 +13,7 @@ from tiletune.data.processing.chat_template import today
 from tiletune.parallel.world import World
 from tiletune.training import step
 from tiletune.training.building import build_model
+from tiletune.training.capacity import micro_batch_limit
 from tiletune.training.datasets import open_run_data
 from tiletune.training.optimizer import build_optimizer
 
@@ -21,7 +22,8 @@ def tiletune(settings: Settings) -> Contender:
     recompute = "selective" if settings.recompute == "default" else settings.recompute
     config = compose_config(
         [
-            f"train.batch_size={settings.batch_size}",
+            "train.batch_size=65536",
+            f"train.micro_batch_size={settings.micro_batch_size}",
             f"train.activation_checkpointing={recompute}",
             f"mesh.replicate={1 if settings.fsdp else settings.world.size}",
             "data.shuffle=false",
@@ -34,11 +36,11 @@ def tiletune(settings: Settings) -> Contender:
     load_weights(source, spec, model.weights)
     optimizer = build_optimizer(model.trainable, spec, config.optimizer)
 
-    def steps_on(data: Path) -> Steps:
+    def steps_on(data: Path) -> Step:
         config.data.path = str(data)
         split = open_run_data(config, source.description, today()).training
         # The trainer's workers make this ahead of the step, as a loader would for the peers.
-        share = split.shares(spec, settings.micro_batch_size, world)[1]
+        share = split.shares(spec, micro_batch_limit(config, model, world, None, {}), world)[1]
         batches = [replace(m, inputs=m.inputs.to(world.device)) for m in share.micro_batches]
 
         def train() -> torch.Tensor:
@@ -49,11 +51,6 @@ def tiletune(settings: Settings) -> Contender:
             optimizer.zero_grad()
             return loss
 
-        def encoder() -> None:
-            for micro in batches:
-                model.module.encoder(micro.inputs.images).sum().backward()
-            optimizer.zero_grad()
-
-        return Steps(train, encoder)
+        return train
 
     return Contender(optimizer, steps_on)

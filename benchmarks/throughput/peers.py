@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -17,11 +16,11 @@ from torchtune.models import llama3_2_vision as tune
 from torchtune.modules import TransformerCrossAttentionLayer, TransformerSelfAttentionLayer
 from torchtune.modules.loss import CEWithChunkedOutputLoss
 from torchtune.training import set_activation_checkpointing
-from transformers import AutoProcessor, MllamaForConditionalGeneration
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.stock_torchtune import stock_model
-from benchmarks.throughput.contender import Contender, Settings, Steps
-from benchmarks.throughput.workload import QUESTION, TOKENIZER, images_of
+from benchmarks.throughput.contender import Contender, Settings, Step
+from benchmarks.throughput.workload import TOKENIZER, Asked, rows_of
 from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.opening import describe
 
@@ -32,43 +31,45 @@ _IGNORED = -100
 def transformers(settings: Settings, *, tuned: bool = False) -> Contender:
     """`tuned` adds by hand what its Trainer does not do: fewer logits, more checkpointing."""
     folder = settings.folder / "hf"
-    model = MllamaForConditionalGeneration.from_pretrained(folder, attn_implementation="sdpa")
-    processor = AutoProcessor.from_pretrained(folder)
-    inner = model.model
-    cross = [
-        inner.language_model.layers[i] for i in model.config.text_config.cross_attention_layers
-    ]
+    model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="sdpa")
+    processor, inner = AutoProcessor.from_pretrained(folder), model.model
+    is_mllama = model.config.model_type == "mllama"
+    if is_mllama:
+        indices = model.config.text_config.cross_attention_layers
+        fusion = [inner.multi_modal_projector, *(inner.language_model.layers[i] for i in indices)]
+    else:
+        fusion = [inner.connector]
     if settings.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
-        if tuned:  # the switch above does not reach the encoder's layers
+        if tuned and is_mllama:  # the switch above does not reach its encoder's layers
             set_activation_checkpointing(model, {type(inner.vision_model.transformer.layers[0])})
-    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
-    text = processor.apply_chat_template(
-        [question, {"role": "assistant", "content": settings.answer}]
-    )
-    answer_tokens = len(processor.tokenizer.encode(settings.answer, add_special_tokens=False)) + 1
 
-    def collate(images: Sequence[Image.Image]) -> Batch:
-        nested, texts = [[image] for image in images], [text] * len(images)
+    def text_of(question: str) -> str:
+        parts = [{"type": "image"}, {"type": "text", "text": question}]
+        answer = [{"type": "text", "text": settings.answer}]
+        turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]
+        return str(processor.apply_chat_template(turns)).rstrip()
+
+    # The space that SmolVLM's template puts before an answer joins its first token.
+    answer = " " * (not is_mllama) + settings.answer
+    answer_tokens = len(processor.tokenizer.encode(answer, add_special_tokens=False)) + 1
+
+    def collate(rows: Sequence[Asked]) -> Batch:
+        nested, texts = [[image] for image, _ in rows], [text_of(q) for _, q in rows]
         batch = processor(nested, texts, add_special_tokens=False, return_tensors="pt")
         labels = batch["input_ids"].clone()
         labels[:, :-answer_tokens] = _IGNORED
         kept = answer_tokens + 1 if tuned else 0  # every answer comes last; 0 keeps all
         return {**batch, "labels": labels[:, -kept:], "logits_to_keep": kept}
 
-    def encode(batch: Batch) -> Any:
-        keys = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
-        return inner.vision_model(*(batch[key] for key in keys))[0]
-
     return _contender(
         settings,
         model,
-        trained=[inner.vision_model, inner.multi_modal_projector, *cross],
+        trained=[inner.vision_model, *fusion],
         layers=[m for m in model.modules() if type(m).__name__.endswith("Layer")],
         collate=collate,
         loss=lambda wrapped, batch: wrapped(**batch, use_cache=False).loss,
-        encode=encode,
     )
 
 
@@ -87,10 +88,10 @@ def torchtune(settings: Settings) -> Contender:
     decoder.set_num_output_chunks(chunked_loss.num_output_chunks)
     transform = tune.Llama3VisionTransform(TOKENIZER, **geometry)
 
-    def collate(images: Sequence[Image.Image]) -> Batch:
+    def collate(rows: Sequence[Asked]) -> Batch:
         samples = []
-        for image in images:
-            parts = [{"type": "image", "content": image}, {"type": "text", "content": QUESTION}]
+        for image, question in rows:
+            parts = [{"type": "image", "content": image}, {"type": "text", "content": question}]
             turns = [Message("user", parts, masked=True), Message("assistant", settings.answer)]
             sample = transform({"messages": turns})
             pairs = zip(sample["tokens"], sample["mask"], strict=True)
@@ -111,7 +112,6 @@ def torchtune(settings: Settings) -> Contender:
         layers=layers,
         collate=collate,
         loss=loss,
-        encode=lambda batch: encoder(**batch["encoder_input"]),
     )
 
 
@@ -121,9 +121,8 @@ def _contender(
     *,
     trained: Sequence[nn.Module],
     layers: Sequence[nn.Module],
-    collate: Callable[[Sequence[Image.Image]], Batch],
+    collate: Callable[[Sequence[Asked]], Batch],
     loss: Callable[[nn.Module, Batch], Tensor],
-    encode: Callable[[Batch], Tensor],
 ) -> Contender:
     """As in tiletune: fp32 masters for what trains, and bf16 for all else on a GPU."""
     world, size = settings.world, settings.micro_batch_size
@@ -144,12 +143,12 @@ def _contender(
     else:
         model.to(world.device)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=0.0, fused=True)
+    optimizer = torch.optim.AdamW([{"params": weights, "peak_lr": 0.0}], lr=0.0, fused=True)
     autocast = partial(torch.autocast, world.device.type, torch.bfloat16, enabled=on_gpu)
 
-    def steps_on(data: Path) -> Steps:
-        images = images_of(data)[world.rank :: world.size]
-        batches = [collate(images[start : start + size]) for start in range(0, len(images), size)]
+    def steps_on(data: Path) -> Step:
+        rows = rows_of(data)[world.rank :: world.size]
+        batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
         batches = tree_map_only(Tensor, lambda tensor: tensor.to(world.device), batches)
 
         def train() -> Tensor:
@@ -158,7 +157,7 @@ def _contender(
                 defers = wrapped is not model and batch is not batches[-1]
                 with wrapped.no_sync() if defers else nullcontext():  # type: ignore[operator]
                     with autocast():
-                        mean = loss(wrapped, batch) / len(batches)
+                        mean = loss(wrapped, batch) * len(batch["labels"]) / len(rows)
                     mean.backward()
                 total += mean.detach()
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
@@ -166,13 +165,6 @@ def _contender(
             optimizer.zero_grad()
             return world.sum_over_data(total) / world.size
 
-        def encoder() -> None:
-            for batch in batches:
-                with autocast():
-                    features = encode(batch)
-                features.sum().backward()
-            optimizer.zero_grad()
-
-        return Steps(train, encoder)
+        return train
 
     return Contender(optimizer, steps_on)

@@ -1,11 +1,9 @@
-"""A model with the 11B's proportions, and datasets of 1-tile, 4-tile and mixed images."""
+"""A model with the 11B's proportions or the released SmolVLM, and datasets for them."""
 
 import json
-import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib.resources import files
-from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -17,17 +15,26 @@ from checkpoint.families import tensor_shapes
 from checkpoint.families.mllama.settings import completed_assets
 from checkpoint.families.mllama.spec import MllamaSpec, MllamaText
 from checkpoint.formats.native.conventions import RELEASED_VISION
+from checkpoint.opening import open_source
 from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description, Format
 from checkpoint.spec import RopeScaling
 
-MIXES = {"1 tile": [(1, 1)], "4 tiles": [(2, 2)], "mixed": [(1, 1), (1, 2), (2, 2)]}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# The images' rows x columns of tiles, and the questions about each.
+MIXES = {
+    "1 tile": ([(1, 1)], 1),
+    "4 tiles": ([(2, 2)], 1),
+    "mixed": ([(1, 1), (1, 2), (2, 2)], 1),
+    "4 questions": ([(2, 2)], 4),
+}
 QUESTION = "Look closely at this picture, and tell me in a sentence or two what you can see in it."
 ANSWERS = {
     "short": "A dog on a skateboard.",
     "long": "A small dog stands on a skateboard in the middle of a quiet street. It looks straight "
     "at the camera, and there are parked cars and a green door behind it.",
 }
+Asked = tuple[Image.Image, str]
 _META = files("llama_models")
 TOKENIZER = str(_META / "llama3" / "tokenizer.model")
 
@@ -89,23 +96,30 @@ def write_model(folder: Path, scale: int, dtype: torch.dtype, formats: Iterable[
     torch.cuda.empty_cache()  # other processes are about to use the GPU
 
 
-def write_data(folder: Path, mix: str, rows: int, tile_size: int, answer: str) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(str(_META / "resources" / "dog.jpg"), folder / "dog.jpg")
-    names = []
-    for height, width in MIXES[mix]:
-        names.append(f"{height}x{width}.jpg")
-        photo = Image.open(folder / "dog.jpg").resize((width * tile_size, height * tile_size))
-        photo.save(folder / names[-1])
-    path = folder / f"{mix}, {rows} rows.jsonl"
-    lines = (
-        json.dumps({"image": name, "question": QUESTION, "answer": answer}) + "\n"
-        for name in islice(cycle(names), rows)
+def write_smolvlm(folder: Path, tile_size: int, dtype: torch.dtype) -> None:
+    """In folder/hf, with 2 x 2 tiles and the whole view."""
+    convert(
+        open_source(SMOLVLM), folder / "hf", "hf", tile_size=tile_size, max_tiles=4, dtype=dtype
     )
+
+
+def write_data(folder: Path, mix: str, rows: int, tile_size: int, answer: str) -> Path:
+    """At least so many rows. No two images are the same, and nor are one image's questions."""
+    photo, (layouts, questions) = Image.open(str(_META / "resources" / "dog.jpg")), MIXES[mix]
+    lines: list[str] = []
+    for image in range(-(-rows // questions)):
+        height, width = layouts[image % len(layouts)]
+        name = f"{height}x{width}-{image}.jpg"
+        photo.rotate(image / 2).resize((width * tile_size, height * tile_size)).save(folder / name)
+        asked = (f"{number}. {QUESTION}" for number in range(questions))  # all of one length
+        lines += (
+            json.dumps({"image": name, "question": q, "answer": answer}) + "\n" for q in asked
+        )
+    path = folder / f"{mix}, {rows} rows.jsonl"
     path.write_text("".join(lines))
     return path
 
 
-def images_of(path: Path) -> list[Image.Image]:
+def rows_of(path: Path) -> list[Asked]:
     rows = map(json.loads, path.read_text().splitlines())
-    return [Image.open(path.parent / row["image"]).convert("RGB") for row in rows]
+    return [(Image.open(path.parent / r["image"]).convert("RGB"), r["question"]) for r in rows]

@@ -51,7 +51,11 @@ def count_opens(model, path, workers):
 def test_the_ranks_open_an_image_once_for_its_size_and_once_for_its_pixels(
     workers, tiny, ranks, tmp_path
 ):
-    opens = ranks(2).run(count_opens, tiny(), write_dataset(tmp_path), workers)
+    rows = [
+        row | {"images": [f"1x{n % 4 + 1}-{n}-{i}.png" for i in range(len(row["images"]))]}
+        for n, row in enumerate(ROWS)
+    ]
+    opens = ranks(2).run(count_opens, tiny(), write_dataset(tmp_path, rows, distinct=True), workers)
     assert sum(opens) == 2 * sum(len(row["images"]) for row in ROWS)
 
 

@@ -22,3 +22,13 @@ def test_repeats_of_a_held_out_row_are_neither_trained_on_nor_counted_twice():
     assert len(validation) == len(set(row_ids[validation])) == 3
     assert len(training) == 21
     assert not set(row_ids[training]) & set(row_ids[validation])
+
+
+def test_groups_are_shuffled_as_one_and_anew_in_each_epoch():
+    groups = np.arange(12) % 4
+    order = BatchOrder(np.arange(12) + 100, batch_size=3, seed=0, groups=groups)
+    steps = [order.batch(step) for step in range(1, 9)]
+    assert all(len({sample % 4 for sample in batch}) == 1 for batch in steps)
+    assert sorted(sample for batch in steps[:4] for sample in batch) == list(range(100, 112))
+    assert [min(batch) for batch in steps[:4]] != [min(batch) for batch in steps[4:]]
+    assert BatchOrder(np.arange(12), 3, None, groups).batch(2) == [1, 5, 9]

@@ -7,8 +7,11 @@ import pytest
 from PIL import Image
 
 from tests.data.rows import chat, write
+from tests.support.local_model import all_logits, load_model
+from tests.support.oracle import our_samples
 from tests.support.tiny import PHOTOS
 from tiletune.cli import main
+from tiletune.planning.tracing import Trace
 
 
 @pytest.fixture
@@ -42,7 +45,7 @@ def test_it_reports_spread_samples_resolution_and_a_picture(check, tmp_path):
     assert re.search(r"tiles +0 +1 +4 +4 +4 +8 ", text)
     assert re.search(r"14 +3 of 3 \(100%\)", text)
     assert re.search(r"28 \(checkpoint\) +2 of 3 \(67%\)", text)
-    assert re.search(r"42 \(this run\) +1 of 3 \(33%\) +100% +27", text)
+    assert re.search(r"42 \(this run\) +1 of 3 \(33%\) +100% ", text)
     assert "<|image|>Q<|eot_id|>" in text
     assert "\n\n[[[b]\\x1b<|eot_id|>]]" in text
     colours = {colour for _, colour in Image.open(tmp_path / "out/tiling.png").getcolors(10**6)}
@@ -83,3 +86,31 @@ def test_it_can_measure_a_sample_of_the_rows(check):
 def test_its_help_needs_no_torch():
     program = "import sys, tiletune.commands.check_data; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_its_costs_are_the_flops_that_the_model_spends(check, tiny, tmp_path):
+    Image.new("RGB", (50, 50), "red").save(tmp_path / "a.png")
+    _, text = check([chat("Q", "A", image="a.png")])
+    stated = [float(x) for x in re.findall(r"\(this run\) .* ([\d.]+) *$", text, re.MULTILINE)]
+    model, trace = load_model(tiny()), Trace()
+    with trace.recording():
+        all_logits(model, *our_samples(tiny(), tmp_path / "train.jsonl"))
+    [sample], _ = our_samples(tiny(), tmp_path / "train.jsonl")
+    head = 2 * len(sample.tokens) * model.decoder.output.weight.numel()
+    assert stated == pytest.approx([(trace.work["flops"] - head) / 1e9] * 2, rel=0.05)
+    assert "would save nothing" in text
+
+
+def test_it_says_what_grouping_by_image_would_save(check, tmp_path):
+    for n in range(20):
+        Image.new("RGB", (200, 200), (n, 0, 0)).save(tmp_path / f"{n}.png")
+    rows = [chat(f"{q}?", "A", image=f"{n}.png") for q in range(4) for n in range(20)]
+
+    def saving(*keys):
+        _, text = check(rows, "train.batch_size=4", "model.tile_size=112", *keys)
+        assert "60 of 80 rows show an earlier row's images" in text
+        return list(map(float, re.findall(r"([\d.]+)x(?: less)?\.", text)))
+
+    [roomy], (cramped, at_best) = saving(), saving("train.micro_batch_size=1")
+    assert 2.5 < roomy < 4
+    assert cramped == 1 and at_best >= roomy

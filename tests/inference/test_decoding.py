@@ -1,12 +1,16 @@
+from itertools import starmap
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 
+from tests.families.idefics3.comparing import our_samples as prompts_of
 from tests.support.local_model import load_model
 from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
 from tiletune.inference.generation import Sampling, generate
+from tiletune.inference.replying import Replier, Request
+from tiletune.inference.slots import Slots
 from tiletune.model.attention import Attention
 
 
@@ -42,3 +46,25 @@ def test_a_reply_does_not_depend_on_its_batch_or_on_the_caches_growth(tiny, tmp_
     assert len(set(map(len, alone))) > 1
     with patch("tiletune.model.decoding._SPARE_TOKENS", 2):
         assert replies(prompts, stops) == alone
+
+
+def test_a_slot_is_filled_again_while_other_replies_go_on(tiny, tmp_path):
+    model, (processor, prompts) = (
+        load_model(tiny()),
+        prompts_of(tiny(), write_dataset(tmp_path), True),
+    )
+
+    def alone(prompt, stops):
+        steps = generate(model, [prompt], processor.normalization, stops, Sampling(8))
+        return [step[0] for step in steps]
+
+    processor.stop_tokens = {alone(prompts[0], ())[1], alone(prompts[3], ())[3]}
+    expected = [alone(prompt, processor.stop_tokens) for prompt in prompts]
+    with patch.object(Slots, "advance", autospec=True, side_effect=Slots.advance) as advance:
+        replies = dict(
+            Replier(model, processor, 2, 8).replies(starmap(Request, enumerate(prompts)))
+        )
+    assert [replies[i].text for i in range(len(prompts))] == list(map(processor.decode, expected))
+    running = [len(call.args[1]) for call in advance.call_args_list]
+    assert running == sorted(running, reverse=True)  # both slots work until no prompt is left
+    assert sum(running) == sum(len(tokens) - 1 for tokens in expected) < 7 * len(prompts)

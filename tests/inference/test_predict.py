@@ -26,6 +26,7 @@ from tiletune.data.rows.shapes import RowReader
 from tiletune.data.rows.unanswered import UnansweredReader
 from tiletune.errors import UserError
 from tiletune.inference import prediction
+from tiletune.inference.slots import Slots
 
 NEW_TOKENS = 6
 
@@ -123,13 +124,13 @@ def test_it_resumes_from_any_byte_and_answers_only_what_is_left(
     path = tmp_path / "out" / "predictions.jsonl"
     expected = predict(model, scans, path.parent)
     path.write_bytes(kept := path.read_bytes()[:cut])
-    asked, answer = [], prediction.greedy_replies
+    asked, answer = [], Slots.start
 
-    def counted(model, prompts, *more):
+    def counted(slots, prompts, *more):
         asked.extend(prompts)
-        return answer(model, prompts, *more)
+        return answer(slots, prompts, *more)
 
-    monkeypatch.setattr(prediction, "greedy_replies", counted)
+    monkeypatch.setattr(Slots, "start", counted)
     assert predict(model, scans, path.parent, "train.micro_batch_size=3") == expected
     assert len(asked) == len(expected) - kept.count(b"\n")
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.peak_memory import added_peak_bytes
+from benchmarks.measuring import added_peak_bytes
 from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
 from tiletune.batching import loader
 from tiletune.cli import main

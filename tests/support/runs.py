@@ -50,12 +50,15 @@ ROWS = [
 ]
 
 
-def write_dataset(folder, rows=ROWS, tile_size=28):
+def write_dataset(folder, rows=ROWS, tile_size=28, distinct=False):
     """train.jsonl beside real photos, sized to fill the tiles that their names state."""
     folder.mkdir(parents=True, exist_ok=True)
     for index, name in enumerate(sorted({name for row in rows for name in row["images"]})):
         height, width = (int(side) * tile_size - 3 for side in name[:3].split("x"))
-        Image.open(PHOTOS[index % 2]).convert("RGB").resize((width, height)).save(folder / name)
+        photo = Image.open(PHOTOS[index % 2]).convert("RGB").resize((width, height))
+        if distinct:
+            photo.putpixel((0, 0), (index, 0, 0))
+        photo.save(folder / name)
     path = folder / "train.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -14,6 +14,7 @@ from tests.support.runs import ROWS, overrides, write_dataset
 from tests.support.tiny import ratios
 from tiletune.config_loading import compose_config
 from tiletune.training.building import build_model
+from tiletune.training.capacity import micro_batch_limit
 from tiletune.training.run import load_starting_weights, open_run
 from tiletune.training.step import accumulate_gradients
 
@@ -27,7 +28,8 @@ def first_step(pairs):
         spec, world = run.target.spec, run.world
         model = build_model(config, spec, run.start.source.dtypes, None, world)
         load_starting_weights(run, model)
-        share = run.data.training.shares(spec, config.train.micro_batch_size, world)[1]
+        limit = micro_batch_limit(config, model, world, None, {})
+        share = run.data.training.shares(spec, limit, world)[1]
         tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
         loss = accumulate_gradients(model, share.micro_batches, int(tokens), world)
         gradients = {

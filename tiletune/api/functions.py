@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
 
 from checkpoint.run_layout import ADAPTER, BEST, FINAL
-from tiletune.errors import UserError
+from tiletune.errors import MAX_NEW_TOKENS, UserError
 from tiletune.exiting import quiet_dependencies
 
 if TYPE_CHECKING:
@@ -106,20 +106,21 @@ def _job(
     sections: Mapping[str, Any],
     name: ConfigName,
     required: Sequence[str],
-    max_new_tokens: int = 1,
+    max_new_tokens: int | None = None,  # for a function that answers rows
 ) -> Iterator[tuple["Config", Path]]:
     """The config, and a folder for what is not to be kept."""
     from tiletune.api.keys import as_overrides
     from tiletune.config_loading import compose_config
 
-    if max_new_tokens < 1:
-        raise UserError(f"max_new_tokens is {max_new_tokens}. Use 1 or more.")
+    answers = max_new_tokens is not None
+    if max_new_tokens is not None and not 1 <= max_new_tokens <= MAX_NEW_TOKENS:
+        raise UserError(f"max_new_tokens is {max_new_tokens}. Use 1 to {MAX_NEW_TOKENS:,}.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("tiletune's functions run on one rank. For several, use its commands.")
     quiet_dependencies()
     with TemporaryDirectory(prefix="tiletune-") as scratch:
         overrides = as_overrides([*keys, sections], Path(scratch))
-        config = compose_config(overrides, os.fspath(name), required=required)
+        config = compose_config(overrides, os.fspath(name), required=required, answers=answers)
         config.output_dir = config.output_dir or os.path.join(scratch, "output")
 
         from tiletune.parallel.world import join_ranks, local_device

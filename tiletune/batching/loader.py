@@ -18,19 +18,28 @@ import torch
 from torch.utils.data import DataLoader
 
 from checkpoint.spec import ModelSpec
-from tiletune.batching.image_sizes import ImageSizes, gather_sizes
+from tiletune.batching.bundles import Capacity, Sides, deal
+from tiletune.batching.image_facts import ImageFacts, RowImages, gather_facts
 from tiletune.batching.order import BatchOrder
-from tiletune.batching.spread import Capacity, spread, spread_within
 from tiletune.data.dataset import Dataset
-from tiletune.data.processing.processor import Prepared, Processor
-from tiletune.data.processing.sample import Normalization, Sample
+from tiletune.data.processing.processor import Processor, identified
+from tiletune.data.processing.sample import Normalization, Sample, distinct_images
 from tiletune.data.rows.conversation import BadRow
 from tiletune.data.sharing import attempt, results_of
 from tiletune.families import architecture_of
 from tiletune.model.inputs import Inputs
 
 # What Share.counts holds. Summed over the data ranks, each describes the whole step.
-COUNTS = ("samples", "tokens", "supervised_tokens", "tiles", "cut", "dropped", "bad_rows")
+COUNTS = (
+    "samples",
+    "tokens",
+    "supervised_tokens",
+    "tiles",
+    "encoded_tiles",
+    "cut",
+    "dropped",
+    "bad_rows",
+)
 _STEPS_PER_WORKER = 2
 _SECONDS_BETWEEN_LOOKS = 0.5  # at whether the rank is alive
 
@@ -67,7 +76,7 @@ def pack_micro_batch(
 
 @dataclass(frozen=True)
 class Shares(torch.utils.data.Dataset[Share]):
-    """Indexed by step, or by a step and the sizes of its images.
+    """Indexed by step, or by a step and what is known of its images.
 
     Every rank tokenizes the whole batch, and so knows without a collective who takes what and
     whether anyone has an image. It decodes only its own images.
@@ -81,18 +90,18 @@ class Shares(torch.utils.data.Dataset[Share]):
     rank: int
     ranks: int
 
-    def __getitem__(self, key: int | tuple[int, ImageSizes]) -> Share:
-        step, sizes = key if isinstance(key, tuple) else (key, {})
+    def __getitem__(self, key: int | tuple[int, ImageFacts]) -> Share:
+        step, facts = key if isinstance(key, tuple) else (key, {})
         share = Share()
-        batch = self._prepare(step, sizes, share)
+        batch = self._prepare(step, facts, share)
         if self.rank:  # rank 0 counts what concerns the whole batch
             share.counts.clear()
-        flops = self.processor.architecture.forward_flops
-        costs = [flops(len(sample.tokens), sample.canvases) for sample in batch]
-        share.batch_digest = zlib.crc32(repr(costs).encode())
-        for by_rank in self._spread(batch, costs):
-            samples = self._load([batch[index] for index in by_rank[self.rank]], share)
-            encoder_runs = any(batch[index].images for members in by_rank for index in members)
+        rows = list(batch.values())
+        seen = [(len(side.tokens), side.canvases, side.contents) for row in rows for side in row]
+        share.batch_digest = zlib.crc32(repr(seen).encode())
+        for by_rank in deal(rows, self.processor.architecture, self.ranks, self.micro_batch_size):
+            samples = self._load([rows[position] for position in by_rank[self.rank]], share)
+            encoder_runs = any(rows[row][0].images for members in by_rank for row in members)
             share.micro_batches.append(
                 pack_micro_batch(
                     samples, self.spec, self.processor.normalization, encoder_runs=encoder_runs
@@ -100,43 +109,36 @@ class Shares(torch.utils.data.Dataset[Share]):
             )
         return share
 
-    def _spread(self, batch: list[Prepared], costs: list[int]) -> list[list[list[int]]]:
-        limit = self.micro_batch_size
-        if isinstance(limit, int):
-            return spread(costs, self.ranks, limit)
-        sizes = [limit.sample_bytes(len(sample.tokens), sample.canvases) for sample in batch]
-        return spread_within(costs, sizes, self.ranks, limit.room)
-
-    def _prepare(self, step: int, sizes: ImageSizes, record: Share) -> list[Prepared]:
-        batch = []
+    def _prepare(self, step: int, facts: ImageFacts, record: Share) -> dict[int, Sides]:
+        batch: dict[int, Sides] = {}
         for index in self.order.batch(step):
+            sizes, contents = facts.get(index, RowImages())
             try:
-                prepared = self.processor.prepare(self.dataset[index], sizes=sizes.get(index, ()))
+                if prepared := self.processor.prepare(self.dataset[index], sizes=sizes):
+                    batch[index] = [identified(prepared, contents)]
+                    record.counts["cut"] += prepared.truncated
+                else:
+                    record.counts["dropped"] += 1
             except BadRow as error:
                 record.add_problem(error)
-                continue
-            if prepared is None:
-                record.counts["dropped"] += 1
-            else:
-                record.counts["cut"] += prepared.truncated
-                batch.append(prepared)
         return batch
 
-    def _load(self, batch: list[Prepared], record: Share) -> list[Sample]:
+    def _load(self, rows: list[Sides], record: Share) -> list[Sample]:
+        load = self.processor.loader(remembered=sum(len(sides[0].images) for sides in rows))
         samples = []
-        for prepared in batch:
+        for sides in rows:
             try:
-                sample = self.processor.load(prepared)
+                samples += list(map(load, sides))
             except BadRow as error:
                 record.add_problem(error)
                 continue
-            samples.append(sample)
-            record.counts.update(
-                samples=1,
-                tokens=len(sample.tokens),
-                supervised_tokens=sum(sample.supervised[1:]),
-                tiles=sum(len(image.pixels) for image in sample.images),
-            )
+            record.counts["samples"] += 1
+        record.counts.update(
+            tokens=sum(len(sample.tokens) for sample in samples),
+            supervised_tokens=sum(sum(sample.supervised[1:]) for sample in samples),
+            tiles=sum(len(image.pixels) for sample in samples for image in sample.images),
+            encoded_tiles=sum(len(image.pixels) for image in distinct_images(samples)[0]),
+        )
         return samples
 
     def prefetch(
@@ -148,11 +150,11 @@ class Shares(torch.utils.data.Dataset[Share]):
         """
         workers = min(workers, len(steps))
         ahead = workers * _STEPS_PER_WORKER
-        known: dict[int, ImageSizes] = {}
+        known: dict[int, ImageFacts] = {}
 
         def measure(coming: range) -> None:
             for step in coming if self.ranks > 1 else ():
-                known[step] = gather_sizes(self.dataset, self.order.batch(step))
+                known[step] = gather_facts(self.dataset, self.order.batch(step))
 
         measure(steps[:ahead])
         with warnings.catch_warnings():
@@ -172,7 +174,7 @@ class Shares(torch.utils.data.Dataset[Share]):
             with _no_collection_in_forks() if device.type == "cuda" else nullcontext():
                 shares = iter(loader)
         for position in range(ahead, ahead + len(steps)):
-            # First, so that a rank whose worker has failed leaves nobody waiting for its sizes.
+            # First, so that a rank whose worker has failed leaves nobody waiting for its facts.
             measure(steps[position : position + 1])
             yield from results_of([next(shares)])
 
@@ -183,7 +185,7 @@ class _Attempts(torch.utils.data.Dataset[Share | Exception]):
 
     shares: Shares
 
-    def __getitem__(self, key: tuple[int, ImageSizes]) -> Share | Exception:
+    def __getitem__(self, key: tuple[int, ImageFacts]) -> Share | Exception:
         return attempt(lambda: self.shares[key])
 
 

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BatchOrder:
     """Each epoch holds every sample once, so its last batch may be short."""
 
     samples: Indices = field(repr=False)
     batch_size: int
     seed: int | None  # None keeps the order
+    # For each sample, a position among them that it shares with those that it stays beside.
+    groups: Indices | None = field(default=None, repr=False)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -25,9 +27,7 @@ class BatchOrder:
         """Steps count from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         span = slice(index * self.batch_size, (index + 1) * self.batch_size)
-        if self.seed is None:
-            return list(map(int, self.samples[span]))
-        return list(map(int, self.samples[_shuffle(len(self.samples), self.seed, epoch)[span]]))
+        return list(map(int, self.samples[_positions(self, epoch)[span]]))
 
 
 def hold_out(row_ids: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
@@ -37,9 +37,15 @@ def hold_out(row_ids: Indices, fraction: float, seed: int) -> tuple[Indices, Ind
     return np.flatnonzero(~np.isin(row_ids, rows[chosen])), np.sort(first_sample[chosen])
 
 
-@lru_cache(maxsize=1)
-def _shuffle(count: int, seed: int, epoch: int) -> Indices:
-    return _generator(seed, epoch).permutation(count)
+@lru_cache(maxsize=2)  # training's and validation's
+def _positions(order: BatchOrder, epoch: int) -> Indices:
+    count = len(order.samples)
+    draws = None if order.seed is None else _generator(order.seed, epoch)
+    positions = draws.permutation(count) if draws else np.arange(count)
+    if order.groups is None:
+        return positions
+    turns = draws.permutation(count) if draws else positions
+    return positions[turns[order.groups[positions]].argsort(kind="stable")]
 
 
 def _generator(seed: int, *more: int) -> np.random.RandomState:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import accumulate, groupby
 from typing import TypeVar
 
@@ -13,11 +14,13 @@ from rich.text import Text
 
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec, VisionSpec
+from tiletune.checking.sharing import gflop
 from tiletune.checking.survey import Survey
 from tiletune.data.accounts import describe_columns
 from tiletune.data.config import DataConfig
 from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Prepared, Processor
+from tiletune.data.processing.sample import Canvas
 from tiletune.errors import count, printable
 from tiletune.families import architecture_of
 
@@ -25,6 +28,7 @@ Number = TypeVar("Number", int, float)
 
 _QUANTILES = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
 _TILE_SIZE_FACTORS = (0.4, 0.6, 0.8, 1.0, 1.2, 1.6, 2.0)  # 224 to 1120 for a 560 px checkpoint
+_TILE_COUNTS = (1, 2, 4, 9, 16)
 _SHOWN_CHARACTERS = 1200  # of each stretch of a sample
 
 
@@ -43,7 +47,7 @@ def print_report(
     if found.sizes:
         layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
         console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
-        console.print(_resolution_table(found.sizes, processor.architecture.spec, original))
+        console.print(*_resolution_tables(found, processor.architecture.spec, original))
     for sample in found.samples:
         console.print(f"\n{sample.origin}, with the supervised tokens in [[ ]]", style="bold")
         console.print(_highlighted(sample, processor), soft_wrap=True)
@@ -100,37 +104,44 @@ def _spread_table(found: Survey) -> Table:
     return table
 
 
-def _resolution_table(
-    sizes: Counter[tuple[int, int]], spec: ModelSpec, original: VisionSpec
-) -> Table:
-    table = _table(
-        "tile size", "images that lose resolution", "median width kept", "vision tokens per image"
+def _resolution_tables(found: Survey, spec: ModelSpec, original: VisionSpec) -> list[Table]:
+    target, step = spec.vision, spec.vision.tile_step
+    sizes = {max(round(original.tile_size // step * f), 1) * step for f in _TILE_SIZE_FACTORS}
+    tables = []
+    for title, key, values in (
+        ("tile size", "tile_size", sizes),
+        ("max tiles", "max_tiles", _TILE_COUNTS),
+    ):
+        table = _table(title, "images that lose resolution", "median width kept", "GFLOP per image")
+        released, own = getattr(original, key), getattr(target, key)
+        notes = {released: " (checkpoint)", own: " (this run)"}
+        for value in sorted({*values, released, own}):
+            with suppress(CheckpointError):
+                cells = _resolution_cells(found, spec.resized(**{key: value}))
+                style = "bold" if value == own else None
+                table.add_row(f"{value}{notes.get(value, '')}", *cells, style=style)
+        tables.append(table)
+    return tables
+
+
+def _resolution_cells(found: Survey, spec: ModelSpec) -> tuple[str, ...]:
+    """The cost is that of a forward pass over one image, in a sample of the median's text."""
+    architecture, images = architecture_of(spec), found.sizes.total()
+    kept, canvases = Counter[float](), Counter[Canvas]()
+    for (width, height), times in found.sizes.items():
+        canvas = architecture.canvas(width, height)
+        kept[min(max(canvas.width, canvas.height) / max(width, height), 1.0)] += times
+        canvases[canvas._replace(width=0, height=0)] += times
+    text, flops = _quantile(found.text_tokens, 0.5), 0
+    for canvas, times in canvases.items():
+        tokens = text + architecture.image_text(canvas).count(architecture.chat.image_token)
+        flops += times * architecture.forward_flops(tokens, [canvas])
+    shrunk = images - kept[1.0]
+    return (
+        f"{shrunk:,} of {images:,} ({shrunk / images:.0%})",
+        f"{_quantile(+kept, 0.5):.0%}",
+        gflop(flops / images),
     )
-    target, images = spec.vision, sizes.total()
-    step = target.tile_step
-    others = {max(round(original.tile_size // step * f), 1) * step for f in _TILE_SIZE_FACTORS}
-    for tile_size in sorted(others | {target.tile_size, original.tile_size}):
-        try:
-            resized = spec.resized(tile_size)
-        except CheckpointError:
-            continue
-        architecture = architecture_of(resized)
-        kept: Counter[float] = Counter()
-        tiles = 0
-        for (width, height), times in sizes.items():
-            canvas = architecture.canvas(width, height)
-            kept[min(max(canvas.width, canvas.height) / max(width, height), 1.0)] += times
-            tiles += canvas.tiles * times
-        shrunk = images - kept[1.0]
-        notes = {original.tile_size: " (checkpoint)", target.tile_size: " (this run)"}
-        table.add_row(
-            f"{tile_size}{notes.get(tile_size, '')}",
-            f"{shrunk:,} of {images:,} ({shrunk / images:.0%})",
-            f"{_quantile(+kept, 0.5):.0%}",
-            f"{tiles / images * resized.vision.tokens_per_tile:,.0f}",
-            style="bold" if tile_size == target.tile_size else None,
-        )
-    return table
 
 
 def _highlighted(sample: Prepared, processor: Processor) -> Text:

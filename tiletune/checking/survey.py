@@ -31,6 +31,7 @@ class Survey:
     findings: Findings
     # How often each value occurs, so that memory does not grow with the number of rows.
     tokens: Counter[int] = field(default_factory=Counter)
+    text_tokens: Counter[int] = field(default_factory=Counter)  # of samples with images
     supervised: Counter[int] = field(default_factory=Counter)
     images: Counter[int] = field(default_factory=Counter)
     tiles: Counter[int] = field(default_factory=Counter)
@@ -70,13 +71,20 @@ def survey(
         shown = track(outcomes, "Checking", rows, console=console, transient=True, disable=hidden)
         for measured in shown:
             if measured and measured.prepared:
-                _add(found, measured.prepared, measured.sizes)
+                _add(
+                    found,
+                    measured.prepared,
+                    measured.sizes,
+                    processor.architecture.spec.image_token_id,
+                )
                 if len(found.samples) < wanted:
                     found.samples.append(measured.prepared)
     return found
 
 
-def _add(found: Survey, prepared: Prepared, sizes: list[Size]) -> None:
+def _add(found: Survey, prepared: Prepared, sizes: list[Size], image_token: int) -> None:
+    if prepared.images:
+        found.text_tokens[len(prepared.tokens) - prepared.tokens.count(image_token)] += 1
     found.tokens[len(prepared.tokens)] += 1
     found.supervised[sum(prepared.supervised)] += 1
     found.images[len(prepared.images)] += 1

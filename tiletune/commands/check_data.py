@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, load_config
@@ -38,8 +39,10 @@ def run(args: argparse.Namespace) -> None:
 
     from checkpoint.opening import describe
     from tiletune.checking.report import print_report
+    from tiletune.checking.sharing import grouping_notice
     from tiletune.checking.survey import survey
     from tiletune.checking.tiling_picture import save_tiling_picture
+    from tiletune.data.dataset import Dataset
     from tiletune.data.processing.processor import Processor
     from tiletune.data.row_file import open_row_files
     from tiletune.errors import count
@@ -57,6 +60,9 @@ def run(args: argparse.Namespace) -> None:
     has_images = any(contents.with_images for contents in found.contents)
     if any(found.good) and not has_images and "decoder" not in config.train.trainable:
         console.print(f"\nWarning: training would be refused. {NO_IMAGES}", soft_wrap=True)
+    if found.sizes and all(found.good) and args.measure is None:  # it reads every image
+        good = Dataset(replace(config.data, bad_rows="skip"), sources, found.findings)
+        console.print(f"\n{grouping_notice(good, processor, config)}", soft_wrap=True)
     if found.tiling_examples:
         folder = None if args.picture else config.output_dir or tempfile.mkdtemp(prefix="tiletune-")
         picture = args.picture or Path(str(folder), "tiling.png")

@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args, required=("checkpoint.path", "data.path", "output_dir"))
+    config = load_config(
+        args, required=("checkpoint.path", "data.path", "output_dir"), answers=True
+    )
     check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
     if ranks := ranks_to_start(args.nproc_per_node):
         from tiletune.training.preflight import preflight

@@ -48,6 +48,7 @@ class SourceConfig:
 class DataConfig(SourceConfig):
     mix: list[SourceConfig] = field(default_factory=list)  # further datasets
     shuffle: bool = True
+    group_by_image: bool = False
     workers: int = 2
     supervise: str = "all"  # assistant turns, or only the "last"
     max_tokens: int = 4096

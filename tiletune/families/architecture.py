@@ -1,22 +1,28 @@
 """All that the rest of tiletune asks of a family of models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import torch
 from PIL import Image
 from torch import Tensor
 
 from checkpoint.spec import ModelSpec
 from tiletune.data.processing.chat_template import ChatConventions
-from tiletune.data.processing.sample import Canvas, Normalization, Sample
+from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
 from tiletune.model.flops import Extent
 from tiletune.model.inputs import Inputs
 from tiletune.model.whole import Model
 
 Spec = TypeVar("Spec", bound=ModelSpec)
-# From the prompts that are still being answered to Inputs.cross for their next tokens.
-CrossPlanner = Callable[[Sequence[int]], Any]
+
+
+class Sight(NamedTuple):
+    """What the tokens of a reply read through cross layers."""
+
+    states: Tensor  # rows of the image states
+    sees_image: bool  # and does not only attend to it
 
 
 class Architecture(ABC, Generic[Spec]):
@@ -52,17 +58,31 @@ class Architecture(ABC, Generic[Spec]):
         return self.chat.image_token
 
     @abstractmethod
+    def pack_images(self, images: Sequence[TiledImage], normalization: Normalization) -> Any:
+        """What the encoder takes."""
+
+    def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
+        """From each image's states, found alone, those of the images packed together."""
+        return torch.cat(list(states))
+
+    @abstractmethod
     def pack(
         self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
     ) -> Inputs:
-        """With `force_encoder`, samples without images still run every module, on a blank image
+        """Of the `distinct_images`, and with the rows of `sample_rows`.
+
+        With `force_encoder`, samples without images still run every module, on a blank image
         that adds nothing. Ranks that share weights must all run the same ones.
         """
 
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
-    ) -> tuple[Inputs, CrossPlanner]:
-        return self.pack(prompts, normalization), lambda _: None
+    ) -> tuple[Inputs, Sequence[Sight | None]]:
+        return self.pack(prompts, normalization), [None] * len(prompts)
+
+    def cross_for_decoding(self, sights: Mapping[int, Sight | None]) -> Any:
+        """Inputs.cross for the next token of each of these slots."""
+        return None
 
     @abstractmethod
     def extent(self, canvases: Sequence[Canvas]) -> Extent:

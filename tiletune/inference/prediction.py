@@ -1,8 +1,10 @@
 """A reply to every row, in order and written as it comes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from checkpoint.opening import weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.pulse import begin
 from checkpoint.source import Description, Source
+from tiletune.batching.same_images import linked_by_images, share_out
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.processing.chat_template import today
@@ -20,14 +23,18 @@ from tiletune.data.rows.conversation import BadRow
 from tiletune.data.rows.unanswered import UnansweredReader
 from tiletune.display import Display
 from tiletune.errors import UserError, count
-from tiletune.inference.generation import Reply, cut_notice, greedy_replies
+from tiletune.inference.batch_size import slots_for
 from tiletune.inference.loading import load_for_inference
 from tiletune.inference.prediction_file import PredictionFile, open_predictions
+from tiletune.inference.replying import Replier, Reply, Request, cut_notice
 from tiletune.inference.row_records import Record, as_line, image_path, record_of, with_results
 from tiletune.model.whole import Model
 from tiletune.parallel.world import World
 from tiletune.training.preflight import start_job, target_of
 from tiletune.training.weights import open_weights
+
+# A reply waits in memory for those before it, so a kill can lose up to so many.
+_ROWS_SHARING_IMAGES = 4096
 
 
 def predict(config: Config, max_new_tokens: int) -> None:
@@ -80,14 +87,23 @@ class _Job:
     max_new_tokens: int
 
     def rounds(self, rows: Sequence[int]) -> Iterator[dict[int, Reply | BadRow]]:
-        """Collective. In each, every data rank answers one batch."""
+        """Collective. The rows in order, some at a time, once all before them are answered."""
         world = self.world
-        size = self.config.train.inference_batch_size * world.data_size
-        for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
-            parts = from_every_rank(self._answer(batch[world.data_rank :: world.data_size]))
-            replies = {row: reply for part in parts[:: world.tp] for row, reply in part.items()}
-            yield {row: replies[row] for row in batch}
+        slots = slots_for(self.config, self.model, world.device, self.max_new_tokens)
+        replier = Replier(self.model, self.processor, slots, self.max_new_tokens)
+        for start in range(0, len(rows), _ROWS_SHARING_IMAGES):
+            left = deque(rows[start : start + _ROWS_SHARING_IMAGES])
+            own = share_out(linked_by_images(self.dataset, list(left)), world.data_size)
+            ready: dict[int, Reply | BadRow] = {}
+            with closing(self._answer(own[world.data_rank], replier)) as outcomes:
+                while left:
+                    # Ranks wait for each other here, so they do not meet after every reply.
+                    found = dict(islice(outcomes, slots if world.data_size > 1 else 1))
+                    for part in from_every_rank(found)[:: world.tp]:
+                        ready |= part
+                    in_order = list(takewhile(ready.__contains__, left))
+                    if in_order:
+                        yield {left.popleft(): ready.pop(row) for row in in_order}
 
     def write(
         self, replies: dict[int, Reply | BadRow], file: PredictionFile, display: Display
@@ -108,15 +124,25 @@ class _Job:
             done.append((_origin_and_digest(self.dataset, row)[1], record))
         file.add(done)
 
-    def _answer(self, rows: Sequence[int]) -> dict[int, Reply | BadRow]:
-        processor, prompts, faults = self.processor, {}, {}
-        for row in rows:
-            try:
-                prompts[row] = processor.load(processor.prepare_prompt(self.dataset[row].prompt()))
-            except BadRow as error:
-                faults[row] = error
-        replies = greedy_replies(self.model, [*prompts.values()], processor, self.max_new_tokens)
-        return {**dict(zip(prompts, replies, strict=True)), **faults}
+    def _answer(
+        self, rows: Sequence[int], replier: Replier
+    ) -> Generator[tuple[int, Reply | BadRow], None, None]:
+        load, faults = self.processor.loader(), deque[tuple[int, BadRow]]()
+
+        def requests() -> Iterator[Request[int]]:
+            for row in rows:
+                try:
+                    yield Request(
+                        row, load(self.processor.prepare_prompt(self.dataset[row].prompt()))
+                    )
+                except BadRow as error:
+                    faults.append((row, error))
+
+        for reply in replier.replies(requests()):
+            yield reply
+            while faults:
+                yield faults.popleft()
+        yield from faults
 
 
 def _origin_and_digest(dataset: Dataset, row: int) -> tuple[str, str]:

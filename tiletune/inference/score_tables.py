@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tiletune.errors import count
-from tiletune.inference.generation import cut_notice
+from tiletune.inference.replying import cut_notice
 from tiletune.inference.results import Scores
 
 

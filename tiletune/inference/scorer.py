@@ -1,27 +1,26 @@
 """A model's loss on each row, and the scores of its replies. One data rank takes a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Literal
 
-import torch
-
 from checkpoint.ranks.agreement import from_every_rank
+from tiletune.batching.same_images import linked_by_images, share_out
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset
-from tiletune.data.processing.processor import Processor
+from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Sample
 from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.display import Display
 from tiletune.errors import UserError
-from tiletune.inference.generation import greedy_replies
+from tiletune.inference.batch_size import slots_for
+from tiletune.inference.replying import Replier, Request
 from tiletune.inference.scores import score_reply
 from tiletune.model.whole import Model
-from tiletune.parallel.loss import summed_cross_entropy
 from tiletune.parallel.world import World
 
 Turns = Literal["last", "all"]
+_Place = tuple[int, int, tuple[str, ...]]  # a row, a turn and its right answers
 
 
 @dataclass
@@ -31,13 +30,6 @@ class Tally:
     turns_left_out: int = 0
     cut_replies: int = 0
     replies: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)  # by row and turn
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    conversation: Conversation
-    whole: Sample
-    prompts: dict[int, Sample]  # by the turn that answers each
 
 
 def up_to_turn(conversation: Conversation, turn: int) -> Conversation:
@@ -59,16 +51,24 @@ class Scorer:
         self, dataset: Dataset, rows: Sequence[int], world: World, display: Display
     ) -> Tally:
         """Collective."""
-        own, size = rows[world.data_rank :: world.data_size], self.config.train.inference_batch_size
-        tally = Tally()
-        title = f"tile size {self.model.spec.vision.tile_size}"
+        own = share_out(linked_by_images(dataset, rows), world.data_size)[world.data_rank]
+        slots = slots_for(self.config, self.model, world.device, self.max_new_tokens)
+        replier = Replier(self.model, self.processor, slots, self.max_new_tokens)
+        tally, load = Tally(), self.processor.loader()
+        requests = (request for row in own for request in self._requests(dataset, row, load, tally))
+        title, answered = f"tile size {self.model.spec.vision.tile_size}", set()
         with display.bar(title, len(rows), transient=True) as advance:
-            for start in range(0, len(own), size):
-                batch = {r: x for r in own[start : start + size] if (x := self._load(dataset, r))}
-                if batch:
-                    self._add_loss([row.whole for row in batch.values()], tally, world.device)
-                    self._add_replies(batch, size, tally)
-                advance(min((start + size) * world.data_size, len(rows)), "scored")
+            for (row, turn, answers), reply in replier.replies(requests):
+                scores = score_reply(reply.text, answers)
+                tally.replies[row, turn] = {
+                    "prediction": reply.text,
+                    "answers": [*answers],
+                    **scores,
+                }
+                tally.cut_replies += reply.is_cut
+                answered.add(row)
+                advance(min(len(answered) * world.data_size, len(rows)), "scored")
+        tally.loss = replier.loss
         # A rank that fails must exit, not wait here: its TP group may be in another collective.
         parts = from_every_rank(tally)[:: world.tp]
         return Tally(
@@ -79,49 +79,35 @@ class Scorer:
             replies=dict(sorted(pair for part in parts for pair in part.replies.items())),
         )
 
-    @torch.no_grad()
-    def _add_loss(self, samples: list[Sample], tally: Tally, device: torch.device) -> None:
-        inputs = self.processor.architecture.pack(samples, self.processor.normalization).to(device)
-        tally.loss += float(self.model(inputs, partial(summed_cross_entropy, labels=inputs.labels)))
-        tally.tokens += len(inputs.labels)
-
-    def _add_replies(self, batch: dict[int, _Loaded], size: int, tally: Tally) -> None:
-        for loaded in batch.values():
-            tally.turns_left_out += len(_answer_turns(loaded.conversation)) - len(loaded.prompts)
-        places = [(row, turn) for row, loaded in batch.items() for turn in loaded.prompts]
-        for start in range(0, len(places), size):
-            asked = places[start : start + size]
-            prompts = [batch[row].prompts[turn] for row, turn in asked]
-            replies = greedy_replies(self.model, prompts, self.processor, self.max_new_tokens)
-            for (row, turn), reply in zip(asked, replies, strict=True):
-                answers = list(up_to_turn(batch[row].conversation, turn).answers)
-                scores = score_reply(reply.text, answers)
-                tally.replies[row, turn] = {"prediction": reply.text, "answers": answers, **scores}
-                tally.cut_replies += reply.is_cut
-
-    def _load(self, dataset: Dataset, row: int) -> _Loaded | None:
-        """None if the row is dropped or skipped."""
-        processor = self.processor
+    def _requests(
+        self, dataset: Dataset, row: int, load: Callable[[Prepared], Sample], tally: Tally
+    ) -> list[Request[_Place]]:
+        """None if the row is dropped or skipped. The last one carries the row, for its loss."""
         try:
-            conversation = dataset[row]
-            if (whole := processor.prepare(conversation)) is None:
-                return None
-            sample, prompts = processor.load(whole), {}
-            for turn in _answer_turns(conversation)[-1 if self.turns == "last" else 0 :]:
-                question = up_to_turn(conversation, turn).prompt()
-                if (prompt := processor.prepare(question, generation_prompt=True)) is None:
-                    return None
-                images = sample.images[: len(prompt.images)]
-                prompts[turn] = (
-                    Sample(prompt.tokens, prompt.supervised, images)
-                    if len(images) == len(prompt.images)
-                    else processor.load(prompt)
+            conversation, requests = dataset[row], []
+            if (whole := self.processor.prepare(conversation)) is None:
+                return []
+            turns, scored = _answer_turns(conversation), load(whole)
+            for turn in turns[-1 if self.turns == "last" else 0 :]:
+                asked = up_to_turn(conversation, turn)
+                prompt = self.processor.prepare(asked.prompt(), generation_prompt=True)
+                if prompt is None:
+                    return []
+                sample = Sample(
+                    prompt.tokens, prompt.supervised, scored.images[: len(prompt.images)]
                 )
-            return _Loaded(conversation, sample, prompts)
+                if len(sample.images) < len(prompt.images):  # the row was cut before them
+                    sample = load(prompt)
+                requests.append(
+                    Request((row, turn, asked.answers), sample, [scored] * (turn == turns[-1]))
+                )
         except BadRow as error:
             if self.config.data.bad_rows == "skip":
-                return None
+                return []
             raise UserError(f"{error}. Repair it, or set data.bad_rows=skip.") from error
+        tally.tokens += sum(scored.supervised[1:])
+        tally.turns_left_out += len(turns) - len(requests)
+        return requests
 
 
 def _answer_turns(conversation: Conversation) -> list[int]:

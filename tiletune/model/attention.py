@@ -57,7 +57,7 @@ class Attention(nn.Module):
             keys, values = new
             attended = attend(queries, keys, values, mask)
             if self.cache:
-                self.cache.held = new
+                self.cache.fresh = new
         output: Tensor = self.output_proj(attended.flatten(1))
         return output
 

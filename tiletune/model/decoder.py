@@ -101,7 +101,9 @@ class Decoder(nn.Module):
     def forward(self, inputs: Inputs, image_states: Tensor | None, read_out: ReadOut) -> Tensor:
         x = self.tok_embeddings(inputs.tokens)  # [rows, width]
         if image_states is not None and inputs.image_rows is not None:
-            x = x.index_copy(0, inputs.image_rows, image_states[: len(inputs.image_rows)])
+            assert inputs.image_sources is not None
+            # Unlike index_select's, this backward adds in one order, so TP ranks' copies agree.
+            x = x.index_copy(0, inputs.image_rows, F.embedding(inputs.image_sources, image_states))
         rotation = rotation_at(inputs.positions, self.spec)
         last = self.layers[-1]
         # For a single row, torch.compile would make the last MLP another graph.

@@ -10,6 +10,7 @@ from torch import Tensor
 from tiletune.data.processing.sample import Sample
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
 from tiletune.model.decoding import DecodingPlan
+from tiletune.model.prefixes import sample_rows
 
 _Node = TypeVar("_Node")
 
@@ -22,7 +23,9 @@ class Inputs:
     read_rows: Tensor  # the rows that reach the LM head
     labels: Tensor  # the next token of each of those
     images: Any = None  # what the family's encoder takes. None skips it
-    image_rows: Tensor | None = None  # the rows that the first image states stand in
+    image_states: Tensor | None = None  # in place of `images`, if they are encoded already
+    image_rows: Tensor | None = None  # the rows that image states stand in
+    image_sources: Tensor | None = None  # the state in each of those
     cross: Any = None  # what the family's cross layers take. None skips them
 
     def to(self, device: torch.device) -> Self:
@@ -35,22 +38,25 @@ class Inputs:
 def pack_text(samples: Sequence[Sample]) -> Inputs:
     """All but the images."""
     rows = sample_rows(samples)
-    tokens = torch.tensor([token for sample in samples for token in sample.tokens])
-    predicts = [flag for sample in samples for flag in (*sample.supervised[1:], False)]
-    read_rows = torch.tensor(predicts).nonzero().flatten()
-    problems = [Problem(own, ((own, len(own)),)) for own in rows]
+    tokens: list[int] = []
+    read_rows: list[int] = []
+    labels: list[int] = []
+    for sample, (_, borrowed) in zip(samples, rows, strict=True):
+        trained = [
+            position for position in range(1, len(sample.tokens)) if sample.supervised[position]
+        ]
+        read_rows += (len(tokens) + position - 1 - borrowed for position in trained)
+        labels += (sample.tokens[position] for position in trained)
+        tokens += sample.tokens[borrowed:]
+    # Borrowed rows ask again, which keeps each problem square and so free of a mask.
+    problems = [Problem(own.all, ((own.all, len(own.all)),)) for own in rows]
     return Inputs(
-        tokens=tokens,
-        positions=torch.cat([torch.arange(len(own)) for own in rows]),
+        tokens=torch.tensor(tokens),
+        positions=torch.cat([torch.arange(own.borrowed, len(own.all)) for own in rows]),
         attention=plan_attention(problems, len(tokens), len(tokens), causal=True),
-        read_rows=read_rows,
-        labels=tokens[read_rows + 1],
+        read_rows=torch.tensor(read_rows, dtype=torch.long),
+        labels=torch.tensor(labels, dtype=torch.long),
     )
-
-
-def sample_rows(samples: Sequence[Sample]) -> Sequence[Tensor]:
-    lengths = [len(sample.tokens) for sample in samples]
-    return torch.arange(sum(lengths)).split_with_sizes(lengths)
 
 
 def map_tensors(node: _Node, function: Callable[[Tensor], Tensor]) -> _Node:

@@ -21,9 +21,13 @@ class Model(nn.Module):
 
     def forward(self, inputs: Inputs, read_out: ReadOut = F.linear) -> Tensor:
         """By default, the logits at inputs.read_rows."""
-        image_states = self.projector(self.encoder(inputs.images)) if inputs.images else None
+        image_states = self.encode(inputs.images) if inputs.images else inputs.image_states
         output: Tensor = self.decoder(inputs, image_states, read_out)
         return output
+
+    def encode(self, images: object) -> Tensor:
+        states: Tensor = self.projector(self.encoder(images))
+        return states
 
     def allocate(self, device: torch.device | str) -> None:
         self.to_empty(device=device)

@@ -32,7 +32,7 @@ class Job:
             held = dtype.itemsize if lora or stored_dtype(self.source) == dtype else 4
             rounded = planned_rounding(config, self.source)
             self._weights[method] = Weights.of(config, self.spec, lora, rounded, held)
-        return Footprint(config, self.spec, self._weights[method], dtype, self.ranks)
+        return Footprint(config, self.spec, dtype, self._weights[method], self.ranks)
 
     def step(self, config: Config) -> Step:
         return Step(self.footprint(config), self.workload.typical, self.ranks_per_node)

@@ -1,4 +1,4 @@
-"""train.micro_batch_size=auto: how much a micro-batch may hold on this run's devices."""
+"""How much a micro-batch may hold on this run's devices."""
 
 import os
 
@@ -6,23 +6,29 @@ import torch
 
 from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.ranks.agreement import from_every_rank
-from tiletune.batching.spread import Capacity
-from tiletune.parallel.world import launched_ranks
+from tiletune.batching.bundles import Capacity
+from tiletune.config import Config
+from tiletune.parallel.world import World, launched_ranks
 from tiletune.training.building import ShardedModel
 from tiletune.training.footprint import Footprint, Weights
-from tiletune.training.run import Run
+from tiletune.training.lora_setup import LoraPlan
+from tiletune.training.quantizing import Rounded
 
 
-def micro_batch_limit(run: Run, model: ShardedModel) -> int | Capacity:
+def micro_batch_limit(
+    config: Config, model: ShardedModel, world: World, lora: LoraPlan | None, rounded: Rounded
+) -> int | Capacity:
     """Collective. By the smallest device's size, not by what is free, so that a resume is exact."""
-    config, spec = run.config, run.target.spec
-    if isinstance(config.train.micro_batch_size, int):
-        return config.train.micro_batch_size
+    spec, size = model.module.spec, config.train.micro_batch_size
     held = model.weights[EMBEDDING if spec.tied_head else HEAD].element_size()
-    weights = Weights.of(config, spec, run.lora, run.rounded, held)
-    footprint = Footprint(config, spec, weights, model.compute_dtype, run.world.size)
-    smallest = min(from_every_rank(device_bytes(run.world.device)))
-    return Capacity(footprint.room_for_samples(smallest), footprint.sample_bytes)
+    weights = Weights.of(config, spec, lora, rounded, held)
+    footprint = Footprint(config, spec, model.compute_dtype, weights, world.size)
+    if isinstance(size, int):
+        # An encoder that keeps nothing for backward frees no room by running less often.
+        keeps = any(name.startswith("encoder.") for name in model.trainable)
+        return Capacity(footprint.sample_bytes, rows=size) if keeps else size
+    smallest = min(from_every_rank(device_bytes(world.device)))
+    return Capacity(footprint.sample_bytes, footprint.room_for_samples(smallest))
 
 
 def device_bytes(device: torch.device) -> int:

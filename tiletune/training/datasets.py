@@ -8,15 +8,15 @@ import numpy as np
 
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
+from tiletune.batching.bundles import Capacity
 from tiletune.batching.loader import Shares
-from tiletune.batching.order import BatchOrder, hold_out
-from tiletune.batching.spread import Capacity
+from tiletune.batching.order import BatchOrder, Indices, hold_out
+from tiletune.batching.same_images import alike_groups, image_groups, leak_notice
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, reopen_dataset
 from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
 from tiletune.parallel.world import World
-from tiletune.training.held_out import image_groups, leak_notice
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,12 @@ def open_run_data(
     processor = Processor(description, config.data, date)
     dataset = reopen_dataset(config.data, processor, recorded)
     samples = np.arange(len(dataset))
-    batch_size, settings = config.train.batch_size, config.validation
-    validation = None
+    settings, validation = config.validation, None
+
+    def split(rows: Dataset, chosen: Indices, seed: int | None = None) -> Split:
+        groups = alike_groups(rows, chosen) if config.data.group_by_image else None
+        return Split(rows, BatchOrder(chosen, config.train.batch_size, seed, groups), processor)
+
     if settings.path:
         keys = replace(config.data, path=settings.path, split=settings.split, mix=[], weight=None)
         try:
@@ -57,7 +61,7 @@ def open_run_data(
         except UserError as error:
             message = re.sub(r"\bdata\.(path|split)\b", r"validation.\1", str(error))
             raise UserError(message) from error
-        validation = Split(rows, BatchOrder(np.arange(len(rows)), batch_size, None), processor)
+        validation = split(rows, np.arange(len(rows)))
     elif settings.fraction:
         row_ids = np.fromiter(map(dataset.row_id, range(len(dataset))), np.int64)
         groups = image_groups(dataset, row_ids) if settings.by == "image" else row_ids
@@ -68,12 +72,12 @@ def open_run_data(
                 f"validation.fraction={settings.fraction} leaves no row of {config.data.path} "
                 f"to train on. Lower it, or add {settings.by}s."
             )
-        validation = Split(dataset, BatchOrder(held_out, batch_size, None), processor)
-    order = BatchOrder(samples, batch_size, config.train.seed if config.data.shuffle else None)
+        validation = split(dataset, held_out)
+    training = split(dataset, samples, config.train.seed if config.data.shuffle else None)
     steps = config.train.steps
     if steps is None:
-        steps = config.train.epochs * order.steps_per_epoch
-    return RunData(Split(dataset, order, processor), validation, steps)
+        steps = config.train.epochs * training.order.steps_per_epoch
+    return RunData(training, validation, steps)
 
 
 def overlap_notice(config: Config, data: RunData) -> str | None:

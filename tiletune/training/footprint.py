@@ -5,17 +5,14 @@ simulated, and the tests hold the two together.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-
-import torch
 
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.spec import ModelSpec
+from tiletune.batching.activations import Activations
 from tiletune.config import Config
-from tiletune.data.processing.sample import Canvas
 from tiletune.families import architecture_of
 from tiletune.parallel.loss import CHUNK_LOGITS
 from tiletune.parallel.parallelize import gathers_once
@@ -76,13 +73,10 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class Footprint(Activations):
     """Of one rank."""
 
-    config: Config
-    spec: ModelSpec
     weights: Weights
-    dtype: torch.dtype
     ranks: int
 
     @property
@@ -117,41 +111,5 @@ class Footprint:
             passing += (size + 4 + 4 / self.shards) * max(layer, head * weights.head_trains)
         return self.state_bytes() + passing + 8 * min(CHUNK_LOGITS, head)
 
-    def sample_bytes(self, tokens: int, canvases: Sequence[Canvas]) -> float:
-        """What backward needs of every layer, and the work on one of them."""
-        text, vision, tp = self.spec.text, self.spec.vision, self.config.mesh.tp
-        extent = architecture_of(self.spec).extent(canvases)
-        kv_width = text.kv_heads * text.head_width
-        encoder = self._layer(vision.width, 5.4 * vision.width / tp, 2 * vision.mlp_width / tp)
-        decoder = self._layer(
-            text.width, (3 * text.width + 2 * kv_width) / tp, 4 * text.mlp_width / tp
-        )
-        values = extent.encoder_rows * (extent.encoder_layers + 4) * encoder[0]
-        values += tokens * (text.layers + 4) * decoder[0]
-        values += extent.image_states * (extent.state_width + 2 * text.width)
-        if not self.redoes_layers:
-            values += extent.image_states * extent.cross_layers * 4 * kv_width / tp
-        values += max(
-            extent.encoder_rows * encoder[1],
-            extent.image_states * 2 * extent.state_width,
-            tokens * decoder[1],
-        )
-        pixels = sum(canvas.tiles for canvas in canvases) * 3 * vision.tile_size**2
-        return self.dtype.itemsize * (values + pixels) + pixels
-
     def room_for_samples(self, device_bytes: float) -> float:
         return usable_bytes(device_bytes) - self.fixed_bytes()
-
-    @property
-    def redoes_layers(self) -> bool:
-        return self.config.train.activation_checkpointing in (True, "full")
-
-    def _layer(self, width: int, attention: float, mlp: float) -> tuple[float, float]:
-        """Values per row: those that are kept, and those of its recomputation and backward."""
-        dropped = 1.5 * (4 * width + attention / 4 + mlp / 4) * bool(self.config.lora.dropout)
-        without_mlp = 4 * width + attention + dropped
-        if self.redoes_layers:
-            return width, without_mlp + 1.5 * mlp
-        if self.config.train.activation_checkpointing:
-            return without_mlp, 1.5 * mlp + width
-        return without_mlp + mlp, mlp / 2 + width

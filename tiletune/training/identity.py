@@ -48,7 +48,9 @@ def identify(
         "validation.fraction": config.validation.fraction
         if config.validation.by == "row"
         else f"{config.validation.fraction} with validation.by={config.validation.by}",
-        "data.shuffle": config.data.shuffle,
+        "data.shuffle": f"{config.data.shuffle} with data.group_by_image=true"
+        if config.data.group_by_image
+        else config.data.shuffle,
         "data.supervise": config.data.supervise,
         "data.max_tokens": config.data.max_tokens,
         "data.overlong": config.data.overlong,

@@ -30,6 +30,7 @@ from tiletune.training.validation_replies import reply_scores
 
 # This rank's share of each batch, with the whole batch's counts.
 Batches = Generator[tuple[Share, dict[str, int]], None, None]
+_REPLIES_AT_ONCE = 4  # with `auto`
 
 
 class Trainer:
@@ -41,7 +42,9 @@ class Trainer:
         self.optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
         self.saver = Saver(run, model, self.optimizer)
         self.progress = self.saver.progress
-        self.micro_batch_limit = micro_batch_limit(run, model)
+        self.micro_batch_limit = micro_batch_limit(
+            run.config, model, run.world, run.lora, run.rounded
+        )
 
     def train(self, log: MetricsLog | None) -> None:
         progress, steps, validation = self.progress, self.run.data.steps, self.run.data.validation
@@ -178,7 +181,8 @@ class Trainer:
         loss = mean_loss(self.model, (share for share, _ in batches), self.world, progress.step)
         scores, metric = {"loss": loss}, self.config.validation.metric
         if metric != "loss":
-            size = self.config.train.inference_batch_size
+            size = self.config.train.micro_batch_size
+            size = size if isinstance(size, int) else _REPLIES_AT_ONCE
             scores |= reply_scores(self.model, split, size, self.world, self._stop_if_asked)
         logged = {f"val_{name}": finite_or_none(score) for name, score in scores.items()}
         cost = loss if metric == "loss" else -scores[metric]

@@ -4,9 +4,11 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO
 
 import numpy as np
+import xxhash
 from PIL import ExifTags, Image
 
 from tiletune.data.rows.conversation import MAX_PIXELS, Excerpt, ImageRef, RowProblem
@@ -34,6 +36,17 @@ def upright_size(reference: ImageRef) -> tuple[int, int]:
     """Width and height, from the header alone."""
     with _opened(reference) as (image, orientation):
         return (image.height, image.width) if orientation >= 5 else image.size
+
+
+def content_of(reference: ImageRef) -> int:
+    """Equal for files with the same bytes, wherever they lie."""
+    source = reference.source
+    try:
+        source = source.read() if isinstance(source, Excerpt) else source
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise RowProblem(f"cannot open image {reference.name}: {error.strerror}") from None
+    return xxhash.xxh3_128_intdigest(content)
 
 
 def decode(reference: ImageRef) -> Image.Image:

@@ -1,7 +1,7 @@
 """A conversation as tokens, labels and tiles, equal to what transformers' processor gives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from checkpoint.families.layers import EMBEDDING
 from checkpoint.source import Description
 from tiletune.data.config import DataConfig
 from tiletune.data.processing.chat_tokenizer import ChatTokenizer
-from tiletune.data.processing.decoding import decode, upright_size
+from tiletune.data.processing.decoding import content_of, decode, upright_size
 from tiletune.data.processing.sample import Canvas, Sample, TiledImage
 from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.data.processing.tiling import pixels_of
@@ -23,6 +23,7 @@ from tiletune.families import architecture_of
 Channels = tuple[float, float, float]
 Size = tuple[int, int]  # width, height
 
+REMEMBERED_IMAGES = 8
 _REMEMBERED_OUTLINES = 10_000
 
 
@@ -36,6 +37,7 @@ class Prepared:
     images: list[ImageRef]
     canvases: list[Canvas]
     truncated: bool
+    contents: tuple[int, ...] = ()  # of the images, once it is `identified`
 
 
 class Processor:
@@ -140,11 +142,28 @@ class Processor:
 
     def load(self, prepared: Prepared) -> Sample:
         """Decode and tile the images."""
-        try:
-            images = list(map(self._tile, prepared.images, prepared.canvases))
-        except RowProblem as problem:
-            raise BadRow(prepared.origin, str(problem)) from None
-        return Sample(prepared.tokens, prepared.supervised, images)
+        return self.loader()(prepared)
+
+    def loader(self, remembered: int = REMEMBERED_IMAGES) -> Callable[[Prepared], Sample]:
+        """Like `load`, but one of the last so many images is not decoded again."""
+        recent: dict[int, TiledImage] = {}
+
+        def tile(reference: ImageRef, canvas: Canvas, content: int) -> TiledImage:
+            image = recent.pop(content, None) or self._tile(reference, canvas, content)
+            recent[content] = image
+            if len(recent) > remembered:
+                del recent[next(iter(recent))]
+            return image
+
+        def load(prepared: Prepared) -> Sample:
+            contents = identified(prepared, prepared.contents).contents
+            try:
+                images = list(map(tile, prepared.images, prepared.canvases, contents))
+            except RowProblem as problem:
+                raise BadRow(prepared.origin, str(problem)) from None
+            return Sample(prepared.tokens, prepared.supervised, images)
+
+        return load
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
         return self._tokenizer.decode(ids, keep_special=keep_special)
@@ -201,12 +220,21 @@ class Processor:
             end = start + len(own)
         return placed
 
-    def _tile(self, reference: ImageRef, canvas: Canvas) -> TiledImage:
+    def _tile(self, reference: ImageRef, canvas: Canvas, content: int) -> TiledImage:
         image = decode(reference)
         if self.architecture.canvas(*image.size) != canvas:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
         tiles = self.architecture.tiles(pixels_of(image), canvas, self._resample)
-        return TiledImage(tiles, canvas.rows, canvas.columns)
+        return TiledImage(tiles, canvas.rows, canvas.columns, content)
+
+
+def identified(prepared: Prepared, contents: Sequence[int] = ()) -> Prepared:
+    """With its images' contents. Their files are read, unless those of the row are given."""
+    try:
+        own = contents[: len(prepared.images)] or map(content_of, prepared.images)
+        return replace(prepared, contents=tuple(own))
+    except RowProblem as problem:
+        raise BadRow(prepared.origin, str(problem)) from None
 
 
 def _normalization(settings: dict[str, Any]) -> tuple[Channels, Channels]:

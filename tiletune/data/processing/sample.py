@@ -26,11 +26,12 @@ class Canvas(NamedTuple):
 _ONE_TILE = Canvas(1, 1, 1, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TiledImage:
     pixels: torch.Tensor  # [tiles, 3, tile, tile], uint8: the grid row by row, then any whole view
     rows: int
     columns: int
+    content: int | None = None  # a digest of its file. Images with the same one are encoded once
 
     @classmethod
     def blank(cls, tile_size: int, canvas: Canvas = _ONE_TILE) -> Self:
@@ -43,3 +44,19 @@ class Sample:
     tokens: list[int]
     supervised: list[bool]  # per token: whether the loss covers predicting it
     images: list[TiledImage]  # in the order of their tokens
+
+    @property
+    def contents(self) -> tuple[int | None, ...]:
+        return tuple(image.content for image in self.images)
+
+
+def distinct_images(samples: Sequence[Sample]) -> tuple[list[TiledImage], list[list[int]]]:
+    """Each image once, and for each sample the places of its own among them."""
+    places: dict[object, tuple[int, TiledImage]] = {}
+
+    def place(image: TiledImage) -> int:
+        key = object() if image.content is None else image.content
+        return places.setdefault(key, (len(places), image))[0]
+
+    shown = [list(map(place, sample.images)) for sample in samples]
+    return [image for _, image in places.values()], shown

@@ -10,14 +10,21 @@ from torch import Tensor, nn
 
 from checkpoint.families.idefics3.spec import Idefics3Spec
 from tiletune.data.processing.chat_template import ChatConventions
-from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
+from tiletune.data.processing.sample import (
+    Canvas,
+    Normalization,
+    Sample,
+    TiledImage,
+    distinct_images,
+)
 from tiletune.data.processing.tiling import cut_up, scaled
 from tiletune.families.architecture import Architecture
 from tiletune.families.idefics3.canvas import choose_canvas, scaled_size
 from tiletune.families.idefics3.encoder import Encoder
 from tiletune.model.decoder import Decoder, SelfLayer
 from tiletune.model.flops import Extent, decoder_layer_products, encoder_layer_products
-from tiletune.model.inputs import Inputs, pack_text
+from tiletune.model.inline_images import pack_inline
+from tiletune.model.inputs import Inputs
 from tiletune.model.vit import Tiles
 from tiletune.model.whole import Model
 
@@ -63,18 +70,17 @@ class Idefics3(Architecture[Idefics3Spec]):
         )
         return "\n".join([*lines, "", whole])
 
+    def pack_images(self, images: Sequence[TiledImage], normalization: Normalization) -> Tiles:
+        pixels = torch.cat([image.pixels for image in images])
+        return Tiles.of(pixels, normalization, self.spec.vision)
+
     def pack(
         self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
     ) -> Inputs:
-        inputs, vision = pack_text(samples), self.spec.vision
-        images = [image for sample in samples for image in sample.images]
-        if not images and not force_encoder:
-            return inputs
-        pixels = torch.cat(
-            [image.pixels for image in images or [TiledImage.blank(vision.tile_size)]]
-        )
-        rows = (inputs.tokens == self.spec.image_token_id).nonzero().flatten()
-        return replace(inputs, images=Tiles.of(pixels, normalization, vision), image_rows=rows)
+        vision, (images, _) = self.spec.vision, distinct_images(samples)
+        inputs = pack_inline(samples, self.spec.image_token_id, vision.text_tokens_per_tile)
+        images = images or [TiledImage.blank(vision.tile_size)] * force_encoder
+        return replace(inputs, images=self.pack_images(images, normalization)) if images else inputs
 
     def extent(self, canvases: Sequence[Canvas]) -> Extent:
         vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)

@@ -1,7 +1,7 @@
 """Mllama as an architecture."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,16 +14,17 @@ from checkpoint.families.mllama.spec import (
     MllamaSpec,
 )
 from tiletune.data.processing.chat_template import ChatConventions
-from tiletune.data.processing.sample import Canvas, Normalization, Sample
+from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
 from tiletune.data.processing.tiling import cut_up, scaled
 from tiletune.errors import UserError
-from tiletune.families.architecture import Architecture, CrossPlanner
+from tiletune.families.architecture import Architecture, Sight
 from tiletune.families.mllama.canvas import choose_canvas
-from tiletune.families.mllama.image_inputs import distinct_padding_tiles
+from tiletune.families.mllama.image_inputs import ImageInputs, distinct_padding_tiles, pack_images
 from tiletune.families.mllama.packing import (
-    cross_decoder,
+    CrossInputs,
     pack_samples,
-    visible_images,
+    plan_cross_decoding,
+    sight_of,
 )
 from tiletune.model.flops import (
     Extent,
@@ -81,6 +82,16 @@ class Mllama(Architecture[MllamaSpec]):
         margins = (0, canvas.columns * side - canvas.width, 0, canvas.rows * side - canvas.height)
         return cut_up(F.pad(scaled(pixels, canvas.width, canvas.height, resample), margins), side)
 
+    def pack_images(
+        self, images: Sequence[TiledImage], normalization: Normalization
+    ) -> ImageInputs:
+        return pack_images(images, self.spec, normalization)[0]
+
+    def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
+        real = [len(image.pixels) * self.spec.vision.tokens_per_tile for image in images]
+        pairs = list(zip(states, real, strict=True))
+        return torch.cat([own[:end] for own, end in pairs] + [own[end:] for own, end in pairs])
+
     def pack(
         self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
     ) -> Inputs:
@@ -88,15 +99,12 @@ class Mllama(Architecture[MllamaSpec]):
 
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
-    ) -> tuple[Inputs, CrossPlanner]:
+    ) -> tuple[Inputs, Sequence[Sight | None]]:
         inputs, images = pack_samples(prompts, self.spec, normalization)
-        if not inputs.images:
-            return inputs, lambda _: None
-        spans = []  # new tokens see what the prompt's last one does
-        for row, (prompt, own) in enumerate(zip(prompts, images, strict=True)):
-            *_, (_, _, last) = visible_images(prompt.tokens, self.spec.image_token_id)
-            spans.append((torch.tensor([row]), [own[index] for index in last], own))
-        return inputs, cross_decoder(spans, self.spec)
+        return inputs, [sight_of(p, own, self.spec) for p, own in zip(prompts, images, strict=True)]
+
+    def cross_for_decoding(self, sights: Mapping[int, Sight | None]) -> CrossInputs | None:
+        return plan_cross_decoding(sights)
 
     def extent(self, canvases: Sequence[Canvas]) -> Extent:
         vision = self.spec.vision
@@ -115,6 +123,7 @@ class Mllama(Architecture[MllamaSpec]):
             rows = real + distinct_padding_tiles(canvas.tiles, vision) * vision.tokens_per_tile
             layer = encoder_layer_products(vision, rows, real * rows + (rows - real) * real)
             products += (vision.layers + vision.global_layers) * layer
+            products += real * 3 * vision.patch_size**2 * vision.width
             products += rows * vision.output_width * text.width
             products += cross_layers * (rows * kv_weights + 2 * tokens * real * text.width)
         return 2 * products

@@ -1,8 +1,7 @@
 """Which text sees which image, for samples packed end to end."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Self
 
 import torch
@@ -11,11 +10,13 @@ from torch import Tensor
 from checkpoint.families.mllama.spec import (
     MllamaSpec,
 )
-from tiletune.data.processing.sample import Normalization, Sample, TiledImage
+from tiletune.data.processing.sample import Normalization, Sample, TiledImage, distinct_images
+from tiletune.families.architecture import Sight
 from tiletune.families.mllama.image_inputs import ImageRows, pack_images
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
-from tiletune.model.decoding import DecodingPlan, plan_decoding, prompt_rows
-from tiletune.model.inputs import Inputs, pack_text, sample_rows
+from tiletune.model.decoding import DecodingPlan, plan_decoding
+from tiletune.model.inputs import Inputs, pack_text
+from tiletune.model.prefixes import sample_rows
 
 # Text rows, the images that they see, and all the images of their sample.
 Span = tuple[Tensor, Sequence[ImageRows], Sequence[ImageRows]]
@@ -55,17 +56,21 @@ def pack_samples(
     force_encoder: bool = False,
 ) -> tuple[Inputs, list[list[ImageRows]]]:
     """The inputs, and where each sample's images lie among the encoder's rows."""
-    images = [image for sample in samples for image in sample.images]
+    images, shown = distinct_images(samples)
     if not images and not force_encoder:
         return pack_text(samples), [[] for _ in samples]
     blank = TiledImage.blank(spec.vision.tile_size)
     image_inputs, flat = pack_images(images or [blank], spec, normalization)
-    ends = accumulate(len(sample.images) for sample in samples)
-    located = [flat[end - len(s.images) : end] for s, end in zip(samples, ends, strict=True)]
+    located = [[flat[image] for image in own] for own in shown]
     spans = [
-        (rows[start:stop], [sample_images[i] for i in seen], sample_images)
+        (
+            rows.all[max(start, rows.borrowed) : stop],
+            [sample_images[i] for i in seen],
+            sample_images,
+        )
         for sample, rows, sample_images in zip(samples, sample_rows(samples), located, strict=True)
         for start, stop, seen in visible_images(sample.tokens, spec.image_token_id)
+        if stop > rows.borrowed
     ]
     cross = plan_cross_attention(spans, image_inputs.visible_rows, spec)
     return replace(pack_text(samples), images=image_inputs, cross=cross), located
@@ -96,24 +101,25 @@ def plan_cross_attention(spans: Sequence[Span], image_rows: int, spec: MllamaSpe
     return CrossInputs(attention, chosen, RowChoice.of(seeing_image))
 
 
-def cross_decoder(
-    spans: Sequence[Span], spec: MllamaSpec
-) -> Callable[[Sequence[int]], CrossInputs]:
-    """Each span's one row is its prompt's index. Plans the next tokens of any of those prompts."""
-    problems, attending, seeing_image = _cross_problems(spans, spec)
-    keys = [p.keys if p.copies is None else p.keys.repeat_interleave(p.copies) for p in problems]
-    slot_rows, lengths = prompt_rows(keys), list(map(len, keys))
-    slots = {int(prompt): slot for slot, prompt in enumerate(attending)}
-    seeing = set(map(int, seeing_image))
+def sight_of(prompt: Sample, images: Sequence[ImageRows], spec: MllamaSpec) -> Sight | None:
+    """New tokens see what the prompt's last one does."""
+    *_, (_, _, last) = visible_images(prompt.tokens, spec.image_token_id)
+    span = torch.arange(1), [images[index] for index in last], images
+    problems, _, seeing_image = _cross_problems([span], spec)
+    if not problems:
+        return None
+    keys, copies = problems[0].keys, problems[0].copies
+    return Sight(keys if copies is None else keys.repeat_interleave(copies), bool(seeing_image))
 
-    def plan(running: Sequence[int]) -> CrossInputs:
-        def rows(prompts: Container[int]) -> RowChoice:
-            return RowChoice.of([torch.tensor([n]) for n, i in enumerate(running) if i in prompts])
 
-        own = [slots[index] for index in running if index in slots] or [0, 0]  # or stand-ins
-        return CrossInputs(plan_decoding(slot_rows, lengths, own), rows(slots), rows(seeing))
-
-    return plan
+def plan_cross_decoding(sights: Mapping[int, Sight | None]) -> CrossInputs | None:
+    """The rows are the slots' next tokens, in this order."""
+    if not (lengths := {slot: len(sight.states) for slot, sight in sights.items() if sight}):
+        return None
+    rows = [(torch.tensor([row]), sight) for row, sight in enumerate(sights.values()) if sight]
+    attending = RowChoice.of([row for row, _ in rows])
+    seeing_image = RowChoice.of([row for row, sight in rows if sight.sees_image])
+    return CrossInputs(plan_decoding(lengths), attending, seeing_image)
 
 
 def _cross_problems(

@@ -1,14 +1,32 @@
-"""The most tensor memory that a call adds, as torch's allocator counts it."""
+"""The time and the tensor memory that a call takes."""
 
 import gc
+import time
 from collections.abc import Callable
 from itertools import accumulate
 
 import torch
+import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """Of the slowest rank, if there are ranks."""
+
+    def clock() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        if dist.is_initialized():
+            dist.all_reduce(torch.zeros(1))
+        return time.perf_counter()
+
+    began = clock()
+    work()
+    return clock() - began
+
+
 def added_peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """As torch's allocator counts it."""
     gc.collect()  # earlier garbage, freed during the call, would count against its peak
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)

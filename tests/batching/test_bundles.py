@@ -1,0 +1,70 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from checkpoint.opening import describe
+from tests.support.released import write_released_config
+from tiletune.batching.activations import Activations
+from tiletune.batching.bundles import Capacity, deal, linked
+from tiletune.config import Config
+from tiletune.data.processing.processor import Prepared
+from tiletune.families import architecture_of
+
+
+@pytest.fixture(scope="module")
+def architecture(tmp_path_factory):
+    folder = write_released_config(tmp_path_factory.mktemp("11b"), "11b")
+    return architecture_of(describe(str(folder)).spec)
+
+
+def dealt(architecture, images, ranks, rows, tokens=40):
+    """`images` has the contents of each row's."""
+    canvas, blank = architecture.fullest_canvas(), Prepared("", [], [], [], [], False)
+    batch = [
+        [
+            replace(
+                blank,
+                tokens=[row] * tokens,
+                supervised=[True] * tokens,
+                canvases=[canvas] * len(own),
+                contents=tuple(own),
+            )
+        ]
+        for row, own in enumerate(images)
+    ]
+    activations = Activations(Config(), architecture.spec, torch.bfloat16)
+    return deal(batch, architecture, ranks, Capacity(activations.sample_bytes, rows=rows))
+
+
+def test_an_images_questions_fill_one_micro_batch_in_the_room_of_two_rows(architecture):
+    rounds = dealt(architecture, [[1], [2]] * 4, ranks=2, rows=2)
+    assert rounds == [[[0, 2, 4, 6], [1, 3, 5, 7]]]
+
+
+def test_they_part_where_a_rank_would_idle(architecture):
+    assert dealt(architecture, [[1]] * 4, ranks=2, rows=4) == [[[0, 1], [2, 3]]]
+
+
+def test_they_part_where_their_text_would_outgrow_the_room(architecture):
+    assert dealt(architecture, [[1]] * 4, ranks=1, rows=2, tokens=8000) == [[[0, 1]], [[2, 3]]]
+    assert len(dealt(architecture, [[1]] * 4, ranks=1, rows=1)) == 4
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(0, 5), max_size=2), max_size=20),
+    st.integers(1, 4),
+    st.integers(1, 4),
+)
+def test_every_row_lands_once(architecture, images, ranks, rows):
+    rounds = dealt(architecture, images, ranks, rows)
+    assert all(len(by_rank) == ranks for by_rank in rounds)
+    placed = [row for by_rank in rounds for members in by_rank for row in members]
+    assert sorted(placed) == list(range(len(images)))
+
+
+def test_links_may_be_indirect():
+    assert linked(["a", "", "b", "c", "ba", ""]) == [[0, 2, 4], [1], [3], [5]]
