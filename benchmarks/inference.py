@@ -129,9 +129,8 @@ def _print_token_times(scorer: Scorer, device: torch.device) -> None:
         next(steps)
         spent[context] += seconds_of(partial(list, steps), device)
     short, long = (1000 * spent[c] / (_TURNS * _TIMED_TOKENS) for c in _CONTEXTS)
-    print(
-        f"\nMilliseconds per token: {short:.3g} after 200, and {long:.3g} after 2,000 ({long / short:.2f}x)"
-    )
+    times = f"{short:.3g} after 200, and {long:.3g} after 2,000"
+    print(f"\nMilliseconds per token: {times} ({long / short:.2f}x)")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from tiletune.training.building import build_model
 from tiletune.training.ending import check_ending
 from tiletune.training.export import export
 from tiletune.training.metrics import open_log
+from tiletune.training.objectives.objective import open_objective
 from tiletune.training.relaunch import is_finished, record_settings
 from tiletune.training.report import summary, write_report
 from tiletune.training.run import load_starting_weights, open_run
@@ -36,11 +37,14 @@ def finetune(config: Config) -> None:
             check_ending(run, model, saved.step)
             record_settings(run, saved)
             with open_log(run.folder, config, saved.logged_step) as log:
-                if run.lora or not saved.step:
+                objective = open_objective(run)
+                if run.lora or not saved.step or objective.needs_starting_weights:
                     load_starting_weights(run, model)
+                with catch_stop_signals(run.stop):
+                    objective.prepare(model, trainer.feed)
                 trainer.saver.restore()
                 with catch_stop_signals(run.stop), rescued_by(trainer.saver):
-                    trainer.train(log)
+                    trainer.train(objective, log)
                     write_report(run, model)
                     export(run, model, trainer.progress.step)
 

@@ -59,6 +59,13 @@ class TrainConfig:
     deterministic: bool = False
     seed: int = 0
     max_skipped_steps: int = 5
+    objective: str = "sft"
+
+
+@dataclass
+class DpoConfig:
+    beta: float = 0.1
+    sft_weight: float = 0.0
 
 
 @dataclass
@@ -122,18 +129,19 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     log: LogConfig = field(default_factory=LogConfig)
     output_dir: str = MISSING
+    dpo: DpoConfig = field(default_factory=DpoConfig)
 
 
 _POSITIVE = (
     *("checkpoint.keep", "model.tile_size", "model.max_tiles", "mesh.tp", "mesh.replicate"),
     *("mesh.timeout", "train.epochs", "train.batch_size"),
     *("train.max_skipped_steps", "optimizer.eps", "optimizer.max_grad_norm", "lora.alpha"),
-    *("validation.every", "validation.patience"),
+    *("validation.every", "validation.patience", "dpo.beta"),
 )
 _NOT_NEGATIVE = (
     *("checkpoint.every", "train.steps", "train.seed", "optimizer.lr", "optimizer.weight_decay"),
     *(f"optimizer.{part}_lr" for part in (*PARTS, "table")),
-    "lora.rank",
+    *("lora.rank", "dpo.sft_weight"),
 )
 # Far above any use. Beyond them, a typo would take hours or all memory to fail.
 _LIMITS = {
@@ -156,7 +164,8 @@ _CHOICES: dict[str, Collection[object]] = {
     "optimizer.schedule": ("cosine", "linear", "constant"),
     "lora.targets": LORA_TARGETS,
     "validation.by": ("row", "image"),
-    "validation.metric": ("loss", "exact_match", "anls"),
+    "validation.metric": ("loss", "exact_match", "anls", "accuracy"),
+    "train.objective": ("sft", "dpo"),
 }
 
 
@@ -210,5 +219,15 @@ def _check_combinations(config: Config) -> None:
             "validation.keep_best and validation.patience need validation data. "
             "Set validation.path or validation.fraction."
         )
+    if config.train.objective != "dpo":
+        if config.dpo != DpoConfig():
+            raise UserError(
+                "A dpo key is set, but train.objective is sft. Set train.objective=dpo."
+            )
+        if validation.metric == "accuracy":
+            raise UserError(
+                "validation.metric=accuracy is that of preference pairs. Use exact_match, or set "
+                "train.objective=dpo."
+            )
     if not config.lora.is_on and config.lora != LoraConfig():
         raise UserError("A lora key is set, but lora.rank is 0. Set lora.rank, such as 16.")

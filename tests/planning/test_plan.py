@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measuring import added_peak_bytes
+from tests.support.receipts import write_rows
 from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
 from tiletune.batching import loader
 from tiletune.cli import main
@@ -35,8 +36,11 @@ SHAPES = {
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    row = chat([IMAGE, text("What is it?")], "A dog on a board. " * 4, images=["2x2.png"])
-    return write_dataset(tmp_path_factory.mktemp("data"), [row] * 8, tile_size=168)
+    question, answer = [IMAGE, text("What is it?")], "A dog on a board. " * 4
+    rows = [chat(question, answer, images=[f"2x2-{n}.png"]) for n in range(8)]
+    folder = tmp_path_factory.mktemp("data")
+    write_rows(folder / "pairs.jsonl", [row | {"rejected": "A cat. " * 9} for row in rows])
+    return write_dataset(folder, rows, tile_size=168, distinct=True)
 
 
 def real_peak(pairs):
@@ -52,6 +56,17 @@ def test_peak_memory_is_within_15_percent_of_a_real_run(ranks, tiny, data, tmp_p
     measured = ranks(size).run(real_peak, pairs)[0]
     print(f"{shape}: predicted {predicted:,}, measured {measured:,}")
     assert predicted == pytest.approx(measured, rel=0.15)
+
+
+def test_it_covers_preference_training(ranks, tiny, data, tmp_path):
+    keys = (ALL, "train.objective=dpo", "train.precision=fp32", "train.batch_size=8")
+    checkpoint = tiny(**SHAPES["wide decoder"][1])
+    pairs = overrides(
+        checkpoint, data.with_name("pairs.jsonl"), tmp_path, *keys, "checkpoint.every=0"
+    )
+    plan = make_plan(compose_config(pairs), 1)
+    assert plan["peak_bytes_per_rank"] == pytest.approx(ranks(1).run(real_peak, pairs)[0], rel=0.15)
+    assert 1.15 < plan["estimated_seconds"] / plan["estimated_seconds_per_step"] < 1.4
 
 
 def real_flops(pairs):

@@ -51,7 +51,7 @@ def each_row_alone(checkpoint, data):
 
 
 def assert_same_gradients(gradients, expected, spec):
-    assert len(gradients) == len(expected)
+    assert gradients
     for name, gradient in gradients.items():
         wanted = expected[family_of(spec).module_key(name, spec)]
         if name in TILE_TABLES and spec.vision.table_layout == "grid":
@@ -76,6 +76,7 @@ def test_loss_and_gradients_equal_transformers_on_each_row_alone(
     loss, gradients, spec = ranks(size).run(first_step, pairs)[0]
     expected_loss, expected = each_row_alone(model, data)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert len(gradients) == len(expected)
     assert_same_gradients(gradients, expected, spec)
 
 

@@ -7,7 +7,7 @@ import signal
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -47,7 +47,16 @@ _SECONDS_BETWEEN_LOOKS = 0.5  # at whether the rank is alive
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: Inputs
-    is_filler: bool  # keeps a rank without samples in step with the others, and counts for nothing
+    rows: Sequence[int]  # of the dataset
+    answer_tokens: Sequence[int]  # how many of the labels are each sample's
+
+    @property
+    def is_filler(self) -> bool:
+        """One keeps a rank without samples in step with the others, and counts for nothing."""
+        return not self.rows
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, inputs=self.inputs.to(device))
 
 
 @dataclass
@@ -67,11 +76,17 @@ class Share:
 
 
 def pack_micro_batch(
-    samples: Sequence[Sample], spec: ModelSpec, normalization: Normalization, *, encoder_runs: bool
+    rows: Mapping[int, Sequence[Sample]],
+    spec: ModelSpec,
+    normalization: Normalization,
+    *,
+    encoder_runs: bool,
 ) -> MicroBatch:
+    """`rows` are by their index in the dataset."""
     filler = Sample(tokens=[0, 0, 0], supervised=[False, True, True], images=[])
-    inputs = architecture_of(spec).pack(samples or [filler], normalization, encoder_runs)
-    return MicroBatch(inputs, is_filler=not samples)
+    samples = [sample for sides in rows.values() for sample in sides] or [filler]
+    inputs = architecture_of(spec).pack(samples, normalization, encoder_runs)
+    return MicroBatch(inputs, list(rows), [sum(sample.supervised[1:]) for sample in samples])
 
 
 @dataclass(frozen=True)
@@ -96,15 +111,15 @@ class Shares(torch.utils.data.Dataset[Share]):
         batch = self._prepare(step, facts, share)
         if self.rank:  # rank 0 counts what concerns the whole batch
             share.counts.clear()
-        rows = list(batch.values())
+        indices, rows = list(batch), list(batch.values())
         seen = [(len(side.tokens), side.canvases, side.contents) for row in rows for side in row]
         share.batch_digest = zlib.crc32(repr(seen).encode())
         for by_rank in deal(rows, self.processor.architecture, self.ranks, self.micro_batch_size):
-            samples = self._load([rows[position] for position in by_rank[self.rank]], share)
+            own = self._load({indices[row]: rows[row] for row in by_rank[self.rank]}, share)
             encoder_runs = any(rows[row][0].images for members in by_rank for row in members)
             share.micro_batches.append(
                 pack_micro_batch(
-                    samples, self.spec, self.processor.normalization, encoder_runs=encoder_runs
+                    own, self.spec, self.processor.normalization, encoder_runs=encoder_runs
                 )
             )
         return share
@@ -114,35 +129,35 @@ class Shares(torch.utils.data.Dataset[Share]):
         for index in self.order.batch(step):
             sizes, contents = facts.get(index, RowImages())
             try:
-                if prepared := self.processor.prepare(self.dataset[index], sizes=sizes):
-                    batch[index] = [identified(prepared, contents)]
-                    record.counts["cut"] += prepared.truncated
+                if sides := self.processor.prepare_sides(self.dataset[index], sizes):
+                    batch[index] = [identified(side, contents) for side in sides]
+                    record.counts["cut"] += any(side.truncated for side in sides)
                 else:
                     record.counts["dropped"] += 1
             except BadRow as error:
                 record.add_problem(error)
         return batch
 
-    def _load(self, rows: list[Sides], record: Share) -> list[Sample]:
-        load = self.processor.loader(remembered=sum(len(sides[0].images) for sides in rows))
-        samples = []
-        for sides in rows:
+    def _load(self, rows: dict[int, Sides], record: Share) -> dict[int, list[Sample]]:
+        load = self.processor.loader(sum(len(sides[0].images) for sides in rows.values()))
+        loaded = {}
+        for index, sides in rows.items():
             try:
-                samples += list(map(load, sides))
+                loaded[index] = list(map(load, sides))
             except BadRow as error:
                 record.add_problem(error)
-                continue
-            record.counts["samples"] += 1
+        samples = [sample for sides in loaded.values() for sample in sides]
         record.counts.update(
+            samples=len(loaded),
             tokens=sum(len(sample.tokens) for sample in samples),
             supervised_tokens=sum(sum(sample.supervised[1:]) for sample in samples),
             tiles=sum(len(image.pixels) for sample in samples for image in sample.images),
             encoded_tiles=sum(len(image.pixels) for image in distinct_images(samples)[0]),
         )
-        return samples
+        return loaded
 
     def prefetch(
-        self, steps: range, workers: int, device: torch.device, *, fork: bool
+        self, steps: Sequence[int], workers: int, device: torch.device, *, fork: bool
     ) -> Iterator[Share]:
         """Each share is taken by all ranks together.
 
@@ -152,7 +167,7 @@ class Shares(torch.utils.data.Dataset[Share]):
         ahead = workers * _STEPS_PER_WORKER
         known: dict[int, ImageFacts] = {}
 
-        def measure(coming: range) -> None:
+        def measure(coming: Sequence[int]) -> None:
             for step in coming if self.ranks > 1 else ():
                 known[step] = gather_facts(self.dataset, self.order.batch(step))
 

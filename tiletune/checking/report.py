@@ -48,9 +48,12 @@ def print_report(
         layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
         console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
         console.print(*_resolution_tables(found, processor.architecture.spec, original))
-    for sample in found.samples:
-        console.print(f"\n{sample.origin}, with the supervised tokens in [[ ]]", style="bold")
-        console.print(_highlighted(sample, processor), soft_wrap=True)
+    for sides in found.samples:
+        names = ("",) if len(sides) == 1 else (", chosen", ", rejected")
+        for side, name in zip(sides, names, strict=True):
+            title = f"\n{side.origin}{name}, with the supervised tokens in [[ ]]"
+            console.print(title, style="bold")
+            console.print(_highlighted(side, processor), soft_wrap=True)
 
 
 def _overview(found: Survey, config: DataConfig) -> str:

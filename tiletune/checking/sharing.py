@@ -53,8 +53,8 @@ def _batches(dataset: Dataset, processor: Processor, order: BatchOrder) -> Itera
         batch: list[Sides] = []
         for index in order.batch(step + 1):
             with suppress(BadRow):
-                if prepared := processor.prepare(dataset[index]):
-                    batch.append([identified(prepared)])
+                if sides := processor.prepare_sides(dataset[index]):
+                    batch.append(list(map(identified, sides)))
         yield batch
 
 

@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.progress import track
 
 from tiletune.data.accounts import Contents, Faults
-from tiletune.data.processing.processor import Prepared, Processor, Size
+from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Canvas
 from tiletune.data.row_file import RowFile
 from tiletune.data.rows.conversation import ImageRef
-from tiletune.data.scan import ROWS_AT_ONCE, Findings, RowCheck, blocks_of
+from tiletune.data.scan import ROWS_AT_ONCE, Findings, Measured, RowCheck, blocks_of
 
 _MOST_THREADS = 8  # each may hold a decoded image
 _TILING_EXAMPLES = 12
@@ -37,7 +37,7 @@ class Survey:
     tiles: Counter[int] = field(default_factory=Counter)
     layouts: Counter[tuple[int, int]] = field(default_factory=Counter)
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
-    samples: list[Prepared] = field(default_factory=list)
+    samples: list[list[Prepared]] = field(default_factory=list)
     tiling_examples: list[TilingExample] = field(default_factory=list)
 
     @property
@@ -70,23 +70,20 @@ def survey(
         outcomes = check.run([b for b in blocks_of(sources) if b.source == source], found.findings)
         shown = track(outcomes, "Checking", rows, console=console, transient=True, disable=hidden)
         for measured in shown:
-            if measured and measured.prepared:
-                _add(
-                    found,
-                    measured.prepared,
-                    measured.sizes,
-                    processor.architecture.spec.image_token_id,
-                )
+            if measured and measured.sides:
+                _add(found, measured, processor.architecture.spec.image_token_id)
                 if len(found.samples) < wanted:
-                    found.samples.append(measured.prepared)
+                    found.samples.append(measured.sides)
     return found
 
 
-def _add(found: Survey, prepared: Prepared, sizes: list[Size], image_token: int) -> None:
+def _add(found: Survey, measured: Measured, image_token: int) -> None:
+    (prepared, *_), sizes = measured
+    for side in measured.sides:
+        found.tokens[len(side.tokens)] += 1
+        found.supervised[sum(side.supervised)] += 1
     if prepared.images:
         found.text_tokens[len(prepared.tokens) - prepared.tokens.count(image_token)] += 1
-    found.tokens[len(prepared.tokens)] += 1
-    found.supervised[sum(prepared.supervised)] += 1
     found.images[len(prepared.images)] += 1
     found.tiles[sum(canvas.tiles for canvas in prepared.canvases)] += 1
     found.sizes.update(sizes)

@@ -45,11 +45,12 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.data.dataset import Dataset
     from tiletune.data.processing.processor import Processor
     from tiletune.data.row_file import open_row_files
+    from tiletune.data.rows.readers import READERS
     from tiletune.errors import count
     from tiletune.training.idleness import NO_IMAGES
     from tiletune.training.preflight import describe_target
 
-    sources = open_row_files(config.data)
+    sources = open_row_files(config.data, kind=READERS[config.train.objective])
     description = describe(config.checkpoint.path)
     target = describe_target(config)
     spec, processor = target.spec, Processor(target, config.data, today())

@@ -25,6 +25,8 @@ class Columns:
     question: str | None = None
     answer: str | None = None
     system: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
 
 
 @dataclass

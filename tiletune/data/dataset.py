@@ -148,17 +148,20 @@ def open_dataset(
 
 
 def reopen_dataset(
-    config: DataConfig, processor: Processor | None, fingerprints: Collection[object]
+    config: DataConfig,
+    processor: Processor | None,
+    fingerprints: Collection[object],
+    reader: type[RowReader] = RowReader,
 ) -> Dataset:
     """For a run that has recorded these. The first release made other samples of some rows."""
     outcome: Dataset | UserError
     try:
-        outcome = open_dataset(config, processor)
+        outcome = open_dataset(config, processor, reader)
         if outcome.fingerprint in fingerprints:
             return outcome
     except UserError as error:
         outcome = error
-    if fingerprints:
+    if fingerprints and reader is RowReader:
         with suppress(UserError):
             as_it_was = open_dataset(config, processor, FirstReleaseReader)
             if as_it_was.fingerprint in fingerprints:

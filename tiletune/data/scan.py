@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 
 class Measured(NamedTuple):
-    prepared: Prepared | None  # None if it is dropped
+    sides: list[Prepared]  # none if it is dropped
     sizes: list[Size]  # of its images, if they were decoded
 
 
@@ -98,8 +98,8 @@ class RowCheck:
                     findings.faults.add((block.source, block.file, index), row)
                 if measured:
                     findings.prepared += 1
-                    findings.dropped += measured.prepared is None
-                    findings.cut += measured.prepared is not None and measured.prepared.truncated
+                    findings.dropped += not measured.sides
+                    findings.cut += any(side.truncated for side in measured.sides)
                 beat()
                 yield measured
             findings.digests[block] = digest.intdigest()
@@ -123,9 +123,9 @@ class RowCheck:
             self.processor.check(row)
             if numbered[0] % stride:
                 return row, None
-            prepared = self.processor.prepare(row)
-            images = prepared.images if prepared and self.decodes else []
-            return row, Measured(prepared, [decode(image).size for image in images])
+            sides = self.processor.prepare_sides(row)
+            images = sides[0].images if sides and self.decodes else []
+            return row, Measured(sides, [decode(image).size for image in images])
         except RowProblem as problem:
             return BadRow(row.origin, str(problem)), None
         except BadRow as error:
@@ -155,7 +155,7 @@ def _content(row: Conversation) -> tuple[bytes, bool]:
     """What training sees of a row, wherever and however it is saved, and whether it has images."""
     pieces = []
     has_images = False
-    for turn in row.turns:
+    for turn in row.turns + row.rejected:
         pieces.append("trained" if turn.supervised else turn.role)
         for part in turn.parts:
             if isinstance(part, str):

@@ -15,6 +15,7 @@ from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import RowProblem
 from tiletune.data.rows.json_text import as_json
+from tiletune.data.rows.readers import READERS
 from tiletune.display import Display
 from tiletune.errors import UserError
 from tiletune.inference.cost import gflop_per_image
@@ -53,7 +54,8 @@ def evaluate(
             planned.spec.resized(size)
         display = Display(speaks=world.rank == 0 and not quiet)
         begin("reading the data")
-        dataset = open_dataset(config.data, processor=Processor(planned, config.data, date))
+        reader = READERS[config.train.objective]
+        dataset = open_dataset(config.data, Processor(planned, config.data, date), reader)
         rows = dataset.distinct()
         with all_or_none():
             groups = _groups(dataset, rows, group_by) if group_by else {}

@@ -1,9 +1,9 @@
 """Cross-entropy straight from the final states, over a vocabulary that may be split.
 
-The gradients are found along with the loss, while its logits exist, so none is kept or redone.
+The gradients are found along with the loss, while its logits exist, so none is kept.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,32 +24,89 @@ _Group = dist.ProcessGroup | None
 
 def summed_cross_entropy(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
     """states [rows, width]; head [vocabulary, width], plain or Shard(0) over the TP group."""
-    group, shard_size = None, len(head)
-    if isinstance(head, DTensor):
-        group, labels = head.device_mesh.get_group(), labels - local_box(head)[0].start
-        # The ranks must cut the same chunks, even where their shards differ in size.
-        head, shard_size = head.to_local(), -(-len(head) // group.size())
-    states_train, head_trains = (
-        torch.is_grad_enabled() and tensor.requires_grad for tensor in (states, head)
-    )
+    head, shard = _local_shard(head, labels)
+    losses, gradients = _read(states, head, shard, _trains(states), _trains(head))
+    attached: Tensor = _KnownGradients.apply(states, head, losses.sum(), gradients)
+    return attached
+
+
+def cross_entropies(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+    """[rows], for a loss that is not their plain sum."""
+    head, shard = _local_shard(head, labels)
+    if _trains(head):
+        attached = _ReadAgain.apply(states, head, shard)
+    else:
+        found = _read(states, head, shard, _trains(states), head_trains=False)
+        attached = _KnownGradients.apply(states, head, *found)
+    losses: Tensor = attached.flatten()
+    return losses
+
+
+class _Shard(NamedTuple):
+    labels: Tensor  # counted from its first token
+    group: _Group
+    size: int  # of the largest. The ranks must cut the same chunks
+
+
+def _local_shard(head: Tensor, labels: Tensor) -> tuple[Tensor, _Shard]:
+    if not isinstance(head, DTensor):
+        return head, _Shard(labels, None, len(head))
+    group, first = head.device_mesh.get_group(), local_box(head)[0].start
+    return head.to_local(), _Shard(labels - first, group, -(-len(head) // group.size()))
+
+
+def _trains(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() and tensor.requires_grad
+
+
+@torch.no_grad()
+def _read(
+    states: Tensor,
+    head: Tensor,
+    shard: _Shard,
+    states_train: bool,
+    head_trains: bool,
+    weights: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor | None, Tensor | None]]:
+    """The losses, [rows, 1], and the gradients of their sum, by `weights` if the head trains."""
+    labels, group, shard_size = shard
     block = max(_BLOCK_PER_CHANNEL * states.shape[1], _MIN_BLOCK)
     chunk = max(CHUNK_LOGITS // (shard_size if head_trains else min(block, shard_size)), 1)
-    with torch.no_grad():
-        states_grad = torch.empty_like(states) if states_train else None
-        # One chunk's product is summed in fp32 by its kernel. Several need a sum of their own.
-        sum_dtype = torch.float32 if len(states) > chunk else head.dtype
-        head_grad = torch.zeros_like(head, dtype=sum_dtype) if head_trains else None
-        loss = states.new_zeros((), dtype=torch.float32)
-        for rows in (slice(start, start + chunk) for start in range(0, len(states), chunk)):
-            own_grad = None if states_grad is None else states_grad[rows]
-            if head_grad is None:
-                loss += _by_blocks(states[rows], head, labels[rows], group, own_grad, block)
-            else:
-                loss += _at_once(states[rows], head, labels[rows], group, own_grad, head_grad)
-        if states_grad is not None:
-            _all_reduce(states_grad, group)
-    attached: Tensor = _KnownGradients.apply(states, head, loss, (states_grad, head_grad))
-    return attached
+    states_grad = torch.empty_like(states) if states_train else None
+    # One chunk's product is summed in fp32 by its kernel. Several need a sum of their own.
+    sum_dtype = torch.float32 if len(states) > chunk else head.dtype
+    head_grad = torch.zeros_like(head, dtype=sum_dtype) if head_trains else None
+    losses = states.new_empty(len(states), 1, dtype=torch.float32)
+    for rows in (slice(start, start + chunk) for start in range(0, len(states), chunk)):
+        own = (
+            states[rows],
+            head,
+            labels[rows],
+            group,
+            None if states_grad is None else states_grad[rows],
+        )
+        if head_grad is None:
+            losses[rows] = _by_blocks(*own, block)
+        else:
+            losses[rows] = _at_once(*own, head_grad, None if weights is None else weights[rows])
+    if states_grad is not None:
+        _all_reduce(states_grad, group)
+    return losses, (states_grad, head_grad)
+
+
+class _ReadAgain(torch.autograd.Function):
+    """The head's gradient mixes the rows, so it must wait until their weights are known."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, head: Tensor, shard: _Shard) -> Tensor:
+        ctx.save_for_backward(states, head)
+        ctx.shard = shard
+        return _read(states, head, shard, states_train=False, head_trains=False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        states, head = ctx.saved_tensors
+        return *_read(states, head, ctx.shard, ctx.needs_input_grad[0], True, weights)[1], None
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -73,6 +130,7 @@ def _at_once(
     group: _Group,
     states_grad: Tensor | None,
     head_grad: Tensor,
+    weights: Tensor | None,
 ) -> Tensor:
     """The head's gradient needs each row's whole softmax, so a chunk has few rows."""
     logits = (states @ head.T).float()
@@ -81,7 +139,8 @@ def _at_once(
     label_logit = logits.sub_(peak).gather(1, columns) * held
     sums = torch.stack([logits.exp_().sum(dim=1, keepdim=True), label_logit])
     total, label_logit = _all_reduce(sums, group)
-    logits_grad = logits.div_(total).scatter_add_(1, columns, -held.float()).to(head.dtype)
+    logits_grad = logits.div_(total).scatter_add_(1, columns, -held.float())
+    logits_grad = (logits_grad if weights is None else logits_grad.mul_(weights)).to(head.dtype)
     if states_grad is not None:
         torch.mm(logits_grad, head, out=states_grad)
     if head_grad.dtype == states.dtype:
@@ -90,7 +149,7 @@ def _at_once(
         parts = head_grad.split(_SUMMED_ROWS), logits_grad.T.split(_SUMMED_ROWS)
         for own_grad, own_logits in zip(*parts, strict=True):
             own_grad += own_logits @ states
-    return torch.sum(total.log() - label_logit)
+    return torch.sub(torch.log(total), label_logit)
 
 
 def _by_blocks(
@@ -132,7 +191,7 @@ def _by_blocks(
     odds_against = highest - label_logit + rivals.log()  # as a logarithm
     if states_grad is not None:
         states_grad.copy_(pull.mul_(kept / rivals).sub_(label_rows).mul_(odds_against.sigmoid()))
-    return torch.logaddexp(odds_against, torch.zeros_like(odds_against)).sum()
+    return torch.logaddexp(odds_against, torch.zeros_like(odds_against))
 
 
 def _locate(labels: Tensor, tokens: int) -> tuple[Tensor, Tensor]:

@@ -52,8 +52,8 @@ class Job:
 
     def simulate(self, config: Config) -> Simulation:
         train = replace(config.train, precision=config.train.precision or self.gpu.precision)
-        samples = [self.workload.dearest_sample] * self._micro_batch(config)
-        return simulate(replace(config, train=train), self.source, self.spec, self.ranks, samples)
+        rows = self.workload.micro_batch(self._micro_batch(config), self.spec.vision.tile_size)
+        return simulate(replace(config, train=train), self.source, self.spec, self.ranks, rows)
 
     def _micro_batch(self, config: Config) -> int:
         return min(int(config.train.micro_batch_size), self.step(config).samples)

@@ -1,7 +1,7 @@
 """A plan's figures, as JSON and as text."""
 
 from contextlib import suppress
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from checkpoint.families import family_of, tensor_shapes
@@ -47,6 +47,10 @@ def make_plan(
     steps = config.train.steps
     if steps is None and workload.dataset_rows:
         steps = config.train.epochs * -(-workload.dataset_rows // config.train.batch_size)
+    reference_steps = 0.0
+    if config.train.objective == "dpo" and steps:  # a forward pass over the first epoch
+        rows = workload.dataset_rows or inf
+        reference_steps = min(steps, rows / config.train.batch_size) * step.forward_share()
     plan = {
         "gpus": gpus,
         "mesh": {
@@ -70,7 +74,9 @@ def make_plan(
         "gpu_model": gpu_model,
         "estimated_seconds_per_step": job.seconds(config),
         "estimated_seconds_by_kind": {k: v for k, v in step.seconds(job.gpu).items() if v},
-        "estimated_seconds": None if steps is None else steps * job.seconds(config),
+        "estimated_seconds": None
+        if steps is None
+        else (steps + reference_steps) * job.seconds(config),
         "checkpoint_bytes": result.checkpoint_bytes,
         "export_bytes": _count(spec) * stored_dtype(source).itemsize,
     }

@@ -30,6 +30,8 @@ from tiletune.planning.workload import samples_per_rank
 from tiletune.training import step
 from tiletune.training.building import allocate, outline_model
 from tiletune.training.lora_setup import plan_lora
+from tiletune.training.objectives.loss import SUPERVISED
+from tiletune.training.objectives.preference import preference_loss
 from tiletune.training.optimizer import build_optimizer, optimizer_state
 from tiletune.training.quantizing import Rounded, is_quantized, linear_weights, unrounded
 
@@ -83,9 +85,13 @@ def planned_rounding(config: Config, source: Description) -> Rounded:
 
 
 def simulate(
-    config: Config, source: Description, spec: ModelSpec, ranks: int, samples: Sequence[Sample]
+    config: Config,
+    source: Description,
+    spec: ModelSpec,
+    ranks: int,
+    rows: Mapping[int, Sequence[Sample]],
 ) -> Simulation:
-    """`samples` is a full micro-batch. Compilation is left out."""
+    """`rows` are a full micro-batch. Compilation is left out."""
     offload, defers = config.mesh.cpu_offload, defers_all_reduce(config.mesh)
     train = replace(config.train, compile=False, precision=config.train.precision or "bf16")
     config = replace(config, train=train)
@@ -94,7 +100,10 @@ def simulate(
     blank = _BlankSource(source, dict.fromkeys(tensor_shapes(spec), stored_dtype(source)))
     lora = plan_lora(config, spec, source.spec)
     rounded = planned_rounding(config, source)
-    micro = pack_micro_batch(samples[:per_rank], spec, ((1,) * 3, (0,) * 3), encoder_runs=False)
+    micro = pack_micro_batch(rows, spec, ((1,) * 3, (0,) * 3), encoder_runs=False)
+    loss = SUPERVISED
+    if train.objective == "dpo":
+        loss = preference_loss(config.dpo, lambda pairs: torch.zeros(len(pairs), 2))
 
     trace = Trace()
     with _fake_world(config, ranks) as world, ExitStack() as modes:
@@ -116,7 +125,7 @@ def simulate(
         )
         trace.work.clear()
         micro = replace(micro, inputs=map_tensors(micro.inputs, fake.from_tensor))
-        step.accumulate_gradients(model, [micro], 1, world)
+        step.accumulate_gradients(model, [micro], 1, world, loss=loss)
         work = Counter({name: amount * rounds for name, amount in trace.work.items()})
         if model.gathers_once:
             work["all_gather"] //= rounds

@@ -35,6 +35,11 @@ class Step:
         each = sum(map(self._sample_flops, self.rows)) / len(self.rows)
         return self.samples * each / self.footprint.config.mesh.tp
 
+    def forward_share(self) -> float:
+        """Of a step's work."""
+        forward = sum(row.forward_flops for row in self.rows)
+        return forward / sum(map(self._sample_flops, self.rows))
+
     def offload_bytes(self) -> dict[str, int]:
         on, mesh = self.footprint, self.footprint.config.mesh
         if not mesh.cpu_offload:
@@ -107,12 +112,16 @@ class Step:
         encoder_rows, tokens = extent.encoder_rows * extent.encoder_layers, row.tokens * text.layers
         linear = 2 * encoder_layer_products(vision, encoder_rows, 0)
         linear += 2 * tokens * sum(decoder_layer_weights(text))
-        forward = architecture.forward_flops(row.tokens, row.canvases)
+        forward = row.forward_flops
+        linear = min(linear, forward)  # which counts a pair's prompt once
         # Backward: the inputs' gradients, 2.5 times attention's work, and the trained weights'.
         flops = forward + linear + 2.5 * (forward - linear)
         flops += 2 * extent.encoder_rows * trained["encoder.layers"]
         flops += 2 * row.tokens * trained["decoder.layers"]
-        flops += 2 * row.supervised * on.weights.head * (2 + on.weights.head_trains)
+        reads_again = on.config.train.objective == "dpo"
+        flops += (
+            2 * row.supervised * on.weights.head * (2 + on.weights.head_trains * (1 + reads_again))
+        )
         if on.redoes_layers:
             return flops + forward
         # Recomputation stops short of an MLP's last product, which backward does not need.

@@ -15,6 +15,7 @@ from tiletune.batching.same_images import alike_groups, image_groups, leak_notic
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, reopen_dataset
 from tiletune.data.processing.processor import Processor
+from tiletune.data.rows.readers import READERS
 from tiletune.errors import UserError
 from tiletune.parallel.world import World
 
@@ -45,8 +46,9 @@ def open_run_data(
 ) -> RunData:
     """Collective. Checks every row. `previous` is the identity of the run that is resumed."""
     recorded = list((previous or {}).values())
+    reader = READERS[config.train.objective]
     processor = Processor(description, config.data, date)
-    dataset = reopen_dataset(config.data, processor, recorded)
+    dataset = reopen_dataset(config.data, processor, recorded, reader)
     samples = np.arange(len(dataset))
     settings, validation = config.validation, None
 
@@ -57,7 +59,7 @@ def open_run_data(
     if settings.path:
         keys = replace(config.data, path=settings.path, split=settings.split, mix=[], weight=None)
         try:
-            rows = reopen_dataset(keys, processor, recorded)
+            rows = reopen_dataset(keys, processor, recorded, reader)
         except UserError as error:
             message = re.sub(r"\bdata\.(path|split)\b", r"validation.\1", str(error))
             raise UserError(message) from error

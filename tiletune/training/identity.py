@@ -55,6 +55,7 @@ def identify(
         "data.max_tokens": config.data.max_tokens,
         "data.overlong": config.data.overlong,
         "train.batch_size": config.train.batch_size,
+        "train.objective": config.train.objective,
         "train.seed": config.train.seed,
         "train.trainable": sorted(set(config.train.trainable)),
         "lora.rank": lora and sorted({update.rank for update in lora.layers.values()}),

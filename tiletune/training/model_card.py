@@ -12,6 +12,7 @@ from checkpoint.assets.provenance import CARD, Provenance, hub_location
 from checkpoint.families import family_of
 from checkpoint.run_layout import BASE
 from checkpoint.spec import VisionSpec
+from tiletune.config import Config
 from tiletune.errors import count, printable
 from tiletune.training.metrics import Metrics, read_metrics
 from tiletune.training.preflight import is_resized
@@ -21,6 +22,7 @@ VALIDATION_SCORES = {
     "val_loss": "validation loss",
     "val_exact_match": "validation exact match",
     "val_anls": "validation ANLS",
+    "val_accuracy": "validation preference accuracy",
 }
 _OURS = "<!-- tiletune writes this card anew with the weights. To keep edits, delete this line. -->"
 # An underscore within a word is no emphasis.
@@ -49,6 +51,15 @@ def hub_base(run: Run) -> str | None:
     """checkpoint.path as the hub knows it, also where it was given as a folder of the cache."""
     path = Path(run.start.location)
     return hub_location(path) if path.is_absolute() else run.start.location
+
+
+def step_facts(config: Config) -> str:
+    rows = (
+        f"pairs, DPO with beta {config.dpo.beta:g}"
+        if config.train.objective == "dpo"
+        else "samples"
+    )
+    return f"{config.train.batch_size} {rows}, peak learning rate {config.optimizer.lr:g}"
 
 
 def geometry(vision: VisionSpec) -> str:
@@ -106,8 +117,7 @@ def _facts(run: Run, latest: Metrics) -> dict[str, str]:
         "images": f"up to {after}" + f", resized from {before}" * (before != after),
         "runtimes": family_of(spec).runtimes(spec),
         "trained": "LoRA on " * bool(run.lora) + ", ".join(config.train.trainable),
-        "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {config.train.batch_size} "
-        f"samples, peak learning rate {config.optimizer.lr:g}",
+        "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {step_facts(config)}",
         "question": config.data.prompt,
         "system prompt": config.data.system,
         "training samples": f"{len(data.training.order.samples):,}",

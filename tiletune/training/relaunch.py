@@ -14,7 +14,7 @@ from tiletune.training.run import Run
 
 # Beside the run's identity, these would have given other results.
 _SHAPING = (
-    *("optimizer.", "train.precision", "lora.dropout"),
+    *("optimizer.", "dpo.", "train.precision", "lora.dropout"),
     *("validation.every", "validation.keep_best", "validation.metric"),
 )
 _LENGTH = ("train.steps", "train.epochs", "validation.patience")

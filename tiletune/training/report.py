@@ -15,7 +15,13 @@ from tiletune.inference.cost import gflop_per_image
 from tiletune.training.building import ShardedModel
 from tiletune.training.export import needs_own_base
 from tiletune.training.metrics import Metrics, read_metrics
-from tiletune.training.model_card import VALIDATION_SCORES, as_text, geometry, markdown_table
+from tiletune.training.model_card import (
+    VALIDATION_SCORES,
+    as_text,
+    geometry,
+    markdown_table,
+    step_facts,
+)
 from tiletune.training.run import Run
 
 
@@ -39,8 +45,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         "trainable": f"{trained:,} of {total:,} parameters ({what})",
         "data": run.data.training.dataset.summary(),
         "columns": run.data.training.dataset.columns,
-        "schedule": f"{run.data.steps:,} steps of {config.train.batch_size} samples, "
-        f"peak learning rate {config.optimizer.lr:g}",
+        "schedule": f"{run.data.steps:,} steps of {step_facts(config)}",
     }
     facts["output"] = f"{run.folder.path} ({'continued' if run.folder.previous else 'a new run'})"
     if run.data.validation:
@@ -74,7 +79,7 @@ def plot_loss(history: list[Metrics], path: Path) -> None:
         if points := [(row["step"], row[key]) for row in history if row.get(key) is not None]:
             axes.plot(*zip(*points, strict=True), label=label, marker=marker)
             axes.legend()
-    axes.set(xlabel="step", ylabel="loss per token")
+    axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=120)
 

@@ -26,6 +26,7 @@ from checkpoint.run_layout import (
     FINAL,
     METRICS,
     RECORD,
+    REFERENCE,
     exported_step,
     saved_steps,
 )
@@ -37,7 +38,7 @@ from tiletune.training.progress import Progress
 
 FORMAT_VERSION = 1
 _CONFIG = "config.yaml"
-_REPORTS = ("README.md", _CONFIG, METRICS, COST, "loss.png")
+_REPORTS = ("README.md", _CONFIG, METRICS, COST, REFERENCE, "loss.png")
 # NFS may take this long to show a new file to another node.
 _SHARING_SECONDS = 10.0
 

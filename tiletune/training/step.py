@@ -1,4 +1,4 @@
-"""The arithmetic of a step: the token-mean loss, its gradient, and the update."""
+"""The arithmetic of a step: the mean loss, its gradient, and the update."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,39 +12,41 @@ import dtensor_ext
 from checkpoint.ranks.boxes import local_part
 from checkpoint.ranks.pulse import beat
 from tiletune.batching.loader import MicroBatch
-from tiletune.parallel.loss import summed_cross_entropy
 from tiletune.parallel.parallelize import reshard
 from tiletune.parallel.world import World
 from tiletune.training.building import ShardedModel
+from tiletune.training.objectives.loss import SUPERVISED, Loss
 
 
-def summed_loss(model: ShardedModel, micro: MicroBatch, device: torch.device) -> Tensor:
-    inputs = micro.inputs.to(device)
-    loss: Tensor = model.module(inputs, partial(summed_cross_entropy, labels=inputs.labels))
-    return loss * 0 if micro.is_filler else loss
+def summed_loss(model: ShardedModel, micro: MicroBatch, device: torch.device, loss: Loss) -> Tensor:
+    """One sum for each of its figures."""
+    micro = micro.to(device)
+    sums: Tensor = model.module(micro.inputs, partial(loss.sums, micro))
+    return sums * (not micro.is_filler)
 
 
 def accumulate_gradients(
     model: ShardedModel,
     micro_batches: Sequence[MicroBatch],
-    supervised_tokens: int,
+    count: int,
     world: World,
     loss_scale: float = 1.0,
+    loss: Loss = SUPERVISED,
 ) -> Tensor:
-    """Backpropagate the mean loss over the global batch's supervised tokens, and return it."""
-    total = torch.zeros((), device=world.device)
+    """Backpropagate the loss's mean over the global batch's `count`, and return its figures."""
+    total = torch.zeros(len(loss.figures), device=world.device)
     # The last micro-batch all-reduces only what it runs, so it must run all that the others did.
     ordered = sorted(micro_batches, key=lambda micro: micro.inputs.images is not None)
-    for count, micro in enumerate(ordered, start=1):
+    for number, micro in enumerate(ordered, start=1):
         if model.defers_all_reduce:
-            cast(FSDPModule, model.module).set_requires_all_reduce(count == len(ordered))
-        loss = summed_loss(model, micro, world.device) / supervised_tokens
-        if loss.requires_grad:
-            # FSDP averages over the data ranks, where the token mean needs their sum.
-            (loss * (world.data_size * loss_scale)).backward()
+            cast(FSDPModule, model.module).set_requires_all_reduce(number == len(ordered))
+        figures = summed_loss(model, micro, world.device, loss) / count
+        if figures.requires_grad:
+            # FSDP averages over the data ranks, where the mean needs their sum.
+            (figures[0] * (world.data_size * loss_scale)).backward()
         elif not model.gathers_once:  # text alone, with the decoder frozen
             reshard(model.module)
-        total += loss.detach()
+        total += figures.detach()
         beat()
     if model.gathers_once:
         reshard(model.module)

@@ -3,33 +3,29 @@
 import math
 import resource
 import time
-from collections.abc import Generator
 from contextlib import ExitStack
 
 import torch
 
-from checkpoint.ranks.agreement import from_every_rank
 from checkpoint.ranks.pulse import begin
 from tiletune.batching.loader import Share
 from tiletune.errors import UserError
 from tiletune.training import step as arithmetic
 from tiletune.training.building import ShardedModel
-from tiletune.training.capacity import micro_batch_limit
 from tiletune.training.datasets import Split
 from tiletune.training.export import export_best
+from tiletune.training.feed import Batches, Feed
 from tiletune.training.loss_scale import LossScale
 from tiletune.training.metrics import Metrics, MetricsLog, finite_or_none
+from tiletune.training.objectives.loss import Loss
+from tiletune.training.objectives.objective import Objective
 from tiletune.training.optimizer import build_optimizer, rate_fraction
-from tiletune.training.roll_call import call_roll
 from tiletune.training.run import Run
 from tiletune.training.saving import Saver
 from tiletune.training.seeds import derived_seed
-from tiletune.training.stop_request import stop_for
-from tiletune.training.validation import mean_loss
+from tiletune.training.validation import mean_figures
 from tiletune.training.validation_replies import reply_scores
 
-# This rank's share of each batch, with the whole batch's counts.
-Batches = Generator[tuple[Share, dict[str, int]], None, None]
 _REPLIES_AT_ONCE = 4  # with `auto`
 
 
@@ -42,25 +38,23 @@ class Trainer:
         self.optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
         self.saver = Saver(run, model, self.optimizer)
         self.progress = self.saver.progress
-        self.micro_batch_limit = micro_batch_limit(
-            run.config, model, run.world, run.lora, run.rounded
-        )
+        self.feed = Feed(run, model, self.saver)
 
-    def train(self, log: MetricsLog | None) -> None:
+    def train(self, objective: Objective, log: MetricsLog | None) -> None:
         progress, steps, validation = self.progress, self.run.data.steps, self.run.data.validation
-        patience = self.config.validation.patience
+        patience, loss = self.config.validation.patience, objective.loss_on(self.run.data.training)
         self._stop_if_diverged()
         with ExitStack() as stack:
-            batches = self._batches(self.run.data.training, range(progress.step + 1, steps + 1))
+            batches = self.feed.batches(self.run.data.training, range(progress.step + 1, steps + 1))
             stack.callback(batches.close)
             advance = stack.enter_context(self.display.bar("step", steps, progress.step))
             while progress.unlogged or (
                 progress.step < steps and not progress.is_out_of_patience(patience)
             ):
-                metrics = progress.unlogged or self._take_step(batches)
+                metrics = progress.unlogged or self._take_step(batches, loss)
                 due = self._is_due(self.config.validation.every)
                 if validation and due and "val_loss" not in metrics:
-                    self._validate(validation, metrics)
+                    self._validate(validation, objective.loss_on(validation), metrics)
                 if log:
                     log.write(progress.step, metrics)
                 with self.saver.changing():
@@ -79,28 +73,28 @@ class Trainer:
     def close(self) -> None:
         self.saver.close()
 
-    def _take_step(self, batches: Batches) -> Metrics:
+    def _take_step(self, batches: Batches, loss: Loss) -> Metrics:
         began, step = time.perf_counter(), self.progress.step + 1
         share, counts = next(batches)
         fraction = rate_fraction(self.config.optimizer, step, self.run.data.steps)
-        loss = grad_norm = math.nan
+        figures = dict.fromkeys((*loss.figures, "grad_norm"), math.nan)
         scale = LossScale.of(self.progress, self.model.compute_dtype)
-        if tokens := counts["supervised_tokens"]:
-            while scale.lower_after(*(found := self._gradients(step, share, tokens, scale.value))):
-                self.optimizer.zero_grad()
-            loss, grad_norm = found
-        finite = math.isfinite(loss + grad_norm)
+        while count := counts[loss.count]:
+            figures = self._gradients(step, share, loss, count, scale.value)
+            if not scale.lower_after(figures["loss"], figures["grad_norm"]):
+                break
+            self.optimizer.zero_grad()
+        finite = math.isfinite(figures["loss"] + figures["grad_norm"])
         with self.saver.changing():
             if finite:
                 arithmetic.update_weights(self.optimizer, fraction)
                 scale.record(self.progress)
             self.optimizer.zero_grad()
-            skipped = tokens > 0 and not finite
+            skipped = count > 0 and not finite
             self._count_step(skipped)
             seconds = time.perf_counter() - began
             self.progress.unlogged = {
-                "loss": finite_or_none(loss),
-                "grad_norm": finite_or_none(grad_norm),
+                **{name: finite_or_none(figure) for name, figure in figures.items()},
                 "lr": self.config.optimizer.lr * fraction,
                 "skipped": skipped,
                 **({"loss_scale": scale.value} if scale.is_used else {}),
@@ -111,17 +105,20 @@ class Trainer:
             }
             return self.progress.unlogged
 
-    def _gradients(self, step: int, share: Share, tokens: int, scale: float) -> tuple[float, float]:
-        """Leaves them clipped, and returns the loss and their norm."""
+    def _gradients(
+        self, step: int, share: Share, loss: Loss, count: int, scale: float
+    ) -> dict[str, float]:
+        """Leaves them clipped, and returns the loss's figures and their norm."""
         # The ranks of a TP group must drop the same activations.
         torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
         begin(f"step {step}, forward and backward")
-        mean = arithmetic.accumulate_gradients(
-            self.model, share.micro_batches, tokens, self.world, scale
+        means = arithmetic.accumulate_gradients(
+            self.model, share.micro_batches, count, self.world, scale, loss
         )
         begin(f"step {step}, clipping and update")
         norm = arithmetic.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
-        return float(mean), float(norm)  # the step's one wait for the device
+        figures = dict(zip(loss.figures, means.tolist(), strict=True))  # the step's one wait
+        return figures | {"grad_norm": float(norm)}
 
     def _count_step(self, skipped: bool) -> None:
         progress = self.progress
@@ -131,34 +128,6 @@ class Trainer:
         progress.diverged_with = self._stability_settings() if diverged else None
         if skipped:
             self.display.say(f"Step {progress.step} has a non-finite loss or gradient. Skipped it.")
-
-    def _batches(self, split: Split, indices: range) -> Batches:
-        """Every reason to stop is found here, between batches, by all ranks at once."""
-        shares = split.shares(self.run.target.spec, self.micro_batch_limit, self.world)
-        workers, offload = self.config.data.workers, self.config.mesh.cpu_offload
-        loaded = shares.prefetch(indices, workers, self.world.device, fork=not offload)
-        for _ in indices:
-            step = self.progress.step + (self.progress.unlogged is None)
-            begin(f"step {step}, loading data")
-            share = next(loaded)
-            roll = call_roll(share, self.run.stop.signal_number, self.saver.failed(), self.world)
-            if roll.save_failed:
-                self.saver.wait()
-            stop_for(roll.stop_signal)
-            if roll.counts["bad_rows"] or not roll.same_batch:
-                self._report_bad_rows(share.problems, roll.same_batch)
-            yield share, roll.counts
-
-    def _report_bad_rows(self, local: list[str], same_batch: bool) -> None:
-        problems = sorted({problem for found in from_every_rank(local) for problem in found})
-        if not same_batch:
-            remedy = "Ranks read different data. Check the file system, then run the same command."
-            raise UserError("\n".join([*problems, remedy]))
-        if self.config.data.bad_rows == "stop":
-            remedy = "Leave the file as it is, and add data.bad_rows=skip to go on without it."
-            raise UserError("\n".join([*problems, remedy]))
-        for problem in problems:
-            self.display.say(f"Skipped {problem}")
 
     def _stop_if_diverged(self) -> None:
         if self.progress.diverged_with == self._stability_settings():
@@ -175,17 +144,18 @@ class Trainer:
             [f"{optimizer['lr']} {train.precision} {train.max_skipped_steps}", *by_part]
         )
 
-    def _validate(self, split: Split, metrics: Metrics) -> None:
+    def _validate(self, split: Split, loss: Loss, metrics: Metrics) -> None:
         progress = self.progress
-        batches = self._batches(split, range(1, split.order.steps_per_epoch + 1))
-        loss = mean_loss(self.model, (share for share, _ in batches), self.world, progress.step)
-        scores, metric = {"loss": loss}, self.config.validation.metric
-        if metric != "loss":
+        steps = range(1, split.order.steps_per_epoch + 1)
+        shares = (share for share, _ in self.feed.batches(split, steps, f"step {progress.step}"))
+        metric = self.config.validation.metric
+        scores = mean_figures(self.model, loss, shares, self.world, progress.step)
+        if metric not in scores:
             size = self.config.train.micro_batch_size
             size = size if isinstance(size, int) else _REPLIES_AT_ONCE
-            scores |= reply_scores(self.model, split, size, self.world, self._stop_if_asked)
+            scores |= reply_scores(self.model, split, size, self.world, self.feed.stop_if_asked)
         logged = {f"val_{name}": finite_or_none(score) for name, score in scores.items()}
-        cost = loss if metric == "loss" else -scores[metric]
+        cost = scores[metric] if metric == "loss" else -scores[metric]
         best = progress.best_loss if metric == progress.best_metric else None
         is_best = cost < (math.inf if best is None else best)
         if is_best and self.config.validation.keep_best:
@@ -199,9 +169,6 @@ class Trainer:
                 progress.validations_since_best = 0
         figures = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
         self.display.say(f"Step {progress.step}: validation {figures}")
-
-    def _stop_if_asked(self) -> None:
-        stop_for(max(from_every_rank(self.run.stop.signal_number)))
 
     def _is_due(self, every: int) -> bool:
         step = self.progress.step
@@ -221,4 +188,7 @@ def _status(run: Run, step: int, metrics: Metrics) -> str:
     loss = "none" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
     memory = (metrics["peak_memory_bytes"] or 0) / 2**30
     speed = f"{metrics['samples_per_second']:.3g} samples/s"
-    return f"epoch {epoch}  loss {loss}  lr {metrics['lr']:.1e}  {speed}  {memory:.1f} GiB"
+    accuracy = "" if metrics.get("accuracy") is None else f"  accuracy {metrics['accuracy']:.0%}"
+    return (
+        f"epoch {epoch}  loss {loss}{accuracy}  lr {metrics['lr']:.1e}  {speed}  {memory:.1f} GiB"
+    )

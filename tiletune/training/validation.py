@@ -1,6 +1,7 @@
-"""The token-mean loss over a whole dataset."""
+"""An objective's figures over a whole dataset."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,20 +10,29 @@ from tiletune.batching.loader import Share
 from tiletune.parallel.parallelize import reshard
 from tiletune.parallel.world import World
 from tiletune.training.building import ShardedModel
+from tiletune.training.objectives.loss import Loss
 from tiletune.training.step import summed_loss
 
 
-@torch.no_grad()
-def mean_loss(model: ShardedModel, shares: Iterable[Share], world: World, step: int) -> float:
-    """Collective."""
-    totals = torch.zeros(2, dtype=torch.float64, device=world.device)
+@contextmanager
+def evaluating(model: ShardedModel) -> Iterator[None]:
     model.module.eval()
-    for share in shares:
-        totals[1] += share.counts["supervised_tokens"]
-        for micro in share.micro_batches:
-            begin(f"step {step}, validation")
-            totals[0] += summed_loss(model, micro, world.device)
+    with torch.no_grad():
+        yield
     model.module.train()
     reshard(model.module)
-    loss, tokens = world.sum_over_data(totals)
-    return float(loss / tokens)
+
+
+def mean_figures(
+    model: ShardedModel, loss: Loss, shares: Iterable[Share], world: World, step: int
+) -> dict[str, float]:
+    """Collective."""
+    totals = torch.zeros(len(loss.figures) + 1, dtype=torch.float64, device=world.device)
+    with evaluating(model):
+        for share in shares:
+            totals[-1] += share.counts[loss.count]
+            for micro in share.micro_batches:
+                begin(f"step {step}, validation")
+                totals[:-1] += summed_loss(model, micro, world.device, loss)
+    totals = world.sum_over_data(totals)
+    return dict(zip(loss.figures, (totals[:-1] / totals[-1]).tolist(), strict=True))

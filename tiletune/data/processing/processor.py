@@ -80,6 +80,15 @@ class Processor:
 
     def check(self, conversation: Conversation) -> None:
         """Raise BadRow if the template refuses such turns. Cheap: each outline is tried once."""
+        for side in conversation.sides():
+            self._check_side(side)
+
+    def prepare_sides(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
+        """Its sample, or the two of a pair. None if any is too long."""
+        sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
+        return list(filter(None, sides)) if all(sides) else []
+
+    def _check_side(self, conversation: Conversation) -> None:
         turns, tools, beyond = conversation.turns, conversation.tools, self._word_beyond_head
         if beyond and beyond.search(tools + "".join(t.text + t.tool_use for t in turns)):
             self._encode(conversation, generation_prompt=False)
@@ -179,6 +188,8 @@ class Processor:
             tokens, supervised = self._tokenizer.encode(
                 marked, generation_prompt, conversation.tools, self._max_tokens
             )
+            if conversation.rejected and turns[-1].supervised and supervised[-2:] == [True, False]:
+                supervised[-1] = True  # TRL scores the newline that a template ends with, too
             self._check_ids(tokens, supervised)
         except RowProblem as problem:
             raise BadRow(conversation.origin, str(problem)) from None

@@ -33,21 +33,24 @@ USUAL_NAMES = {
     "options": ("options", "choices", "answer_choices", "answer_options", "candidates"),
 }
 _SIDE = "(response|answer|message|output|completion|conversation|text)s?"
+SIDE_NAMES = {
+    "chosen": re.compile(rf"({_SIDE}_)?chosen|(chosen|preferred)_{_SIDE}"),
+    "rejected": re.compile(rf"({_SIDE}_)?rejected|rejected_{_SIDE}"),
+}
 # Columns that are not read, but say that the row is no plain conversation to imitate.
 _CAUTIONS = {
     **{
         kind: re.compile(rf"{kind}s?(_?(path|file|file_?name|url|uri|bytes|data|[0-9]+)s?)?")
         for kind in ("video", "audio")
     },
-    "chosen": re.compile(rf"({_SIDE}_)?chosen|(chosen|preferred)_{_SIDE}"),
-    "rejected": re.compile(rf"({_SIDE}_)?rejected|rejected_{_SIDE}"),
+    **SIDE_NAMES,
     "verdict": re.compile(r"kto_tag|thumbs_up|is_(correct|good|accepted|desirable)|desirable"),
     "switch": re.compile(r"loss|correct|accepted|preferred"),  # which may also hold numbers
     "blame": re.compile(r"is_(bad|wrong|incorrect|rejected)"),
     "weight": re.compile(r"((loss|sample|example)_)?weight|loss_(scale|mask)"),
 }
 PAIR_REMEDY = (
-    "it is a preference pair, which supervised training does not read. To learn the chosen side "
+    "it is a preference pair. To train on pairs, set train.objective=dpo. To learn the chosen side "
     "alone, name its column as {key}.columns.answer and the prompt's as {key}.columns.question"
 )
 _OPTION = re.compile(r"((option|choice)_?)?[a-j]")

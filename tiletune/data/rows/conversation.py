@@ -71,6 +71,7 @@ class Conversation:
     columns: tuple[str, ...] = field(default=(), compare=False)  # all that the row has
     read: tuple[str, ...] = field(default=(), compare=False)  # those that it was made from
     tools: str = ""  # the definitions of those that may be called, as JSON
+    rejected: tuple[Turn, ...] = ()  # of a preference pair: the worse side, with its prompt
 
     @classmethod
     def from_prompt(
@@ -97,9 +98,13 @@ class Conversation:
         last = self._last_answer()
         return self.accepted or tuple(t.text or t.tool_use for t in self.turns[last : last + 1])
 
+    def sides(self) -> list[Self]:
+        """Itself, and of a pair the rejected side too."""
+        return [self, replace(self, turns=self.rejected)] if self.rejected else [self]
+
     def prompt(self) -> Self:
         """Everything before the last assistant turn."""
-        return replace(self, turns=self.turns[: self._last_answer()], accepted=())
+        return replace(self, turns=self.turns[: self._last_answer()], accepted=(), rejected=())
 
     def _last_answer(self) -> int:
         answers = (index for index, turn in enumerate(self.turns) if turn.role == "assistant")

@@ -1,0 +1,49 @@
+"""What TRL's DPOTrainer makes of preference pairs, each run alone."""
+
+import json
+from collections import Counter
+
+import torch
+from datasets import Dataset
+from PIL import Image
+from trl import DPOConfig, DPOTrainer
+
+from tests.support.oracle import load_transformers
+
+_FIGURES = {
+    "chosen_reward": "rewards/chosen",
+    "rejected_reward": "rewards/rejected",
+    "margin": "rewards/margins",
+    "accuracy": "rewards/accuracies",
+}
+
+
+def trl_step(policy, reference, data, output, **settings):
+    """The mean figures over all rows, and the loss's gradients."""
+    (model, processor), (start, _) = load_transformers(policy), load_transformers(reference)
+    arguments = DPOConfig(
+        str(output), use_cpu=True, bf16=False, max_length=None, report_to=[], **settings
+    )
+    outline = Dataset.from_list([{"images": [], "prompt": "", "chosen": "", "rejected": ""}])
+    trainer = DPOTrainer(model, start, arguments, train_dataset=outline, processing_class=processor)
+    rows, means = list(map(json.loads, data.read_text().splitlines())), Counter()
+    model.train()
+    for row in rows:
+        images = [Image.open(data.parent / name) for name in row["images"]]
+        batch = trainer.data_collator([row | {"images": images}])
+        if (mask := batch.get("cross_attention_mask")) is not None:
+            # TRL starts Mllama's answers with a second BOS, which no served prompt is followed by.
+            width = batch["input_ids"].shape[1]
+            kept = torch.arange(width) != mask.shape[1]
+            assert (batch["input_ids"][:, ~kept] == processor.tokenizer.bos_token_id).all()
+            for name in ("input_ids", "attention_mask", "completion_mask"):
+                batch[name] = batch[name][:, kept]
+            # It leaves the mask at the prompt's length. An answer sees what that prompt's end does.
+            tokens = torch.arange(width - 1).clamp(max=mask.shape[1] - 1)
+            batch["cross_attention_mask"] = mask[:, tokens]
+        loss = trainer.compute_loss(model, batch) / len(rows)
+        loss.backward()
+        means["loss"] += loss.item()
+        logged = trainer._metrics["train"]
+        means.update({ours: logged[theirs][-1] / len(rows) for ours, theirs in _FIGURES.items()})
+    return dict(means), {name: weight.grad for name, weight in model.named_parameters()}

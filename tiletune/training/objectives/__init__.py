@@ -1,0 +1,1 @@
+"""What a run minimizes. The trainer knows an objective by `Objective` and `Loss` alone."""

@@ -1,0 +1,23 @@
+"""A micro-batch's loss, from its final states."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tiletune.batching.loader import MicroBatch
+from tiletune.parallel.loss import summed_cross_entropy
+
+
+@dataclass(frozen=True)
+class Loss:
+    figures: tuple[str, ...]  # that are logged: "loss", then any others
+    count: str  # each is a mean over this one of a step's counts
+    sums: Callable[[MicroBatch, Tensor, Tensor], Tensor]  # of the figures, from states and head
+
+
+def _cross_entropy(micro: MicroBatch, states: Tensor, head: Tensor) -> Tensor:
+    return summed_cross_entropy(states, head, micro.inputs.labels).unsqueeze(0)
+
+
+SUPERVISED = Loss(("loss",), "supervised_tokens", _cross_entropy)

@@ -1,0 +1,44 @@
+"""The seam between the trainer and what it minimizes."""
+
+from functools import partial
+
+from tiletune.training.building import ShardedModel
+from tiletune.training.datasets import Split
+from tiletune.training.feed import Feed
+from tiletune.training.objectives.loss import SUPERVISED, Loss
+from tiletune.training.objectives.preference import preference_loss
+from tiletune.training.objectives.reference import Reference
+from tiletune.training.run import Run
+
+
+class Objective:
+    """Supervised training, unless a subclass says otherwise."""
+
+    needs_starting_weights = False  # for `prepare`, even where a checkpoint is about to be loaded
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def prepare(self, model: ShardedModel, feed: Feed) -> None:
+        """Collective, at every launch and before any step."""
+
+    def loss_on(self, split: Split) -> Loss:
+        return SUPERVISED
+
+
+class Preference(Objective):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._reference = Reference(run)
+        self.needs_starting_weights = not self._reference.is_whole
+
+    def prepare(self, model: ShardedModel, feed: Feed) -> None:
+        self._reference.complete(model, feed)
+
+    def loss_on(self, split: Split) -> Loss:
+        return preference_loss(self._run.config.dpo, partial(self._reference.of_rows, split))
+
+
+def open_objective(run: Run) -> Objective:
+    """Collective."""
+    return {"sft": Objective, "dpo": Preference}[run.config.train.objective](run)

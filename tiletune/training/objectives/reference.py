@@ -1,0 +1,116 @@
+"""DPO's reference is the starting model. It reads every pair once, before the first step."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from checkpoint.ranks.agreement import all_or_none, from_every_rank
+from checkpoint.ranks.pulse import begin
+from checkpoint.run_layout import REFERENCE
+from tiletune.batching.loader import Share
+from tiletune.errors import UserError
+from tiletune.training.building import ShardedModel
+from tiletune.training.datasets import Split
+from tiletune.training.feed import Feed
+from tiletune.training.objectives import reference_file
+from tiletune.training.objectives.preference import answer_log_probabilities
+from tiletune.training.run import Run
+from tiletune.training.validation import evaluating
+
+_FORMAT_VERSION = 1
+
+
+class Reference:
+    """All but `of_rows` is collective."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._path, data = run, run.folder.path / REFERENCE, run.data
+        # A run shorter than an epoch needs only the rows that it reaches.
+        wanted = {"training": (data.training, min(data.steps, data.training.order.steps_per_epoch))}
+        if data.validation and data.steps:
+            wanted["validation"] = data.validation, data.validation.order.steps_per_epoch
+        self._splits = {name: split for name, (split, _) in wanted.items()}
+        self._values = {
+            n: torch.full((len(s.dataset), 2), torch.nan) for n, s in self._splits.items()
+        }
+        self._missing = {name: set(range(1, steps + 1)) for name, (_, steps) in wanted.items()}
+        header = {"format_version": _FORMAT_VERSION, "date": run.folder.date, **run.identity}
+        records = []
+        with all_or_none():
+            if run.world.rank == 0:
+                records = reference_file.keep_sound_lines(self._path, header)
+        for record in from_every_rank(records)[0]:
+            if record["split"] in wanted:
+                self._learn(record)
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(self._missing.values())
+
+    def complete(self, model: ShardedModel, feed: Feed) -> None:
+        """`model` holds the starting weights."""
+        for name, split in self._splits.items():
+            if not (steps := sorted(self._missing[name])):
+                continue
+            with (
+                evaluating(model),
+                closing(feed.batches(split, steps, "the reference")) as batches,
+                self._run.display.bar(f"reference, {name}", len(steps), transient=True) as advance,
+            ):
+                for done, (step, (share, counts)) in enumerate(zip(steps, batches, strict=True), 1):
+                    parts = from_every_rank(self._read(model, share))[:: self._run.world.tp]
+                    rows = [row for part in parts for row in part]
+                    _refuse_overflow(split, rows)
+                    # A batch with a bad row is read again at the next launch, when it may be good.
+                    record = {
+                        "split": name,
+                        "step": 0 if counts["bad_rows"] else step,
+                        "rows": rows,
+                    }
+                    with all_or_none():
+                        if self._run.world.rank == 0:
+                            reference_file.append(self._path, record)
+                    self._learn(record)
+                    advance(done, "")
+
+    def of_rows(self, split: Split, rows: Sequence[int]) -> Tensor:
+        [values] = (
+            self._values[name][list(rows)] for name, s in self._splits.items() if s is split
+        )
+        for row, pair in zip(rows, values, strict=True):
+            if pair.isnan().any():
+                raise UserError(
+                    f"{split.dataset[row].origin} could not be read when the reference was found. "
+                    "Run the same command again."
+                )
+        return values
+
+    def _read(self, model: ShardedModel, share: Share) -> list[tuple[int, float, float]]:
+        found: list[tuple[int, float, float]] = []
+        for micro in share.micro_batches:
+            begin("the reference, forward")
+            moved = micro.to(self._run.world.device)
+            pairs = model.module(moved.inputs, partial(answer_log_probabilities, moved))
+            found += zip(micro.rows, *pairs.T.tolist(), strict=False)
+        return found
+
+    def _learn(self, record: dict[str, Any]) -> None:
+        values = self._values[record["split"]]
+        for row, *pair in record["rows"]:
+            if values[row].isnan().any():  # the first stands, since steps may have used it
+                values[row] = torch.tensor(pair)
+        self._missing[record["split"]].discard(record["step"])
+
+
+def _refuse_overflow(split: Split, rows: list[tuple[int, float, float]]) -> None:
+    for row, chosen, rejected in rows:
+        if not math.isfinite(chosen + rejected):
+            raise UserError(
+                f"{split.dataset[row].origin}: the starting model gives it no finite "
+                "probability. Try train.precision=fp32, or check the checkpoint."
+            )
