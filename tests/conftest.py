@@ -75,6 +75,14 @@ def idefics3(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llava(tmp_path_factory):
+    """`llava(**options)` is a shared, read-only folder."""
+    from tests.support.llava import write_llava
+
+    return cache(lambda **options: write_llava(tmp_path_factory.mktemp("llava"), **options))
+
+
+@pytest.fixture(scope="session")
 def program():
     """`program(name)` is its path. Away from CI, a machine that lacks it skips the test."""
 

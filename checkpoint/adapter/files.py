@@ -155,11 +155,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
         )
     path, stored = _read_weights(folder)
     family, shapes = family_of(spec), tensor_shapes(spec)
-    names = {
-        spelling(name, spec): name
-        for name in shapes
-        for spelling in (family.module_key, family.file_key)
-    }
+    names = {key: name for name in shapes for key in family.known_keys(name, spec)}
     tensors, layers = {}, {}
     # safetensors gives another order each time, and the ranks' collectives follow this one.
     for full_key, tensor in sorted(stored.items()):
@@ -205,7 +201,7 @@ def _why_not(key: str) -> str:
 
 
 def _takes_lora(name: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) == 2 and (".attn." in name or ".mlp." in name or name == "projector.weight")
+    return len(shape) == 2 and (".attn." in name or ".mlp." in name or name.startswith("projector"))
 
 
 def _low_rank(config: Mapping[str, Any], module: str) -> LowRank:

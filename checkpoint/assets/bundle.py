@@ -90,6 +90,10 @@ class Assets:
         nested: dict[str, Any] = self.settings("processor_config.json").get("image_processor", {})
         return nested or self.settings("preprocessor_config.json")
 
+    def image_settings_path(self) -> Path:
+        nested = self.settings("processor_config.json").get("image_processor")
+        return self.origin / ("processor_config.json" if nested else "preprocessor_config.json")
+
     def with_settings(self, settings: Mapping[str, dict[str, Any]]) -> Self:
         written = {name: settings_bytes(content) for name, content in settings.items()}
         return replace(self, files={**self.files, **written})

@@ -6,13 +6,16 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families.family import Family
 from checkpoint.families.idefics3.family import Idefics3
+from checkpoint.families.llava.family import Llava
 from checkpoint.families.mllama.family import Mllama
 from checkpoint.four_bit.stored import states_four_bits
 from checkpoint.ranks.boxes import Shape
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import interpreting
 
-_FAMILIES: dict[str, Family[Any]] = {f.spec_class.family: f for f in (Mllama(), Idefics3())}
+_FAMILIES: dict[str, Family[Any]] = {
+    f.spec_class.family: f for f in (Mllama(), Idefics3(), Llava())
+}
 POSITION_TABLES = frozenset(name for f in _FAMILIES.values() for name in f.position_tables)
 GATED_CONFIGS = {name: c for f in _FAMILIES.values() for name, c in f.gated_configs.items()}
 _SHARED_FINGERPRINTED = (

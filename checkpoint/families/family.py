@@ -69,6 +69,10 @@ class Family(ABC, Generic[Spec]):
         """Its key in the state dict of today's transformers."""
         return self.file_key(name, spec)
 
+    def known_keys(self, name: str, spec: Spec) -> tuple[str, ...]:
+        """Its key in each spelling that a model's or an adapter's file may have."""
+        return self.file_key(name, spec), self.module_key(name, spec)
+
     def peft_module(self, name: str, spec: Spec) -> str:
         """What `modules_to_save` must list for PEFT to load this tensor."""
         return self.module_key(name, spec).rpartition(".")[0]

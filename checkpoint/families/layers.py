@@ -5,9 +5,11 @@ Their order is part of a model's fingerprint.
 
 from checkpoint.formats.key_table import KeyTable
 from checkpoint.ranks.boxes import Shape
-from checkpoint.spec import TextSpec, VisionSpec
+from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
 
 EMBEDDING, HEAD = "decoder.tok_embeddings.weight", "decoder.output.weight"
+# Holds what a checkpoint has and its model never runs. It is carried along, and never trains.
+UNUSED = "encoder.unused"
 # What Hugging Face's Llama calls them.
 LLAMA_MLP_KEYS: KeyTable = {
     "mlp.w1": "mlp.gate_proj",
@@ -20,6 +22,15 @@ LLAMA_LAYER_KEYS: KeyTable = {
     "attn": "self_attn",
     "sa_norm.scale": "input_layernorm.weight",
     **LLAMA_MLP_KEYS,
+}
+# And its CLIP and SigLIP.
+VIT_LAYER_KEYS: KeyTable = {
+    "attn.output_proj": "self_attn.out_proj",
+    "attn": "self_attn",
+    "mlp.w1": "mlp.fc1",
+    "mlp.w2": "mlp.fc2",
+    "sa_norm": "layer_norm1",
+    "mlp_norm": "layer_norm2",
 }
 
 
@@ -56,3 +67,13 @@ def decoder_layer_shapes(text: TextSpec) -> dict[str, Shape]:
         "mlp_norm.scale": (width,),
         "sa_norm.scale": (width,),
     }
+
+
+def llama_shapes(spec: ModelSpec) -> dict[str, Shape]:
+    """A whole decoder with no cross layers."""
+    text = spec.text
+    shapes: dict[str, Shape] = {EMBEDDING: (text.vocab_size, text.width)}
+    for index in range(text.layers):
+        shapes |= under(f"decoder.layers.{index}", decoder_layer_shapes(text))
+    shapes["decoder.norm.scale"] = (text.width,)
+    return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}

@@ -4,7 +4,7 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 
-from tests.families.idefics3.comparing import our_samples as prompts_of
+from tests.support.comparing import our_samples as prompts_of
 from tests.support.local_model import load_model
 from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset

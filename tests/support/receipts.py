@@ -2,7 +2,7 @@
 
 import json
 
-from tests.families.idefics3.comparing import their_inputs
+from tests.support.comparing import their_inputs
 from tiletune.demo.receipts import draw_receipts
 
 QUESTION = "Shop, total?"

@@ -11,13 +11,14 @@ from unittest.mock import patch
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
 
 from checkpoint.ranks.agreement import from_every_rank, on_every_rank, rank_and_size
 from tests.support.tiny import PHOTOS
 from tiletune.config_loading import compose_config
 from tiletune.errors import EXPECTED_ERRORS
 from tiletune.recipes.finetune import finetune
-from tiletune.training import report
+from tiletune.training import report, step
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "finetune.py"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -115,3 +116,17 @@ def stored_tensors(folder):
     files = sorted(Path(folder).glob("*.safetensors"))
     assert files, f"{folder} has no weights"
     return {key: tensor for path in files for key, tensor in load_file(path).items()}
+
+
+def last_gradients(pairs):
+    found, clip = {}, step.clip_gradients
+
+    def recording(model, limit):
+        for name, weight in model.trainable.items():
+            whole = weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
+            found[name] = whole.clone()
+        return clip(model, limit)
+
+    with patch.object(step, "clip_gradients", recording):
+        run_recipe(pairs)
+    return found

@@ -31,19 +31,22 @@ def trl_step(policy, reference, data, output, **settings):
     for row in rows:
         images = [Image.open(data.parent / name) for name in row["images"]]
         batch = trainer.data_collator([row | {"images": images}])
-        if (mask := batch.get("cross_attention_mask")) is not None:
-            # TRL starts Mllama's answers with a second BOS, which no served prompt is followed by.
-            width = batch["input_ids"].shape[1]
-            kept = torch.arange(width) != mask.shape[1]
-            assert (batch["input_ids"][:, ~kept] == processor.tokenizer.bos_token_id).all()
-            for name in ("input_ids", "attention_mask", "completion_mask"):
-                batch[name] = batch[name][:, kept]
-            # It leaves the mask at the prompt's length. An answer sees what that prompt's end does.
-            tokens = torch.arange(width - 1).clamp(max=mask.shape[1] - 1)
-            batch["cross_attention_mask"] = mask[:, tokens]
+        if model.config.model_type == "mllama":
+            _mend_for_mllama(batch, processor.tokenizer.bos_token_id)
         loss = trainer.compute_loss(model, batch) / len(rows)
         loss.backward()
         means["loss"] += loss.item()
         logged = trainer._metrics["train"]
         means.update({ours: logged[theirs][-1] / len(rows) for ours, theirs in _FIGURES.items()})
     return dict(means), {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def _mend_for_mllama(batch, bos):
+    """TRL starts its answers with a second BOS, and leaves its mask at the prompt's length."""
+    answered = batch["completion_mask"][0].argmax()
+    assert (batch["input_ids"][:, answered] == bos).all()
+    kept = torch.arange(batch["input_ids"].shape[1]) != answered
+    for name in ("input_ids", "attention_mask", "completion_mask"):
+        batch[name] = batch[name][:, kept]
+    if (mask := batch.get("cross_attention_mask")) is not None:
+        batch["cross_attention_mask"] = mask[:, torch.arange(len(kept) - 1).clamp(max=answered - 1)]

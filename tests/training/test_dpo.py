@@ -6,12 +6,12 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
-from torch.distributed.tensor import DTensor
 
 from checkpoint.opening import describe
 from tests.support.runs import (
     IMAGE,
     chat,
+    last_gradients,
     metrics,
     overrides,
     refusal,
@@ -22,7 +22,6 @@ from tests.support.runs import (
 from tests.support.trl import trl_step
 from tests.training.test_qlora import WIDE
 from tests.training.test_shared_images import assert_same_gradients
-from tiletune.training import step
 from tiletune.training.objectives import reference, reference_file
 from tiletune.training.objectives.preference import FIGURES
 
@@ -56,20 +55,6 @@ def data(tmp_path_factory):
 
 def curve(output):
     return [row[key] for row in metrics(output) for key in (*FIGURES[:4], "grad_norm")]
-
-
-def last_gradients(pairs):
-    found, clip = {}, step.clip_gradients
-
-    def recording(model, limit):
-        for name, weight in model.trainable.items():
-            whole = weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
-            found[name] = whole.clone()
-        return clip(model, limit)
-
-    with patch.object(step, "clip_gradients", recording):
-        run_recipe(pairs)
-    return found
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from checkpoint.errors import CheckpointError
 from checkpoint.families import family_of
 from checkpoint.opening import open_source
 from checkpoint.ranks.boxes import local_part
-from tests.families.idefics3 import comparing
+from tests.support import comparing
 from tests.support.idefics3 import write_idefics3
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import (

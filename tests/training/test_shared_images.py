@@ -10,7 +10,7 @@ import torch
 
 from checkpoint.families import family_of
 from checkpoint.families.mllama.tensors import TILE_TABLES
-from tests.families.idefics3.comparing import their_token_mean
+from tests.support.comparing import their_token_mean
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import IMAGE, chat, metrics, overrides, refusal, run_recipe, text
 from tests.support.runs import write_dataset as write_rows

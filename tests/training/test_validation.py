@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from checkpoint.opening import describe
-from tests.families.idefics3.comparing import their_loss
+from tests.support.comparing import their_loss
 from tests.support.oracle import load_transformers
 from tests.support.receipts import read_lines, write_receipts, write_rows
 from tests.support.runs import (

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from checkpoint.families.layers import UNUSED
 from checkpoint.spec import ModelSpec
 from tiletune.data.processing.chat_template import ChatConventions
 from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
@@ -39,7 +40,7 @@ class Architecture(ABC, Generic[Spec]):
 
     def part_of(self, name: str) -> str:
         """Whether a module or parameter belongs to the encoder, the fusion or the decoder."""
-        first = name.partition(".")[0]
+        first = "unused" if name.startswith(UNUSED) else name.partition(".")[0]
         return "fusion" if first == "projector" else first
 
     @abstractmethod

@@ -31,7 +31,7 @@ def stream_answer(config: Config, question: Conversation, sampling: Sampling) ->
             tokens.append(chosen[0])
             text = processor.decode(tokens)
             # A character may span tokens, and decodes as U+FFFD until it is whole.
-            ready = len(text.removesuffix("\ufffd"))
+            ready = len(text.rstrip("\ufffd"))
             if world.rank == 0 and ready > shown:
                 yield text[shown:ready]
                 shown = ready

@@ -13,7 +13,7 @@ _ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "outpu
 _TARGET_NAMES = {
     "encoder": {**_ATTENTION, "w1": "fc1", "w2": "fc2"},
     "decoder": {**_ATTENTION, "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"},
-    "projector": {"projector": "multi_modal_projector"},
+    "projector": dict.fromkeys(("projector", "w1", "w2"), "multi_modal_projector"),
 }
 
 

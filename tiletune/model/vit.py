@@ -51,10 +51,10 @@ def embed_patches(conv: nn.Conv2d, pixels: Tensor, normalization: Tensor) -> Ten
 
 
 class VitMlp(nn.Module):
-    def __init__(self, vision: VisionSpec, activation: nn.Module) -> None:
+    def __init__(self, inputs: int, width: int, outputs: int, activation: nn.Module) -> None:
         super().__init__()
-        self.w1 = nn.Linear(vision.width, vision.mlp_width)
-        self.w2 = nn.Linear(vision.mlp_width, vision.width)
+        self.w1 = nn.Linear(inputs, width)
+        self.w2 = nn.Linear(width, outputs)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class VitLayer(nn.Module):
     def __init__(self, vision: VisionSpec, activation: nn.Module) -> None:
         super().__init__()
         self.attn = Attention(vision.width, vision.heads, vision.heads, bias=True)
-        self.mlp = VitMlp(vision, activation)
+        self.mlp = VitMlp(vision.width, vision.mlp_width, vision.width, activation)
         self.sa_norm = nn.LayerNorm(vision.width, vision.norm_eps)
         self.mlp_norm = nn.LayerNorm(vision.width, vision.norm_eps)
 

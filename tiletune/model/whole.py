@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from checkpoint.families.layers import UNUSED
 from checkpoint.spec import ModelSpec
 from tiletune.model.decoder import Decoder, HostEmbedding, ReadOut
 from tiletune.model.inputs import Inputs
@@ -13,7 +14,7 @@ class Model(nn.Module):
     """Parameters start uninitialized. Build it on the meta device and load a checkpoint."""
 
     def __init__(
-        self, spec: ModelSpec, encoder: nn.Module, projector: nn.Linear, decoder: Decoder
+        self, spec: ModelSpec, encoder: nn.Module, projector: nn.Module, decoder: Decoder
     ) -> None:
         super().__init__()
         self.spec = spec
@@ -42,7 +43,8 @@ class Model(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """Every transformer layer, in the order they run. Each has an `attn` and an `mlp`."""
-        return [module for module in self.modules() if hasattr(module, "attn")]
+        used = (module for name, module in self.named_modules() if not name.startswith(UNUSED))
+        return [module for module in used if hasattr(module, "attn")]
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Parameters under their checkpoint names, which LoRA's wrapping does not change."""

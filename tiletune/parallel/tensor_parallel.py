@@ -32,17 +32,18 @@ _PLAN = {
 def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
     """Outside attention and MLPs, every rank of the group holds the whole activations."""
     for block in model.blocks():
-        for region in (block.get_submodule("attn"), block.get_submodule("mlp")):
-            for name, child in region.named_children():
-                _localize(child, _PLAN.get(name, {}), mesh)
-            region.register_forward_pre_hook(partial(_enter, mesh))
-            region.register_forward_hook(partial(_sum_outputs, mesh))
-
-    _localize(model.projector, _SPLIT_OUTPUT, mesh)
-    model.projector.register_forward_pre_hook(partial(_enter, mesh))
-    # Cross layers' partial gradients add up locally, and are reduced once, at the projector.
-    gradient = Partial() if model.decoder.cross_layers() else Replicate()
-    model.projector.register_forward_hook(partial(_gather_image_states, mesh, gradient))
+        for region in ("attn", "mlp"):
+            _split_region(block.get_submodule(region), mesh)
+    if hasattr(model.projector, "w2"):  # an MLP like any other
+        _split_region(model.projector, mesh)
+        # FSDP warns about returned views.
+        model.projector.register_forward_hook(lambda _, __, output: output.clone())
+    else:
+        _localize(model.projector, _SPLIT_OUTPUT, mesh)
+        model.projector.register_forward_pre_hook(partial(_enter, mesh))
+        # Cross layers' partial gradients add up locally, and are reduced once, at the projector.
+        gradient = Partial() if model.decoder.cross_layers() else Replicate()
+        model.projector.register_forward_hook(partial(_gather_image_states, mesh, gradient))
 
     embedding, head = model.decoder.tok_embeddings, model.decoder.output
     if head is not None:  # the loss takes its shard as it is
@@ -67,6 +68,13 @@ def whole_logits(states: Tensor, head: Tensor) -> Tensor:
         local, head.device_mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
     )
     return split.full_tensor()
+
+
+def _split_region(region: nn.Module, mesh: DeviceMesh) -> None:
+    for name, child in region.named_children():
+        _localize(child, _PLAN.get(name, {}), mesh)
+    region.register_forward_pre_hook(partial(_enter, mesh))
+    region.register_forward_hook(partial(_sum_outputs, mesh))
 
 
 def _localize(layer: nn.Module, plan: Mapping[str, Placement], mesh: DeviceMesh) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from checkpoint.families import POSITION_TABLES, family_of
-from checkpoint.families.layers import EMBEDDING
+from checkpoint.families.layers import EMBEDDING, UNUSED
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
 from tiletune.families import architecture_of
@@ -104,4 +104,5 @@ def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set
     if lora is None:
         part_of = architecture_of(model.spec).part_of
         return {n for n in model.weights() if part_of(n) in config.train.trainable}
-    return {*lora.factors, *(family_of(model.spec).table_modules if lora.train_tables else ())}
+    factors = (name for name in lora.factors if not name.startswith(UNUSED))  # PEFT adapts them
+    return {*factors, *(family_of(model.spec).table_modules if lora.train_tables else ())}

@@ -19,7 +19,7 @@ def refuse_idle_run(config: Config, spec: ModelSpec, data: RunData, lora: LoraPl
         return
     part_of = architecture_of(spec).part_of
     if lora:
-        parts = {*map(part_of, lora.layers), *["table"] * lora.train_tables}
+        parts = {*map(part_of, lora.layers), *["table"] * lora.train_tables} - {"unused"}
     else:
         trained = (name for name in tensor_shapes(spec) if part_of(name) in config.train.trainable)
         parts = {"table" if name in POSITION_TABLES else part_of(name) for name in trained}

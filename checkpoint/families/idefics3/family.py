@@ -9,11 +9,10 @@ from checkpoint.families.family import Family
 from checkpoint.families.idefics3 import llama_cpp, settings
 from checkpoint.families.idefics3.spec import Idefics3Spec
 from checkpoint.families.layers import (
-    EMBEDDING,
-    HEAD,
     LLAMA_LAYER_KEYS,
-    decoder_layer_shapes,
+    VIT_LAYER_KEYS,
     encoder_layer_shapes,
+    llama_shapes,
     under,
 )
 from checkpoint.formats.gguf.layout import Layout
@@ -23,14 +22,6 @@ from checkpoint.resizing import Channels, resize_grid
 from checkpoint.spec import ResizeRule
 
 TABLE = "encoder.positions"
-_ENCODER_LAYER: KeyTable = {
-    "attn.output_proj": "self_attn.out_proj",
-    "attn": "self_attn",
-    "mlp.w1": "mlp.fc1",
-    "mlp.w2": "mlp.fc2",
-    "sa_norm": "layer_norm1",
-    "mlp_norm": "layer_norm2",
-}
 _OUTSIDE_LAYERS: KeyTable = {
     "encoder.conv": "model.vision_model.embeddings.patch_embedding",
     TABLE: "model.vision_model.embeddings.position_embedding.weight",
@@ -70,11 +61,7 @@ class Idefics3(Family[Idefics3Spec]):
         for index in range(vision.layers):
             shapes |= under(f"encoder.layers.{index}", layer)
         shapes["projector.weight"] = (text.width, vision.output_width)
-        shapes[EMBEDDING] = (text.vocab_size, text.width)
-        for index in range(text.layers):
-            shapes |= under(f"decoder.layers.{index}", decoder_layer_shapes(text))
-        shapes["decoder.norm.scale"] = (text.width,)
-        return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}
+        return shapes | llama_shapes(spec)
 
     def resize_table(
         self,
@@ -90,7 +77,7 @@ class Idefics3(Family[Idefics3Spec]):
     def file_key(self, name: str, spec: Idefics3Spec) -> str:
         match name.split(".", 3):
             case ["encoder", "layers", index, rest]:
-                return f"model.vision_model.encoder.layers.{index}.{renamed(rest, _ENCODER_LAYER)}"
+                return f"model.vision_model.encoder.layers.{index}.{renamed(rest, VIT_LAYER_KEYS)}"
             case ["decoder", "layers", index, rest]:
                 return f"model.text_model.layers.{index}.{renamed(rest, LLAMA_LAYER_KEYS)}"
         return renamed(name, _OUTSIDE_LAYERS)

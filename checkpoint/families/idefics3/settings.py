@@ -1,26 +1,14 @@
 """config.json and the processor's files, to and from an Idefics3Spec."""
 
-from collections.abc import Mapping
 from math import ceil
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families.idefics3.spec import LONGEST_EDGE, Idefics3Spec, Idefics3Vision
-from checkpoint.formats.hf.config import FieldTable, Settings, check_fixed, read_fields, read_rope
-from checkpoint.spec import TextSpec
+from checkpoint.formats.hf.config import FieldTable, Settings, check_fixed, read_fields, read_llama
 from checkpoint.storage.files import interpreting
 
 IMAGE_SETTINGS: Settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": 1}
-_TEXT_FIELDS: FieldTable = {
-    "vocab_size": ("vocab_size", 32000),
-    "width": ("hidden_size", 4096),
-    "mlp_width": ("intermediate_size", 11008),
-    "heads": ("num_attention_heads", 32),
-    "kv_heads": ("num_key_value_heads", None),
-    "layers": ("num_hidden_layers", 32),
-    "norm_eps": ("rms_norm_eps", 1e-6),
-    "max_positions": ("max_position_embeddings", 2048),
-}
 _VISION_FIELDS: FieldTable = {
     "width": ("hidden_size", 1152),
     "mlp_width": ("intermediate_size", 3072),
@@ -30,27 +18,14 @@ _VISION_FIELDS: FieldTable = {
     "patch_size": ("patch_size", 32),
     "tile_size": ("image_size", 224),
 }
-_FIXED: Mapping[str, Settings] = {
-    "text_config": {
-        "model_type": "llama",
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-    },
-    "vision_config": {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3},
-}
+_FIXED = {"vision_config": {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3}}
 _USUAL_TILES_PER_SIDE = 4
 _VIDEO = "video_preprocessor_config.json"
 
 
 def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:
     check_fixed(config, _FIXED)
-    stated = config["text_config"]
-    sizes = read_fields(stated, _TEXT_FIELDS)
-    sizes["kv_heads"] = sizes["kv_heads"] or sizes["heads"]
-    text = TextSpec(**sizes, **read_rope(stated, 10000.0))
-    if stated.get("head_dim") not in (None, text.head_width):
-        raise ValueError("text_config.head_dim is not hidden_size over num_attention_heads")
+    text = read_llama(config)
     sizes = read_fields(config["vision_config"], _VISION_FIELDS)
     vision = Idefics3Vision(
         **sizes, **_tiling(assets, sizes["tile_size"]), scale_factor=config.get("scale_factor", 2)
@@ -62,8 +37,7 @@ def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:
 def _tiling(assets: Assets, tile_size: int) -> dict[str, int]:
     """Only the image processor knows how many tiles an image gets."""
     images = assets.image_settings()
-    nested = "image_processor" in assets.settings("processor_config.json")
-    path = assets.origin / ("processor_config.json" if nested else "preprocessor_config.json")
+    path = assets.image_settings_path()
     with interpreting(path):
         if not images.get("do_resize", True):
             raise ValueError("do_resize is false, and only true is supported")

@@ -11,6 +11,22 @@ Settings = dict[str, Any]
 # Spec field: its key, and the default of transformers, which many configs omit.
 FieldTable = Mapping[str, tuple[str, Any]]
 
+_LLAMA_FIELDS: FieldTable = {
+    "vocab_size": ("vocab_size", 32000),
+    "width": ("hidden_size", 4096),
+    "mlp_width": ("intermediate_size", 11008),
+    "heads": ("num_attention_heads", 32),
+    "kv_heads": ("num_key_value_heads", None),
+    "layers": ("num_hidden_layers", 32),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "max_positions": ("max_position_embeddings", 2048),
+}
+_LLAMA_FIXED = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+}
 _ROPE_FIELDS = {
     "factor": "factor",
     "low_freq_factor": "low_freq_factor",
@@ -28,11 +44,24 @@ def read_fields(section: Settings, table: FieldTable) -> Settings:
 
 
 def check_fixed(config: Settings, fixed: Mapping[str, Settings]) -> None:
-    """Refuse any other value of the settings that a spec cannot express."""
+    """Refuse any other value of the settings that a spec cannot express. "" is the top level."""
     for section, settings in fixed.items():
+        own, prefix = (config.get(section) or {}, f"{section}.") if section else (config, "")
         for key, value in settings.items():
-            if (stated := (config.get(section) or {}).get(key, value)) != value:
-                raise ValueError(f"{section}.{key} is {stated!r}, and only {value!r} is supported")
+            if (stated := own.get(key, value)) != value:
+                raise ValueError(f"{prefix}{key} is {stated!r}, and only {value!r} is supported")
+
+
+def read_llama(config: Settings) -> TextSpec:
+    """A text_config that is a plain Llama's."""
+    check_fixed(config, {"text_config": _LLAMA_FIXED})
+    stated = config["text_config"]
+    sizes = read_fields(stated, _LLAMA_FIELDS)
+    sizes["kv_heads"] = sizes["kv_heads"] or sizes["heads"]
+    text = TextSpec(**sizes, **read_rope(stated, 10000.0))
+    if stated.get("head_dim") not in (None, text.head_width):
+        raise ValueError("text_config.head_dim is not hidden_size over num_attention_heads")
+    return text
 
 
 def read_rope(text: Settings, default_theta: float) -> Settings:

@@ -47,9 +47,8 @@ def open_hf(description: Description) -> Source:
     with all_or_none():
         stored, shapes = _read_headers(description.folder), hf_shapes(spec)
         packed = take_matrices(stored) if is_four_bit(description) else {}
-        spellings = [
-            {n: key(n, spec) for n in shapes} for key in (family.file_key, family.module_key)
-        ]
+        known = zip(*(family.known_keys(name, spec) for name in shapes), strict=True)
+        spellings = [dict(zip(shapes, keys, strict=True)) for keys in known]
         keys = max(spellings, key=lambda keys: len(stored.keys() & keys.values()))
         expected = {keys[name]: shape for name, shape in shapes.items()}
         head = stored.pop(family.file_key(HEAD, spec), None) if spec.tied_head else None

@@ -15,7 +15,7 @@ from checkpoint.converting import convert
 from checkpoint.errors import CheckpointError
 from checkpoint.families.idefics3.spec import Idefics3Vision
 from checkpoint.opening import describe, open_source, weights_fingerprint
-from tests.families.idefics3.comparing import check_model, check_samples, our_samples
+from tests.support.comparing import check_model, check_samples, our_samples
 from tests.support.idefics3 import VARIANTS
 from tests.support.runs import IMAGE, chat, stored_tensors, text, write_dataset
 from tiletune.data.config import DataConfig

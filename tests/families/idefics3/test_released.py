@@ -8,7 +8,7 @@ from checkpoint.assets.exported import exported_assets
 from checkpoint.converting import convert
 from checkpoint.errors import CheckpointError
 from checkpoint.opening import describe, open_source
-from tests.families.idefics3.comparing import check_model, check_samples
+from tests.support.comparing import check_model, check_samples
 from tests.support.runs import (
     IMAGE,
     ROWS,

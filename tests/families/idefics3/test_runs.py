@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from checkpoint.converting import convert
 from checkpoint.opening import open_source
-from tests.families.idefics3.comparing import their_inputs, their_loss
+from tests.support.comparing import their_inputs, their_loss
 from tests.support.oracle import load_transformers, read_rows
 from tests.support.runs import metrics, overrides, run_recipe, stored_tensors, write_dataset
 from tiletune.cli import main

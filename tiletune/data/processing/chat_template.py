@@ -35,6 +35,8 @@ class ChatConventions:
     stop_tokens: tuple[str, ...]
     template: str | None = None  # for a checkpoint that has none
     named_tokens: Mapping[str, str] = field(default_factory=dict)  # likewise
+    # It also replaces one that writes the same text, but with a space for the first stop token.
+    mends_endings: bool = False
     has_one_bos: bool = False  # however many the template writes
     answer: re.Pattern[str] | None = None  # finds answers in the usual template's text
     named_templates: Mapping[str, str] = field(default_factory=dict)  # for data.chat_template

@@ -9,7 +9,7 @@ from typing import Any
 
 from checkpoint.assets.bundle import Assets
 from tiletune.data.processing.chat_template import EXCHANGE, ChatConventions, ChatTemplate
-from tiletune.data.processing.vocabulary import load_tokenizer
+from tiletune.data.processing.vocabulary import for_continuations, load_tokenizer
 from tiletune.data.rows.cells import check_unicode
 from tiletune.data.rows.conversation import RowProblem, Turn
 from tiletune.errors import UserError
@@ -45,7 +45,8 @@ class ChatTokenizer:
         # transformers adds this to a prompt that lacks it, if the tokenizer asks for that.
         bos = self._template.bos
         self._bos = bos if self._core.encode("").ids == [self._special.get(bos)] else ""
-        self._core.encode_special_tokens = True
+        self._continuing = for_continuations(self._core)
+        self._keep_special_tokens_as_text()
 
         exchange: list[int] = []
         ending: list[int] = []
@@ -59,7 +60,10 @@ class ChatTokenizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._core.encode_special_tokens = True  # a Tokenizer's pickle leaves it out
+        self._keep_special_tokens_as_text()  # a Tokenizer's pickle leaves it out
+
+    def _keep_special_tokens_as_text(self) -> None:
+        self._core.encode_special_tokens = self._continuing.encode_special_tokens = True
 
     def check(self, turns: Sequence[Turn], tools: str) -> None:
         self._template.check_nothing_is_lost(turns, tools)
@@ -79,7 +83,7 @@ class ChatTokenizer:
         tools = self._escape(tools)
         text = self._template.render(turns, generation_prompt, tools)
         bos = "" if text.startswith(self._bos) else self._bos
-        tokens, places = self._tokenize(bos + text, limit)
+        tokens, places = self._tokenize(bos + text, limit, opening=len(bos))
         reached = places[-1] + 1 - len(bos) if places else 0
 
         trained = bytearray(len(text))  # per character
@@ -104,10 +108,13 @@ class ChatTokenizer:
 
     def encode_markup(self, text: str) -> list[int]:
         """For text of our own, whose special tokens are meant."""
-        return self._tokenize(text, sys.maxsize)[0]
+        return self._tokenize(text, sys.maxsize, opening=None)[0]
 
-    def _tokenize(self, text: str, limit: int) -> tuple[list[int], list[int]]:
-        """The tokens, and for each the character that decides whether it is trained on."""
+    def _tokenize(self, text: str, limit: int, opening: int | None) -> tuple[list[int], list[int]]:
+        """The tokens, and for each the character that decides whether it is trained on.
+
+        At `opening` starts the text that transformers would give the tokenizer.
+        """
         tokens: list[int] = []
         places: list[int] = []
         start = 0
@@ -117,9 +124,10 @@ class ChatTokenizer:
                 tokens.append(self._special[piece])
                 places.append(own[0])
             else:
+                core = self._core if own[0] == opening else self._continuing
                 if _BREAK in piece:
                     own = [at for at in own if text[at] != _BREAK]
-                encoding = self._core.encode(piece.replace(_BREAK, ""), add_special_tokens=False)
+                encoding = core.encode(piece.replace(_BREAK, ""), add_special_tokens=False)
                 tokens += encoding.ids
                 # Its last: an answer's leading newline merges with the header's.
                 places += (own[max(stop - 1, 0)] for _, stop in encoding.offsets)

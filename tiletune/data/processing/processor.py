@@ -42,8 +42,8 @@ class Prepared:
 
 class Processor:
     def __init__(self, description: Description, config: DataConfig, date: str) -> None:
-        description = with_chosen_template(description, config)
-        self._has_own_template = bool(config.chat_template)
+        given, description = description, with_chosen_template(description, config)
+        self._replaces_template = description is not given
         spec = description.spec
         self.architecture = architecture_of(spec)
         chat = self.architecture.chat
@@ -74,7 +74,7 @@ class Processor:
     def as_trained(self, description: Description) -> Description:
         """With the chat template and the stop tokens in use here, which a base model lacks."""
         assets = description.assets.with_stop_tokens(self.stop_tokens)
-        if self._has_own_template or not assets.chat_template():
+        if self._replaces_template or not assets.chat_template():
             assets = assets.with_chat_template(self._tokenizer.template_source)
         return replace(description, assets=assets)
 

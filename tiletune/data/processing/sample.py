@@ -14,7 +14,7 @@ class Canvas(NamedTuple):
 
     rows: int
     columns: int
-    width: int  # of the resized image, which lies at the top left
+    width: int  # of the resized image, before it is padded or cropped
     height: int
     whole_view: bool = False  # one more tile shows all of it
 

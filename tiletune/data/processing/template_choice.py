@@ -1,12 +1,20 @@
-"""`data.chat_template`, which takes the place of the checkpoint's template."""
+"""What takes the place of the checkpoint's template: `data.chat_template`, or the family's."""
 
 from dataclasses import replace
 from pathlib import Path
 
+from checkpoint.assets.bundle import Assets
 from checkpoint.source import Description
 from tiletune.data.config import DataConfig
 from tiletune.data.files.unpacking import encoding_of
-from tiletune.data.processing.chat_template import syntax_fault
+from tiletune.data.processing.chat_template import (
+    EXCHANGE,
+    ChatConventions,
+    ChatTemplate,
+    syntax_fault,
+    today,
+)
+from tiletune.data.rows.conversation import ImageRef, RowProblem, Turn
 from tiletune.errors import UserError
 from tiletune.families import architecture_of
 
@@ -14,11 +22,13 @@ _LARGEST_TEMPLATE = 2**20
 
 
 def with_chosen_template(description: Description, config: DataConfig) -> Description:
-    if not (choice := config.chat_template):
-        return description
-    named = architecture_of(description.spec).chat.named_templates
-    path = Path(choice).expanduser()
-    if choice in named:
+    chat, choice = architecture_of(description.spec).chat, config.chat_template or ""
+    named, path = chat.named_templates, Path(choice).expanduser()
+    if not choice:
+        if not (chat.template and chat.mends_endings and _lacks_endings(description.assets, chat)):
+            return description
+        template = chat.template
+    elif choice in named:
         template = named[choice]
     elif not path.is_file():
         names = "".join(f", or {name}" for name in named)
@@ -29,6 +39,20 @@ def with_chosen_template(description: Description, config: DataConfig) -> Descri
     else:
         template = _read(path)
     return replace(description, assets=description.assets.with_chat_template(template))
+
+
+def _lacks_endings(assets: Assets, chat: ChatConventions) -> bool:
+    assert chat.template
+    shown = Turn("user", ("<", ImageRef("a.png", b""), ">"))
+    turns = (Turn("system", (".",)), shown, EXCHANGE[1], *EXCHANGE, EXCHANGE[0])
+    try:
+        theirs, ours = (
+            ChatTemplate(own, chat, today()).render(turns, generation_prompt=True)
+            for own in (assets, assets.with_chat_template(chat.template))
+        )
+    except RowProblem:
+        return False
+    return theirs == ours.replace(chat.stop_tokens[0], " ")
 
 
 def _read(path: Path) -> str:

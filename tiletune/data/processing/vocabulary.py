@@ -39,6 +39,15 @@ def load_tokenizer(assets: Assets, is_structural: Callable[[str], bool]) -> Toke
     return tokenizer
 
 
+def for_continuations(tokenizer: Tokenizer) -> Tokenizer:
+    """For text that follows a special token. SentencePiece puts a space before the first alone."""
+    if getattr(tokenizer.pre_tokenizer, "prepend_scheme", None) != "first":
+        return tokenizer
+    continuing = Tokenizer.from_str(tokenizer.to_str())
+    continuing.pre_tokenizer.prepend_scheme = "never"
+    return continuing
+
+
 def _listed_tokens(assets: Assets) -> Iterator[dict[str, Any]]:
     """transformers adds these too, where tokenizer.json lacks them."""
     settings = assets.settings("tokenizer_config.json")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from PIL import Image
@@ -12,43 +11,33 @@ from checkpoint.families.idefics3.spec import Idefics3Spec
 from tiletune.data.processing.chat_template import ChatConventions
 from tiletune.data.processing.sample import (
     Canvas,
-    Normalization,
-    Sample,
-    TiledImage,
-    distinct_images,
 )
 from tiletune.data.processing.tiling import cut_up, scaled
-from tiletune.families.architecture import Architecture
 from tiletune.families.idefics3.canvas import choose_canvas, scaled_size
 from tiletune.families.idefics3.encoder import Encoder
-from tiletune.model.decoder import Decoder, SelfLayer
+from tiletune.families.inline import InlineArchitecture
 from tiletune.model.flops import Extent, decoder_layer_products, encoder_layer_products
-from tiletune.model.inline_images import pack_inline
-from tiletune.model.inputs import Inputs
-from tiletune.model.vit import Tiles
-from tiletune.model.whole import Model
 
 _BORDER = "<fake_token_around_image>"
 
 
-class Idefics3(Architecture[Idefics3Spec]):
+class Idefics3(InlineArchitecture[Idefics3Spec]):
     chat = ChatConventions(
         image_token="<image>",
         stop_tokens=("<end_of_utterance>",),
         reserved=re.compile(rf"{_BORDER}|<global-img>|<row_\d+_col_\d+>"),
     )
 
-    def build(self) -> Model:
-        spec, text = self.spec, self.spec.text
-        projector = nn.Linear(spec.vision.output_width, text.width, bias=False)
-        decoder = Decoder(spec, (SelfLayer(text) for _ in range(text.layers)))
-        return Model(spec, Encoder(spec.vision), projector, decoder)
+    @property
+    def states_per_tile(self) -> int:
+        return self.spec.vision.text_tokens_per_tile
+
+    def image_modules(self) -> tuple[nn.Module, nn.Module]:
+        vision, width = self.spec.vision, self.spec.text.width
+        return Encoder(vision), nn.Linear(vision.output_width, width, bias=False)
 
     def canvas(self, width: int, height: int) -> Canvas:
         return choose_canvas(width, height, self.spec.vision)
-
-    def fullest_canvas(self) -> Canvas:
-        return self.canvas(1, 1)
 
     def tiles(self, pixels: Tensor, canvas: Canvas, resample: Image.Resampling) -> Tensor:
         side, (_, height, width) = self.spec.vision.tile_size, pixels.shape
@@ -69,18 +58,6 @@ class Idefics3(Architecture[Idefics3Spec]):
             for row in range(canvas.rows)
         )
         return "\n".join([*lines, "", whole])
-
-    def pack_images(self, images: Sequence[TiledImage], normalization: Normalization) -> Tiles:
-        pixels = torch.cat([image.pixels for image in images])
-        return Tiles.of(pixels, normalization, self.spec.vision)
-
-    def pack(
-        self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
-    ) -> Inputs:
-        vision, (images, _) = self.spec.vision, distinct_images(samples)
-        inputs = pack_inline(samples, self.spec.image_token_id, vision.text_tokens_per_tile)
-        images = images or [TiledImage.blank(vision.tile_size)] * force_encoder
-        return replace(inputs, images=self.pack_images(images, normalization)) if images else inputs
 
     def extent(self, canvases: Sequence[Canvas]) -> Extent:
         vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tiletune.batching.loader import MicroBatch
@@ -17,7 +18,7 @@ class Loss:
 
 
 def _cross_entropy(micro: MicroBatch, states: Tensor, head: Tensor) -> Tensor:
-    return summed_cross_entropy(states, head, micro.inputs.labels).unsqueeze(0)
+    return torch.stack([summed_cross_entropy(states, head, micro.inputs.labels)])
 
 
 SUPERVISED = Loss(("loss",), "supervised_tokens", _cross_entropy)

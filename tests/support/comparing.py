@@ -63,7 +63,7 @@ def check_samples(folder, data, theirs):
         trained = [index for index, flag in enumerate(sample.supervised) if flag]
         assert trained == answer_positions(theirs, messages, images)
         if images:
-            levels = ((inputs["pixel_values"][0] - shift) / scale).round()
+            levels = ((inputs["pixel_values"].flatten(0, -4) - shift) / scale).round()
             ours = torch.cat([image.pixels for image in sample.images])
             torch.testing.assert_close(ours.float(), levels, atol=1, rtol=0)
     return [sum(len(image.pixels) for image in sample.images) for sample in samples]

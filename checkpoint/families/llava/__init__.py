@@ -1,0 +1,1 @@
+"""LLaVA 1.5, as Hugging Face stores it."""
