@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+from torch.distributed.tensor import DeviceMesh, Shard
 
 from checkpoint.assets.bundle import ASSET_NAMES
 from checkpoint.errors import CheckpointError
@@ -24,10 +24,9 @@ from checkpoint.loading import load_weights
 from checkpoint.locations import detect_format
 from checkpoint.opening import describe
 from checkpoint.ranks.agreement import all_or_none, rank_and_size
-from checkpoint.ranks.boxes import box_on_mesh, box_shape, whole_box
+from checkpoint.ranks.boxes import as_shard, box_on_mesh, box_shape, whole_box
 from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
-from checkpoint.storage.regions import row_major_strides
 
 _OWN_FILES = (
     *ASSET_NAMES,
@@ -139,12 +138,7 @@ class _Loader:
             local = torch.empty(box_shape(box), dtype=dtype)
         else:
             local = self._source.read(name, box).to(dtype)
-        tensor = local
-        if self._mesh is not None:
-            strides = row_major_strides(shape)
-            tensor = DTensor.from_local(
-                local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=strides
-            )
+        tensor = local if self._mesh is None else as_shard(local, shape, self._mesh, [Shard(0)])
         if resized:
             load_weights(self._source, self._spec, {name: tensor}, resize=self._resize)
         if dtype != self._source.dtypes[name]:

@@ -16,9 +16,8 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 
 import dtensor_ext
-from checkpoint.ranks.boxes import box_on_mesh
+from checkpoint.ranks.boxes import as_shard, box_on_mesh
 from checkpoint.spec import ResizeRule
-from checkpoint.storage.regions import row_major_strides
 from dtensor_ext._install import installed
 from dtensor_ext._tile_table import TileResize
 
@@ -72,14 +71,8 @@ class Channels:
         return DeviceMesh.from_group(mesh.get_all_groups(), "cpu", mesh.mesh, mesh_dim_names=names)
 
     def _distributed(self, local: Tensor, mesh: DeviceMesh) -> DTensor:
-        shape = (*local.shape[:-1], self.width)
-        return DTensor.from_local(
-            local.contiguous(),
-            mesh,
-            [Shard(local.ndim - 1)] * mesh.ndim,
-            shape=torch.Size(shape),
-            stride=row_major_strides(shape),
-        )
+        shape, placements = (*local.shape[:-1], self.width), [Shard(local.ndim - 1)] * mesh.ndim
+        return as_shard(local.contiguous(), shape, mesh, placements)
 
 
 def resize_grid(table: Tensor, side: int, rule: ResizeRule, own: Channels) -> Tensor:

@@ -49,7 +49,7 @@ def tiletune(settings: Settings) -> Contender:
             step.clip_gradients(model, 1.0)
             step.update_weights(optimizer, 0.0)
             optimizer.zero_grad()
-            return loss
+            return loss[0]
 
         return train
 

@@ -43,6 +43,14 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return detached.to_local() if isinstance(detached, DTensor) else detached
 
 
+def as_shard(
+    local: torch.Tensor, shape: Shape, mesh: DeviceMesh, placements: Sequence[Placement]
+) -> DTensor:
+    """Of a whole of this shape, however unevenly the ranks hold it."""
+    strides = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
 def local_box(tensor: torch.Tensor) -> Box:
     """Where local_part lies in the whole, for the placements that FSDP and TP give parameters."""
     if not isinstance(tensor, DTensor):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.jobs import Job, on_call
 from tests.support.runs import overrides, write_dataset
+from tiletune.parallel import world
 
 TIMEOUT = 4
 WRITE, EVAL = "checkpoint.storage.regions.Region.write", "tiletune.inference.evaluation"
@@ -63,6 +64,23 @@ def test_a_rank_that_makes_no_progress_is_named(start, command, trouble, stage):
     assert "Rank 0 made" not in job.output()
     if trouble[-1] is stick:
         assert job.exit_code(1) == 1
+
+
+def cut_link():
+    on_call("torch.distributed.all_to_all_single", 1, stick)
+
+
+def test_a_link_that_does_not_open_ends_the_run_long_before_its_timeout(tiny, tmp_path):
+    keys = overrides(tiny(), write_dataset(tmp_path / "data"), tmp_path / "out", "mesh.timeout=900")
+    troubles = {0: hurry, 1: partial(hurry, then=cut_link)}
+    with closing(Job(["train", *keys], tmp_path / "log", troubles)) as job:
+        assert (job.exit_code(0), job.exit_code(1)) == (1, 1)
+        assert f"no progress for {TIMEOUT} s in the first exchange between ranks" in job.output()
+
+
+def hurry(then=lambda: None):
+    world._SECONDS_TO_CONNECT = TIMEOUT
+    then()
 
 
 def slow_writes():

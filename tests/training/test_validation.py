@@ -22,7 +22,7 @@ from tests.support.runs import (
 from tiletune.config_loading import compose_config
 from tiletune.errors import UserError
 from tiletune.inference.evaluation import evaluate
-from tiletune.training import trainer
+from tiletune.training import validator
 from tiletune.training.datasets import open_run_data, overlap_notice
 
 LEARN = ("optimizer.lr=2e-2", "train.trainable=[encoder,fusion,decoder]", "checkpoint.every=0")
@@ -56,7 +56,7 @@ def test_best_and_patience_follow_the_metric_and_not_the_loss(
 ):
     scripted = iter([0.2, 0.6, 0.6, 0.4, 0.9])
     monkeypatch.setattr(
-        trainer, "reply_scores", lambda *_: {"exact_match": next(scripted), "anls": 0}
+        validator, "reply_scores", lambda *_: {"exact_match": next(scripted), "anls": 0}
     )
     data = write_receipts(tmp_path / "data", 2, question="?")
     keys = [f"validation.{key}" for key in (f"path={data}", "metric=exact_match", "every=1")]

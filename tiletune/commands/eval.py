@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from tiletune.config_loading import add_config_arguments, load_config
-from tiletune.errors import MAX_NEW_TOKENS, check_flag
-from tiletune.launch import add_ranks_argument, launch, ranks_to_start
+from tiletune.commands.answering import config_or_launch
+from tiletune.config_loading import add_config_arguments
+from tiletune.launch import add_ranks_argument
 
 
 def _sizes(text: str) -> list[int]:
@@ -41,16 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(
-        args, required=("checkpoint.path", "data.path", "output_dir"), answers=True
-    )
-    check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
-    if ranks := ranks_to_start(args.nproc_per_node):
-        from tiletune.training.preflight import preflight
-
-        preflight(config, ranks, ranks)
-        launch(args.command_line, ranks)
-    else:
+    if config := config_or_launch(args):
         from tiletune.display import Display
         from tiletune.inference.evaluation import evaluate
         from tiletune.inference.results import REPORT, SCORES

@@ -12,11 +12,15 @@ _GOODS = ("Coffee", "Bread", "Apples", "Milk", "Rice", "Cheese", "Tea", "Soap", 
 
 
 def draw_receipts(count: int, seed: int) -> Iterator[tuple[Image.Image, str]]:
+    return ((image, prices["TOTAL"]) for image, prices in draw_priced_receipts(count, seed))
+
+
+def draw_priced_receipts(count: int, seed: int) -> Iterator[tuple[Image.Image, dict[str, str]]]:
     draws = Random(seed)
     return (_receipt(draws) for _ in range(count))
 
 
-def _receipt(draws: Random) -> tuple[Image.Image, str]:
+def _receipt(draws: Random) -> tuple[Image.Image, dict[str, str]]:
     cents = {name: draws.randint(100, 2999) for name in draws.sample(_GOODS, draws.randint(2, 4))}
     cents["TOTAL"] = sum(cents.values())
     prices = {name: f"{amount / 100:.2f}" for name, amount in cents.items()}
@@ -27,4 +31,4 @@ def _receipt(draws: Random) -> tuple[Image.Image, str]:
     for line, (name, price) in enumerate(prices.items(), start=2):
         pen.text((left, top + line * _LINE), name, fill=0, font=font)
         pen.text((right, top + line * _LINE), price, fill=0, font=font, anchor="ra")
-    return image, prices["TOTAL"]
+    return image, prices

@@ -16,11 +16,10 @@ from checkpoint.exporting import LazyTensors, save_checkpoint
 from checkpoint.families import POSITION_TABLES, family_of, tensor_shapes
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
-from checkpoint.ranks.boxes import box_on_mesh, box_shape, local_box, local_part
+from checkpoint.ranks.boxes import as_shard, box_on_mesh, box_shape, local_box, local_part
 from checkpoint.ranks.pulse import begin, waiting
 from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL, UNMERGED_STEP
 from checkpoint.storage.durable import staged, write_whole
-from checkpoint.storage.regions import row_major_strides
 from tiletune.training.building import ShardedModel
 from tiletune.training.metrics import Metrics
 from tiletune.training.model_card import hub_base, papers
@@ -136,9 +135,7 @@ def _unrounded(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
     box = box_on_mesh(shape, mesh, placements)
     is_empty = 0 in box_shape(box)
     local = torch.empty(box_shape(box)) if is_empty else source.read(name, box)
-    return DTensor.from_local(
-        local, mesh, placements, shape=torch.Size(shape), stride=row_major_strides(shape)
-    )
+    return as_shard(local, shape, mesh, placements)
 
 
 def _merged(run: Run, model: ShardedModel, layers: LoraLayers, name: str) -> torch.Tensor:

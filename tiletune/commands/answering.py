@@ -1,0 +1,22 @@
+"""What eval and predict do alike before they answer a dataset."""
+
+import argparse
+
+from tiletune.config import Config
+from tiletune.config_loading import load_config
+from tiletune.errors import MAX_NEW_TOKENS, check_flag
+from tiletune.launch import launch, ranks_to_start
+
+
+def config_or_launch(args: argparse.Namespace) -> Config | None:
+    """None if the work was done by ranks that it started."""
+    required = ("checkpoint.path", "data.path", "output_dir")
+    config = load_config(args, required=required, answers=True)
+    check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
+    if not (ranks := ranks_to_start(args.nproc_per_node)):
+        return config
+    from tiletune.training.preflight import preflight
+
+    preflight(config, ranks, ranks)
+    launch(args.command_line, ranks)
+    return None
