@@ -160,7 +160,7 @@ _CHOICES: dict[str, Collection[object]] = {
     "model.quantize": ("nf4", "none"),
     "train.trainable": PARTS,
     "train.precision": ("fp32", "bf16", "fp16"),
-    "train.activation_checkpointing": ("selective", "full", True, False),
+    "train.activation_checkpointing": ("selective", "keep_attention", "full", True, False),
     "optimizer.schedule": ("cosine", "linear", "constant"),
     "lora.targets": LORA_TARGETS,
     "validation.by": ("row", "image"),
@@ -218,6 +218,11 @@ def _check_combinations(config: Config) -> None:
         raise UserError(
             "validation.keep_best and validation.patience need validation data. "
             "Set validation.path or validation.fraction."
+        )
+    if config.train.compile and config.train.activation_checkpointing == "keep_attention":
+        raise UserError(
+            "train.activation_checkpointing=keep_attention watches each op, and train.compile "
+            "hides them. Use full or selective, or leave compilation off."
         )
     if config.train.objective != "dpo":
         if config.dpo != DpoConfig():

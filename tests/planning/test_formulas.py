@@ -14,6 +14,7 @@ CASES = {
     "11b_qlora": (1, "train.micro_batch_size=4"),
     "11b_lora": (8, "train.activation_checkpointing=false", "train.micro_batch_size=1"),
     "11b_full": (8, "mesh.tp=2"),
+    "11b_high_resolution": (8, "train.activation_checkpointing=keep_attention"),
     "11b_lora_offload": (1, "train.micro_batch_size=1"),
 }
 
@@ -45,6 +46,16 @@ def test_memory_errs_on_the_high_side_and_work_is_near(name):
         )
         assert simulated.memory["communication"] > 0
         assert simulated.host["offloaded"] > job.footprint(config).gathered_bytes
+
+
+def test_keeping_attention_trades_memory_for_flops():
+    full, kept = (
+        compose_config([f"train.activation_checkpointing={kind}"], "11b_qlora")
+        for kind in ("full", "keep_attention")
+    )
+    redone, spared = map(job_of(full, 1).simulate, (full, kept))
+    assert spared.work["flops"] < 0.97 * redone.work["flops"]
+    assert spared.peak_bytes > redone.peak_bytes
 
 
 def test_90b_full_has_the_quickest_of_its_meshes():

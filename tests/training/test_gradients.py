@@ -68,6 +68,7 @@ def data(tmp_path_factory):
         (1, {"text": {"cross_attention_layers": [1, 3]}}, []),
         (1, {"grid": False}, ["train.activation_checkpointing=false"]),
         (2, {}, ["train.micro_batch_size=1", "train.activation_checkpointing=true"]),
+        (2, {}, ["mesh.tp=2", "train.activation_checkpointing=keep_attention"]),
         (3, {"grid": False}, ["mesh.reshard_after_forward=false"]),
         (4, {}, ["mesh.tp=2", "train.micro_batch_size=1", "train.activation_checkpointing=full"]),
         (4, {}, ["mesh.replicate=2", "mesh.cpu_offload=true"]),

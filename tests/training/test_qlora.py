@@ -44,7 +44,7 @@ WIDE = {
 MESHES = {
     "1 rank": (1,),
     "FSDP 2": (2, "train.activation_checkpointing=full"),
-    "TP 2": (2, "mesh.tp=2"),
+    "TP 2": (2, "mesh.tp=2", "train.activation_checkpointing=keep_attention"),
     "2x2": (4, "mesh.tp=2", "mesh.cpu_offload=true", "train.micro_batch_size=1"),
 }
 

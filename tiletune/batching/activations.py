@@ -41,14 +41,19 @@ class Activations:
 
     @property
     def redoes_layers(self) -> bool:
-        return self.config.train.activation_checkpointing in (True, "full")
+        return self.config.train.activation_checkpointing in (True, "full", "keep_attention")
+
+    @property
+    def keeps_attention(self) -> bool:
+        return self.config.train.activation_checkpointing not in (True, "full")
 
     def _layer(self, width: int, attention: float, mlp: float) -> tuple[float, float]:
         """Values per row: those that are kept, and those of its recomputation and backward."""
         dropped = 1.5 * (4 * width + attention / 4 + mlp / 4) * bool(self.config.lora.dropout)
         without_mlp = 4 * width + attention + dropped
         if self.redoes_layers:
-            return width, without_mlp + 1.5 * mlp
+            kept = 1.2 * width / self.config.mesh.tp * self.keeps_attention  # heads may be widened
+            return width + kept, without_mlp + 1.5 * mlp
         if self.config.train.activation_checkpointing:
             return without_mlp, 1.5 * mlp + width
         return without_mlp + mlp, mlp / 2 + width

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor, Shard
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tiletune.config import Config, MeshConfig
 from tiletune.errors import UserError
@@ -23,6 +23,10 @@ from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
 
 _GATHERS_BYTES_SINCE = "2.12"
+_ATTENTION_KERNELS = [
+    getattr(torch.ops.aten, f"_scaled_dot_product_{kind}").default
+    for kind in ("flash_attention", "efficient_attention", "flash_attention_for_cpu")
+]
 
 
 def parallelize(model: Model, world: World, config: Config, compute_dtype: torch.dtype) -> None:
@@ -37,6 +41,9 @@ def parallelize(model: Model, world: World, config: Config, compute_dtype: torch
             _recompute_in_backward(block.get_submodule("mlp"))
         if recompute in (True, "full"):
             _recompute_in_backward(block)
+        if recompute == "keep_attention":
+            keep = partial(create_selective_checkpoint_contexts, _ATTENTION_KERNELS)
+            _recompute_in_backward(block, context_fn=keep)
     # Alone and in fp32, FSDP would only copy the weights.
     if world.size > 1 or compute_dtype != torch.float32 or config.mesh.cpu_offload:
         once = gathers_once(config, world.mesh["shard"].size())
@@ -76,9 +83,9 @@ def _compile(block: nn.Module) -> None:
         )
 
 
-def _recompute_in_backward(module: nn.Module) -> None:
+def _recompute_in_backward(module: nn.Module, **options: Any) -> None:
     # Replacing forward, unlike a wrapper module, keeps parameter names.
-    module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    module.forward = partial(checkpoint, module.forward, use_reentrant=False, **options)
 
 
 def _apply_fsdp(

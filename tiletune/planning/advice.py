@@ -88,7 +88,8 @@ def _layouts(job: Job, config: Config, *, offload: bool) -> Iterator[Config]:
             continue
         per_rank = samples_per_rank(config.train.batch_size, job.ranks, tp)
         sizes = {min(2**power, per_rank) for power in range(per_rank.bit_length() + 1)}
-        for size, redone in product(sorted(sizes), ("full", "selective", False)):
+        kinds = ("full", *["keep_attention"] * (not config.train.compile), "selective", False)
+        for size, redone in product(sorted(sizes), kinds):
             train = replace(config.train, micro_batch_size=size, activation_checkpointing=redone)
             yield replace(config, mesh=mesh, train=train)
 

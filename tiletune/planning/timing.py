@@ -54,7 +54,11 @@ class Step:
         """Of the whole tensors that are gathered and scattered."""
         on = self.footprint
         gradients = 4 * on.weights.trained / on.config.mesh.tp
-        return self._gathers * on.gathered_bytes + self.rounds * gradients
+        # The head stays gathered for backward, which never reaches a frozen embedding.
+        skips_embedding = not (on.weights.head_trains or on.spec.tied_head or on.weights.packed)
+        once = (1 + skips_embedding) * on.dtype.itemsize * on.weights.head / on.config.mesh.tp
+        gathered = self._gathers * on.gathered_bytes - self._gathers // 2 * once
+        return gathered + self.rounds * gradients
 
     def seconds(self, gpu: hardware.Gpu) -> dict[str, float]:
         """By what takes it. Launches and FSDP's traffic count only where they outlast the work."""
@@ -123,7 +127,7 @@ class Step:
             2 * row.supervised * on.weights.head * (2 + on.weights.head_trains * (1 + reads_again))
         )
         if on.redoes_layers:
-            return flops + forward
+            return flops + (linear if on.keeps_attention else forward)
         # Recomputation stops short of an MLP's last product, which backward does not need.
         mlps = encoder_rows * vision.width * vision.mlp_width
         mlps += 2 * tokens * text.width * text.mlp_width
