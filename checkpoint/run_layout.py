@@ -6,7 +6,7 @@ from pathlib import Path
 FINAL, ADAPTER, BASE, BEST = "final", "adapter", "base", "best"
 EXPORTS = (FINAL, ADAPTER, BASE, BEST)
 CHECKPOINTS, RECORD, METRICS = "checkpoints", "run.json", "metrics.jsonl"
-COST, REFERENCE = "cost.json", "reference.txt"
+COST, REFERENCE = "cost.json", "dpo-reference.txt"
 # A file with the step at which final/ was written.
 EXPORTED_STEP = ".exported-step"
 # The same for adapter/, in a run that writes no final/.

@@ -1,5 +1,6 @@
 """A matrix is flattened and cut into blocks. Each has 4-bit codes, and its largest magnitude."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
@@ -38,6 +39,8 @@ def nf4_of(stored: torch.dtype) -> Packing:
 @cache
 def kernels() -> Any:
     """Only now, since the import takes a second and starts CUDA."""
+    # On some CPUs it warns that it lacks a kernel which is never called here.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     import_module("bitsandbytes")
     return torch.ops.bitsandbytes
 

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from checkpoint.opening import describe
 from tests.data.rows import write
 from tests.data.test_check_data import check as check
 from tiletune.data.config import Columns, DataConfig
 from tiletune.data.dataset import open_dataset
+from tiletune.data.processing.processor import Processor
+from tiletune.data.rows.conversation import BadRow
 from tiletune.data.rows.pairs import PairReader
 from tiletune.errors import UserError
 
@@ -109,7 +112,13 @@ def test_the_fingerprint_covers_the_rejected_side(tmp_path):
         ({"prompt": "Q", "chosen": "A", "rejected": " "}, "the rejected answer is empty"),
         ({"prompt": "Q", "chosen": None, "rejected": "B"}, "the chosen answer is empty"),
         ({"prompt": "Q", "rejected": "B"}, "no chosen answer"),
-        (TEXTS, "an answer but no question"),
+        (TEXTS, "'chosen' is plain text, and there is no prompt"),
+        ({"prompt": "Q", "chosen": ["A", "B"], "rejected": "C"}, "'chosen' has several answers"),
+        ({"prompt": "Q", "answer": "A", "chosen": "", "rejected": "B"}, "chosen answer is empty"),
+        (
+            {"prompt": said("Q"), "chosen": said("P", "A", "Q", "B"), "rejected": BAD},
+            "repeats a message of 'prompt'",
+        ),
         ({"chosen": said("Q", "A"), "rejected": said("R", "B")}, "part at turn 1"),
         ({"prompt": "P", "chosen": said("Q", "A"), "rejected": said("Q", "B")}, "lacks the text"),
         ({"messages": said("Q", "A"), "prompt": "R", **TEXTS}, "could be the prompt"),
@@ -129,3 +138,21 @@ def test_check_data_shows_both_sides(check):
     assert status == 0
     chosen, rejected = text.split("train.jsonl:1, rejected")
     assert "[[Teal<|eot_id|>]]" in chosen and "[[Red<|eot_id|>]]" in rejected
+
+
+def test_a_pair_that_the_cut_leaves_unfit_is_dropped(llava, tmp_path):
+    def sides(row, limit):
+        processor = Processor(describe(str(llava())), DataConfig(max_tokens=limit), "26 Jul 2024")
+        return len(processor.prepare_sides(read(tmp_path, row)[0]))
+
+    late = {"prompt": "Q", "chosen": "x" * 60 + "A", "rejected": "x" * 60 + "B"}
+    assert [sides(late, limit) for limit in (200, 60)] == [2, 0]
+    uneven = {
+        "chosen": said("Q", "x" * 90, "<image>Colour?", "Teal"),
+        "rejected": said("Q", "No", "<image>Colour?", "Red"),
+        "images": ["a.png"],
+    }
+    assert [sides(uneven, limit) for limit in (200, 90)] == [2, 0]
+    last = Processor(describe(str(llava())), DataConfig(supervise="last"), "26 Jul 2024")
+    with pytest.raises(BadRow, match="part before their last answers"):
+        last.check(read(tmp_path, uneven)[0])

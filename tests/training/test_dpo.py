@@ -135,15 +135,16 @@ def test_the_reference_is_found_once_resumes_and_is_found_again_if_lost(
     assert launch("whole", 5) == 3
     assert [launch("parts", 2, fail_after=1), launch("parts", 2), launch("parts", 4)] == [1, 1, 1]
     shutil.copytree(tmp_path / "parts", tmp_path / "lost")
-    (tmp_path / "lost" / "reference.txt").unlink()
+    (tmp_path / "lost" / "dpo-reference.txt").unlink()
     assert [launch("parts", 5), launch("lost", 5)] == [0, 3]
     assert curve(tmp_path / "parts") == curve(tmp_path / "lost") == curve(tmp_path / "whole")
 
 
-def test_another_models_reference_is_not_used(ranks, tiny, data, tmp_path):
+@pytest.mark.parametrize("change", ["model.tile_size=42", "train.precision=bf16"])
+def test_another_models_reference_is_not_used(ranks, tiny, data, tmp_path, change):
     pairs = overrides(tiny(), data, tmp_path, *DPO, "train.steps=2")
     ranks(1).run(reference_batches, pairs, fail_after=1)
-    assert ranks(1).run(reference_batches, [*pairs, "model.tile_size=42"]) == [2]
+    assert ranks(1).run(reference_batches, [*pairs, change]) == [2]
 
 
 def test_a_pairs_images_are_encoded_once(ranks, tiny, data, tmp_path):

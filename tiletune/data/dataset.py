@@ -194,5 +194,5 @@ def _refuse_bad_rows(
     if findings.dropped == sum(map(len, sources)):
         raise UserError(
             f"Every row is dropped for being longer than data.max_tokens={config.max_tokens}. "
-            "Raise that limit."
+            "Raise that limit, which the model's context caps, or give images fewer tokens."
         )

@@ -1,6 +1,7 @@
 """LLaVA's own sizes."""
 
 from dataclasses import dataclass
+from math import isqrt
 from typing import Self
 
 from checkpoint.errors import CheckpointError
@@ -35,6 +36,21 @@ class LlavaSpec(ModelSpec):
     family = "llava"
 
     vision: LlavaVision
+
+    def resized(
+        self,
+        tile_size: int | None = None,
+        max_tiles: int | None = None,
+        numerics: str | None = None,
+    ) -> Self:
+        spec, positions = super().resized(tile_size, max_tiles, numerics), self.text.max_positions
+        if (tokens := spec.vision.text_tokens_per_tile) >= positions:
+            raise CheckpointError(
+                f"Tile size {tile_size} makes {tokens:,} tokens of an image, and the model's "
+                f"context holds {positions:,}. Use at most "
+                f"{isqrt(positions - 1) * self.vision.patch_size}, or less to leave room for text."
+            )
+        return spec
 
     def rules(self) -> dict[str, object]:
         return super().rules() | {

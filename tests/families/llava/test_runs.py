@@ -131,6 +131,7 @@ def test_check_data_and_plan_know_its_tokens(llava, data, tmp_path, capsys):
     [
         ("--to=gguf", "The gguf format cannot hold LLaVA models. Use hf or dcp."),
         ("--to=hf --tile-size=50", "patch size, 14. Use 42 or 56."),
+        ("--to=hf --tile-size=644", "context holds 2,048. Use at most 630"),
         ("--to=hf --max-tiles=4", "sees an image as one tile"),
     ],
 )

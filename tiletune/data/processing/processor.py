@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from PIL import Image
@@ -86,7 +87,12 @@ class Processor:
     def prepare_sides(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
         """Its sample, or the two of a pair. None if any is too long."""
         sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
-        return list(filter(None, sides)) if all(sides) else []
+        whole = list(filter(None, sides)) if all(sides) else []
+        for chosen, rejected in pairwise(whole):
+            # The cut may leave nothing to prefer, or take an image from one side alone.
+            if chosen.tokens == rejected.tokens or chosen.canvases != rejected.canvases:
+                return []
+        return whole
 
     def _check_side(self, conversation: Conversation) -> None:
         turns, tools, beyond = conversation.turns, conversation.tools, self._word_beyond_head
@@ -182,6 +188,12 @@ class Processor:
     ) -> tuple[list[int], list[bool]]:
         turns = conversation.turns
         trained = [] if generation_prompt else [i for i, t in enumerate(turns) if t.supervised]
+        if conversation.rejected and self._last_turn_only and len(trained) > 1:
+            raise BadRow(
+                conversation.origin,
+                "its sides part before their last answers, and data.supervise=last would score "
+                "only those. Leave that key out",
+            )
         chosen = set(trained[-1:] if self._last_turn_only else trained)
         marked = [turn._replace(supervised=i in chosen) for i, turn in enumerate(turns)]
         try:

@@ -77,6 +77,11 @@ class PairReader(RowReader):
         prompt: Any = unpacked(cells[question]) if question else None
         if said and self._roles_in(said[0]) != ["assistant"]:  # it has its prompt in it
             if is_chat(prompt) and said[: len(prompt)] != prompt:
+                if prompt[-1] in said:
+                    raise RowProblem(
+                        f"column {column!r} repeats a message of {question!r}, and does not start "
+                        f"as it does. List {question!r} in {self._key}.ignore_columns"
+                    )
                 return {"messages": prompt + said}, [column, str(question)]
             texts = (turn.text for turn in self._messages.turns(said, []))
             if isinstance(prompt, str) and not any(prompt.strip() in text for text in texts):
@@ -91,6 +96,18 @@ class PairReader(RowReader):
                 f"{self._key}.ignore_columns, or call the earlier turns' column 'history'"
             )
         if not (history and messages):
+            if not (question or said or self._settings.prompt):
+                raise RowProblem(
+                    f"column {column!r} is plain text, and there is no prompt beside it. Move what "
+                    "both sides start with to a column 'prompt', or set data.prompt"
+                )
+            if (
+                not said
+                and isinstance(reply, list)
+                and len(reply) > 1
+                and isinstance(reply[0], str)
+            ):
+                raise RowProblem(f"column {column!r} has several answers. Give each pair a row")
             asked = {"question": cells[question]} if question else {}
             return asked | {"answer": said or cells[column]}, [column, *filter(None, [question])]
         if self._roles_in(messages[-1]) == ["assistant"]:  # the chosen answer, as in ms-swift
@@ -130,13 +147,16 @@ class PairReader(RowReader):
                     f"both {names[0]!r} and {other!r} could be the {purpose} column. "
                     f"Choose with {self._key}.columns.{purpose}"
                 )
-        if purpose == "chosen" and columns and not names and not self._filled(cells, "answer"):
-            raise RowProblem("the chosen answer is empty")
+        if purpose == "chosen" and columns and not names:
+            # A table gives null to the columns that only other rows have.
+            is_absent = all(cells[name] is None for name in columns)
+            if not (is_absent and self._filled(cells, "answer")):
+                raise RowProblem("the chosen answer is empty or is no text")
         return next(iter(names), None)
 
     def _no_pair(self, names: Sequence[str]) -> str:
         if self._columns(names, "rejected"):
-            return "the rejected answer is empty"
+            return "the rejected answer is empty or is no text"
         return (
             "no rejected answer, which train.objective=dpo needs. Name its column with "
             f"{self._key}.columns.rejected or, for rows with one answer, set train.objective=sft"

@@ -14,7 +14,7 @@ from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import REFERENCE
 from tiletune.batching.loader import Share
 from tiletune.errors import UserError
-from tiletune.training.building import ShardedModel
+from tiletune.training.building import ShardedModel, compute_dtype
 from tiletune.training.datasets import Split
 from tiletune.training.feed import Feed
 from tiletune.training.objectives import reference_file
@@ -40,6 +40,7 @@ class Reference:
         }
         self._missing = {name: set(range(1, steps + 1)) for name, (_, steps) in wanted.items()}
         header = {"format_version": _FORMAT_VERSION, "date": run.folder.date, **run.identity}
+        header["computed_in"] = str(compute_dtype(run.config, run.world.device))
         records = []
         with all_or_none():
             if run.world.rank == 0:
