@@ -44,6 +44,8 @@ def _bytes_received(collective: str, args: Any, result: Any) -> int:
         return int(2 * result.nbytes * (size - 1) // size)
     if collective == "allgather_":  # as Python objects travel
         return int(sum(part.nbytes for part in args[0][0]) - args[1][0].nbytes)
+    if collective == "_allgather_base_":  # and in torch 2.16
+        return int(args[0].nbytes - args[1].nbytes)
     if collective == "scatter_":  # only the root has inputs
         return 0 if args[1] else int(args[0][0].nbytes)
     if collective == "broadcast_":

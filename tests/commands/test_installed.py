@@ -42,7 +42,21 @@ def install(requirement, folder):
     return folder / "env/bin/tiletune"
 
 
-def test_the_demo_learns_digits_from_a_wheel(repository, tmp_path):
+@pytest.fixture
+def train_every_family(tiny, idefics3, llava, tmp_path):
+    def train(tiletune):
+        for name, model in {"a": tiny(), "b": idefics3("smolvlm"), "c": llava()}.items():
+            (tmp_path / name).symlink_to(model)
+        keys = ["checkpoint.path=a,b,c", f"data.path={write_dataset(tmp_path)}", "output_dir=runs"]
+        flags = ["--multirun", "--nproc-per-node=1", "--config=11b_lora", "data.workers=0"]
+        done = run_command([tiletune, "train", *flags, *keys], cwd=tmp_path)
+        assert (done.returncode, done.stderr) == (0, "")
+        assert len(list(tmp_path.glob("runs/*/adapter/adapter_config.json"))) == 3
+
+    return train
+
+
+def test_the_demo_learns_and_every_family_trains_from_a_wheel(repository, train_every_family, tmp_path):
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository], check=True)
     tiletune = install(next(tmp_path.glob("*.whl")), tmp_path)
     log = os.environ.get("TILETUNE_TEST_DEMO_LOG")  # of the whole demo, which .ci/run has just run
@@ -52,15 +66,12 @@ def test_the_demo_learns_digits_from_a_wheel(repository, tmp_path):
     trained, resized, tuned = map(float, re.findall(r"([\d.]+)%$", said, re.MULTILINE))
     assert trained > 15 and tuned > max(trained, resized) + 30  # chance is 10
     load_transformers(tmp_path / "tiletune-demo" / "tile-112" / "final")
+    train_every_family(tiletune)
 
 
-def test_train_runs_from_a_git_url(repository, tiny, tmp_path):
+def test_every_family_trains_from_a_git_url(repository, train_every_family, tmp_path):
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
         subprocess.run([*git, *words], check=True)
     tiletune = install(f"git+{repository.as_uri()}", tmp_path)
-    keys = [f"checkpoint.path={tiny()}", f"data.path={write_dataset(tmp_path)}", "output_dir=run"]
-    command = [tiletune, "train", "--nproc-per-node", "2", "--config", "11b_lora", *keys]
-    done = run_command(command, cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert (tmp_path / "run" / "adapter" / "adapter_config.json").is_file()
+    train_every_family(tiletune)

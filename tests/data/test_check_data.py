@@ -89,13 +89,15 @@ def test_its_help_needs_no_torch():
 
 
 def test_its_costs_are_the_flops_that_the_model_spends(check, tiny, tmp_path):
-    Image.new("RGB", (50, 50), "red").save(tmp_path / "a.png")
-    _, text = check([chat("Q", "A", image="a.png")])
+    # The formula leaves out the fillers that round a tile up to 8 tokens, so it needs a real few.
+    folder = tiny(tile_size=196)
+    Image.new("RGB", (350, 350), "red").save(tmp_path / "a.png")
+    _, text = check([chat("Q", "A", image="a.png")], f"checkpoint.path={folder}")
     stated = [float(x) for x in re.findall(r"\(this run\) .* ([\d.]+) *$", text, re.MULTILINE)]
-    model, trace = load_model(tiny()), Trace()
+    model, trace = load_model(folder), Trace()
     with trace.recording():
-        all_logits(model, *our_samples(tiny(), tmp_path / "train.jsonl"))
-    [sample], _ = our_samples(tiny(), tmp_path / "train.jsonl")
+        all_logits(model, *our_samples(folder, tmp_path / "train.jsonl"))
+    [sample], _ = our_samples(folder, tmp_path / "train.jsonl")
     head = 2 * len(sample.tokens) * model.decoder.output.weight.numel()
     assert stated == pytest.approx([(trace.work["flops"] - head) / 1e9] * 2, rel=0.05)
     assert "would save nothing" in text

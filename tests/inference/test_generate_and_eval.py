@@ -66,7 +66,7 @@ def test_greedy_generation_streams_what_transformers_generates(
     reference = load_transformers(run / "final" if trained else tiny())
     expected = transformers_reply(*reference, messages, list(map(Image.open, paths)))
     assert "".join(pieces) == expected + "\n"
-    assert len(pieces) > 2
+    assert len(pieces) > 2 or not expected.strip("\ufffd")  # which may yet become characters
     assert passes == bool(names)
     assert all(not silent for silent, _ in others)
 

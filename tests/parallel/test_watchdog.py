@@ -96,7 +96,7 @@ def test_a_slow_rank_is_waited_for(start):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_one_ranks_failure_ends_an_eval_on_all(start, tp):
     job = start(
-        "eval", partial(on_call, "tiletune.inference.generation.generate", 1, fail), f"mesh.tp={tp}"
+        "eval", partial(on_call, "tiletune.inference.slots.Slots.start", 1, fail), f"mesh.tp={tp}"
     )
     assert (job.exit_code(0), job.exit_code(1)) == (1, 1)
     assert "error: Rank 1 failed: Too many open files" in job.output()

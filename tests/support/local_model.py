@@ -8,6 +8,7 @@ from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
 from tiletune.families import architecture_of
 from tiletune.families.mllama.packing import pack_samples
+from tiletune.model.prefixes import sample_rows
 
 
 def load_model(folder, numerics=None):
@@ -25,4 +26,4 @@ def all_logits(model, samples, normalization):
     """One [tokens, vocabulary] per sample, from a single packed pass."""
     inputs, _ = pack_samples(samples, model.spec, normalization)
     logits = model(replace(inputs, read_rows=torch.arange(len(inputs.tokens))))
-    return logits.split([len(sample.tokens) for sample in samples])
+    return [logits[rows.all] for rows in sample_rows(samples)]

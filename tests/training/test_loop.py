@@ -134,7 +134,8 @@ def fail_a_header_on_rank_one(pairs):
     stock = Shares._prepare
 
     def prepare(self, step, sizes, record):
-        return stock(self, step, sizes, record)[step == 2 and self.rank == 1 :]
+        rows = list(stock(self, step, sizes, record).items())
+        return dict(rows[step == 2 and self.rank == 1 :])
 
     with patch.object(Shares, "_prepare", prepare):
         return refusal(pairs)

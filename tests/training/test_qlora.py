@@ -202,6 +202,8 @@ def test_a_4_bit_source_trains_as_it_is_and_peft_loads_the_adapter_on_it(
 
     last = pytest.approx(metrics(output, "val_loss")[-1], abs=1e-4)
     packed = AutoModelForImageTextToText.from_pretrained(folder)
+    for module in packed.modules():  # where a CPU has that, bitsandbytes would compute in bf16
+        module.support_avx512bf16_for_cpu = False
     adapted = PeftModel.from_pretrained(packed, output / "adapter").eval()
     assert their_loss(adapted, processor, data).item() == last
     assert their_loss(*load_transformers(output / "final"), data).item() == last

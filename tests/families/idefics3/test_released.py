@@ -87,7 +87,7 @@ def test_the_curve_is_the_same_on_every_mesh(ranks, smolvlm, tmp_path):
 @pytest.mark.parametrize(
     ("geometry", "remedy"),
     [
-        ((640,), "Use 576 or 704"),
+        ((640,), "Use 512 or 704"),
         ((224,), "Use 192 or 256"),
         ((16,), "Use 64 or 128"),
         ((1152,), "Use 1024 or 1408"),

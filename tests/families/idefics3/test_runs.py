@@ -189,7 +189,7 @@ def test_check_data_and_plan_count_the_whole_view(idefics3, data, tmp_path, caps
         ("--to=hf --tile-size=20", "scale_factor of 2. Use 16 or 24."),
         (
             "--to=hf --tile-size=160",
-            "rounds positions wrongly and other runtimes do not. Use 144 or 168.",
+            "rounds positions wrongly and other runtimes do not. Use 136 or 168.",
         ),
         ("--to=hf --max-tiles=2", "use one of: 1, 4, 9, 16, 25, 36."),
         ("--to=hf --numerics=meta", "no meta numerics"),

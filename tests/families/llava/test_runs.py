@@ -11,7 +11,7 @@ from checkpoint.converting import convert
 from checkpoint.families import family_of
 from checkpoint.opening import describe, open_source
 from tests.support.comparing import their_inputs, their_loss, their_token_mean
-from tests.support.llava import as_released
+from tests.support.llava import as_released, sentencepiece
 from tests.support.oracle import load_transformers, read_rows
 from tests.support.runs import (
     last_gradients,
@@ -139,3 +139,11 @@ def test_what_the_family_cannot_take_is_refused(llava, tmp_path, capsys, flags, 
     with pytest.raises(SystemExit):
         main(["convert", str(llava()), str(tmp_path / "out"), *flags.split()])
     assert message in capsys.readouterr().err
+
+
+def test_characters_that_are_spelled_in_bytes_stream_whole(llava, monkeypatch, capsys):
+    tokens = sentencepiece(legacy=False).encode("é€😀!", add_special_tokens=False)
+    steps = [{0: token} for token in tokens]
+    monkeypatch.setattr("tiletune.inference.answering.generate", lambda *_: steps)
+    main(["generate", f"checkpoint.path={llava()}", "--prompt=Which?"])
+    assert capsys.readouterr().out == "é€😀!\n"
