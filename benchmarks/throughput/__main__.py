@@ -38,7 +38,7 @@ def main() -> None:
     add("--quick", action="store_true", help="beside transformers-tuned alone, in fewer steps")
     add("--smolvlm", type=int, metavar="PX", help="the released SmolVLM-256M, at this tile size")
     add("--scale", type=int, choices=(1, 2, 4, 8), default=2 if gpus else 8, help="1 is the 11B")
-    add("--ranks", type=int, nargs="+", default=[1, 2][: gpus or 2])
+    add("--ranks", type=int, nargs="+")
     add("--mixes", nargs="+", choices=MIXES)
     add("--contenders", nargs="+", choices=NAMES)
     add("--answer", choices=ANSWERS, default="short", help="a few words, or a caption")
@@ -49,6 +49,8 @@ def main() -> None:
     add("--peak-tflops", type=float, help="of one GPU in bf16, for MFU")
     add("--skip-growth", action="store_true", help="leave out the run on ten times the samples")
     args = parser.parse_args()
+    # On a CPU, each rank holds every contender at once: 12 GB with SmolVLM.
+    args.ranks = args.ranks or [1, 2][: gpus or (1 if args.smolvlm else 2)]
     args.steps = args.steps or (3 if args.quick else 5)
     # SmolVLM scales every image to the same edge, and torchtune does not have it.
     args.mixes = args.mixes or (["4 tiles", "4 questions"] if args.smolvlm else list(MIXES))
