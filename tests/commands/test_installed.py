@@ -56,7 +56,9 @@ def train_every_family(tiny, idefics3, llava, tmp_path):
     return train
 
 
-def test_the_demo_learns_and_every_family_trains_from_a_wheel(repository, train_every_family, tmp_path):
+def test_the_demo_learns_and_every_family_trains_from_a_wheel(
+    repository, train_every_family, tmp_path
+):
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository], check=True)
     tiletune = install(next(tmp_path.glob("*.whl")), tmp_path)
     log = os.environ.get("TILETUNE_TEST_DEMO_LOG")  # of the whole demo, which .ci/run has just run

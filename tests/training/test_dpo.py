@@ -20,6 +20,7 @@ from tests.support.runs import (
     write_dataset,
 )
 from tests.support.trl import trl_step
+from tests.support.versions import shards_4_bits
 from tests.training.test_qlora import WIDE
 from tests.training.test_shared_images import assert_same_gradients
 from tiletune.training.objectives import reference, reference_file
@@ -94,7 +95,9 @@ def test_figures_and_gradients_equal_trls(
 
 
 @pytest.mark.parametrize(
-    "method", [(), ("lora.rank=4", "model.quantize=nf4")], ids=["full", "qlora"]
+    "method",
+    [(), pytest.param(("lora.rank=4", "model.quantize=nf4"), marks=shards_4_bits)],
+    ids=["full", "qlora"],
 )
 def test_the_curve_is_the_same_on_every_mesh_after_a_resize(ranks, tiny, data, tmp_path, method):
     curves = []

@@ -28,6 +28,7 @@ from tests.support.runs import (
     stored_tensors,
     write_dataset,
 )
+from tests.support.versions import shards_4_bits
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.training.building import build_model
@@ -112,7 +113,9 @@ def first_step(pairs):
         return float(loss), gradients, held * world.size / spec.text.width / spec.text.mlp_width
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize(
+    "mesh", [pytest.param(m, marks=[shards_4_bits] * (m in ("FSDP 2", "2x2"))) for m in MESHES]
+)
 def test_loss_and_gradients_equal_pefts_on_rounded_weights(ranks, trained, data, tmp_path, mesh):
     (source, output), (size, *keys) = trained, MESHES[mesh]
     adapter = output / "adapter"
@@ -144,6 +147,7 @@ def test_eval_keeps_the_adapter_apart_and_final_merges_it_unrounded(trained, dat
     torch.testing.assert_close(final, {n: x.to(final[n].dtype) for n, x in expected.items()})
 
 
+@shards_4_bits
 def test_a_resized_run_resumes_exactly_and_merges_only_when_asked(ranks, tiny, data, tmp_path):
     keys = ("model.tile_size=42", "train.steps=3", "checkpoint.every=2")
     pairs = overrides(tiny(**WIDE), data, tmp_path, *QLORA, *keys, "train.precision=bf16")

@@ -21,6 +21,7 @@ from tests.support.runs import (
     stored_tensors,
     write_dataset,
 )
+from tests.support.versions import shards_4_bits
 from tiletune.cli import main
 
 TABLE = "vision_tower.vision_model.embeddings.position_embedding.weight"
@@ -88,6 +89,7 @@ def test_peft_eval_and_generate_get_what_transformers_does_from_a_lora_run(
     assert capsys.readouterr().out == processor.decode(reply, skip_special_tokens=True) + "\n"
 
 
+@shards_4_bits
 def test_qlora_has_one_curve_on_one_rank_and_on_a_2d_mesh(ranks, llava, data, tmp_path):
     keys = (*RESIZED, "train.steps=3", "lora.rank=2", "model.quantize=nf4", "checkpoint.every=0")
     for size, tp in ((1, 1), (4, 2)):
