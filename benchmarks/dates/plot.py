@@ -28,9 +28,7 @@ def plot(results: dict[str, Figures], path: Path) -> None:
         colour = "C0" if "seconds" in row else "C7"
         mark(name, row["flops"] / 1e9, row["exact"], colour, colour)
         if "seconds" not in row:  # it was never taught to answer with the date alone
-            mark(
-                "the same, anywhere in the reply", row["flops"] / 1e9, row["held"], colour, "white"
-            )
+            mark("anywhere in its reply", row["flops"] / 1e9, row["held"], colour, "white")
     axes.set(xlabel="GFLOP per image", ylabel="dates read exactly", ylim=(0, 1.05))
     axes.set(title="SmolVLM-256M on receipts from unseen shops", xlim=(0, None))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
