@@ -6,17 +6,17 @@ from pathlib import Path
 FINAL, ADAPTER, BASE, BEST = "final", "adapter", "base", "best"
 EXPORTS = (FINAL, ADAPTER, BASE, BEST)
 CHECKPOINTS, RECORD, METRICS = "checkpoints", "run.json", "metrics.jsonl"
-COST, REFERENCE = "cost.json", "dpo-reference.txt"
+CONFIG, COST, PLOT, REFERENCE = "config.yaml", "cost.json", "loss.png", "dpo-reference.txt"
 # A file with the step at which final/ was written.
 EXPORTED_STEP = ".exported-step"
 # The same for adapter/, in a run that writes no final/.
 UNMERGED_STEP = ".unmerged-step"
-_STEP = re.compile(r"step-(\d+)")
+STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 
 
 def saved_steps(run: Path) -> dict[int, Path]:
     """Whole or not, and newest first."""
-    found = ((_STEP.fullmatch(path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
+    found = ((STEP.fullmatch(path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
     return dict(sorted(((int(name[1]), path) for name, path in found if name), reverse=True))
 
 

@@ -1,10 +1,14 @@
 """Every size of a model, as its checkpoint states them. Each family adds its own."""
 
+import math
 from bisect import bisect
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, ClassVar, Literal, Self, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_type_hints
 
 from checkpoint.errors import CheckpointError
+
+if TYPE_CHECKING:  # the config reads this module, and must not wait for torch
+    from torch import Tensor
 
 Numerics = Literal["transformers", "transformers-4.54", "meta", "sglang"]
 ResizeRule = Literal["bilinear", "crop"]
@@ -20,6 +24,12 @@ class RopeScaling:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_positions: int = 8192
+
+    def share_kept(self, frequencies: "Tensor") -> "Tensor":
+        """Waves that turn often in the original context stay, slow ones stretch, others blend."""
+        turns = frequencies * (self.original_positions / (2 * math.pi))
+        span = self.high_freq_factor - self.low_freq_factor
+        return ((turns - self.low_freq_factor) / span).clamp(0, 1)
 
 
 @dataclass(frozen=True)

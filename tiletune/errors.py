@@ -12,7 +12,6 @@ class UserError(ExpectedError):
     """Bad input. The message names the file, row or key and the remedy."""
 
 
-EXPECTED_ERRORS = (ExpectedError,)
 MAX_NEW_TOKENS = 2**17  # the longest context of any family
 
 
@@ -24,6 +23,10 @@ def check_flag(flag: str, value: float | None, most: int, least: int = 1) -> Non
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def gflop_text(gflop: float) -> str:
+    return f"{gflop:,.0f}" if gflop >= 100 else f"{gflop:.3g}"
 
 
 def printable(text: str) -> str:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tiletune.errors import EXPECTED_ERRORS, printable
+from checkpoint.errors import ExpectedError
+from tiletune.errors import printable
 
 # torchrun ends every rank once one has exited, so the others give rank 0 this long to speak.
 _SECONDS_FOR_RANK_ZERO = 5.0
@@ -20,7 +21,7 @@ def clean_exit() -> Iterator[None]:
     quiet_dependencies()
     try:
         yield
-    except EXPECTED_ERRORS as error:
+    except ExpectedError as error:
         _report(f"error: {error}")
         raise SystemExit(1) from None
     except KeyboardInterrupt:

@@ -31,7 +31,7 @@ class Family(ABC, Generic[Spec]):
     # By hub id, enough of config.json to plan a run before access is granted.
     gated_configs: ClassVar[Mapping[str, dict[str, Any]]] = {}
     # For a checkpoint that states none.
-    image_settings: ClassVar[dict[str, Any]]
+    usual_image_settings: ClassVar[dict[str, Any]]
     # The spec's own fields in a fingerprint. Stored runs know their model by it: never add one.
     fingerprinted: ClassVar[tuple[str, ...]]
 
@@ -56,6 +56,10 @@ class Family(ABC, Generic[Spec]):
     @abstractmethod
     def file_key(self, name: str, spec: Spec) -> str:
         """A tensor's key in a Hugging Face folder that every version of transformers loads."""
+
+    def image_settings(self, assets: Assets) -> dict[str, Any]:
+        """As an export states them."""
+        return assets.image_settings() or self.usual_image_settings
 
     def resize_rule(self, name: str) -> ResizeRule:
         if name not in self.resize_rules:

@@ -1,1 +1,1 @@
-"""One key table, reader and writer per checkpoint format."""
+"""Where each tensor lies in each format's files."""

@@ -34,12 +34,12 @@ from checkpoint.ranks.agreement import (
 )
 from checkpoint.ranks.boxes import local_box, local_part
 from checkpoint.resumable.snapshot import RankFiles, Snapshot
+from checkpoint.run_layout import STEP
 from checkpoint.source import Description
 from checkpoint.storage import durable
 
 Tensors = Mapping[str, torch.Tensor]
 
-_WHOLE = re.compile(r"step-(0|[1-9][0-9]*)")
 _UNFINISHED = re.compile(r"\.+(step-[0-9]+)\..+")
 _OWN = ("*.distcp", INDEX, MANIFEST, ASSETS)
 
@@ -149,7 +149,7 @@ class CheckpointStore:
 
     def _steps(self) -> list[int]:
         """Newest first."""
-        matches = (_WHOLE.fullmatch(path.name) for path in self._folder.iterdir())
+        matches = (STEP.fullmatch(path.name) for path in self._folder.iterdir())
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def _clear_unfinished(self) -> None:

@@ -219,6 +219,7 @@ def test_llama_factory_info_renames_columns_and_roles(folder):
     assert list(map(outline, load(folder, subset="mine"))) == facts(folder)
     assert list(map(outline, load(folder / "mine.json"))) == facts(folder)
     assert "lists mine, other. Choose one with data.subset" in refusal(folder)
+    assert "has no test split" in refusal(folder, subset="mine", split="test")
 
 
 def test_an_imagefolder_of_captions_gets_the_caption_prompt(folder):

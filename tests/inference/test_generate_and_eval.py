@@ -9,6 +9,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from tests.support.oracle import encode, load_transformers, read_rows, token_mean_loss
 from tests.support.runs import IMAGE, ROWS, chat, overrides, run_recipe, text, write_dataset
+from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.data.rows.conversation import Conversation
 from tiletune.errors import UserError
@@ -130,3 +131,12 @@ def test_a_prompt_over_max_tokens_is_skipped_by_eval_and_refused_by_generate(ran
 def test_scores_follow_the_docvqa_definition(prediction, answers, exact, similarity):
     assert exact_match(prediction, answers) == exact
     assert anls(prediction, answers) == pytest.approx(similarity)
+
+
+def test_generate_takes_data_system_as_it_takes_the_flag(idefics3, capsys):
+    def reply(*arguments):
+        model = f"checkpoint.path={idefics3('smolvlm')}"
+        main(["generate", model, "--prompt=Which?", "--max-new-tokens=8", *arguments])
+        return capsys.readouterr().out
+
+    assert reply("data.system=Be brief.") == reply("--system=Be brief.") != reply()

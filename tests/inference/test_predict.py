@@ -172,3 +172,12 @@ def test_it_mixes_in_no_other_job_and_replaces_no_file(model, scans, tmp_path, c
         with pytest.raises(SystemExit, match="1"):
             main(["predict", *overrides(model, scans, folder)])
         assert named in capsys.readouterr().err
+
+
+def test_tile_tables_that_fit_no_grid_give_transformers_replies(tiny, scans, tmp_path):
+    lines = predict(tiny(grid=False), scans, tmp_path / "out")
+    theirs = load_transformers(tiny(grid=False))
+    for line in lines:
+        image = Image.open(tmp_path / "out" / line["images"][0])
+        assert line["prediction"] == their_reply(theirs, asking(QUESTION), [image], NEW_TOKENS)
+    assert len(lines) == 5

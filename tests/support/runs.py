@@ -13,10 +13,10 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
+from checkpoint.errors import ExpectedError
 from checkpoint.ranks.agreement import from_every_rank, on_every_rank, rank_and_size
 from tests.support.tiny import PHOTOS
 from tiletune.config_loading import compose_config
-from tiletune.errors import EXPECTED_ERRORS
 from tiletune.recipes.finetune import finetune
 from tiletune.training import report, step
 
@@ -86,7 +86,7 @@ def refusal(pairs):
     """For Ranks.run: the message with which the recipe refuses to go on."""
     try:
         run_recipe(pairs)
-    except EXPECTED_ERRORS as error:
+    except ExpectedError as error:
         return str(error)
     raise AssertionError("the run was not refused")
 

@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from tests.support.runs import ROWS, overrides, refusal, write_dataset
+from tests.support.runs import ROWS, overrides, refusal, run_recipe, write_dataset
 
 
 @pytest.mark.parametrize(
@@ -21,3 +23,10 @@ def test_a_run_in_which_no_weight_can_change_is_refused(rows, keys, message, tin
     (said,) = ranks(1).run(refusal, pairs)
     assert said.startswith("No weight can change")
     assert message in said
+
+
+def test_keys_that_have_no_effect_are_named(tiny, tmp_path, capsys):
+    keys = ("optimizer.decoder_lr=1e-4", "optimizer.encoder_lr=1e-4", "validation.split=test")
+    run_recipe(overrides(tiny(), write_dataset(tmp_path), tmp_path / "out", "train.steps=0", *keys))
+    named = re.findall(r"Warning: (\S+) has no effect", capsys.readouterr().out)
+    assert named == ["optimizer.decoder_lr", "validation.split"]

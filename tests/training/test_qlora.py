@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from unittest.mock import patch
 
 import bitsandbytes.functional as bnb
 import pytest
@@ -31,6 +32,7 @@ from tests.support.runs import (
 from tests.support.versions import shards_4_bits
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
+from tiletune.training import export
 from tiletune.training.building import build_model
 from tiletune.training.run import load_starting_weights, open_run
 from tiletune.training.step import accumulate_gradients
@@ -145,6 +147,31 @@ def test_eval_keeps_the_adapter_apart_and_final_merges_it_unrounded(trained, dat
     expected = merged.merge_and_unload().state_dict()
     final = AutoModelForImageTextToText.from_pretrained(output / "final").state_dict()
     torch.testing.assert_close(final, {n: x.to(final[n].dtype) for n, x in expected.items()})
+
+
+def test_eval_takes_tile_sizes_in_4_bits_as_it_takes_the_key(tiny, data, tmp_path):
+    keys = (f"checkpoint.path={tiny(**WIDE)}", "model.quantize=nf4")
+    expected = evaluated_loss(data, tmp_path, *keys, "model.tile_size=42")
+    assert evaluated_loss(data, tmp_path, *keys, "--tile-sizes", "42") == expected
+
+
+def refusal_when_rank_1_cannot_read(pairs):
+    def read(run, model, name, really=export._at_source_precision):
+        if run.world.rank == 1 and name.endswith("q_proj.weight"):
+            raise CheckpointError("The disk is gone.")
+        return really(run, model, name)
+
+    with patch.object(export, "_at_source_precision", read):
+        return refusal(pairs)
+
+
+@shards_4_bits
+def test_one_ranks_failed_read_during_the_merge_ends_both_with_its_message(
+    ranks, tiny, data, tmp_path
+):
+    pairs = overrides(tiny(**WIDE), data, tmp_path, *QLORA, "train.steps=0")
+    said = ranks(2).run(refusal_when_rank_1_cannot_read, pairs)
+    assert ["The disk is gone." in message for message in said] == [True, True]
 
 
 @shards_4_bits

@@ -10,7 +10,7 @@ from tiletune.config import Config
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import Conversation, ImageRef
-from tiletune.errors import UserError
+from tiletune.errors import MAX_NEW_TOKENS, UserError, check_flag
 from tiletune.inference.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
 from tiletune.training.preflight import start_job, target_of
@@ -42,11 +42,9 @@ class LoadedModel:
         """Greedy unless `temperature` is above 0. By default, data.system and train.seed apply."""
         if not isinstance(prompt, str):
             raise UserError("generate takes the prompt first, as text, and then the images.")
-        if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1:
-            raise UserError(
-                "max_new_tokens takes 1 or more, temperature 0 or more, "
-                "and top_p a number above 0 and at most 1."
-            )
+        check_flag("max_new_tokens", max_new_tokens, MAX_NEW_TOKENS)
+        if not temperature >= 0 or not 0 < top_p <= 1:
+            raise UserError("temperature takes 0 or more, and top_p above 0 and at most 1.")
         config, processor = self._config, self._processor
         shown = [images] if isinstance(images, Image.Image | str | os.PathLike) else images
         system = config.data.system if system is None else system

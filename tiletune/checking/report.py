@@ -14,14 +14,13 @@ from rich.text import Text
 
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec, VisionSpec
-from tiletune.checking.sharing import gflop
 from tiletune.checking.survey import Survey
 from tiletune.data.accounts import describe_columns
 from tiletune.data.config import DataConfig
 from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Canvas
-from tiletune.errors import count, printable
+from tiletune.errors import count, gflop_text, printable
 from tiletune.families import architecture_of
 
 Number = TypeVar("Number", int, float)
@@ -143,7 +142,7 @@ def _resolution_cells(found: Survey, spec: ModelSpec) -> tuple[str, ...]:
     return (
         f"{shrunk:,} of {images:,} ({shrunk / images:.0%})",
         f"{_quantile(+kept, 0.5):.0%}",
-        gflop(flops / images),
+        gflop_text(flops / images / 1e9),
     )
 
 

@@ -15,13 +15,10 @@ from tiletune.config import Config
 from tiletune.data.dataset import Dataset
 from tiletune.data.processing.processor import Processor, identified
 from tiletune.data.rows.conversation import BadRow
+from tiletune.errors import gflop_text
 
 _DEALT_ROWS = 1000
 _WORTH_A_MENTION = 1.1
-
-
-def gflop(flops: float) -> str:
-    return f"{flops / 1e9:,.0f}" if flops >= 1e11 else f"{flops / 1e9:.3g}"
 
 
 def grouping_notice(dataset: Dataset, processor: Processor, config: Config) -> str:
@@ -40,7 +37,8 @@ def grouping_notice(dataset: Dataset, processor: Processor, config: Config) -> s
     least = _flops_per_row(together, processor, train.batch_size)
     notice = (
         f"{repeats:,} of {len(samples):,} rows show an earlier row's images. A row's forward pass "
-        f"takes {gflop(before)} GFLOP, and {gflop(after)} with data.group_by_image=true: "
+        f"takes {gflop_text(before / 1e9)} GFLOP, and {gflop_text(after / 1e9)} with "
+        "data.group_by_image=true: "
         f"{before / after:.1f}x less."
     )
     if after > _WORTH_A_MENTION * least:

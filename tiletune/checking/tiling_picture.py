@@ -6,7 +6,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from tiletune.checking.survey import TilingExample
-from tiletune.data.processing.decoding import decode
+from tiletune.data.processing.decoding import upright_size
+from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
 
 _CELL = 400
@@ -15,13 +16,15 @@ _CAPTION = 40
 _PER_ROW = 3
 
 
-def save_tiling_picture(examples: Sequence[TilingExample], tile_size: int, path: Path) -> None:
+def save_tiling_picture(
+    examples: Sequence[TilingExample], processor: Processor, path: Path
+) -> None:
     across, down = _CELL + _MARGIN, _CELL + _CAPTION + _MARGIN
     columns, rows = min(len(examples), _PER_ROW), -(-len(examples) // _PER_ROW)
     sheet = Image.new("RGB", (columns * across + _MARGIN, rows * down + _MARGIN), "white")
     for index, example in enumerate(examples):
         row, column = divmod(index, _PER_ROW)
-        sheet.paste(_cell(example, tile_size), (_MARGIN + column * across, _MARGIN + row * down))
+        sheet.paste(_cell(example, processor), (_MARGIN + column * across, _MARGIN + row * down))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         sheet.save(path)
@@ -29,11 +32,13 @@ def save_tiling_picture(examples: Sequence[TilingExample], tile_size: int, path:
         raise UserError(f"Cannot save {path} ({error}). Give a .png file to --picture.") from error
 
 
-def _cell(example: TilingExample, tile_size: int) -> Image.Image:
+def _cell(example: TilingExample, processor: Processor) -> Image.Image:
     rows, columns, width, height, whole_view = example.canvas
-    image = decode(example.image)
-    canvas = Image.new("RGB", (columns * tile_size, rows * tile_size))
-    canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR))
+    tiles = processor.tiled(example.image, example.canvas).pixels[: rows * columns]
+    tile_size, size = tiles.shape[-1], upright_size(example.image)
+    # [rows, columns, 3, tile, tile] -> [height, width, 3]
+    grid = tiles.unflatten(0, (rows, columns)).permute(0, 3, 1, 4, 2)
+    canvas = Image.fromarray(grid.flatten(2, 3).flatten(0, 1).numpy())
 
     side = _CELL // max(rows, columns)
     # Enlarged without smoothing, so that lost resolution shows.
@@ -45,7 +50,7 @@ def _cell(example: TilingExample, tile_size: int) -> Image.Image:
         left, top = tile % columns * side, _CAPTION + tile // columns * side
         draw.rectangle((left, top, left + side - 1, top + side - 1), outline="magenta", width=2)
     caption = (
-        f"{example.origin[-50:]}\n{image.width}x{image.height} px to {width}x{height}, "
+        f"{example.origin[-50:]}\n{size[0]}x{size[1]} px to {width}x{height}, "
         f"on {rows}x{columns} tiles of {tile_size}"
     ) + ", and whole" * whole_view
     draw.text((0, 0), caption, fill="black", font_size=14)

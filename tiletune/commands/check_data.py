@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     sources = open_row_files(config.data, kind=READERS[config.train.objective])
     description = describe(config.checkpoint.path)
     target = describe_target(config)
-    spec, processor = target.spec, Processor(target, config.data, today())
+    processor = Processor(target, config.data, today())
 
     console = Console(highlight=False, markup=False, emoji=False)
     found = survey(sources, processor, args.measure, args.show)
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     if found.tiling_examples:
         folder = None if args.picture else config.output_dir or tempfile.mkdtemp(prefix="tiletune-")
         picture = args.picture or Path(str(folder), "tiling.png")
-        save_tiling_picture(found.tiling_examples, spec.vision.tile_size, picture)
+        save_tiling_picture(found.tiling_examples, processor, picture)
         console.print(f"\nThe tiling is drawn in {picture}", soft_wrap=True)
 
     if found.bad and config.data.bad_rows == "stop":

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="an image; repeat for more"
     )
-    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt (default: data.system)")
     parser.add_argument(
         "--max-new-tokens", type=int, default=256, metavar="N", help="(default: %(default)s)"
     )
@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.inference.answering import stream_answer
     from tiletune.inference.generation import Sampling
 
-    question = Conversation.from_prompt(args.prompt, args.image, args.system)
+    system = config.data.system if args.system is None else args.system
+    question = Conversation.from_prompt(args.prompt, args.image, system)
     sampling = Sampling(args.max_new_tokens, args.temperature, args.top_p, config.train.seed)
     for piece in stream_answer(config, question, sampling):
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)

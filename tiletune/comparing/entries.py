@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
+from checkpoint.run_layout import BEST, CONFIG, COST, FINAL, RECORD, exported_step
 from tiletune.data.files.same_name import natural_order
 from tiletune.errors import UserError
 from tiletune.inference.results import SCORES
@@ -79,9 +79,7 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
     """By its last validation, and best/ by its own."""
     record = json.loads((folder / RECORD).read_bytes())
     identity = record["identity"]
-    settings = record.get("settings") or flattened(
-        yaml.safe_load((folder / "config.yaml").read_bytes())
-    )
+    settings = record.get("settings") or flattened(yaml.safe_load((folder / CONFIG).read_bytes()))
     settings |= {
         key: identity[key] for key in ("model.tile_size", "model.max_tiles", "model.numerics")
     }

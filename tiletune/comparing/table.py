@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tiletune.comparing.entries import Entry
 from tiletune.display import Display
-from tiletune.inference.score_tables import gflop_text
+from tiletune.errors import gflop_text
 
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "step": ("step", "{:,.0f}".format),

@@ -1,7 +1,7 @@
 """The checked rows of a user's datasets, by index."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, islice
 
@@ -88,9 +88,10 @@ class Dataset:
         source, row = self._mixture.locate(int(index))
         return sum(self._mixture.sizes[:source]) + row
 
-    def distinct(self) -> list[int]:
+    def distinct(self, among: Iterable[int] | None = None) -> list[int]:
         """One index for each row."""
-        return sorted({self.row_id(index): index for index in range(len(self))}.values())
+        indices = range(len(self)) if among is None else among
+        return sorted({self.row_id(index): index for index in indices}.values())
 
     def cells(self, index: int) -> object:
         """The row as its file holds it."""

@@ -39,7 +39,7 @@ class Architecture(ABC, Generic[Spec]):
         """Its parameters have the names and shapes of `tensor_shapes`."""
 
     def part_of(self, name: str) -> str:
-        """Whether a module or parameter belongs to the encoder, the fusion or the decoder."""
+        """Whether a module or parameter belongs to the encoder, fusion or decoder, or is unused."""
         first = "unused" if name.startswith(UNUSED) else name.partition(".")[0]
         return "fusion" if first == "projector" else first
 

@@ -15,7 +15,6 @@ from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
 from tiletune.training.building import compute_dtype
-from tiletune.training.preflight import target_of
 from tiletune.training.quantizing import (
     choose_rounded,
     is_quantized,
@@ -31,17 +30,18 @@ def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: W
     """No FSDP, so ranks that hold different samples never wait for each other."""
     begin("loading the weights")
     if is_quantized(config, source.description):
-        return _load_in_four_bits(config, world)
+        return _load_in_four_bits(config, spec, world)
     with torch.device("meta"):
         model = architecture_of(spec).build().to(compute_dtype(config, world.device))
     load_weights(source, spec, _allocated(model, world), resize=config.model.resize)
     return model.eval()
 
 
-def _load_in_four_bits(config: Config, world: World) -> Model:
+def _load_in_four_bits(config: Config, asked: ModelSpec, world: World) -> Model:
     """An adapter stays beside the rounded weights, as it was trained."""
     base, adapter, source = open_unmerged(config)
-    spec = target_of(source.description, config.model).spec
+    vision = asked.vision
+    spec = source.description.spec.resized(vision.tile_size, vision.max_tiles, asked.numerics)
     rounded = choose_rounded(config, base, adapter.whole if adapter else ())
     dtype = compute_dtype(config, world.device)
     with torch.device("meta"):

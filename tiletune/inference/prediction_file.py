@@ -15,9 +15,9 @@ from typing import IO, Any
 import xxhash
 
 from checkpoint.ranks.pulse import beat
+from checkpoint.storage.locking import locked
 from tiletune.errors import UserError
 from tiletune.inference.row_records import PREDICTIONS, Record, as_line
-from tiletune.training.run_folder import locked
 
 JOURNAL = ".predictions.journal"
 _SKIPPED = b"skipped"  # in place of a line's digest

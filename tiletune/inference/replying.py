@@ -12,6 +12,7 @@ from torch import Tensor
 from checkpoint.ranks.pulse import beat
 from tiletune.data.processing.processor import REMEMBERED_IMAGES, Processor
 from tiletune.data.processing.sample import Sample, TiledImage, distinct_images
+from tiletune.families import architecture_of
 from tiletune.inference.slots import Slots
 from tiletune.model.inputs import map_tensors
 from tiletune.model.whole import Model
@@ -44,6 +45,8 @@ class Replier:
     def __init__(self, model: Model, processor: Processor, slots: int, max_new_tokens: int) -> None:
         self._model, self._processor, self._count = model, processor, slots
         self._max_new_tokens = max_new_tokens
+        # Not the processor's, which may date from before the tables' layout was known.
+        self._architecture = architecture_of(model.spec)
         self._device = model.decoder.norm.scale.device
         self.loss = 0.0  # summed over all that has been scored
 
@@ -56,7 +59,7 @@ class Replier:
 
         def image_states(samples: Sequence[Sample]) -> Tensor | None:
             images, _ = distinct_images(samples)
-            join = self._processor.architecture.joined_states
+            join = self._architecture.joined_states
             return join(images, list(map(encode, images))) if images else None
 
         def take(asked: list[int], logits: Tensor) -> Iterator[tuple[Key, Reply]]:
@@ -88,7 +91,7 @@ class Replier:
             yield from advance(until=0)
 
     def _encode(self, image: TiledImage) -> Tensor:
-        packed = self._processor.architecture.pack_images([image], self._processor.normalization)
+        packed = self._architecture.pack_images([image], self._processor.normalization)
         beat()
         return self._model.encode(map_tensors(packed, lambda tensor: tensor.to(self._device)))
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tiletune.errors import count
+from tiletune.errors import count, gflop_text
 from tiletune.inference.replying import cut_notice
 from tiletune.inference.results import Scores
 
@@ -41,10 +41,6 @@ def score_notices(scores: Sequence[Scores], max_new_tokens: int) -> list[str]:
     if cut := sum(entry.cut_replies for entry in scores):
         notices.append(cut_notice(cut, max_new_tokens))
     return notices
-
-
-def gflop_text(gflop: float) -> str:
-    return f"{gflop:,.0f}" if gflop >= 100 else f"{gflop:.3g}"
 
 
 def _figures(means: Mapping[str, Any]) -> dict[str, str]:

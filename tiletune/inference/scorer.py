@@ -82,7 +82,7 @@ class Scorer:
     def _requests(
         self, dataset: Dataset, row: int, load: Callable[[Prepared], Sample], tally: Tally
     ) -> list[Request[_Place]]:
-        """None if the row is dropped or skipped. The last one carries the row, for its loss."""
+        """Empty if the row is dropped or skipped. The last one carries the row, for its loss."""
         try:
             conversation, requests = dataset[row], []
             if (whole := self.processor.prepare(conversation)) is None:

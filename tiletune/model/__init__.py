@@ -1,1 +1,1 @@
-"""The Mllama model. It knows nothing of meshes."""
+"""What the families' models share."""

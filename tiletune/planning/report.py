@@ -4,12 +4,13 @@ from contextlib import suppress
 from math import inf, prod
 from typing import Any
 
+from checkpoint.errors import ExpectedError
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.opening import describe, describe_gated
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.config import Config
-from tiletune.errors import EXPECTED_ERRORS, UserError
+from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh
 from tiletune.planning.advice import find_faster, find_fit
 from tiletune.planning.hardware import GPUS
@@ -129,7 +130,7 @@ def _describe(config: Config) -> Description:
     known = describe_gated(config.checkpoint.path)
     if known is None:
         return describe(config.checkpoint.path)
-    with suppress(*EXPECTED_ERRORS):
+    with suppress(ExpectedError):
         return describe(config.checkpoint.path) if config.data.path else known
     return known
 

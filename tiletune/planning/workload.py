@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from checkpoint.errors import ExpectedError
 from checkpoint.source import Description
 from tiletune.batching.bundles import Sides, shared_flops
 from tiletune.config import Config
@@ -13,7 +14,7 @@ from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Canvas, Sample, TiledImage
 from tiletune.data.rows.conversation import MAX_IMAGES
 from tiletune.data.rows.readers import READERS
-from tiletune.errors import EXPECTED_ERRORS, UserError, check_flag
+from tiletune.errors import UserError, check_flag
 from tiletune.families import architecture_of
 from tiletune.families.architecture import Architecture
 
@@ -67,7 +68,7 @@ def choose_workload(
     if config.data.path and tokens is None and images is None:
         try:
             return _of_dataset(config, target)
-        except EXPECTED_ERRORS as error:
+        except ExpectedError as error:
             note = f". data.path was not used: {str(error).splitlines()[0]}"
     tokens, images = tokens or config.data.max_tokens, 1 if images is None else images
     check_flag("--tokens, or else data.max_tokens,", tokens, 2**20)

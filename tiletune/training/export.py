@@ -121,7 +121,7 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return dtensor_ext.redistribute(cast(DTensor, tensor.detach().to(device)), whole).to_local()
 
 
-def _unrounded(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
+def _at_source_precision(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
     """Where the model holds fewer bits than its source, this rank's box is read again."""
     weight, source = model.weights[name], run.start.source
     if name in POSITION_TABLES:  # shards of its channels would be written a few bytes at a time
@@ -140,10 +140,12 @@ def _unrounded(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
 
 def _merged(run: Run, model: ShardedModel, layers: LoraLayers, name: str) -> torch.Tensor:
     """A tensor with its LoRA update added, still sharded."""
-    weight, layer = _unrounded(run, model, name), name.removesuffix(".weight")
+    layer = name.removesuffix(".weight")
     if layer not in layers:
-        return weight
+        return _at_source_precision(run, model, name)
+    # The collectives come first, since the read may fail on one rank alone.
     a, b = (_gathered(model.weights[n], run.world.device) for n in factor_names(layer))
+    weight = _at_source_precision(run, model, name)
     merged = torch.empty_like(weight, dtype=torch.float32)
     values = merge(local_part(weight), local_box(weight), a, b, layers[layer].scale)
     local_part(merged).copy_(values)

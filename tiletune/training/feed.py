@@ -1,4 +1,4 @@
-"""A run's batches. Every reason to stop is found here, between them, by all ranks at once."""
+"""A run's batches. Between them, all ranks learn at once of a signal or a bad row."""
 
 from collections.abc import Generator, Sequence
 

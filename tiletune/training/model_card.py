@@ -12,8 +12,9 @@ from checkpoint.assets.provenance import CARD, Provenance, hub_location
 from checkpoint.families import family_of
 from checkpoint.run_layout import BASE
 from checkpoint.spec import VisionSpec
-from tiletune.config import Config
+from tiletune.config import PARTS, Config
 from tiletune.errors import count, printable
+from tiletune.training.idleness import trained_parts
 from tiletune.training.metrics import Metrics, read_metrics
 from tiletune.training.preflight import is_resized
 from tiletune.training.run import Run
@@ -113,10 +114,11 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
 def _facts(run: Run, latest: Metrics) -> dict[str, str]:
     config, spec, data = run.config, run.target.spec, run.data
     before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
+    parts = trained_parts(config, spec, run.lora)
     facts = {
         "images": f"up to {after}" + f", resized from {before}" * (before != after),
         "runtimes": family_of(spec).runtimes(spec),
-        "trained": "LoRA on " * bool(run.lora) + ", ".join(config.train.trainable),
+        "trained": "LoRA on " * bool(run.lora) + ", ".join(part for part in PARTS if part in parts),
         "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {step_facts(config)}",
         "question": config.data.prompt,
         "system prompt": config.data.system,

@@ -9,7 +9,7 @@ from pathlib import Path
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.pulse import begin
-from checkpoint.run_layout import COST
+from checkpoint.run_layout import COST, PLOT
 from checkpoint.storage.durable import write_whole
 from tiletune.inference.cost import gflop_per_image
 from tiletune.training.building import ShardedModel
@@ -61,7 +61,7 @@ def write_report(run: Run, model: ShardedModel) -> None:
         if run.world.rank == 0:
             history = read_metrics(folder)
             if history and find_spec("matplotlib"):
-                plot_loss(history, folder / "loss.png")
+                plot_loss(history, folder / PLOT)
             write_whole(folder / "README.md", _model_card(run, model, history))
             split = run.data.validation or run.data.training
             cost = gflop_per_image(split.dataset, split.order.samples.tolist(), split.processor)
@@ -119,6 +119,6 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     if run.lora:
         base = "`base/`" if needs_own_base(run) else as_text(run.start.location)
         lines.append(f"`adapter/` loads with PEFT onto {base}, and onto no other model.")
-    if (run.folder.path / "loss.png").exists():
+    if (run.folder.path / PLOT).exists():
         lines.append("\n![Loss per step](loss.png)")
     return "\n".join(lines) + "\n"

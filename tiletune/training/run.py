@@ -1,4 +1,4 @@
-"""Everything about a run that is settled before its model is built."""
+"""All that is settled about a run before its first step, and its starting weights."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from tiletune.parallel.world import World
 from tiletune.training.building import ShardedModel
 from tiletune.training.datasets import RunData, open_run_data, overlap_notice
 from tiletune.training.identity import identify
-from tiletune.training.idleness import refuse_idle_run
+from tiletune.training.idleness import idle_key_notices, refuse_idle_run
 from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
 from tiletune.training.preflight import start_job, target_of
 from tiletune.training.quantizing import Rounded, choose_rounded, load_rounded, unrounded
@@ -66,8 +66,9 @@ def open_run(config: Config) -> Iterator[Run]:
         learns = lora is None and "decoder" in config.train.trainable
         if world.rank == 0 and not learns and (notice := untrained_notice(start.source, processor)):
             display.say(notice)
-        if notice := overlap_notice(config, data):
-            display.say(notice)
+        for notice in (overlap_notice(config, data), *idle_key_notices(config, target.spec, lora)):
+            if notice:
+                display.say(notice)
         yield Run(
             config, world, display, folder, data, start, target, lora, identity, rounded=rounded
         )

@@ -1,9 +1,6 @@
 """The output folder: one live run at a time, seen by every rank, and never another run's."""
 
-import errno
-import fcntl
 import json
-import os
 import socket
 import time
 import uuid
@@ -21,24 +18,26 @@ from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_si
 from checkpoint.resumable.store import read_progress
 from checkpoint.run_layout import (
     CHECKPOINTS,
+    CONFIG,
     COST,
     EXPORTS,
     FINAL,
     METRICS,
+    PLOT,
     RECORD,
     REFERENCE,
     exported_step,
     saved_steps,
 )
 from checkpoint.storage import durable
+from checkpoint.storage.locking import locked
 from tiletune.data.processing.chat_template import today
 from tiletune.errors import UserError
 from tiletune.training.history import History, flattened
 from tiletune.training.progress import Progress
 
 FORMAT_VERSION = 1
-_CONFIG = "config.yaml"
-_REPORTS = ("README.md", _CONFIG, METRICS, COST, REFERENCE, "loss.png")
+_REPORTS = ("README.md", CONFIG, METRICS, COST, REFERENCE, PLOT)
 # NFS may take this long to show a new file to another node.
 _SHARING_SECONDS = 10.0
 
@@ -83,7 +82,7 @@ class RunFolder:
         with all_or_none():
             if rank_and_size()[0] == 0:
                 durable.write_whole(self.path / RECORD, json.dumps(self.record(identity), indent=2))
-                durable.write_whole(self.path / _CONFIG, config_yaml)
+                durable.write_whole(self.path / CONFIG, config_yaml)
 
 
 @contextmanager
@@ -103,25 +102,6 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
         assert folder is not None
         _check_shared(path / f".shared-{token}")
         yield folder
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    # A POSIX lock dies with its process, is not inherited by loader workers, and works on NFS.
-    with open(folder / ".lock", "a+") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                file.seek(0)
-                raise CheckpointError(
-                    f"Another run ({file.read()}) is using {folder}. "
-                    "Wait for it, stop it, or choose another output_dir."
-                ) from error
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}")
-        file.flush()
-        yield
 
 
 def _refuse_nesting(path: Path) -> None:
@@ -193,7 +173,7 @@ def _read_history(path: Path, record: dict[str, Any]) -> History:
     if "settings" in record:
         return History.from_json(record)
     with suppress(OSError, yaml.YAMLError, AttributeError):  # the first release had only this
-        return History(flattened(yaml.safe_load((path / _CONFIG).read_bytes())))
+        return History(flattened(yaml.safe_load((path / CONFIG).read_bytes())))
     return History()
 
 

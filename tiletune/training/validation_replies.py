@@ -33,7 +33,7 @@ def reply_scores(
     model: ShardedModel, split: Split, size: int, world: World, check_in: Callable[[], None]
 ) -> dict[str, float]:
     """Collective, `size` rows a rank at a time. All ranks call `check_in` between batches."""
-    rows = sorted({split.dataset.row_id(i): i for i in split.order.samples.tolist()}.values())
+    rows = split.dataset.distinct(split.order.samples.tolist())
     scores: list[dict[str, Any]] = []
     model.module.eval()
     for start in range(0, len(rows), size * world.data_size):

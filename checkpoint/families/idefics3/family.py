@@ -40,7 +40,7 @@ class Idefics3(Family[Idefics3Spec]):
     formats = ("hf", "dcp", "gguf")
     position_tables = table_modules = (TABLE,)
     resize_rules = ("bilinear", "crop")
-    image_settings = settings.IMAGE_SETTINGS
+    usual_image_settings = settings.IMAGE_SETTINGS
     fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
 
     def read_spec(self, config: dict[str, Any], assets: Assets) -> Idefics3Spec:

@@ -43,7 +43,7 @@ class Llava(Family[LlavaSpec]):
     title = "LLaVA"
     model_types = ("llava",)
     position_tables = table_modules = (TABLE,)
-    image_settings = settings.IMAGE_SETTINGS
+    usual_image_settings = settings.IMAGE_SETTINGS
     fingerprinted = ("vision.used_layers", "vision.pad_colour", "tied_head")
 
     def read_spec(self, config: dict[str, Any], assets: Assets) -> LlavaSpec:
@@ -51,6 +51,9 @@ class Llava(Family[LlavaSpec]):
 
     def restated(self, assets: Assets, spec: LlavaSpec) -> Assets:
         return settings.restated_assets(assets, spec)
+
+    def image_settings(self, assets: Assets) -> dict[str, Any]:
+        return self.usual_image_settings | assets.image_settings()  # as CLIP's processor does
 
     def tensor_shapes(self, spec: LlavaSpec) -> dict[str, Shape]:
         vision, width = spec.vision, spec.text.width

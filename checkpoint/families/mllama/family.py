@@ -31,7 +31,7 @@ class Mllama(Family[MllamaSpec]):
     table_modules = tensors.TABLES_AND_GATES
     relaid_tables = tensors.TILE_TABLES
     gated_configs = GATED_CONFIGS
-    image_settings = settings.IMAGE_SETTINGS
+    usual_image_settings = settings.IMAGE_SETTINGS
     fingerprinted = (
         *("text.cross_layers", "vision.global_layers", "vision.taps"),
         *("vision.table_layout", "vision.all_cells_known"),

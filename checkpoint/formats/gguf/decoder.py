@@ -1,6 +1,5 @@
 """The Llama decoder as llama.cpp knows it."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -68,8 +67,6 @@ def _stored(name: str, text: TextSpec) -> Stored:
 def _rope_divisors(text: TextSpec, scaling: RopeScaling) -> torch.Tensor:
     """By how much each rotary frequency is slowed."""
     frequencies = text.rope_theta ** -(torch.arange(0, text.head_width, 2) / text.head_width)
-    turns = frequencies * (scaling.original_positions / (2 * math.pi))
-    span = scaling.high_freq_factor - scaling.low_freq_factor
-    kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
+    kept = scaling.share_kept(frequencies)
     divisors: torch.Tensor = 1 / (kept + (1 - kept) / scaling.factor)
     return divisors

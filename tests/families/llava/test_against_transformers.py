@@ -51,6 +51,14 @@ def test_the_released_templates_prompts_stay_and_its_answers_gain_a_stop_token(l
         assert sample.tokens[: sample.supervised.index(True)] == prompt
 
 
+def test_image_settings_that_are_left_out_are_clips(llava, tmp_path):
+    folder, data = shutil.copytree(llava(), tmp_path / "model"), write_dataset(tmp_path, ROWS[:1])
+    assets = as_trained(folder)
+    stated = {k: v for k, v in assets.image_settings().items() if not k.endswith(("mean", "std"))}
+    assets.with_image_settings(stated).write(folder)
+    assert check_samples(folder, data, transformers.AutoProcessor.from_pretrained(folder)) == [1]
+
+
 def test_another_template_is_left_as_it_is(llava, tmp_path):
     folder = shutil.copytree(llava(), tmp_path / "model")
     (folder / "chat_template.jinja").write_text(own := "Be brief. " + TEMPLATE)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
+from PIL import Image
 
 from checkpoint.converting import convert
 from checkpoint.families import family_of
@@ -13,6 +14,7 @@ from checkpoint.opening import describe, open_source
 from tests.support.comparing import their_inputs, their_loss, their_token_mean
 from tests.support.llava import as_released, sentencepiece
 from tests.support.oracle import load_transformers, read_rows
+from tests.support.receipts import write_rows
 from tests.support.runs import (
     last_gradients,
     metrics,
@@ -126,6 +128,16 @@ def test_check_data_and_plan_know_its_tokens(llava, data, tmp_path, capsys):
     main(["plan", "--gpus=2", "--json", "--tokens=64", *keys, "mesh.tp=2"])
     whole = load_transformers(llava())[0].num_parameters()
     assert json.loads(capsys.readouterr().out)["parameters"] == whole
+
+
+def test_check_data_draws_the_middle_that_the_model_sees(llava, tmp_path):
+    image = Image.new("RGB", (300, 60), "red")
+    image.paste("blue", (100, 0, 200, 60))
+    image.save(tmp_path / "wide.png")
+    data = write_rows(tmp_path / "a.jsonl", [{"image": "wide.png", "question": "?", "answer": "A"}])
+    main(["check-data", *overrides(llava(), data, tmp_path)])
+    colours = {colour for _, colour in Image.open(tmp_path / "tiling.png").getcolors(10**6)}
+    assert (0, 0, 255) in colours and (255, 0, 0) not in colours
 
 
 @pytest.mark.parametrize(

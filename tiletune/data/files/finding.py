@@ -108,7 +108,7 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
         chosen = set(_in_split(key, config.split, folder, list({file.parent for file in files})))
         return [file for file in files if file.parent in chosen and not container_of(file.name)]
     if listed:
-        return files
+        return _in_split(key, config.split, folder, files) if config.split else files
     metadata = [file for file in files if file.name.lower().startswith("metadata.")]
     # Beside other data files, a metadata.json describes the dataset and holds no rows.
     image_folder = [file for file in metadata if container_of(file.name) != "json"]

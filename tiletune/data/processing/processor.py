@@ -65,8 +65,8 @@ class Processor:
         self._last_turn_only = config.supervise == "last"
         self._checked_outlines: set[tuple[object, ...]] = set()
         self._image_tokens: dict[tuple[int, int], list[int]] = {}
-        usual = family_of(spec).image_settings
-        settings = description.assets.image_settings() or usual
+        family = family_of(spec)
+        settings, usual = family.image_settings(description.assets), family.usual_image_settings
         self._resample = Image.Resampling(settings.get("resample", usual["resample"]))
         self.normalization = _normalization(settings)  # input = uint8 * scale + shift
         self.stop_tokens = self._tokenizer.stop_tokens
@@ -85,7 +85,7 @@ class Processor:
             self._check_side(side)
 
     def prepare_sides(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
-        """Its sample, or the two of a pair. None if any is too long."""
+        """Its sample, or the two of a pair. Empty if any is too long."""
         sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
         whole = list(filter(None, sides)) if all(sides) else []
         for chosen, rejected in pairwise(whole):
@@ -164,7 +164,7 @@ class Processor:
         recent: dict[int, TiledImage] = {}
 
         def tile(reference: ImageRef, canvas: Canvas, content: int) -> TiledImage:
-            image = recent.pop(content, None) or self._tile(reference, canvas, content)
+            image = recent.pop(content, None) or self.tiled(reference, canvas, content)
             recent[content] = image
             if len(recent) > remembered:
                 del recent[next(iter(recent))]
@@ -243,7 +243,7 @@ class Processor:
             end = start + len(own)
         return placed
 
-    def _tile(self, reference: ImageRef, canvas: Canvas, content: int) -> TiledImage:
+    def tiled(self, reference: ImageRef, canvas: Canvas, content: int = 0) -> TiledImage:
         image = decode(reference)
         if self.architecture.canvas(*image.size) != canvas:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
