@@ -17,6 +17,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.measuring import seconds_of
 from checkpoint.opening import open_source
+from tiletune.assembly.building import compute_dtype
+from tiletune.assembly.preflight import target_of
 from tiletune.config import MeshConfig
 from tiletune.config_loading import compose_config
 from tiletune.data.dataset import open_dataset
@@ -25,12 +27,10 @@ from tiletune.data.processing.processor import Processor
 from tiletune.data.processing.sample import Sample
 from tiletune.demo.receipts import draw_receipts
 from tiletune.display import Display
-from tiletune.inference.generation import Sampling, generate
+from tiletune.inference.decoding.generation import Sampling, generate
+from tiletune.inference.evaluating.scorer import Scorer
 from tiletune.inference.loading import load_for_inference
-from tiletune.inference.scorer import Scorer
 from tiletune.parallel.world import World, join_world
-from tiletune.training.building import compute_dtype
-from tiletune.training.preflight import target_of
 
 _QUESTIONS = (
     "What is the total?",

@@ -31,7 +31,7 @@ from checkpoint.source import Description
 from tests.support.tiny import PHOTOS, TOKENIZER_MODEL
 from tiletune.config_loading import compose_config
 from tiletune.planning.report import make_plan
-from tiletune.training.metrics import read_metrics
+from tiletune.training.outputs.metrics import read_metrics
 
 _CONFIG = "11b_qlora"
 _TRAIN = [sys.executable, str(Path(__file__).parents[1] / "recipes" / "command.py"), "train"]

@@ -28,7 +28,7 @@ import torch.distributed as dist
 from checkpoint.formats.dcp.folder import verify_dcp
 from tiletune.errors import UserError
 from tiletune.exiting import clean_exit
-from tiletune.training.metrics import Metrics, read_metrics
+from tiletune.training.outputs.metrics import Metrics, read_metrics
 
 # What each kill waits for, in turn. A random delay follows.
 TARGETS = ("save", "step", "launch", "save", "step", "export")

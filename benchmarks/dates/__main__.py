@@ -17,7 +17,7 @@ from benchmarks.dates.plot import Figures, plot
 from benchmarks.dates.scoring import score
 from benchmarks.dates.task import write_task
 from tiletune.config_loading import compose_config
-from tiletune.training.metrics import read_metrics
+from tiletune.training.outputs.metrics import read_metrics
 
 _CONFIG = "smolvlm_lora"
 _TRAIN = [sys.executable, str(Path(__file__).parents[2] / "recipes" / "command.py"), "train"]

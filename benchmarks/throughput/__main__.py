@@ -23,7 +23,7 @@ from benchmarks.throughput.workload import (
     write_smolvlm,
 )
 from checkpoint.source import Format
-from tiletune.training.metrics import read_metrics
+from tiletune.training.outputs.metrics import read_metrics
 
 Row = dict[str, Any]
 NAMES = ("tiletune", "transformers", "transformers-tuned", "torchtune")

@@ -8,14 +8,14 @@ import torch
 from benchmarks.throughput.contender import Contender, Settings, Step
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
+from tiletune.assembly.building import build_model
+from tiletune.assembly.capacity import micro_batch_limit
 from tiletune.config_loading import compose_config
 from tiletune.data.processing.chat_template import today
 from tiletune.parallel.world import World
-from tiletune.training import step
-from tiletune.training.building import build_model
-from tiletune.training.capacity import micro_batch_limit
 from tiletune.training.datasets import open_run_data
-from tiletune.training.optimizer import build_optimizer
+from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping.optimizer import build_optimizer
 
 
 def tiletune(settings: Settings) -> Contender:
@@ -45,9 +45,9 @@ def tiletune(settings: Settings) -> Contender:
 
         def train() -> torch.Tensor:
             tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
-            loss = step.accumulate_gradients(model, batches, int(tokens), world)
-            step.clip_gradients(model, 1.0)
-            step.update_weights(optimizer, 0.0)
+            loss = arithmetic.accumulate_gradients(model, batches, int(tokens), world)
+            arithmetic.clip_gradients(model, 1.0)
+            arithmetic.update_weights(optimizer, 0.0)
             optimizer.zero_grad()
             return loss[0]
 

@@ -11,7 +11,7 @@ from tests.support.runs import refusal, write_dataset
 from tiletune.config import MeshConfig
 from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh, local_device
-from tiletune.training import run_folder
+from tiletune.training.resuming import run_folder
 
 SLURM_SCRIPT = Path(__file__).parents[2] / "scripts" / "slurm.sh"
 

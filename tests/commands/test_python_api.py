@@ -13,7 +13,7 @@ import tiletune
 from tests.support.oracle import load_transformers
 from tests.support.receipts import asking, read_lines, their_reply, write_receipts
 from tests.support.runs import metrics, run_command
-from tiletune.training import stepper
+from tiletune.training.stepping import stepper
 
 QUESTION = "Shop's name, 'total' in ${euros}\\"
 

@@ -21,7 +21,7 @@ from tests.support.runs import (
 )
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
-from tiletune.training import step
+from tiletune.training.stepping import arithmetic
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_a_finished_run_is_neither_started_over_nor_nested_in(ranks, tiny, tmp_p
 
 def run_out_of_memory(pairs):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step, "summed_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(arithmetic, "summed_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
         return refusal(pairs)
 
 
@@ -179,7 +179,7 @@ def test_a_torchtune_that_cannot_be_imported_is_explained(tiny, tmp_path, monkey
 
 def test_generate_explains_running_out_of_memory(tiny, monkeypatch, capsys):
     monkeypatch.setattr(
-        "tiletune.inference.answering.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        "tiletune.inference.streaming.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8)
     )
     with pytest.raises(SystemExit, match="1"):
         main(["generate", f"checkpoint.path={tiny()}", "--prompt=Hi"])

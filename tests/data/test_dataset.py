@@ -19,8 +19,8 @@ from tiletune.config_loading import compose_config
 from tiletune.data import scan
 from tiletune.data.config import Columns, SourceConfig
 from tiletune.data.dataset import open_dataset
+from tiletune.data.forks import in_processes
 from tiletune.data.mixture import Mixture
-from tiletune.data.sharing import in_processes
 from tiletune.errors import UserError
 
 BAD = {0, 1, 40, 1023, 1024, 2999, *range(2000, 2030)}

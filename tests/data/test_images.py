@@ -18,7 +18,7 @@ from transformers.models.mllama.image_processing_mllama import (
 from checkpoint.families.mllama.spec import aspect_ratios
 from tests.data.rows import chat, load, refusal, seeded, write
 from tests.support.tiny import PHOTOS
-from tiletune.data.processing.decoding import decode, upright_size
+from tiletune.data.processing.image_files import decode, upright_size
 from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef
 from tiletune.families.mllama.canvas import choose_canvas
 

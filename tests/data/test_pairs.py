@@ -13,7 +13,7 @@ from tiletune.data.config import Columns, DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import BadRow
-from tiletune.data.rows.pairs import PairReader
+from tiletune.data.rows.readers.pairs import PairReader
 from tiletune.errors import UserError
 
 

@@ -25,7 +25,7 @@ from tests.data.rows import (
     table,
     write,
 )
-from tiletune.data.files import text_table
+from tiletune.data.files.tables import line_index
 from tiletune.errors import UserError
 
 CLEAN = {
@@ -147,7 +147,7 @@ def test_a_broken_file_gets_a_message_that_names_the_cause(name, content, messag
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_row_over_the_size_limit_is_refused_and_the_next_is_read(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_table, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(line_index, "MAX_ROW_BYTES", 1000)
     rows = [{"question": "Q", "answer": answer} for answer in ("a", "b" * 5000, "c")]
     path = write(tmp_path / name, table(rows) if name == "a.csv" else rows)
     assert "over the limit" in refusal(path)

@@ -17,10 +17,10 @@ from checkpoint.opening import describe, open_source
 from tests.data.rows import DATE, REFUSING_TEMPLATE, chat, load, refusal, write
 from tests.support import runs
 from tests.support.tiny import CHAT_TEMPLATE
-from tiletune.checking.untrained_tokens import untrained_notice
 from tiletune.data.config import DataConfig
 from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
+from tiletune.training.checks.untrained_tokens import untrained_notice
 
 # In the manner of Llama 3.1's: definitions in a system turn, and JSON for calls and results.
 TOOL_TEMPLATE = """\

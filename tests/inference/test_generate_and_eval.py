@@ -13,10 +13,10 @@ from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.data.rows.conversation import Conversation
 from tiletune.errors import UserError
-from tiletune.inference.answering import stream_answer
-from tiletune.inference.evaluation import evaluate
-from tiletune.inference.generation import Sampling
-from tiletune.inference.scores import anls, exact_match
+from tiletune.inference.decoding.generation import Sampling
+from tiletune.inference.evaluating.evaluation import evaluate
+from tiletune.inference.evaluating.measures import anls, exact_match
+from tiletune.inference.streaming import stream_answer
 
 NEW_TOKENS = 24
 

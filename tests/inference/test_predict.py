@@ -22,11 +22,11 @@ from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.data.config import DataConfig
 from tiletune.data.dataset import open_dataset
-from tiletune.data.rows.shapes import RowReader
-from tiletune.data.rows.unanswered import UnansweredReader
+from tiletune.data.rows.readers.shapes import RowReader
+from tiletune.data.rows.readers.unanswered import UnansweredReader
 from tiletune.errors import UserError
-from tiletune.inference import prediction
-from tiletune.inference.slots import Slots
+from tiletune.inference.decoding.slots import Slots
+from tiletune.inference.predicting import prediction
 
 NEW_TOKENS = 6
 

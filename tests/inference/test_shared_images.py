@@ -11,7 +11,7 @@ from tests.support.runs import write_dataset
 from tests.training.test_shared_images import ROWS, each_row_alone
 from tests.training.test_shared_images import model as model
 from tiletune.data.processing import processor
-from tiletune.inference.slots import Slots
+from tiletune.inference.decoding.slots import Slots
 from tiletune.model.whole import Model
 
 NEW_TOKENS = 5

@@ -13,7 +13,7 @@ from tests.support.runs import overrides, write_dataset
 from tiletune.parallel import world
 
 TIMEOUT = 4
-WRITE, EVAL = "checkpoint.storage.regions.Region.write", "tiletune.inference.evaluation"
+WRITE, EVAL = "checkpoint.storage.regions.Region.write", "tiletune.inference.evaluating.evaluation"
 
 
 def freeze():
@@ -96,7 +96,9 @@ def test_a_slow_rank_is_waited_for(start):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_one_ranks_failure_ends_an_eval_on_all(start, tp):
     job = start(
-        "eval", partial(on_call, "tiletune.inference.slots.Slots.start", 1, fail), f"mesh.tp={tp}"
+        "eval",
+        partial(on_call, "tiletune.inference.decoding.slots.Slots.start", 1, fail),
+        f"mesh.tp={tp}",
     )
     assert (job.exit_code(0), job.exit_code(1)) == (1, 1)
     assert "error: Rank 1 failed: Too many open files" in job.output()
@@ -108,7 +110,9 @@ def exhaust_memory():
 
 
 def test_a_failure_on_one_rank_in_mid_step_saves_the_last_step_on_all(start, tmp_path):
-    trouble = partial(on_call, "tiletune.training.step.summed_loss", 3, exhaust_memory)
+    trouble = partial(
+        on_call, "tiletune.training.stepping.arithmetic.summed_loss", 3, exhaust_memory
+    )
     job = start("train", trouble, "checkpoint.every=0", "mesh.timeout=900")
     assert (job.exit_code(0), job.exit_code(1)) == (1, 1)
     assert "Out of memory in step 3" in job.output() and "saved up to step 2" in job.output()

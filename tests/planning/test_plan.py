@@ -14,11 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.measuring import added_peak_bytes
 from tests.support.receipts import write_rows
 from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
+from tiletune.assembly.footprint import usable_bytes
 from tiletune.batching import loader
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.planning.report import make_plan
-from tiletune.training.footprint import usable_bytes
 
 ALL = "train.trainable=[encoder,fusion,decoder]"
 SHAPES = {
@@ -120,7 +120,7 @@ def test_a_run_that_does_not_fit_gets_settings_that_do(tiny, capsys):
 def run_on_a_small_device(pairs, gibibytes):
     """How many samples each micro-batch held, and the peak."""
     with (
-        patch("tiletune.training.capacity.device_bytes", lambda _: gibibytes * 2**30),
+        patch("tiletune.assembly.capacity.device_bytes", lambda _: gibibytes * 2**30),
         patch.object(loader, "pack_micro_batch", wraps=loader.pack_micro_batch) as pack,
     ):
         peak = real_peak(pairs)

@@ -10,9 +10,9 @@ from transformers import MllamaConfig, MllamaForConditionalGeneration
 from checkpoint.opening import describe, describe_gated
 from tests.support.released import write_released_config
 from tests.support.slow import slow
+from tiletune.assembly.footprint import usable_bytes
 from tiletune.config_loading import compose_config
 from tiletune.planning.report import make_plan
-from tiletune.training.footprint import usable_bytes
 
 CASES = [
     pytest.param(entry.name.removesuffix(".yaml"), int(gpus), int(gigabytes), marks=marks)

@@ -8,7 +8,7 @@ import time
 
 from tests.support.runs import refusal, run_recipe, torchrun_command
 from tiletune.scripts.kill_and_resume import check_identical, kill_and_resume, saved_steps
-from tiletune.training.metrics import read_metrics
+from tiletune.training.outputs.metrics import read_metrics
 
 # The learning rate does not depend on the length, so a run can be cut short afterwards.
 ENDLESS = ("train.steps=10000", "optimizer.schedule=constant", "optimizer.warmup=0")

@@ -14,9 +14,9 @@ from checkpoint.storage.regions import Region
 from tests.support.runs import metrics, overrides, refusal, run_recipe, write_dataset
 from tiletune.config_loading import compose_config
 from tiletune.errors import UserError
-from tiletune.inference import evaluation
+from tiletune.inference.evaluating import evaluation
 from tiletune.scripts.kill_and_resume import check_identical, saved_steps
-from tiletune.training import step
+from tiletune.training.stepping import arithmetic
 
 Disk = namedtuple("Disk", "total used free")
 
@@ -59,14 +59,14 @@ def test_a_failed_export_of_the_best_model_saves_and_is_done_again(reference, ra
 
 
 def move_the_data_after_a_step(pairs, data):
-    update = step.update_weights
+    update = arithmetic.update_weights
 
     def update_and_move(*arguments):
         update(*arguments)
         if data.exists():
             data.rename(data.with_suffix(".moved"))
 
-    with patch.object(step, "update_weights", update_and_move):
+    with patch.object(arithmetic, "update_weights", update_and_move):
         return refusal(pairs)
 
 

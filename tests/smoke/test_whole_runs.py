@@ -20,7 +20,7 @@ from tests.support.runs import (
     write_dataset,
 )
 from tests.training.test_qlora import QLORA, WIDE
-from tiletune.training.building import PRECISIONS
+from tiletune.assembly.building import PRECISIONS
 
 CASES = {
     "FSDP": (2, "mesh.tp=1"),

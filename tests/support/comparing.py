@@ -14,7 +14,7 @@ from tests.support.oracle import load_transformers, read_rows
 from tiletune.data.config import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processing.processor import Processor
-from tiletune.inference.generation import Sampling, generate
+from tiletune.inference.decoding.generation import Sampling, generate
 from tiletune.parallel.loss import summed_cross_entropy
 
 

@@ -18,7 +18,8 @@ from checkpoint.ranks.agreement import from_every_rank, on_every_rank, rank_and_
 from tests.support.tiny import PHOTOS
 from tiletune.config_loading import compose_config
 from tiletune.recipes.finetune import finetune
-from tiletune.training import report, step
+from tiletune.training.outputs import report
+from tiletune.training.stepping import arithmetic
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "finetune.py"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -119,7 +120,7 @@ def stored_tensors(folder):
 
 
 def last_gradients(pairs):
-    found, clip = {}, step.clip_gradients
+    found, clip = {}, arithmetic.clip_gradients
 
     def recording(model, limit):
         for name, weight in model.trainable.items():
@@ -127,6 +128,6 @@ def last_gradients(pairs):
             found[name] = whole.clone()
         return clip(model, limit)
 
-    with patch.object(step, "clip_gradients", recording):
+    with patch.object(arithmetic, "clip_gradients", recording):
         run_recipe(pairs)
     return found

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tests.support.runs import metrics, overrides, run_recipe, stored_tensors, write_dataset
+from tiletune.assembly.building import compute_dtype
 from tiletune.config import Config
-from tiletune.training import loss_scale
-from tiletune.training.building import compute_dtype
-from tiletune.training.progress import Progress
+from tiletune.training.resuming.progress import Progress
+from tiletune.training.stepping import loss_scale
 
 
 def run_with_an_overflowing_scale(pairs):

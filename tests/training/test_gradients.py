@@ -12,11 +12,11 @@ from checkpoint.families.mllama.tensors import TILE_TABLES
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import ROWS, overrides, write_dataset
 from tests.support.tiny import ratios
+from tiletune.assembly.building import build_model
+from tiletune.assembly.capacity import micro_batch_limit
 from tiletune.config_loading import compose_config
-from tiletune.training.building import build_model
-from tiletune.training.capacity import micro_batch_limit
 from tiletune.training.run import load_starting_weights, open_run
-from tiletune.training.step import accumulate_gradients
+from tiletune.training.stepping.arithmetic import accumulate_gradients
 
 FROZEN_DECODER = "train.trainable=[encoder,fusion]"
 VISION_KEYS = r"vision_model|projector|language_model\.layers\.[02]\."

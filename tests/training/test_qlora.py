@@ -30,12 +30,12 @@ from tests.support.runs import (
     write_dataset,
 )
 from tests.support.versions import shards_4_bits
+from tiletune.assembly.building import build_model
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
-from tiletune.training import export
-from tiletune.training.building import build_model
+from tiletune.training.outputs import export
 from tiletune.training.run import load_starting_weights, open_run
-from tiletune.training.step import accumulate_gradients
+from tiletune.training.stepping.arithmetic import accumulate_gradients
 
 QLORA = ("model.quantize=nf4", "lora.rank=2", "train.trainable=[encoder,fusion,decoder]")
 # Under TP 2, the encoder's output_proj would cut a block. Its w2 has blocks that span rows.

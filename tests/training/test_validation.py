@@ -21,9 +21,9 @@ from tests.support.runs import (
 )
 from tiletune.config_loading import compose_config
 from tiletune.errors import UserError
-from tiletune.inference.evaluation import evaluate
-from tiletune.training import validator
+from tiletune.inference.evaluating.evaluation import evaluate
 from tiletune.training.datasets import open_run_data, overlap_notice
+from tiletune.training.validating import validator
 
 LEARN = ("optimizer.lr=2e-2", "train.trainable=[encoder,fusion,decoder]", "checkpoint.every=0")
 

@@ -18,7 +18,7 @@ from tiletune.exiting import quiet_dependencies
 if TYPE_CHECKING:
     from tiletune.api.loaded import LoadedModel
     from tiletune.config import Config
-    from tiletune.inference.results import Scores
+    from tiletune.inference.evaluating.results import Scores
 
 Keys = str | Mapping[str, Any]  # "KEY=VALUE", or values by dotted or nested keys
 ConfigName = str | os.PathLike[str]
@@ -45,7 +45,7 @@ class Evaluation:
 def train(*keys: Keys, config: ConfigName = "finetune", **sections: Any) -> Training:
     """Fine-tune, or resume the run in output_dir. An interrupt saves the run first."""
     with _job(keys, sections, config, (*_INPUTS, "output_dir")) as (settings, _):
-        from tiletune.training.metrics import read_metrics
+        from tiletune.training.outputs.metrics import read_metrics
 
         try:
             import_module("tiletune.recipes.finetune").finetune(settings)
@@ -71,7 +71,7 @@ def evaluate(
     if turns not in ("last", "all"):
         raise UserError(f"turns is {turns!r}. Use 'last' or 'all'.")
     with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
-        from tiletune.inference import evaluation, results
+        from tiletune.inference.evaluating import evaluation, results
 
         scores = evaluation.evaluate(
             settings, tile_sizes, max_new_tokens, turns=turns, group_by=group_by
@@ -86,7 +86,7 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Each row with its `prediction`. With output_dir, they are kept there, and a call resumes."""
     with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
-        from tiletune.inference import prediction
+        from tiletune.inference.predicting import prediction
 
         prediction.predict(settings, max_new_tokens)
         return _predictions(Path(settings.output_dir).expanduser(), scratch)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from PIL import Image
 
 from tiletune.api.rows import image_bytes
+from tiletune.assembly.preflight import start_job, target_of
+from tiletune.assembly.starting_weights import open_weights
 from tiletune.config import Config
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import Conversation, ImageRef
 from tiletune.errors import MAX_NEW_TOKENS, UserError, check_flag
-from tiletune.inference.generation import Sampling, generate
+from tiletune.inference.decoding.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
-from tiletune.training.preflight import start_job, target_of
-from tiletune.training.weights import open_weights
 
 Picture = Image.Image | str | os.PathLike[str]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from checkpoint.ranks.agreement import from_every_rank, rank_and_size
 from tiletune.data.dataset import Dataset
-from tiletune.data.processing.decoding import content_of, upright_size
+from tiletune.data.processing.image_files import content_of, upright_size
 from tiletune.data.processing.processor import Size
 from tiletune.data.rows.conversation import RowProblem
 from tiletune.errors import UserError

@@ -22,10 +22,10 @@ from tiletune.batching.bundles import Capacity, Sides, deal
 from tiletune.batching.image_facts import ImageFacts, RowImages, gather_facts
 from tiletune.batching.order import BatchOrder
 from tiletune.data.dataset import Dataset
+from tiletune.data.forks import attempt, results_of
 from tiletune.data.processing.processor import Processor, identified
 from tiletune.data.processing.sample import Normalization, Sample, distinct_images
 from tiletune.data.rows.conversation import BadRow
-from tiletune.data.sharing import attempt, results_of
 from tiletune.families import architecture_of
 from tiletune.model.inputs import Inputs
 

@@ -13,7 +13,7 @@ from checkpoint.ranks.pulse import beat
 from tiletune.batching.bundles import linked
 from tiletune.batching.order import Indices
 from tiletune.data.dataset import Dataset
-from tiletune.data.processing.decoding import content_of
+from tiletune.data.processing.image_files import content_of
 from tiletune.data.rows.conversation import BadRow, Excerpt, ImageRef, RowProblem
 from tiletune.errors import count
 

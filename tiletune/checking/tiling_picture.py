@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from tiletune.checking.survey import TilingExample
-from tiletune.data.processing.decoding import upright_size
+from tiletune.data.processing.image_files import upright_size
 from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
 

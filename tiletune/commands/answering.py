@@ -15,7 +15,7 @@ def config_or_launch(args: argparse.Namespace) -> Config | None:
     check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
     if not (ranks := ranks_to_start(args.nproc_per_node)):
         return config
-    from tiletune.training.preflight import preflight
+    from tiletune.assembly.preflight import preflight
 
     preflight(config, ranks, ranks)
     launch(args.command_line, ranks)

@@ -38,17 +38,17 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
 
     from checkpoint.opening import describe
+    from tiletune.assembly.preflight import describe_target
+    from tiletune.checking.grouping import grouping_notice
     from tiletune.checking.report import print_report
-    from tiletune.checking.sharing import grouping_notice
     from tiletune.checking.survey import survey
     from tiletune.checking.tiling_picture import save_tiling_picture
     from tiletune.data.dataset import Dataset
     from tiletune.data.processing.processor import Processor
     from tiletune.data.row_file import open_row_files
-    from tiletune.data.rows.readers import READERS
+    from tiletune.data.rows.readers.by_objective import READERS
     from tiletune.errors import count
-    from tiletune.training.idleness import NO_IMAGES
-    from tiletune.training.preflight import describe_target
+    from tiletune.training.checks.idleness import NO_IMAGES
 
     sources = open_row_files(config.data, kind=READERS[config.train.objective])
     description = describe(config.checkpoint.path)

@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if config := config_or_launch(args):
         from tiletune.display import Display
-        from tiletune.inference.evaluation import evaluate
-        from tiletune.inference.results import REPORT, SCORES
+        from tiletune.inference.evaluating.evaluation import evaluate
+        from tiletune.inference.evaluating.results import REPORT, SCORES
         from tiletune.inference.row_records import PREDICTIONS
 
         evaluate(

@@ -36,15 +36,15 @@ def run(args: argparse.Namespace) -> None:
     if not args.temperature >= 0 or not 0 < args.top_p <= 1:
         raise UserError("--temperature takes 0 or more, and --top-p above 0 and at most 1.")
     if ranks := ranks_to_start(None, default=config.mesh.tp):
-        from tiletune.training.preflight import preflight
+        from tiletune.assembly.preflight import preflight
 
         preflight(config, ranks, ranks)
         launch(args.command_line, ranks)
         return
 
     from tiletune.data.rows.conversation import Conversation
-    from tiletune.inference.answering import stream_answer
-    from tiletune.inference.generation import Sampling
+    from tiletune.inference.decoding.generation import Sampling
+    from tiletune.inference.streaming import stream_answer
 
     system = config.data.system if args.system is None else args.system
     question = Conversation.from_prompt(args.prompt, args.image, system)

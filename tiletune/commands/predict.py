@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if config := config_or_launch(args):
         from tiletune.display import Display
-        from tiletune.inference.prediction import predict
+        from tiletune.inference.predicting.prediction import predict
         from tiletune.inference.row_records import PREDICTIONS
 
         predict(config, args.max_new_tokens)

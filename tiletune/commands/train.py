@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         return
     config = load_config(args, required=_REQUIRED)
     if ranks := ranks_to_start(args.nproc_per_node):
-        from tiletune.training.preflight import preflight
+        from tiletune.assembly.preflight import preflight
 
         preflight(config, ranks, ranks, trains=True)
     _train([f"--config={args.config}", *args.overrides], ranks)
@@ -62,12 +62,12 @@ def _sweep(args: argparse.Namespace) -> None:
 
     from checkpoint.locations import holds_model
     from checkpoint.run_layout import RECORD
+    from tiletune.assembly.preflight import preflight
     from tiletune.comparing.entries import read_entries
     from tiletune.comparing.table import show_comparison
     from tiletune.data.files.finding import find_files, is_hub_id
     from tiletune.display import Display
     from tiletune.parallel.world import launched_ranks
-    from tiletune.training.preflight import preflight
 
     ranks = ranks_to_start(args.nproc_per_node)
     folders = [Path(swept.config.output_dir).expanduser() for swept in runs]

@@ -7,7 +7,7 @@ from typing import Self
 
 from tiletune.data.config import DataConfig
 from tiletune.data.rows.conversation import BadRow, Conversation
-from tiletune.data.rows.unread import may_matter
+from tiletune.data.rows.ignored_columns import may_matter
 from tiletune.errors import count
 
 Place = tuple[int, int, int]  # dataset, file, row

@@ -15,8 +15,8 @@ from tiletune.data.mixture import Mixture
 from tiletune.data.processing.processor import Processor
 from tiletune.data.row_file import RowFile, open_row_files
 from tiletune.data.rows.conversation import BadRow, Conversation
-from tiletune.data.rows.first_release import FirstReleaseReader
-from tiletune.data.rows.shapes import RowReader
+from tiletune.data.rows.readers.first_release import FirstReleaseReader
+from tiletune.data.rows.readers.shapes import RowReader
 from tiletune.data.scan import Findings, blocks_of, scan
 from tiletune.errors import UserError, count
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from tiletune.data.config import DataConfig
-from tiletune.data.files.caption_folder import CaptionFolder
-from tiletune.data.files.coco import image_folders
 from tiletune.data.files.finding import container_of, find_files, is_hub_id
-from tiletune.data.files.image_list import ImageList
 from tiletune.data.files.llama_factory import renames
 from tiletune.data.files.opening import Table, open_table
+from tiletune.data.files.tables.caption_folder import CaptionFolder
+from tiletune.data.files.tables.coco import image_folders
+from tiletune.data.files.tables.image_list import ImageList
 from tiletune.data.rows.columns import plain_name
 from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.rows.image_finder import ImageFinder
-from tiletune.data.rows.shapes import RowReader, Settings
+from tiletune.data.rows.readers.shapes import RowReader, Settings
 from tiletune.errors import UserError
 
 _ROWS_THAT_SHOW_LISTS = 256

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.table import Table
 
+from tiletune.assembly.preflight import describe_target
 from tiletune.config_loading import compose_config
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processing.chat_template import today
@@ -13,9 +14,8 @@ from tiletune.data.processing.processor import Processor
 from tiletune.demo.receipts import QUESTION, draw_receipts
 from tiletune.demo.rows import write_split
 from tiletune.display import Display
-from tiletune.inference.evaluation import evaluate
+from tiletune.inference.evaluating.evaluation import evaluate
 from tiletune.launch import run_finetune_here
-from tiletune.training.preflight import describe_target
 
 _CONFIG, _TILE_SIZE, _HELD_OUT = "smolvlm_lora", 256, 24
 

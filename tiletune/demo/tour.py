@@ -9,10 +9,10 @@ from tiletune.config_loading import compose_config
 from tiletune.demo.digits import NAMES, SHEET_SIZE, write_sheets
 from tiletune.demo.tiny_model import write_tiny_model
 from tiletune.display import Display
-from tiletune.inference.evaluation import evaluate
+from tiletune.inference.evaluating.evaluation import evaluate
 from tiletune.launch import run_finetune_here
 from tiletune.parallel.world import join_world
-from tiletune.training.metrics import read_metrics
+from tiletune.training.outputs.metrics import read_metrics
 
 _SMALL, _LARGE = SHEET_SIZE // 4, SHEET_SIZE
 

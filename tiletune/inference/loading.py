@@ -8,14 +8,8 @@ from checkpoint.ranks.boxes import local_box, local_part
 from checkpoint.ranks.pulse import begin
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
-from tiletune.config import Config
-from tiletune.families import architecture_of
-from tiletune.model.lora import add_adapters
-from tiletune.model.whole import Model
-from tiletune.parallel.tensor_parallel import apply_tensor_parallel
-from tiletune.parallel.world import World
-from tiletune.training.building import compute_dtype
-from tiletune.training.quantizing import (
+from tiletune.assembly.building import compute_dtype
+from tiletune.assembly.quantizing import (
     choose_rounded,
     is_quantized,
     keep_embedding_on_host,
@@ -23,7 +17,13 @@ from tiletune.training.quantizing import (
     pack_layers,
     unrounded,
 )
-from tiletune.training.weights import open_unmerged
+from tiletune.assembly.starting_weights import open_unmerged
+from tiletune.config import Config
+from tiletune.families import architecture_of
+from tiletune.model.lora import add_adapters
+from tiletune.model.whole import Model
+from tiletune.parallel.tensor_parallel import apply_tensor_parallel
+from tiletune.parallel.world import World
 
 
 def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: World) -> Model:

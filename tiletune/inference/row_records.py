@@ -15,7 +15,7 @@ from tiletune.data.rows.columns import FURTHER_IMAGE, USUAL_NAMES, plain_name
 from tiletune.data.rows.conversation import Conversation, Excerpt, ImageRef, RowProblem, Turn
 from tiletune.data.rows.image_finder import looks_like_image
 from tiletune.data.rows.json_text import as_json
-from tiletune.data.rows.unanswered import NO_ANSWER
+from tiletune.data.rows.readers.unanswered import NO_ANSWER
 
 Record = dict[str, Any]
 

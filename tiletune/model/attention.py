@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tiletune.model.attention_plan import AttentionPlan, Call
-from tiletune.model.decoding import DecodingPlan, KVCache
+from tiletune.model.kv_cache import DecodingPlan, KVCache
 from tiletune.model.rope import Rotation, rotate
 
 # Flash kernels take head widths in multiples of 8.

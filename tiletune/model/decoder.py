@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from checkpoint.spec import ModelSpec, TextSpec
 from tiletune.model.attention import Attention
 from tiletune.model.attention_plan import AttentionPlan
-from tiletune.model.decoding import DecodingPlan
 from tiletune.model.inputs import Inputs
+from tiletune.model.kv_cache import DecodingPlan
 from tiletune.model.rope import Rotation, rotation_at
 
 # From final states [rows, width] and the LM head's weight to logits, or straight to a loss.

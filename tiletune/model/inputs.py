@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tiletune.data.processing.sample import Sample
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
-from tiletune.model.decoding import DecodingPlan
+from tiletune.model.kv_cache import DecodingPlan
 from tiletune.model.prefixes import sample_rows
 
 _Node = TypeVar("_Node")

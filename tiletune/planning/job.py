@@ -4,14 +4,14 @@ from dataclasses import dataclass, field, replace
 
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
+from tiletune.assembly.building import PRECISIONS
+from tiletune.assembly.footprint import Footprint, Weights
+from tiletune.assembly.lora_plan import plan_lora
 from tiletune.config import Config
 from tiletune.planning.hardware import Gpu
 from tiletune.planning.simulation import Simulation, planned_rounding, simulate, stored_dtype
 from tiletune.planning.timing import Step
 from tiletune.planning.workload import Workload
-from tiletune.training.building import PRECISIONS
-from tiletune.training.footprint import Footprint, Weights
-from tiletune.training.lora_setup import plan_lora
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ from checkpoint.families import family_of, tensor_shapes
 from checkpoint.opening import describe, describe_gated
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
+from tiletune.assembly.footprint import usable_bytes
+from tiletune.assembly.preflight import target_of
+from tiletune.assembly.quantizing import check_trainable
 from tiletune.config import Config
 from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh
@@ -17,9 +20,6 @@ from tiletune.planning.hardware import GPUS
 from tiletune.planning.job import Job
 from tiletune.planning.simulation import stored_dtype
 from tiletune.planning.workload import choose_workload
-from tiletune.training.footprint import usable_bytes
-from tiletune.training.preflight import target_of
-from tiletune.training.quantizing import check_trainable
 
 
 def make_plan(

@@ -18,6 +18,9 @@ from checkpoint.ranks.boxes import Box, box_shape, local_part
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from dtensor_ext._torch_internals import FakeTensorMode
+from tiletune.assembly.building import allocate, outline_model
+from tiletune.assembly.lora_plan import plan_lora
+from tiletune.assembly.quantizing import Rounded, is_quantized, linear_weights, unrounded
 from tiletune.batching.loader import pack_micro_batch
 from tiletune.config import Config
 from tiletune.data.processing.sample import Sample
@@ -27,13 +30,10 @@ from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World
 from tiletune.planning.tracing import COMMUNICATION, Trace
 from tiletune.planning.workload import samples_per_rank
-from tiletune.training import step
-from tiletune.training.building import allocate, outline_model
-from tiletune.training.lora_setup import plan_lora
 from tiletune.training.objectives.loss import SUPERVISED
 from tiletune.training.objectives.preference import preference_loss
-from tiletune.training.optimizer import build_optimizer, optimizer_state
-from tiletune.training.quantizing import Rounded, is_quantized, linear_weights, unrounded
+from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping.optimizer import build_optimizer, optimizer_state
 
 SHARDED_STATE = ("parameters", "gradients", "optimizer")
 _EMBEDDING = "embedding"
@@ -125,12 +125,12 @@ def simulate(
         )
         trace.work.clear()
         micro = replace(micro, inputs=map_tensors(micro.inputs, fake.from_tensor))
-        step.accumulate_gradients(model, [micro], 1, world, loss=loss)
+        arithmetic.accumulate_gradients(model, [micro], 1, world, loss=loss)
         work = Counter({name: amount * rounds for name, amount in trace.work.items()})
         if model.gathers_once:
             work["all_gather"] //= rounds
-        step.clip_gradients(model, config.optimizer.max_grad_norm)
-        step.update_weights(optimizer, 1.0)
+        arithmetic.clip_gradients(model, config.optimizer.max_grad_norm)
+        arithmetic.update_weights(optimizer, 1.0)
 
         trace.label(weights, "parameters")  # FSDP has moved uneven shards into padded storage
         trace.label(on_host, _EMBEDDING)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tiletune.assembly.footprint import Footprint
 from tiletune.families import architecture_of
 from tiletune.model.flops import decoder_layer_weights, encoder_layer_products
 from tiletune.parallel.parallelize import defers_all_reduce, gathers_once
 from tiletune.planning import hardware
 from tiletune.planning.workload import Row, samples_per_rank
-from tiletune.training.footprint import Footprint
 
 _OPS_PER_LAYER_PASS, _OPS_PER_LORA_LAYER_PASS = 40, 70
 _RESTORE_BYTES, _ADAMW_BYTES = 2.6, 28  # read and written, per value

@@ -13,7 +13,7 @@ from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Canvas, Sample, TiledImage
 from tiletune.data.rows.conversation import MAX_IMAGES
-from tiletune.data.rows.readers import READERS
+from tiletune.data.rows.readers.by_objective import READERS
 from tiletune.errors import UserError, check_flag
 from tiletune.families import architecture_of
 from tiletune.families.architecture import Architecture

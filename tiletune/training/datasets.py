@@ -15,7 +15,7 @@ from tiletune.batching.same_images import alike_groups, image_groups, leak_notic
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, reopen_dataset
 from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.readers import READERS
+from tiletune.data.rows.readers.by_objective import READERS
 from tiletune.errors import UserError
 from tiletune.parallel.world import World
 

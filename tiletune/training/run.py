@@ -11,20 +11,20 @@ import torch
 from checkpoint.loading import load_weights
 from checkpoint.ranks.pulse import begin
 from checkpoint.source import Description
-from tiletune.checking.untrained_tokens import untrained_notice
+from tiletune.assembly.building import ShardedModel
+from tiletune.assembly.lora_plan import LoraPlan, initialize_factors, plan_lora
+from tiletune.assembly.preflight import start_job, target_of
+from tiletune.assembly.quantizing import Rounded, choose_rounded, load_rounded, unrounded
+from tiletune.assembly.starting_weights import StartingWeights, open_weights
 from tiletune.config import Config
 from tiletune.display import Display
 from tiletune.parallel.world import World
-from tiletune.training.building import ShardedModel
+from tiletune.training.checks.identity import identify
+from tiletune.training.checks.idleness import idle_key_notices, refuse_idle_run
+from tiletune.training.checks.untrained_tokens import untrained_notice
 from tiletune.training.datasets import RunData, open_run_data, overlap_notice
-from tiletune.training.identity import identify
-from tiletune.training.idleness import idle_key_notices, refuse_idle_run
-from tiletune.training.lora_setup import LoraPlan, initialize_factors, plan_lora
-from tiletune.training.preflight import start_job, target_of
-from tiletune.training.quantizing import Rounded, choose_rounded, load_rounded, unrounded
-from tiletune.training.run_folder import Identity, RunFolder, claim_folder
-from tiletune.training.stop_request import StopRequest
-from tiletune.training.weights import StartingWeights, open_weights
+from tiletune.training.resuming.run_folder import Identity, RunFolder, claim_folder
+from tiletune.training.stepping.stop_request import StopRequest
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,6 @@ def test_what_the_family_cannot_take_is_refused(llava, tmp_path, capsys, flags, 
 def test_characters_that_are_spelled_in_bytes_stream_whole(llava, monkeypatch, capsys):
     tokens = sentencepiece(legacy=False).encode("é€😀!", add_special_tokens=False)
     steps = [{0: token} for token in tokens]
-    monkeypatch.setattr("tiletune.inference.answering.generate", lambda *_: steps)
+    monkeypatch.setattr("tiletune.inference.streaming.generate", lambda *_: steps)
     main(["generate", f"checkpoint.path={llava()}", "--prompt=Which?"])
     assert capsys.readouterr().out == "é€😀!\n"

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tiletune.data.config import SourceConfig
-from tiletune.data.files.caption_folder import are_captioned
 from tiletune.data.files.llama_factory import listed_files
-from tiletune.data.files.same_name import natural_order
-from tiletune.data.files.tar_shard import shards_or_rows
+from tiletune.data.files.tables.caption_folder import are_captioned
+from tiletune.data.files.tables.same_name import natural_order
+from tiletune.data.files.tables.tar_shard import shards_or_rows
 from tiletune.errors import UserError
 
 CONTAINERS = {

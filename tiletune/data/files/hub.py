@@ -4,7 +4,7 @@ import datasets
 from datasets.exceptions import DatasetNotFoundError
 
 from tiletune.data.config import SourceConfig
-from tiletune.data.files.arrow_table import ArrowTable
+from tiletune.data.files.tables.arrow import ArrowTable
 from tiletune.errors import UserError
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from checkpoint.storage.files import LFS_POINTER
-from tiletune.data.files.coco import CocoTable
-from tiletune.data.files.csv_table import HeaderCheck, open_csv
 from tiletune.data.files.finding import container_of
-from tiletune.data.files.json_table import open_json
-from tiletune.data.files.tar_shard import TarShard
+from tiletune.data.files.tables.coco import CocoTable
+from tiletune.data.files.tables.csv_file import HeaderCheck, open_csv
+from tiletune.data.files.tables.json_file import open_json
+from tiletune.data.files.tables.tar_shard import TarShard
 from tiletune.data.files.unpacking import as_utf8, encoding_of, unpacked
 from tiletune.data.rows.conversation import RowProblem
 from tiletune.errors import UserError
@@ -35,7 +35,9 @@ def open_table(path: Path, name: str, encoding: str | None, header_problem: Head
         return TarShard(path, encoding)
     start = head.decode(encoding_of(head, encoding), errors="replace").lstrip()
     if container == "arrow" or "\0" in start[: 16 if container else None]:
-        from tiletune.data.files.arrow_table import open_arrow  # spares text files pyarrow's import
+        from tiletune.data.files.tables.arrow import (
+            open_arrow,  # spares text files pyarrow's import
+        )
 
         try:
             return open_arrow(path)

@@ -13,7 +13,7 @@ from checkpoint.families.layers import EMBEDDING
 from checkpoint.source import Description
 from tiletune.data.config import DataConfig
 from tiletune.data.processing.chat_tokenizer import ChatTokenizer
-from tiletune.data.processing.decoding import content_of, decode, upright_size
+from tiletune.data.processing.image_files import content_of, decode, upright_size
 from tiletune.data.processing.sample import Canvas, Sample, TiledImage
 from tiletune.data.processing.template_choice import with_chosen_template
 from tiletune.data.processing.tiling import pixels_of

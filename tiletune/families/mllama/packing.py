@@ -14,8 +14,8 @@ from tiletune.data.processing.sample import Normalization, Sample, TiledImage, d
 from tiletune.families.architecture import Sight
 from tiletune.families.mllama.image_inputs import ImageRows, pack_images
 from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
-from tiletune.model.decoding import DecodingPlan, plan_decoding
 from tiletune.model.inputs import Inputs, pack_text
+from tiletune.model.kv_cache import DecodingPlan, plan_decoding
 from tiletune.model.prefixes import sample_rows
 
 # Text rows, the images that they see, and all the images of their sample.

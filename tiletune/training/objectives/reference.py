@@ -12,15 +12,15 @@ from torch import Tensor
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import REFERENCE
+from tiletune.assembly.building import ShardedModel, compute_dtype
 from tiletune.batching.loader import Share
 from tiletune.errors import UserError
-from tiletune.training.building import ShardedModel, compute_dtype
 from tiletune.training.datasets import Split
-from tiletune.training.feed import Feed
 from tiletune.training.objectives import reference_file
 from tiletune.training.objectives.preference import answer_log_probabilities
 from tiletune.training.run import Run
-from tiletune.training.validation import evaluating
+from tiletune.training.stepping.feed import Feed
+from tiletune.training.validating.losses import evaluating
 
 _FORMAT_VERSION = 1
 

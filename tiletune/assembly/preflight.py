@@ -1,0 +1,73 @@
+"""The checks that need no weights, and the start of a job that passes them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from checkpoint.adapter.files import read_origin
+from checkpoint.adapter.merging import described_with
+from checkpoint.downloading import once_per_node
+from checkpoint.families import family_of
+from checkpoint.locations import find_folder, refuse_ambiguous
+from checkpoint.opening import describe
+from checkpoint.source import Description
+from checkpoint.spec import ModelSpec
+from tiletune.assembly.quantizing import check_trainable
+from tiletune.config import Config, ModelConfig
+from tiletune.errors import UserError
+from tiletune.parallel.world import (
+    World,
+    check_mesh,
+    form_world,
+    join_ranks,
+    launched_ranks,
+    local_device,
+)
+
+
+def target_of(source: Description, config: ModelConfig) -> Description:
+    """The source at the geometry and numerics that the run asks for."""
+    family_of(source.spec).resize_rule(config.resize)
+    spec = source.spec.resized(config.tile_size, config.max_tiles, config.numerics)
+    return replace(source, spec=spec)
+
+
+def describe_target(config: Config) -> Description:
+    source = describe(config.checkpoint.path)
+    if config.lora.adapter:
+        folder = find_folder(config.lora.adapter, weights=True)
+        source = described_with(source, folder, read_origin(folder))
+    return target_of(source, config.model)
+
+
+def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
+    first, second = before.vision, after.vision
+    return (first.tile_size, first.max_tiles) != (second.tile_size, second.max_tiles)
+
+
+def preflight(
+    config: Config, ranks: int, ranks_per_node: int, *, trains: bool = False
+) -> Description:
+    source, output = (
+        Path(name).expanduser() for name in (config.checkpoint.path, config.output_dir)
+    )
+    if not config.lora.adapter and not (trains and source.resolve() == output.resolve()):
+        refuse_ambiguous(source)
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(config.log, tracker) and find_spec(tracker) is None:
+            raise UserError(f"log.{tracker} needs a package. Run `pip install {tracker}`.")
+    target = describe_target(config)
+    if trains:
+        check_trainable(config, target)
+    check_mesh(config.mesh, target.spec, ranks, ranks_per_node)
+    return target
+
+
+@contextmanager
+def start_job(config: Config, *, trains: bool = False) -> Iterator[tuple[World, Description]]:
+    """Collective. The ranks' mesh, and the model that the config asks for."""
+    with join_ranks(local_device(), config.mesh.timeout):
+        planned = once_per_node(lambda: preflight(config, *launched_ranks(), trains=trains))
+        yield form_world(config.mesh), planned

@@ -1,0 +1,1 @@
+"""Each container, as a table with random access to its rows."""

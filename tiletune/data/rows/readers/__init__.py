@@ -1,0 +1,1 @@
+"""A reader for each use of a row: to train on, to prefer, or to answer."""

@@ -1,0 +1,120 @@
+"""Greedy replies to a stream of prompts. Neighbours that show the same image encode it once."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby, islice
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from checkpoint.ranks.pulse import beat
+from tiletune.data.processing.processor import REMEMBERED_IMAGES, Processor
+from tiletune.data.processing.sample import Sample, TiledImage, distinct_images
+from tiletune.families import architecture_of
+from tiletune.inference.decoding.slots import Slots
+from tiletune.model.inputs import map_tensors
+from tiletune.model.whole import Model
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Of the prompts of one pass. A longer one runs alone.
+TOKENS_PER_PASS = 8192
+# Prompts start once this share of the slots is free. One by one, each would read all the weights.
+_REFILLED_SHARE = 4
+
+
+@dataclass(frozen=True)
+class Request(Generic[Key]):
+    key: Key
+    prompt: Sample
+    scored: Sequence[Sample] = ()  # whose loss is wanted too
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.tokens) for sample in (self.prompt, *self.scored))
+
+
+class Reply(NamedTuple):
+    text: str
+    is_cut: bool  # it had not ended by the limit of new tokens
+
+
+class Replier:
+    def __init__(self, model: Model, processor: Processor, slots: int, max_new_tokens: int) -> None:
+        self._model, self._processor, self._count = model, processor, slots
+        self._max_new_tokens = max_new_tokens
+        # Not the processor's, which may date from before the tables' layout was known.
+        self._architecture = architecture_of(model.spec)
+        self._device = model.decoder.norm.scale.device
+        self.loss = 0.0  # summed over all that has been scored
+
+    @torch.no_grad()
+    def replies(self, requests: Iterable[Request[Key]]) -> Iterator[tuple[Key, Reply]]:
+        """As they end."""
+        slots = Slots(self._model, self._count, self._processor.normalization, self._device)
+        encode = lru_cache(REMEMBERED_IMAGES)(self._encode)
+        running: dict[int, tuple[Key, list[int]]] = {}  # by slot
+
+        def image_states(samples: Sequence[Sample]) -> Tensor | None:
+            images, _ = distinct_images(samples)
+            join = self._architecture.joined_states
+            return join(images, list(map(encode, images))) if images else None
+
+        def take(asked: list[int], logits: Tensor) -> Iterator[tuple[Key, Reply]]:
+            beat()
+            for slot, token in zip(asked, logits.argmax(dim=1).tolist(), strict=True):
+                key, tokens = running[slot]
+                tokens.append(token)
+                goes_on = token not in self._processor.stop_tokens
+                if not goes_on or len(tokens) == self._max_new_tokens:
+                    del running[slot]
+                    yield key, Reply(self._processor.decode(tokens), is_cut=goes_on)
+
+        def advance(until: int) -> Iterator[tuple[Key, Reply]]:
+            while len(running) > until:
+                last = {slot: tokens[-1] for slot, (_, tokens) in running.items()}
+                yield from take(list(last), slots.advance(last))
+
+        with slots.opened():
+            for group in _passes(requests, self._count):
+                yield from advance(until=self._count - len(group))
+                free = (slot for slot in range(self._count) if slot not in running)
+                placed = dict(zip(free, group, strict=False))
+                running |= {slot: (request.key, []) for slot, request in placed.items()}
+                prompts = {slot: request.prompt for slot, request in placed.items()}
+                scored = [sample for request in group for sample in request.scored]
+                logits, loss = slots.start(prompts, scored, image_states)
+                self.loss += float(loss)
+                yield from take(list(placed), logits)
+            yield from advance(until=0)
+
+    def _encode(self, image: TiledImage) -> Tensor:
+        packed = self._architecture.pack_images([image], self._processor.normalization)
+        beat()
+        return self._model.encode(map_tensors(packed, lambda tensor: tensor.to(self._device)))
+
+
+def cut_notice(replies: int, max_new_tokens: int) -> str:
+    return (
+        f"Warning: {replies:,} of the replies had not ended after {max_new_tokens:,} tokens. "
+        "If answers are that long, raise --max-new-tokens."
+    )
+
+
+def _passes(requests: Iterable[Request[Key]], slots: int) -> Iterator[list[Request[Key]]]:
+    """Requests with the same images stay together where they fit, to share their first tokens."""
+    group: list[Request[Key]] = []
+    for _, alike in groupby(requests, lambda request: request.prompt.contents or object()):
+        while bundle := list(islice(alike, slots)):
+            if group and len(group) + len(bundle) > slots // _REFILLED_SHARE:
+                yield group
+                group = []
+            for request in bundle:
+                if group and sum(r.tokens for r in (*group, request)) > TOKENS_PER_PASS:
+                    yield group
+                    group = []
+                group.append(request)
+    if group:
+        yield group

@@ -1,0 +1,1 @@
+"""`tiletune eval`: the scores, their files and the report."""

@@ -1,0 +1,178 @@
+"""Loss, exact match and ANLS over a dataset, at one tile size or several."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.ranks.pulse import beat, begin
+from checkpoint.spec import ModelSpec
+from tiletune.assembly.preflight import start_job, target_of
+from tiletune.assembly.starting_weights import open_weights
+from tiletune.config import Config
+from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.processing.chat_template import today
+from tiletune.data.processing.processor import Processor
+from tiletune.data.rows.conversation import RowProblem
+from tiletune.data.rows.json_text import as_json
+from tiletune.data.rows.readers.by_objective import READERS
+from tiletune.display import Display
+from tiletune.errors import UserError
+from tiletune.inference.cost import gflop_per_image
+from tiletune.inference.evaluating.measures import mean_scores
+from tiletune.inference.evaluating.report.page import Page
+from tiletune.inference.evaluating.results import Scores, claim_output, write_results
+from tiletune.inference.evaluating.score_tables import score_notices, score_tables
+from tiletune.inference.evaluating.scorer import Scorer, Tally, Turns, up_to_turn
+from tiletune.inference.loading import load_for_inference
+from tiletune.inference.row_records import (
+    Record,
+    image_path,
+    record_of,
+    with_results,
+)
+
+_PRINTED_ROWS = 40  # of a table. The report has all
+
+
+def evaluate(
+    config: Config,
+    tile_sizes: Sequence[int] | None,
+    max_new_tokens: int,
+    *,
+    turns: Turns = "last",
+    group_by: str | None = None,
+    quiet: bool = False,
+) -> list[Scores]:
+    """Collective. Writes predictions.jsonl, scores.json and report.html to output_dir."""
+    output, date = Path(config.output_dir).expanduser(), today()
+    with start_job(config) as (world, planned):
+        sizes = list(dict.fromkeys(tile_sizes or [planned.spec.vision.tile_size]))
+        for size in sizes:
+            planned.spec.resized(size)
+        display = Display(speaks=world.rank == 0 and not quiet)
+        begin("reading the data")
+        reader = READERS[config.train.objective]
+        dataset = open_dataset(config.data, Processor(planned, config.data, date), reader)
+        rows = dataset.distinct()
+        with all_or_none():
+            groups = _groups(dataset, rows, group_by) if group_by else {}
+            if world.rank == 0:
+                claim_output(output)
+        source = open_weights(config, merge_adapter=True).source
+        scores: list[Scores] = []
+        predictions: list[Record] = []
+        page = Page()
+        for size in sizes:
+            target = target_of(source.description, replace(config.model, tile_size=size))
+            processor = Processor(target, config.data, date)
+            model = load_for_inference(config, source, target.spec, world)
+            begin(f"scoring at {size} px")
+            scorer = Scorer(model, processor, config, max_new_tokens, turns)
+            tally = scorer.score_all(dataset, rows, world, display)
+            del model, scorer  # before the next one is loaded
+            settings = _settings(config, target.spec, dataset)
+            settings |= {"--turns": turns, "--max-new-tokens": max_new_tokens}
+            cost = gflop_per_image(dataset, rows, processor)
+            scores.append(_summarize(tally, len(rows) + dataset.skipped, groups, cost, settings))
+            tables, notices = score_tables(scores, group_by), score_notices(scores, max_new_tokens)
+            begin("writing the report")
+            with all_or_none():  # after each size, so that a failure costs only its own
+                if world.rank == 0:
+                    records = _records(size, tally, dataset, output)
+                    predictions += records
+                    page.add(records, [groups.get(row) for row, _ in tally.replies])
+                    report = page.html(settings, tables, notices, group_by)
+                    write_results(output, predictions, scores, report)
+        for header, cells in tables:
+            display.table(header, cells[:_PRINTED_ROWS])
+            display.say(
+                f" and {len(cells) - _PRINTED_ROWS:,} more\n" * (len(cells) > _PRINTED_ROWS)
+            )
+        for notice in notices:
+            display.say(notice)
+    return scores
+
+
+def _groups(dataset: Dataset, rows: Sequence[int], column: str) -> dict[int, str]:
+    groups, seen = {}, dict[str, None]()
+    for row in rows:
+        beat()
+        cells = cells if isinstance(cells := dataset.cells(row), dict) else {}
+        seen |= dict.fromkeys(cells)
+        cell = cells.get(column)
+        try:
+            groups[row] = "(none)" if cell in (None, "") else _cell_text(cell)
+        except RowProblem:
+            raise UserError(f"--group-by {column}: that column holds no text.") from None
+    if column not in seen:
+        raise UserError(f"--group-by {column}: no row has it. Use one of: {', '.join(seen):.400}.")
+    return groups
+
+
+def _cell_text(cell: Any) -> str:
+    return str(cell) if isinstance(cell, str) else as_json(cell)
+
+
+def _settings(config: Config, spec: ModelSpec, dataset: Dataset) -> dict[str, Any]:
+    """What `tiletune compare` tells evaluations apart by."""
+    return {
+        "checkpoint.path": config.checkpoint.path,
+        "lora.adapter": config.lora.adapter,
+        "data.path": config.data.path,
+        "data.split": config.data.split,
+        "data.prompt": config.data.prompt,
+        "data.system": config.data.system,
+        "data.chat_template": config.data.chat_template,
+        "model.tile_size": spec.vision.tile_size,
+        "model.max_tiles": spec.vision.max_tiles,
+        "model.resize": config.model.resize,
+        "model.numerics": spec.numerics,
+        "model.quantize": config.model.quantize,
+        "train.precision": config.train.precision,
+        "fingerprint": dataset.fingerprint,
+    }
+
+
+def _summarize(
+    tally: Tally, rows: int, groups: dict[int, str], cost: float | None, settings: dict[str, Any]
+) -> Scores:
+    if not tally.replies:
+        raise UserError("Every row was skipped or too long. See `tiletune check-data`.")
+    by_group = defaultdict(list)
+    for (row, _), reply in tally.replies.items() if groups else ():
+        by_group[groups[row]].append(reply)
+    scored = len({row for row, _ in tally.replies})
+    return Scores(
+        tile_size=settings["model.tile_size"],
+        samples=scored,
+        skipped=rows - scored,
+        loss=tally.loss / tally.tokens,
+        replies=len(tally.replies),
+        turns_left_out=tally.turns_left_out,
+        cut_replies=tally.cut_replies,
+        gflop_per_image=cost,
+        settings=settings,
+        groups={g: {"replies": len(own), **mean_scores(own)} for g, own in by_group.items()}
+        or None,
+        **mean_scores(list(tally.replies.values())),
+    )
+
+
+def _records(tile_size: int, tally: Tally, dataset: Dataset, output: Path) -> list[Record]:
+    records = []
+    for (row, turn), reply in tally.replies.items():
+        beat()
+        conversation = up_to_turn(dataset[row], turn)
+        results = {
+            "tile_size": tile_size,
+            "row": conversation.origin,
+            "turn": sum(earlier.role == "assistant" for earlier in conversation.turns),
+            "images": [image_path(image, output) for image in conversation.prompt().images],
+            **reply,
+        }
+        record = with_results(record_of(conversation, dataset.cells(row)), results)
+        records.append({"tile_size": tile_size, "row": conversation.origin} | record)
+    return records

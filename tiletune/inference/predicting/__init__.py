@@ -1,0 +1,1 @@
+"""`tiletune predict`, and the file that it resumes."""

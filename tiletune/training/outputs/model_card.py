@@ -1,0 +1,154 @@
+"""What makes an export fit to publish: a card that names no local path, and the licence."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from checkpoint.assets.provenance import CARD, Provenance, hub_location
+from checkpoint.families import family_of
+from checkpoint.run_layout import BASE
+from checkpoint.spec import VisionSpec
+from tiletune.assembly.preflight import is_resized
+from tiletune.config import PARTS, Config
+from tiletune.errors import count, printable
+from tiletune.training.checks.idleness import trained_parts
+from tiletune.training.outputs.metrics import Metrics, read_metrics
+from tiletune.training.run import Run
+
+VALIDATION_SCORES = {
+    "val_loss": "validation loss",
+    "val_exact_match": "validation exact match",
+    "val_anls": "validation ANLS",
+    "val_accuracy": "validation preference accuracy",
+}
+_OURS = "<!-- tiletune writes this card anew with the weights. To keep edits, delete this line. -->"
+# An underscore within a word is no emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]<|&~$#\n]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def papers(
+    run: Run, name: str, is_adapter: bool, latest: Metrics | None = None
+) -> dict[str, bytes]:
+    """The files for the export `name`, but for any that the user has put there already."""
+    if run.world.rank:
+        return {}
+    folder, source = run.folder.path / name, Provenance.of(run.start.base.description.folder)
+    if location := hub_base(run):
+        source = replace(source, hub_id=location.partition("@")[0])
+    files = {
+        file: text for file, text in source.licence_files.items() if not (folder / file).exists()
+    }
+    if not (folder / CARD).exists() or _OURS.encode() in (folder / CARD).read_bytes():
+        latest = latest or next(reversed(read_metrics(run.folder.path)), {})
+        files[CARD] = _card(run, name, is_adapter, source, latest).encode()
+    return files
+
+
+def hub_base(run: Run) -> str | None:
+    """checkpoint.path as the hub knows it, also where it was given as a folder of the cache."""
+    path = Path(run.start.location)
+    return hub_location(path) if path.is_absolute() else run.start.location
+
+
+def step_facts(config: Config) -> str:
+    rows = (
+        f"pairs, DPO with beta {config.dpo.beta:g}"
+        if config.train.objective == "dpo"
+        else "samples"
+    )
+    return f"{config.train.batch_size} {rows}, peak learning rate {config.optimizer.lr:g}"
+
+
+def geometry(vision: VisionSpec) -> str:
+    return f"{count(vision.max_tiles, 'tile')} of {vision.tile_size} px"
+
+
+def markdown_table(facts: Mapping[str, str]) -> str:
+    rows = (f"| {name} | {as_text(value)} |" for name, value in facts.items())
+    return "\n".join(["| | |\n|---|---|", *rows])
+
+
+def as_text(value: str) -> str:
+    """Markdown that shows `value` as it is, on one line."""
+    return _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", printable(value))
+
+
+def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Metrics) -> str:
+    family = family_of(run.target.spec)
+    ancestor = (source.hub_id or family.title).rpartition("/")[2]
+    title = f"{ancestor}, fine-tuned at {run.target.spec.vision.tile_size} px"
+    fields: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "image-text-to-text",
+        "tags": [run.target.spec.family, "tiletune", *["lora"] * is_adapter],
+        **source.licence,
+    }
+    if source.hub_id:
+        relation = "adapter" if is_adapter else "finetune"
+        fields |= {"base_model": source.hub_id, "base_model_relation": relation}
+    parent = as_text(source.hub_id or f"a local {family.title} checkpoint")
+    terms = ", ".join(map(as_text, source.licence_files))
+    paragraphs = [
+        f"# {as_text(title)}",
+        f"A fine-tune of {parent}, made with tiletune. The base model's licence applies"
+        + (f": see {terms}." if terms else "."),
+    ]
+    if name == BASE:
+        paragraphs.append("This is only the base that the run's adapter loads onto.")
+    else:
+        scores = {
+            text: s for key, text in VALIDATION_SCORES.items() if (s := latest.get(key)) is not None
+        }
+        figures = {text: f"{score:.4f}" for text, score in scores.items()}
+        paragraphs += [markdown_table(_facts(run, latest) | figures), _usage(run, is_adapter)]
+        if scores:
+            fields["model-index"] = [_model_index(title, scores)]
+    header = yaml.safe_dump(fields, sort_keys=False)
+    return "\n\n".join([f"---\n{header}---", _OURS, *paragraphs]) + "\n"
+
+
+def _facts(run: Run, latest: Metrics) -> dict[str, str]:
+    config, spec, data = run.config, run.target.spec, run.data
+    before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
+    parts = trained_parts(config, spec, run.lora)
+    facts = {
+        "images": f"up to {after}" + f", resized from {before}" * (before != after),
+        "runtimes": family_of(spec).runtimes(spec),
+        "trained": "LoRA on " * bool(run.lora) + ", ".join(part for part in PARTS if part in parts),
+        "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {step_facts(config)}",
+        "question": config.data.prompt,
+        "system prompt": config.data.system,
+        "training samples": f"{len(data.training.order.samples):,}",
+        "validation samples": data.validation and f"{len(data.validation.order.samples):,}",
+        "last loss": (loss := latest.get("loss")) and f"{loss:.4f}",
+    }
+    return {name: str(value) for name, value in facts.items() if value}
+
+
+def _usage(run: Run, is_adapter: bool) -> str:
+    if not is_adapter:
+        return "It loads with `AutoModelForImageTextToText` and `AutoProcessor`."
+    if not is_resized(run.start.base.description.spec, run.target.spec):
+        return "It loads with `PeftModel.from_pretrained`, onto the model that it was trained on."
+    return (
+        "It was trained on a resized model, and PEFT cannot resize one. "
+        "`tiletune convert THIS_ADAPTER MERGED --to hf --base BASE_MODEL` makes a model that "
+        "transformers loads."
+    )
+
+
+def _model_index(title: str, scores: Mapping[str, float]) -> dict[str, Any]:
+    result = {
+        "task": {"type": "image-text-to-text"},
+        "dataset": {"name": "The run's validation data", "type": "custom"},
+        "metrics": [
+            {"name": text, "type": key.removeprefix("val_"), "value": scores[text]}
+            for key, text in VALIDATION_SCORES.items()
+            if text in scores
+        ],
+    }
+    return {"name": title, "results": [result]}

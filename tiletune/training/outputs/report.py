@@ -1,0 +1,124 @@
+"""A run in words and a picture: its opening summary, its model card and its loss plot."""
+
+import json
+from importlib.util import find_spec
+from itertools import groupby
+from math import prod
+from pathlib import Path
+
+from checkpoint.families import family_of, tensor_shapes
+from checkpoint.ranks.agreement import all_or_none
+from checkpoint.ranks.pulse import begin
+from checkpoint.run_layout import COST, PLOT
+from checkpoint.storage.durable import write_whole
+from tiletune.assembly.building import ShardedModel
+from tiletune.inference.cost import gflop_per_image
+from tiletune.training.outputs.export import needs_own_base
+from tiletune.training.outputs.metrics import Metrics, read_metrics
+from tiletune.training.outputs.model_card import (
+    VALIDATION_SCORES,
+    as_text,
+    geometry,
+    markdown_table,
+    step_facts,
+)
+from tiletune.training.run import Run
+
+
+def summary(run: Run, model: ShardedModel) -> dict[str, str]:
+    config, world, spec = run.config, run.world, run.target.spec
+    before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
+    replicate, shard, tp = world.mesh.shape
+    trained = sum(weight.numel() for weight in model.trainable.values())
+    total = sum(map(prod, tensor_shapes(spec).values()))
+    what = ", ".join(config.train.trainable)
+    if run.lora:
+        what = f"LoRA on {len(run.lora.layers)} layers" + " and the tables" * run.lora.train_tables
+        total += sum(model.weights[name].numel() for name in run.lora.factors)
+    facts = {
+        "checkpoint": f"{config.checkpoint.path} ({run.target.format}, {spec.numerics} numerics)",
+        "runtimes": family_of(spec).runtimes(spec),
+        "geometry": after if before == after else f"{before} -> {after}",
+        "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
+        + str(model.compute_dtype).removeprefix("torch.")
+        + f", {len(run.rounded)} layers in 4 bits" * bool(run.rounded),
+        "trainable": f"{trained:,} of {total:,} parameters ({what})",
+        "data": run.data.training.dataset.summary(),
+        "columns": run.data.training.dataset.columns,
+        "schedule": f"{run.data.steps:,} steps of {step_facts(config)}",
+    }
+    facts["output"] = f"{run.folder.path} ({'continued' if run.folder.previous else 'a new run'})"
+    if run.data.validation:
+        facts["validation"] = f"{len(run.data.validation.order.samples):,} samples"
+    return facts
+
+
+def write_report(run: Run, model: ShardedModel) -> None:
+    """Collective."""
+    begin("writing the report")
+    folder = run.folder.path
+    with all_or_none():
+        if run.world.rank == 0:
+            history = read_metrics(folder)
+            if history and find_spec("matplotlib"):
+                plot_loss(history, folder / PLOT)
+            write_whole(folder / "README.md", _model_card(run, model, history))
+            split = run.data.validation or run.data.training
+            cost = gflop_per_image(split.dataset, split.order.samples.tolist(), split.processor)
+            write_whole(folder / COST, json.dumps({"gflop_per_image": cost}))
+            for line in _losses_of_data(history):
+                run.display.say(line)
+
+
+def plot_loss(history: list[Metrics], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for key, label, marker in (("loss", "training", ""), ("val_loss", "validation", "o")):
+        if points := [(row["step"], row[key]) for row in history if row.get(key) is not None]:
+            axes.plot(*zip(*points, strict=True), label=label, marker=marker)
+            axes.legend()
+    axes.set(xlabel="step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=120)
+
+
+def _losses_of_data(history: list[Metrics]) -> list[str]:
+    meanings = {
+        "cut": "Samples cut to data.max_tokens",
+        "dropped": "Samples dropped for exceeding data.max_tokens",
+        "bad_rows": "Bad rows skipped during training",
+        "skipped": "Steps skipped for a non-finite loss or gradient",
+    }
+    totals = {key: sum(row.get(key) or 0 for row in history) for key in meanings}
+    return [f"{meanings[key]}: {total:,}." for key, total in totals.items() if total]
+
+
+def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
+    facts = summary(run, model)
+    del facts["output"]
+    for key, name in {"loss": "loss", **VALIDATION_SCORES}.items():
+        if values := [row[key] for row in history if row.get(key) is not None]:
+            facts[f"last {name}"] = f"{values[-1]:.4f}"
+    for step, changes in groupby(run.folder.history.changes, lambda change: change.after_step):
+        facts[f"changed after step {step}"] = "; ".join(map(str, changes))
+    lines = [
+        "---\nlibrary_name: transformers\npipeline_tag: image-text-to-text",
+        f"tags: [{run.target.spec.family}, tiletune]\n---\n",
+        f"# {as_text(run.folder.path.resolve().name)}\n",
+        f"A fine-tune of a model of the {family_of(run.target.spec).title} family, made with "
+        "tiletune. The base model's licence applies.\n",
+        markdown_table(facts),
+        "\n"
+        + "`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`."
+        * run.config.lora.merge,
+        "`config.yaml` has every setting, and `metrics.jsonl` every step.",
+        *_losses_of_data(history),
+    ]
+    if run.lora:
+        base = "`base/`" if needs_own_base(run) else as_text(run.start.location)
+        lines.append(f"`adapter/` loads with PEFT onto {base}, and onto no other model.")
+    if (run.folder.path / PLOT).exists():
+        lines.append("\n![Loss per step](loss.png)")
+    return "\n".join(lines) + "\n"

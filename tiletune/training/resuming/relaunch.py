@@ -1,0 +1,75 @@
+"""What a launch means for the run that its folder already holds."""
+
+from dataclasses import asdict
+
+from checkpoint.ranks.agreement import from_every_rank
+from checkpoint.run_layout import ADAPTER, FINAL
+from tiletune.config_loading import config_yaml
+from tiletune.errors import UserError
+from tiletune.training.outputs.metrics import read_metrics
+from tiletune.training.resuming.history import flattened
+from tiletune.training.resuming.progress import Progress
+from tiletune.training.run import Run
+from tiletune.training.stepping.optimizer import rate_fraction
+
+# Beside the run's identity, these would have given other results.
+_SHAPING = (
+    *("optimizer.", "dpo.", "train.precision", "lora.dropout"),
+    *("validation.every", "validation.keep_best", "validation.metric"),
+)
+_LENGTH = ("train.steps", "train.epochs", "validation.patience")
+
+
+def is_finished(run: Run) -> bool:
+    """Whether all is done. Settings that no step is left to use are refused."""
+    folder, saved = run.folder, run.folder.saved
+    exported = folder.exported_step
+    cannot_go_on = bool(exported) and not saved.step
+    is_exported = exported and exported >= saved.step
+    ends_there = exported == run.data.steps or (exported == saved.step and _has_ended(run, saved))
+    is_done = cannot_go_on or (is_exported and ends_there)
+    if not (is_done or _has_ended(run, saved)):
+        return False
+    step = max(exported or 0, saved.step)
+    changes = folder.history.differences(flattened(asdict(run.config)), step)
+    finding = f"Already finished: {folder.path} holds a finished run of {step:,} steps."
+    if changes:
+        finding += f" This command changes {'; '.join(map(str, changes))}, but no step is left."
+    if any(change.key.startswith(_SHAPING + _LENGTH * cannot_go_on) for change in changes):
+        further = "pass it as checkpoint.path" if cannot_go_on else "raise train.steps"
+        raise UserError(
+            f"{finding} To start again, choose another output_dir. To train it further, {further}."
+        )
+    wanted = [FINAL] * run.config.lora.merge + [ADAPTER] * bool(run.lora)
+    lacking = from_every_rank([name for name in wanted if not (folder.path / name).is_dir()])[0]
+    if not is_done or (lacking and not cannot_go_on):
+        return False
+    if FINAL in lacking:
+        raise UserError(
+            f"{finding} It kept no checkpoint to merge from. Run `tiletune convert "
+            f"{folder.path / ADAPTER} DESTINATION --to hf`."
+        )
+    run.display.say(f"{finding} Its model is in {folder.path / wanted[0]}.")
+    return True
+
+
+def record_settings(run: Run, saved: Progress) -> None:
+    """Collective. Announce and record what changes from `saved` on, if any step is left."""
+    if _has_ended(run, saved):
+        return
+    changes = run.folder.history.go_on(flattened(asdict(run.config)), saved.step)
+    for change in changes:
+        run.display.say(f"After step {saved.step}, this launch changes {change}.")
+    if run.world.rank == 0 and any(c.key.startswith(("optimizer.", *_LENGTH)) for c in changes):
+        optimizer = run.config.optimizer
+        rates = [row["lr"] for row in read_metrics(run.folder.path)[: saved.step]]
+        if rates and saved.step < run.data.steps:
+            rate = optimizer.lr * rate_fraction(optimizer, saved.step + 1, run.data.steps)
+            run.display.say(f"The learning rate goes from {rates[-1]:.3g} to {rate:.3g}.")
+    run.folder.write_record(run.identity, config_yaml(run.config))
+
+
+def _has_ended(run: Run, saved: Progress) -> bool:
+    if not saved.step or saved.unlogged or saved.diverged_with:
+        return False
+    return saved.step == run.data.steps or saved.is_out_of_patience(run.config.validation.patience)

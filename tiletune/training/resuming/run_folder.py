@@ -1,0 +1,195 @@
+"""The output folder: one live run at a time, seen by every rank, and never another run's."""
+
+import json
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from checkpoint.errors import CheckpointError
+from checkpoint.locations import holds_model
+from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_size
+from checkpoint.resumable.store import read_progress
+from checkpoint.run_layout import (
+    CHECKPOINTS,
+    CONFIG,
+    COST,
+    EXPORTS,
+    FINAL,
+    METRICS,
+    PLOT,
+    RECORD,
+    REFERENCE,
+    exported_step,
+    saved_steps,
+)
+from checkpoint.storage import durable
+from checkpoint.storage.locking import locked
+from tiletune.data.processing.chat_template import today
+from tiletune.errors import UserError
+from tiletune.training.resuming.history import History, flattened
+from tiletune.training.resuming.progress import Progress
+
+FORMAT_VERSION = 1
+_REPORTS = ("README.md", CONFIG, METRICS, COST, REFERENCE, PLOT)
+# NFS may take this long to show a new file to another node.
+_SHARING_SECONDS = 10.0
+
+Identity = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    run_id: str
+    # Chat templates may insert today's date. Fixed, it cannot change the tokens at midnight.
+    date: str
+    # What the results already here were trained from, if there are any.
+    previous: Identity | None = None
+    history: History = field(default_factory=History)
+    saved: Progress = field(default_factory=Progress)  # of the newest checkpoint, not yet verified
+    exported_step: int | None = None
+
+    def record(self, identity: Identity) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "run_id": self.run_id,
+            "date": self.date,
+            "identity": identity,
+            **self.history.to_json(),
+        }
+
+    def refuse_another_run(self, identity: Identity) -> None:
+        differences = [
+            f"{key} was {was} and is now {identity.get(key)}"
+            for key, was in (self.previous or {}).items()
+            if identity.get(key) != was
+        ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a different run: {'; '.join(differences)}. "
+                "Restore that to resume, or choose another output_dir."
+            )
+
+    def write_record(self, identity: Identity, config_yaml: str) -> None:
+        """Collective."""
+        with all_or_none():
+            if rank_and_size()[0] == 0:
+                durable.write_whole(self.path / RECORD, json.dumps(self.record(identity), indent=2))
+                durable.write_whole(self.path / CONFIG, config_yaml)
+
+
+@contextmanager
+def claim_folder(path: Path) -> Iterator[RunFolder]:
+    """Collective."""
+    token, folder = uuid.uuid4().hex, None
+    with ExitStack() as held:
+        with all_or_none():
+            if rank_and_size()[0] == 0:
+                _refuse_nesting(path.resolve())
+                _refuse_model_folder(path)
+                path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(locked(path))
+                folder = _inspect(path)
+                (path / f".shared-{token}").touch()
+        token, folder = from_every_rank((token, folder))[0]
+        assert folder is not None
+        _check_shared(path / f".shared-{token}")
+        yield folder
+
+
+def _refuse_nesting(path: Path) -> None:
+    for folder in (path, *path.parents):
+        if folder.name in (*EXPORTS, CHECKPOINTS) and (folder.parent / RECORD).exists():
+            raise CheckpointError(
+                f"{path} belongs to the run in {folder.parent}, which may replace it. "
+                "Give that folder as output_dir to resume the run, or one outside it."
+            )
+
+
+def _refuse_model_folder(path: Path) -> None:
+    if path.is_dir() and holds_model(path) and not (path / RECORD).exists():
+        raise CheckpointError(
+            f"{path} holds a model, and with a run in it too, its name would mean both. "
+            f"Choose another output_dir, such as {path.resolve()}-tuned."
+        )
+
+
+def _inspect(path: Path) -> RunFolder:
+    for name in EXPORTS:
+        durable.recover(path / name)
+    for stale in path.glob(f".shared-{'[0-9a-f]' * 32}"):
+        stale.unlink()
+    steps = list(saved_steps(path).values())
+    results = steps + [path / name for name in EXPORTS if (path / name).exists()]
+    own, newest = _read_record(path), _newest_progress(steps)
+    # Each checkpoint has a copy of the record, so it resumes even when moved on its own.
+    record = newest.get("record") or own
+    taken = results + [path / name for name in (*_REPORTS, RECORD) if (path / name).exists()]
+    if record is None and taken:
+        raise CheckpointError(
+            f"A run would overwrite {taken[0]}, and {path} is not a run's folder. "
+            "Choose another output_dir."
+        )
+    if record is None:
+        return RunFolder(path, uuid.uuid4().hex[:12], today())
+    if record["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(f"{path} was written by a newer tiletune. Upgrade to resume it.")
+    exported, log = exported_step(path), path / METRICS
+    if exported is None and not steps and (path / FINAL).exists() and log.exists():
+        exported = log.read_bytes().count(b"\n")
+    return RunFolder(
+        path,
+        record["run_id"],
+        record["date"],
+        previous=record["identity"] if results else None,
+        history=_read_history(path, own or record),
+        saved=Progress(**newest.get("trainer", {})),
+        exported_step=exported,
+    )
+
+
+def _read_record(path: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, TypeError):
+        record = dict(json.loads((path / RECORD).read_bytes()))
+        return record if record.keys() >= {"format_version", "run_id"} else None
+    return None
+
+
+def _newest_progress(steps: list[Path]) -> dict[str, Any]:
+    for step in steps:
+        with suppress(CheckpointError):
+            return read_progress(step)
+    return {}
+
+
+def _read_history(path: Path, record: dict[str, Any]) -> History:
+    if "settings" in record:
+        return History.from_json(record)
+    with suppress(OSError, yaml.YAMLError, AttributeError):  # the first release had only this
+        return History(flattened(yaml.safe_load((path / CONFIG).read_bytes())))
+    return History()
+
+
+def _check_shared(marker: Path) -> None:
+    rank, _ = rank_and_size()
+    try:
+        with all_or_none():
+            deadline = time.monotonic() + _SHARING_SECONDS
+            while not marker.exists():
+                if time.monotonic() > deadline:
+                    raise CheckpointError(
+                        f"Rank {rank} on {socket.gethostname()} does not see the same "
+                        f"{marker.parent} as rank 0. Put output_dir on a file system that all "
+                        "nodes share."
+                    )
+                time.sleep(0.2)
+    finally:
+        if rank == 0:
+            marker.unlink(missing_ok=True)

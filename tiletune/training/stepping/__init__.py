@@ -1,0 +1,1 @@
+"""One step: its batch, its gradients and its update."""

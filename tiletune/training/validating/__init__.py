@@ -1,0 +1,1 @@
+"""Figures on held-out rows, during a run."""

@@ -1,0 +1,99 @@
+"""Exact match and ANLS of a model in training, whose ranks share weights and so must keep step."""
+
+import io
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from checkpoint.ranks.agreement import from_every_rank
+from tiletune.assembly.building import ShardedModel
+from tiletune.data.processing.processor import Processor
+from tiletune.data.processing.sample import Sample
+from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef
+from tiletune.inference.decoding.generation import Sampling, generate
+from tiletune.inference.evaluating.measures import MEASURES, mean_scores, score_reply
+from tiletune.parallel.parallelize import reshard
+from tiletune.parallel.world import World
+from tiletune.training.datasets import Split
+
+_LEAST_NEW_TOKENS = 64  # eval's default
+
+
+@dataclass(frozen=True)
+class _Question:
+    prompt: Sample
+    answers: Sequence[str] = ()  # none for a filler
+    max_new_tokens: int = 1
+
+
+def reply_scores(
+    model: ShardedModel, split: Split, size: int, world: World, check_in: Callable[[], None]
+) -> dict[str, float]:
+    """Collective, `size` rows a rank at a time. All ranks call `check_in` between batches."""
+    rows = split.dataset.distinct(split.order.samples.tolist())
+    scores: list[dict[str, Any]] = []
+    model.module.eval()
+    for start in range(0, len(rows), size * world.data_size):
+        check_in()
+        own = rows[start : start + size * world.data_size][world.data_rank :: world.data_size]
+        questions = [question for row in own if (question := _question(split, row))]
+        # FSDP needs every rank to run the same modules, and an image decides which run.
+        has_image = any(question.prompt.images for question in questions)
+        needs_image = any(from_every_rank(has_image))
+        if not questions or has_image != needs_image:
+            questions.append(_filler(split.processor, needs_image))
+        replies = _replies(model, questions, split.processor, world)
+        reshard(model.module)
+        pairs = zip(replies, questions, strict=True)
+        scores += (score_reply(reply, asked.answers) for reply, asked in pairs if asked.answers)
+    model.module.train()
+    scores = [score for part in from_every_rank(scores)[:: world.tp] for score in part]
+    means = mean_scores(scores) if scores else dict.fromkeys(MEASURES, 0.0)
+    return {measure: means[measure] for measure in MEASURES}
+
+
+def _replies(
+    model: ShardedModel, questions: Sequence[_Question], processor: Processor, world: World
+) -> list[str]:
+    """A reply that has ended runs on, unread, until those of all ranks have."""
+    replies: list[list[int]] = [[] for _ in questions]
+    running = set(range(len(questions)))
+    longest = max(from_every_rank(max(question.max_new_tokens for question in questions)))
+    prompts = [question.prompt for question in questions]
+    steps = generate(
+        model.module, prompts, processor.normalization, (), Sampling(longest), world.device
+    )
+    with closing(steps):
+        for chosen in steps:
+            for index in list(running):
+                replies[index].append(chosen[index])
+                is_full = len(replies[index]) == questions[index].max_new_tokens
+                if is_full or chosen[index] in processor.stop_tokens:
+                    running.remove(index)
+            if not any(from_every_rank(bool(running))):
+                break
+    return list(map(processor.decode, replies))
+
+
+def _question(split: Split, row: int) -> _Question | None:
+    """None for a row that is too long, or bad. The pass for the loss has reported those."""
+    processor = split.processor
+    with suppress(BadRow):
+        conversation = split.dataset[row]
+        whole = processor.prepare(conversation)
+        prompt = processor.prepare(conversation.prompt(), generation_prompt=True)
+        if whole and prompt:
+            # At twice the answer's length, a reply is too far from it to score.
+            limit = max(2 * (len(whole.tokens) - len(prompt.tokens)), _LEAST_NEW_TOKENS)
+            return _Question(processor.load(prompt), conversation.answers, limit)
+    return None
+
+
+def _filler(processor: Processor, with_image: bool) -> _Question:
+    strip = io.BytesIO()
+    Image.new("RGB", (8, 1)).save(strip, "PNG")  # which every family cuts into the fewest tiles
+    question = Conversation.from_prompt("?", [ImageRef("blank", strip.getvalue())] * with_image)
+    return _Question(processor.load(processor.prepare_prompt(question)))
