@@ -37,10 +37,11 @@ def cell_box(first: int, second: int, shape: tuple[int, ...]) -> Box:
     return (slice(first, first + 1), slice(second, second + 1), *whole_box(shape[2:]))
 
 
+@torch.no_grad()
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's values, detached and sharing storage with `tensor`."""
-    detached = tensor.detach()
-    return detached.to_local() if isinstance(detached, DTensor) else detached
+    # Detached last: DTensor would plan that op anew for each shape.
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def as_shard(

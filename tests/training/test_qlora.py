@@ -77,6 +77,7 @@ def their_loss(model, processor, data):
 
 
 @cache
+@torch.compiler.set_stance("force_eager")  # or bitsandbytes builds C++ for each odd width
 def peft_step(source, adapter, data):
     model, processor = load_transformers(source)
     for name, layer in model.named_modules():
