@@ -52,6 +52,13 @@ def as_shard(
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
+def sharded_like(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """The reverse of local_part. Unlike an op on `tensor`, it needs no plan from DTensor."""
+    if not isinstance(tensor, DTensor):
+        return local
+    return as_shard(local, tuple(tensor.shape), tensor.device_mesh, tensor.placements)
+
+
 def local_box(tensor: torch.Tensor) -> Box:
     """Where local_part lies in the whole, for the placements that FSDP and TP give parameters."""
     if not isinstance(tensor, DTensor):

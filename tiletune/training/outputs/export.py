@@ -16,7 +16,14 @@ from checkpoint.exporting import LazyTensors, save_checkpoint
 from checkpoint.families import POSITION_TABLES, family_of, tensor_shapes
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
-from checkpoint.ranks.boxes import as_shard, box_on_mesh, box_shape, local_box, local_part
+from checkpoint.ranks.boxes import (
+    as_shard,
+    box_on_mesh,
+    box_shape,
+    local_box,
+    local_part,
+    sharded_like,
+)
 from checkpoint.ranks.pulse import begin, waiting
 from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL, UNMERGED_STEP
 from checkpoint.storage.durable import staged, write_whole
@@ -117,8 +124,9 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     whole = [Replicate()] * tensor.device_mesh.ndim
+    on_device = cast(DTensor, sharded_like(tensor, local_part(tensor).to(device)))
     with waiting():
-        return dtensor_ext.redistribute(cast(DTensor, tensor.detach().to(device)), whole).to_local()
+        return dtensor_ext.redistribute(on_device, whole).to_local()
 
 
 def _at_source_precision(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
@@ -146,7 +154,5 @@ def _merged(run: Run, model: ShardedModel, layers: LoraLayers, name: str) -> tor
     # The collectives come first, since the read may fail on one rank alone.
     a, b = (_gathered(model.weights[n], run.world.device) for n in factor_names(layer))
     weight = _at_source_precision(run, model, name)
-    merged = torch.empty_like(weight, dtype=torch.float32)
     values = merge(local_part(weight), local_box(weight), a, b, layers[layer].scale)
-    local_part(merged).copy_(values)
-    return merged
+    return sharded_like(weight, values)
