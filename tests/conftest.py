@@ -1,7 +1,5 @@
-import gc
 import os
 import shutil
-import time
 from functools import cache
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -9,6 +7,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 
+from tests.support.garbage import collect_garbage_seldom
 from tests.support.ranks import Ranks
 
 
@@ -18,7 +17,7 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk all that the test modules import
+    collect_garbage_seldom()
 
 
 @pytest.fixture(scope="session")
@@ -41,13 +40,10 @@ def ranks(rank_groups):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def close_idle_ranks(rank_groups):
-    """Idle ranks poll, which slows every other test. A closed group restarts when it is needed."""
-    started = time.monotonic()
+def rest_ranks(rank_groups):
     yield
     for group in rank_groups.values():
-        if group.last_used < started:
-            group.close()
+        group.rest()
 
 
 @pytest.fixture(scope="session")

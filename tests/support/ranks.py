@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -82,21 +83,30 @@ class Ranks:
     def __init__(self, size, gpus=False):
         self.size = size
         self.use_gpus = gpus and torch.cuda.is_available()
-        self.last_used = time.monotonic()
         self._processes = {}
 
     def run(self, function, *args, timeout=300, **kwargs):
         """Call a module-level function on every rank, and return the results in rank order."""
-        self.last_used = time.monotonic()
         if not self._processes:
             self._start()
         try:
+            self._signal(signal.SIGCONT)
             for pipe in self._processes:
                 pipe.send_bytes(dumps((function, args, kwargs)))
             return self._collect(time.monotonic() + timeout)
         except BaseException:
             self.close()  # the other ranks may be stuck in a collective
             raise
+
+    def rest(self):
+        """Idle ranks poll, which slows every other test. Stopped ones keep DTensor's plans."""
+        if self.use_gpus:  # NCCL's watchdog would take a stop for a hang
+            self.close()
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number):
+        for process in self._processes.values():
+            os.kill(process.pid, number)
 
     def _start(self):
         context = multiprocessing.get_context("spawn") if self.use_gpus else process_context()

@@ -1,8 +1,9 @@
 """The fork server's last import: what every rank would otherwise do on its first run."""
 
-import gc
 import sys
 from importlib import import_module
+
+from tests.support.garbage import collect_garbage_seldom
 
 if "tiletune.recipes.finetune" in sys.modules:
     from PIL import Image
@@ -14,4 +15,4 @@ if "tiletune.recipes.finetune" in sys.modules:
     import_module("matplotlib.backends.backend_agg")
     Image.init()
     compose_config([])
-gc.freeze()  # or a rank's first collection would copy every page of the server's
+collect_garbage_seldom()

@@ -207,6 +207,13 @@ SAVED = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def uncompiled_oracle():
+    """bitsandbytes would compile a kernel for each shape. The ranks run as a user's do."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 @pytest.fixture(scope="module", params=SAVED)
 def four_bit(request, tiny, tmp_path_factory):
     """A folder that transformers saved in 4 bits, and its model with the weights restored."""
