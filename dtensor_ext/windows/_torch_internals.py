@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ NAMES = PrivateNames(
     disable_modes="torch.utils._python_dispatch:_disable_current_modes",
     detect_fake_mode="torch._guards:detect_fake_mode",
     disable_dynamo="torch:_disable_dynamo",
+    skip_code="torch._dynamo.eval_frame:skip_code",
     set_storage="torch:_functionalize_unsafe_set",
     graph_task_id="torch:_C._current_graph_task_id",
     composite="torch:_C.DispatchKey.CompositeImplicitAutograd",
@@ -131,7 +133,10 @@ def hook_dispatcher(
     """
     table = NAMES.dispatcher._custom_op_handlers
     replaced = {op: table[op] for op in handlers if op in table}
-    finish = NAMES.dispatcher._dispatch_fast_path_python_tail
+    # C++ keeps the method that it finds at the process's first in-place op, and never looks again.
+    # So the method stays, and its code changes.
+    tail = NAMES.tail.__func__
+    finish = FunctionType(tail.__code__, tail.__globals__, argdefs=tail.__defaults__)
 
     def entry(handler: Handler) -> Any:
         # Dynamo would otherwise compile the handler itself when eager code calls it.
@@ -140,14 +145,21 @@ def hook_dispatcher(
     @NAMES.disable_dynamo  # type: ignore[untyped-decorator]
     def report_and_finish(op: Op, args: Any, kwargs: Any, *rest: object) -> object:
         after_write(op, args, kwargs)
-        return finish(op, args, kwargs, *rest)
+        return finish(NAMES.dispatcher, op, args, kwargs, *rest)
 
     def undo() -> None:
         for op in handlers:
             del table[op]
         table.update(replaced)
-        del NAMES.dispatcher._dispatch_fast_path_python_tail
+        tail.__code__ = finish.__code__
+        del NAMES.dispatcher._dtensor_ext_tail
 
+    NAMES.skip_code(_ask_our_tail.__code__)
+    NAMES.dispatcher._dtensor_ext_tail = report_and_finish
+    tail.__code__ = _ask_our_tail.__code__
     table.update({op: entry(handler) for op, handler in handlers.items()})
-    NAMES.dispatcher._dispatch_fast_path_python_tail = report_and_finish
     return undo
+
+
+def _ask_our_tail(dispatcher: Any, *args: object) -> object:
+    return dispatcher._dtensor_ext_tail(*args)

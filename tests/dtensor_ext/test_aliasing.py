@@ -1,5 +1,6 @@
 """A write through a view reaches its base, or raises. It is never lost."""
 
+from contextlib import closing
 from itertools import cycle, product
 
 import pytest
@@ -7,7 +8,16 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from tests.dtensor_ext.harness import all_placements, assert_matches, distribute, on_mesh, randn
+import dtensor_ext
+from tests.dtensor_ext.harness import (
+    all_placements,
+    assert_matches,
+    distribute,
+    mesh_of,
+    on_mesh,
+    randn,
+)
+from tests.support.ranks import Ranks
 
 VIEWS = [
     ((12, 4), lambda x: x.view(-1)),
@@ -54,6 +64,26 @@ def test_all_ranks_write_to_the_base_or_all_refuse(ranks, shape):
     first, *others = on_mesh(ranks, shape, write_through_views)
     assert all(outcomes == first for outcomes in others)
     assert set(first) == {"written", "refused"}
+
+
+def write_before_and_after_install(starts_installed):
+    base = distribute(randn(5, 3), mesh_of((2,)), [Shard(0)])
+    if starts_installed:
+        dtensor_ext.install()
+    base.add_(1)
+    for _ in range(2):
+        dtensor_ext.install()
+        copy = base.view(-1)
+        with pytest.raises(RuntimeError, match="cannot reach the original"):
+            copy.add_(1)
+        dtensor_ext.uninstall()
+        copy.add_(1)
+
+
+@pytest.mark.parametrize("starts_installed", [False, True])
+def test_the_check_comes_and_goes_whenever_a_process_first_wrote(starts_installed):
+    with closing(Ranks(2)) as new_ranks:
+        new_ranks.run(write_before_and_after_install, starts_installed)
 
 
 def write_where_nothing_is_lost(mesh):

@@ -15,7 +15,8 @@ from tests.support.ranks import process_context
 
 def dispatcher_state():
     dispatcher = DTensor._op_dispatcher
-    return set(vars(dispatcher)), dict(dispatcher._custom_op_handlers)
+    tail = dispatcher._dispatch_fast_path_python_tail.__code__
+    return set(vars(dispatcher)), dict(dispatcher._custom_op_handlers), tail
 
 
 def propagator_state():
