@@ -1,5 +1,7 @@
 """How a process ends: one message for an expected error, and a status that says what happened."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -19,6 +21,7 @@ _SECONDS_FOR_RANK_ZERO = 5.0
 @contextmanager
 def clean_exit() -> Iterator[None]:
     quiet_dependencies()
+    atexit.register(gc.freeze)  # or the last collections spend most of a second on torch's objects
     try:
         yield
     except ExpectedError as error:

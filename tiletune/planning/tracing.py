@@ -15,6 +15,7 @@ from torch.utils.flop_counter import flop_registry
 from dtensor_ext._torch_internals import TorchDispatchMode, local_of
 
 ACTIVATIONS, COMMUNICATION = "activations", "communication"
+_DEVICE = torch.ops.prim.device.default
 _COLLECTIVES = {
     "allgather": "all_gather",
     "reducescatter": "reduce_scatter",
@@ -78,6 +79,8 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
         return fullest + permanent
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE:  # most of the calls, on fake tensors
+            return args[0].device
         result = op(*args, **(kwargs or {}))
         for tensor in _tensors(result):
             self._note(_storage(tensor))
