@@ -50,6 +50,15 @@ def embed_patches(conv: nn.Conv2d, pixels: Tensor, normalization: Tensor) -> Ten
     return F.linear(normalized.flatten(2), weight.flatten(1), conv.bias)
 
 
+class Gelu(nn.GELU):
+    """It overwrites an input that no backward pass needs, which halves an MLP's memory."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gelu = F.gelu if x.requires_grad else torch.ops.aten.gelu_
+        output: Tensor = gelu(x, approximate=self.approximate)
+        return output
+
+
 class VitMlp(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int, activation: nn.Module) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from checkpoint.families.idefics3.spec import Idefics3Vision
-from tiletune.model.vit import Tiles, VitLayer
+from tiletune.model.vit import Gelu, Tiles, VitLayer
 
 
 class Encoder(nn.Module):
@@ -13,7 +13,7 @@ class Encoder(nn.Module):
         self.spec = vision
         self.conv = nn.Conv2d(3, vision.width, vision.patch_size, vision.patch_size)
         self.positions = nn.Parameter(torch.empty(vision.tokens_per_tile, vision.width))
-        self.layers = nn.ModuleList(VitLayer(vision, nn.GELU("tanh")) for _ in range(vision.layers))
+        self.layers = nn.ModuleList(VitLayer(vision, Gelu("tanh")) for _ in range(vision.layers))
         self.ln_post = nn.LayerNorm(vision.width, vision.norm_eps)
 
     def forward(self, tiles: Tiles) -> Tensor:

@@ -14,7 +14,7 @@ from tiletune.data.rows.conversation import RowProblem
 from tiletune.families.inline import InlineArchitecture
 from tiletune.families.llava.encoder import Encoder
 from tiletune.model.flops import Extent, decoder_layer_products, encoder_layer_products
-from tiletune.model.vit import VitMlp
+from tiletune.model.vit import Gelu, VitMlp
 
 # The released template ends an answer with a space, so a model tuned on it would never stop. This
 # one gives the same text with the </s> that the weights were trained on.
@@ -40,7 +40,7 @@ class Llava(InlineArchitecture[LlavaSpec]):
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         vision, width = self.spec.vision, self.spec.text.width
-        return Encoder(vision), VitMlp(vision.width, width, width, nn.GELU())
+        return Encoder(vision), VitMlp(vision.width, width, width, Gelu())
 
     def canvas(self, width: int, height: int) -> Canvas:
         """Unpadded, the image is longer than its tile."""

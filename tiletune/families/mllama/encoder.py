@@ -14,7 +14,7 @@ from checkpoint.families.mllama.tensors import (
 )
 from tiletune.families.mllama.image_inputs import ImageInputs
 from tiletune.model.attention import Attention
-from tiletune.model.vit import embed_patches
+from tiletune.model.vit import Gelu, embed_patches
 
 
 def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
@@ -61,7 +61,7 @@ def _layer(vision: MllamaVision, *, gated: bool) -> nn.Module:
         FeedForward(
             gate_proj=nn.Linear(vision.width, vision.mlp_width),
             down_proj=nn.Linear(vision.mlp_width, vision.width),
-            activation=nn.GELU(),
+            activation=Gelu(),
         ),
         sa_norm=nn.LayerNorm(vision.width, vision.norm_eps),
         mlp_norm=nn.LayerNorm(vision.width, vision.norm_eps),
