@@ -3,6 +3,7 @@ import shutil
 from functools import cache
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults in large tensors
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
@@ -37,13 +38,6 @@ def ranks(rank_groups):
         return rank_groups.setdefault((size, new.use_gpus), new)
 
     return group
-
-
-@pytest.fixture(scope="module", autouse=True)
-def rest_ranks(rank_groups):
-    yield
-    for group in rank_groups.values():
-        group.rest()
 
 
 @pytest.fixture(scope="session")

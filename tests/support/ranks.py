@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests.support.plans import keep_stock_plans
 from tiletune.parallel import world
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +58,7 @@ def _serve(rank, size, store, use_gpus, pipe):
         _take_gpu(rank, size)
     torch.set_num_threads(1)
     world.init_device_mesh = shared_mesh
+    keep_stock_plans()
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if use_gpus else "gloo",
         init_method=f"file://{store}",
@@ -93,16 +95,13 @@ class Ranks:
             self._signal(signal.SIGCONT)
             for pipe in self._processes:
                 pipe.send_bytes(dumps((function, args, kwargs)))
-            return self._collect(time.monotonic() + timeout)
+            results = self._collect(time.monotonic() + timeout)
         except BaseException:
             self.close()  # the other ranks may be stuck in a collective
             raise
-
-    def rest(self):
-        """Idle ranks poll, which slows every other test. Stopped ones keep DTensor's plans."""
-        if self.use_gpus:  # NCCL's watchdog would take a stop for a hang
-            self.close()
-        self._signal(signal.SIGSTOP)
+        if not self.use_gpus:  # NCCL's watchdog would take a stop for a hang
+            self._signal(signal.SIGSTOP)  # idle ranks poll, which slows every other test
+        return results
 
     def _signal(self, number):
         for process in self._processes.values():
