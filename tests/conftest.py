@@ -1,6 +1,8 @@
 import os
 import shutil
+import time
 from functools import cache
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults in large tensors
@@ -15,6 +17,8 @@ from tests.support.ranks import Ranks
 def pytest_configure():
     # Ranks outnumber the cores, and collectives take less CPU if a woken thread preempts no other.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    paths = [str(Path(__file__).parent / "support" / "startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def pytest_collection_finish():
@@ -38,6 +42,16 @@ def ranks(rank_groups):
         return rank_groups.setdefault((size, new.use_gpus), new)
 
     return group
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_idle_ranks(rank_groups):
+    """Idle ranks poll, which slows every other test. A closed group restarts when it is needed."""
+    started = time.monotonic()
+    yield
+    for group in rank_groups.values():
+        if group.last_used < started:
+            group.close()
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,7 @@ def test_resize_train_save_and_reload(ranks, tiny, tmp_path, case):
 
     for name in ("checkpoints/step-4", "final"):
         shutil.rmtree(output / name)
-    ranks(size, gpus=True).run(run_recipe, [*pairs, f"validation.path={data}"])
+    ranks(size, gpus=True).run(run_recipe, [*pairs, f"validation.path={data}", "data.workers=0"])
     assert metrics(output, "loss") == losses
     torch.testing.assert_close(stored_tensors(output / "final"), weights, atol=0, rtol=0)
 

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 import time
@@ -19,7 +18,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.support.plans import keep_stock_plans
 from tiletune.parallel import world
 
 ROOT = Path(__file__).parents[2]
@@ -58,7 +56,6 @@ def _serve(rank, size, store, use_gpus, pipe):
         _take_gpu(rank, size)
     torch.set_num_threads(1)
     world.init_device_mesh = shared_mesh
-    keep_stock_plans()
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if use_gpus else "gloo",
         init_method=f"file://{store}",
@@ -85,27 +82,21 @@ class Ranks:
     def __init__(self, size, gpus=False):
         self.size = size
         self.use_gpus = gpus and torch.cuda.is_available()
+        self.last_used = time.monotonic()
         self._processes = {}
 
     def run(self, function, *args, timeout=300, **kwargs):
         """Call a module-level function on every rank, and return the results in rank order."""
+        self.last_used = time.monotonic()
         if not self._processes:
             self._start()
         try:
-            self._signal(signal.SIGCONT)
             for pipe in self._processes:
                 pipe.send_bytes(dumps((function, args, kwargs)))
-            results = self._collect(time.monotonic() + timeout)
+            return self._collect(time.monotonic() + timeout)
         except BaseException:
             self.close()  # the other ranks may be stuck in a collective
             raise
-        if not self.use_gpus:  # NCCL's watchdog would take a stop for a hang
-            self._signal(signal.SIGSTOP)  # idle ranks poll, which slows every other test
-        return results
-
-    def _signal(self, number):
-        for process in self._processes.values():
-            os.kill(process.pid, number)
 
     def _start(self):
         context = multiprocessing.get_context("spawn") if self.use_gpus else process_context()
