@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults in large tensors
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
