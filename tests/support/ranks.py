@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests.support.stock_plans import remember_stock_plans
 from tiletune.parallel import world
 
 ROOT = Path(__file__).parents[2]
@@ -56,6 +57,7 @@ def _serve(rank, size, store, use_gpus, pipe):
         _take_gpu(rank, size)
     torch.set_num_threads(1)
     world.init_device_mesh = shared_mesh
+    remember_stock_plans()
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if use_gpus else "gloo",
         init_method=f"file://{store}",
