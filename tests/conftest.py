@@ -70,6 +70,18 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def shallow(tiny):
+    """As `tiny`, with one layer of each kind, for tests of what a run does around its model."""
+
+    def checkpoint(text=(), vision=(), **options):
+        text = {"num_hidden_layers": 2, "cross_attention_layers": [0], **dict(text)}
+        vision = {"num_hidden_layers": 1, "intermediate_layers_indices": [0], **dict(vision)}
+        return tiny(text=text, vision=vision, **options)
+
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
 def idefics3(tmp_path_factory):
     """`idefics3(variant)` is a shared, read-only folder. tests.support.idefics3 lists them."""
     from tests.support.idefics3 import VARIANTS, write_idefics3

@@ -21,9 +21,9 @@ def measured(job):
 
 @pytest.mark.parametrize(("family", "size"), [("mllama", 2), ("idefics3", 1)])
 def test_throughput_times_the_same_loss_on_both_sides(
-    ranks, tiny, idefics3, tmp_path, family, size
+    ranks, shallow, idefics3, tmp_path, family, size
 ):
-    source = open_source(str(tiny() if family == "mllama" else idefics3("smolvlm")))
+    source = open_source(str(shallow() if family == "mllama" else idefics3("smolvlm")))
     convert(source, tmp_path / "hf", "hf", tile_size=56, max_tiles=4)
     data = write_data(tmp_path, "4 questions", 4, 56, "A dog on a skateboard.")
     job = {"folder": str(tmp_path), "datasets": {"4 questions": str(data)}, "answer": "short"}

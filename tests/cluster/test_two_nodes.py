@@ -73,12 +73,14 @@ def logs(folder):
     return "".join(path.read_text() for path in sorted(folder.glob("node-*.log")))
 
 
-def test_killed_workers_restart_and_end_with_the_same_weights(ranks, tiny, tmp_path, start_node):
+def test_killed_workers_restart_and_end_with_the_same_weights(ranks, shallow, tmp_path, start_node):
     data, output = write_dataset(tmp_path / "data"), tmp_path / "run"
     settings = ("train.steps=16", "checkpoint.every=2", "model.tile_size=42")
-    ranks(2).run(run_recipe, overrides(tiny(), data, tmp_path / "undisturbed", *settings))
+    ranks(2).run(run_recipe, overrides(shallow(), data, tmp_path / "undisturbed", *settings))
 
-    agents = [start_node(n, overrides(tiny(), data, output, *settings), restarts=2) for n in (0, 1)]
+    agents = [
+        start_node(n, overrides(shallow(), data, output, *settings), restarts=2) for n in (0, 1)
+    ]
     deadline = time.monotonic() + 300
     while not list(output.glob("checkpoints/step-*")):
         assert time.monotonic() < deadline and agents[1].poll() is None, logs(tmp_path)

@@ -43,9 +43,9 @@ def install(requirement, folder):
 
 
 @pytest.fixture
-def train_every_family(tiny, idefics3, llava, tmp_path):
+def train_every_family(shallow, idefics3, llava, tmp_path):
     def train(tiletune):
-        for name, model in {"a": tiny(), "b": idefics3("smolvlm"), "c": llava()}.items():
+        for name, model in {"a": shallow(), "b": idefics3("smolvlm"), "c": llava()}.items():
             (tmp_path / name).symlink_to(model)
         keys = ["checkpoint.path=a,b,c", f"data.path={write_dataset(tmp_path)}", "output_dir=runs"]
         flags = ["--multirun", "--nproc-per-node=1", "--config=11b_lora", "data.workers=0"]

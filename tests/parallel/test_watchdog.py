@@ -29,15 +29,15 @@ def fail():
 
 
 @pytest.fixture
-def start(tiny, tmp_path):
+def start(shallow, tmp_path):
     """`start(command, trouble, *keys)` runs on two ranks, of which rank 1 has the trouble."""
     data = write_dataset(tmp_path / "data")
     with ExitStack() as jobs:
 
         def launch(command, trouble, *keys):
-            pairs = overrides(tiny(), data, tmp_path / "out", f"mesh.timeout={TIMEOUT}", *keys)
+            pairs = overrides(shallow(), data, tmp_path / "out", f"mesh.timeout={TIMEOUT}", *keys)
             if command == "convert":
-                pairs = [tiny(), tmp_path / "out", "--to=hf", f"--timeout={TIMEOUT}"]
+                pairs = [shallow(), tmp_path / "out", "--to=hf", f"--timeout={TIMEOUT}"]
             job = Job([command, *pairs], tmp_path / "log", {1: trouble})
             return jobs.enter_context(closing(job))
 
@@ -70,8 +70,10 @@ def cut_link():
     on_call("torch.distributed.all_to_all_single", 1, stick)
 
 
-def test_a_link_that_does_not_open_ends_the_run_long_before_its_timeout(tiny, tmp_path):
-    keys = overrides(tiny(), write_dataset(tmp_path / "data"), tmp_path / "out", "mesh.timeout=900")
+def test_a_link_that_does_not_open_ends_the_run_long_before_its_timeout(shallow, tmp_path):
+    keys = overrides(
+        shallow(), write_dataset(tmp_path / "data"), tmp_path / "out", "mesh.timeout=900"
+    )
     troubles = {0: hurry, 1: partial(hurry, then=cut_link)}
     with closing(Job(["train", *keys], tmp_path / "log", troubles)) as job:
         assert (job.exit_code(0), job.exit_code(1)) == (1, 1)

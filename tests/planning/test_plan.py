@@ -94,19 +94,21 @@ def bytes_between_replicas(pairs):
 
 @pytest.mark.parametrize(("offload", "exchanges"), [(False, 1), (True, 2)])
 def test_replicas_exchange_gradients_once_a_step_unless_they_are_offloaded(
-    ranks, tiny, data, tmp_path, offload, exchanges
+    ranks, shallow, data, tmp_path, offload, exchanges
 ):
     settings = ("mesh.replicate=2", f"mesh.cpu_offload={offload}", "train.micro_batch_size=2")
-    pairs = overrides(tiny(), data, tmp_path, "train.batch_size=8", "checkpoint.every=0", *settings)
+    pairs = overrides(
+        shallow(), data, tmp_path, "train.batch_size=8", "checkpoint.every=0", *settings
+    )
     plan = make_plan(compose_config(pairs), 2)
     expected = pytest.approx(exchanges * 4 * plan["trainable_parameters"], rel=0.001)
     assert ranks(2).run(bytes_between_replicas, pairs)[0] == expected
     assert plan["traffic_bytes_per_rank"]["all_reduce"] == expected
 
 
-def test_a_run_that_does_not_fit_gets_settings_that_do(tiny, capsys):
+def test_a_run_that_does_not_fit_gets_settings_that_do(shallow, capsys):
     def plan(*more):
-        keys = [f"checkpoint.path={tiny()}", "train.micro_batch_size=8", *more]
+        keys = [f"checkpoint.path={shallow()}", "train.micro_batch_size=8", *more]
         main(["plan", "--gpus", "2", "--gpu-memory", "2.16", "--json", *keys])
         return json.loads(capsys.readouterr().out)
 
@@ -152,7 +154,7 @@ def gathers(pairs):
     return max(Counter(id(call.args[0]) for call in spy.call_args_list).values())
 
 
-def test_weights_that_stay_gathered_are_gathered_once_a_step(ranks, tiny, data, tmp_path):
+def test_weights_that_stay_gathered_are_gathered_once_a_step(ranks, shallow, data, tmp_path):
     keys = ("train.batch_size=4", "train.micro_batch_size=1", "train.steps=2", "checkpoint.every=0")
-    pairs = overrides(tiny(), data, tmp_path, *keys, "mesh.reshard_after_forward=false")
+    pairs = overrides(shallow(), data, tmp_path, *keys, "mesh.reshard_after_forward=false")
     assert ranks(2).run(gathers, pairs)[0] == 2

@@ -36,9 +36,9 @@ class Reference:
 
 
 @pytest.fixture(scope="session")
-def reference(ranks, tiny, tmp_path_factory):
+def reference(ranks, shallow, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recovery")
-    run = Reference(tiny(), write_dataset(folder / "data", TEXT_FIRST), folder / "reference")
+    run = Reference(shallow(), write_dataset(folder / "data", TEXT_FIRST), folder / "reference")
     ranks(2).run(run_recipe, run.command(run.output))
     return run
 

@@ -71,9 +71,9 @@ def move_the_data_after_a_step(pairs, data):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_data_file_that_moves_in_mid_run_costs_no_step(ranks, tiny, tmp_path, workers):
+def test_a_data_file_that_moves_in_mid_run_costs_no_step(ranks, shallow, tmp_path, workers):
     data = write_dataset(tmp_path / "data")
-    pairs = overrides(tiny(), data, tmp_path, "train.steps=50", f"data.workers={workers}")
+    pairs = overrides(shallow(), data, tmp_path, "train.steps=50", f"data.workers={workers}")
     [message] = ranks(1).run(move_the_data_after_a_step, pairs, data)
     assert "train.jsonl" in message and "Traceback" not in message
     assert saved_steps(tmp_path) == metrics(tmp_path, "step")[-1:]

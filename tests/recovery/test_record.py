@@ -117,17 +117,19 @@ def test_a_models_folder_takes_no_run_and_one_that_has_is_ambiguous(
     ranks(1).run(run_recipe, [*in_place, "train.steps=7"])
 
 
-def test_an_export_that_overflows_float16_is_refused_and_saved(ranks, tiny, tmp_path):
+def test_an_export_that_overflows_float16_is_refused_and_saved(ranks, shallow, tmp_path):
     rate = ("optimizer.lr=1e5", "optimizer.warmup=0", "train.steps=1", "checkpoint.every=0")
-    pairs = overrides(tiny(dtype=torch.float16), write_dataset(tmp_path), tmp_path / "run", *rate)
+    pairs = overrides(
+        shallow(dtype=torch.float16), write_dataset(tmp_path), tmp_path / "run", *rate
+    )
     for message in ranks(2).run(refusal, pairs):
         assert "too large for float16" in message and "saved up to step 1" in message
     main(["convert", str(tmp_path / "run"), str(tmp_path / "wide"), "--to=hf", "--dtype=bfloat16"])
     assert all(tensor.isfinite().all() for tensor in stored_tensors(tmp_path / "wide").values())
 
 
-def test_odd_names_stay_text_in_the_terminal_the_card_and_the_config(ranks, tiny, tmp_path):
-    model = shutil.copytree(tiny(), tmp_path / "a|b <b>*c*\x1b[2J")
+def test_odd_names_stay_text_in_the_terminal_the_card_and_the_config(ranks, shallow, tmp_path):
+    model = shutil.copytree(shallow(), tmp_path / "a|b <b>*c*\x1b[2J")
     output = tmp_path / os.fsdecode("été".encode("latin-1"))
     pairs = overrides(model, write_dataset(tmp_path), output, "train.steps=1", "lora.rank=2")
     [said] = ranks(1).run(run_and_listen, pairs)
@@ -140,10 +142,10 @@ def test_odd_names_stay_text_in_the_terminal_the_card_and_the_config(ranks, tiny
     main(["convert", str(output / "adapter"), "--verify"])
 
 
-def test_an_images_name_cannot_drive_the_terminal(tiny, tmp_path, capsys):
+def test_an_images_name_cannot_drive_the_terminal(shallow, tmp_path, capsys):
     data = tmp_path / "train.jsonl"
     data.write_text(json.dumps(chat("<image>?", "No.", images=["\x1b]0;owned\x07.png"])))
     with pytest.raises(SystemExit, match="1"):
-        main(["eval", *overrides(tiny(), data, tmp_path)])
+        main(["eval", *overrides(shallow(), data, tmp_path)])
     said = capsys.readouterr().err
     assert "owned" in said and not set("\x1b\x07") & set(said)

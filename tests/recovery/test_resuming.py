@@ -96,11 +96,11 @@ def test_with_no_whole_checkpoint_the_run_does_not_start_over(reference, ranks, 
     assert (saved_steps(output), metrics(output)) == ([2], metrics(reference.output))
 
 
-def test_a_changed_dataset_or_model_is_refused_by_name(reference, ranks, tiny, tmp_path):
+def test_a_changed_dataset_or_model_is_refused_by_name(reference, ranks, shallow, tmp_path):
     output = reference.as_of(4, tmp_path / "out")
     changes = {
         "data.path": write_dataset(tmp_path / "data", ROWS),
-        "checkpoint.path": tiny(grid=False),
+        "checkpoint.path": shallow(grid=False),
         "model.tile_size": 42,
     }
     for key, value in changes.items():

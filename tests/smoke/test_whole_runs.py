@@ -38,12 +38,12 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_resize_train_save_and_reload(ranks, tiny, tmp_path, case):
+def test_resize_train_save_and_reload(ranks, shallow, tmp_path, case):
     data, output = write_dataset(tmp_path / "data", tile_size=70), tmp_path / "run"
     settings = ("model.tile_size=70", "train.steps=4", "checkpoint.every=2", "data.workers=1")
     exact = ("train.precision=fp32", "train.deterministic=true", f"train.batch_size={len(ROWS)}")
     size, *mesh = CASES[case]
-    pairs = overrides(tiny(), data, output, *settings, *exact, *mesh)
+    pairs = overrides(shallow(), data, output, *settings, *exact, *mesh)
     ranks(size, gpus=True).run(run_recipe, [*pairs, f"validation.path={data}"])
     losses, weights = metrics(output, "loss"), stored_tensors(output / "final")
     assert losses[-1] < losses[0]
@@ -60,7 +60,7 @@ def test_resize_train_save_and_reload(ranks, tiny, tmp_path, case):
 
     for name in ("checkpoints/step-4", "final"):
         shutil.rmtree(output / name)
-    ranks(size, gpus=True).run(run_recipe, [*pairs, f"validation.path={data}", "data.workers=0"])
+    ranks(size, gpus=True).run(run_recipe, [*pairs, f"validation.path={data}"])
     assert metrics(output, "loss") == losses
     torch.testing.assert_close(stored_tensors(output / "final"), weights, atol=0, rtol=0)
 
@@ -104,9 +104,9 @@ def test_nf4_on_a_gpu_follows_the_cpu_and_resumes(ranks, tiny, tmp_path, size, p
     assert metrics(output, "loss") == losses
 
 
-def test_the_readme_command_runs_under_torchrun_and_prints_no_warning(tiny, tmp_path):
+def test_the_readme_command_runs_under_torchrun_and_prints_no_warning(shallow, tmp_path):
     data = write_dataset(tmp_path / "data é (1)")
-    pairs = [f"checkpoint.path={tiny()}", f"data.path={data}", f"output_dir={tmp_path / 'run'}"]
+    pairs = [f"checkpoint.path={shallow()}", f"data.path={data}", f"output_dir={tmp_path / 'run'}"]
     size = 1 if torch.cuda.device_count() == 1 else 2
     pairs += ["model.tile_size=70", f"mesh.tp={size}", "train.steps=2", "train.precision=bf16"]
     pairs += ["train.trainable=[encoder,fusion,decoder]"]

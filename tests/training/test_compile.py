@@ -63,10 +63,10 @@ def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tm
         assert metrics(tmp_path / "long", key) == pytest.approx(expected, abs=1e-4, rel=0)
 
 
-def test_compiled_4_bit_layers_match_eager(ranks, tiny, tmp_path):
+def test_compiled_4_bit_layers_match_eager(ranks, shallow, tmp_path):
     data, keys = write_dataset(tmp_path / "data"), (*QLORA, "train.steps=2", "lora.merge=false")
     runs = [
-        overrides(tiny(**WIDE), data, tmp_path / choice, *keys, f"train.compile={choice}")
+        overrides(shallow(**WIDE), data, tmp_path / choice, *keys, f"train.compile={choice}")
         for choice in ("false", "true")
     ]
     [(before, after)] = ranks(1).run(graphs_after_each, runs, timeout=900)

@@ -99,12 +99,12 @@ def test_figures_and_gradients_equal_trls(
     [(), pytest.param(("lora.rank=4", "model.quantize=nf4"), marks=shards_4_bits)],
     ids=["full", "qlora"],
 )
-def test_the_curve_is_the_same_on_every_mesh_after_a_resize(ranks, tiny, data, tmp_path, method):
+def test_the_curve_is_the_same_on_every_mesh_after_a_resize(ranks, shallow, data, tmp_path, method):
     curves = []
     for size, tp in ((1, 1), (2, 1), (2, 2), (4, 2)):
         output, keys = tmp_path / f"{size}-{tp}", (f"mesh.tp={tp}", "model.tile_size=42")
         more = ("train.steps=3", "checkpoint.every=0", *method)
-        ranks(size).run(run_recipe, overrides(tiny(**WIDE), data, output, *DPO, *keys, *more))
+        ranks(size).run(run_recipe, overrides(shallow(**WIDE), data, output, *DPO, *keys, *more))
         curves.append(curve(output))
     assert curves[0][0] == pytest.approx(math.log(2), abs=1e-6)  # the reference is resized too
     assert curves[1:] == [pytest.approx(curves[0], abs=1e-4, rel=1e-4)] * 3
@@ -128,12 +128,12 @@ def reference_batches(pairs, fail_after=None):
 
 @pytest.mark.parametrize("method", [(), ("lora.rank=4",)], ids=["full", "lora with tables"])
 def test_the_reference_is_found_once_resumes_and_is_found_again_if_lost(
-    ranks, tiny, data, tmp_path, method
+    ranks, shallow, data, tmp_path, method
 ):
     def launch(name, steps, **options):
         keys = (*DPO, *method, "model.tile_size=42", "train.batch_size=2", f"train.steps={steps}")
         work = partial(reference_batches, **options)
-        return ranks(1).run(work, overrides(tiny(), data, tmp_path / name, *keys))[0]
+        return ranks(1).run(work, overrides(shallow(), data, tmp_path / name, *keys))[0]
 
     assert launch("whole", 5) == 3
     assert [launch("parts", 2, fail_after=1), launch("parts", 2), launch("parts", 4)] == [1, 1, 1]
@@ -144,22 +144,22 @@ def test_the_reference_is_found_once_resumes_and_is_found_again_if_lost(
 
 
 @pytest.mark.parametrize("change", ["model.tile_size=42", "train.precision=bf16"])
-def test_another_models_reference_is_not_used(ranks, tiny, data, tmp_path, change):
-    pairs = overrides(tiny(), data, tmp_path, *DPO, "train.steps=2")
+def test_another_models_reference_is_not_used(ranks, shallow, data, tmp_path, change):
+    pairs = overrides(shallow(), data, tmp_path, *DPO, "train.steps=2")
     ranks(1).run(reference_batches, pairs, fail_after=1)
     assert ranks(1).run(reference_batches, [*pairs, change]) == [2]
 
 
-def test_a_pairs_images_are_encoded_once(ranks, tiny, data, tmp_path):
+def test_a_pairs_images_are_encoded_once(ranks, shallow, data, tmp_path):
     keys = ("train.batch_size=1", "train.micro_batch_size=1", "train.steps=1", "data.shuffle=false")
-    ranks(1).run(run_recipe, overrides(tiny(), data, tmp_path, *DPO, *keys))
+    ranks(1).run(run_recipe, overrides(shallow(), data, tmp_path, *DPO, *keys))
     [row] = metrics(tmp_path)
     assert (row["samples"], row["tiles"], row["encoded_tiles"]) == (1, 4, 2)
 
 
-def test_the_other_objectives_rows_are_refused_with_the_remedy(ranks, tiny, data, tmp_path):
+def test_the_other_objectives_rows_are_refused_with_the_remedy(ranks, shallow, data, tmp_path):
     plain = write_dataset(tmp_path / "plain")
-    [message] = ranks(1).run(refusal, overrides(tiny(), plain, tmp_path / "a", *DPO))
+    [message] = ranks(1).run(refusal, overrides(shallow(), plain, tmp_path / "a", *DPO))
     assert "train.jsonl:1: no rejected answer" in message and "train.objective=sft" in message
-    [message] = ranks(1).run(refusal, overrides(tiny(), data, tmp_path / "b"))
+    [message] = ranks(1).run(refusal, overrides(shallow(), data, tmp_path / "b"))
     assert "train.jsonl:1: it is a preference pair" in message and "train.objective=dpo" in message

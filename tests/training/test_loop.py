@@ -43,12 +43,12 @@ def loss_in_transformers(folder, data):
 
 
 def test_early_stopping_keeps_the_best_model_and_its_loss_is_that_of_transformers(
-    ranks, tiny, data, tmp_path
+    ranks, shallow, data, tmp_path
 ):
     repeated = write_dataset(tmp_path / "data", [chat("Say z.", "z" * 30)])
     validation = (f"validation.path={data}", "validation.every=1", "validation.keep_best=true")
     settings = (*IN_ORDER, "validation.patience=2", "train.steps=50", "optimizer.lr=0.1")
-    pairs = overrides(tiny(), repeated, tmp_path, *validation, *settings)
+    pairs = overrides(shallow(), repeated, tmp_path, *validation, *settings)
     ranks(3).run(run_recipe, pairs)
     losses = metrics(tmp_path, "val_loss")
     assert len(losses) == losses.index(min(losses)) + 3 < 50
@@ -58,16 +58,16 @@ def test_early_stopping_keeps_the_best_model_and_its_loss_is_that_of_transformer
     assert metrics(tmp_path, "val_loss") == losses
 
 
-def test_a_held_out_fraction_is_not_trained_on(ranks, tiny, data, tmp_path):
-    ranks(1).run(run_recipe, overrides(tiny(), data, tmp_path, "validation.fraction=0.3"))
+def test_a_held_out_fraction_is_not_trained_on(ranks, shallow, data, tmp_path):
+    ranks(1).run(run_recipe, overrides(shallow(), data, tmp_path, "validation.fraction=0.3"))
     assert sum(metrics(tmp_path, "samples")) == len(ROWS) - 2
     assert len(metrics(tmp_path, "val_loss")) == 1
 
 
 @pytest.fixture(scope="module")
-def poisoned(tiny, tmp_path_factory):
+def poisoned(shallow, tmp_path_factory):
     """A checkpoint in which the embedding of `~` is NaN."""
-    folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("poisoned") / "model")
+    folder = shutil.copytree(shallow(), tmp_path_factory.mktemp("poisoned") / "model")
     tensors = stored_tensors(folder)
     token = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]["~"]
     tensors["language_model.model.embed_tokens.weight"][token] = math.nan
@@ -108,20 +108,22 @@ def test_repeated_non_finite_steps_stop_every_rank(ranks, poisoned, tmp_path):
     assert len(metrics(tmp_path)) == 2
 
 
-def test_a_step_whose_samples_are_all_too_long_is_counted_and_passed_over(ranks, tiny, tmp_path):
+def test_a_step_whose_samples_are_all_too_long_is_counted_and_passed_over(ranks, shallow, tmp_path):
     data = write_dataset(tmp_path / "data", [ROWS[0], chat("?" * 200, "No."), ROWS[0]])
     settings = (*IN_ORDER, "train.batch_size=1", "data.max_tokens=100")
-    ranks(2).run(run_recipe, overrides(tiny(), data, tmp_path, *settings))
+    ranks(2).run(run_recipe, overrides(shallow(), data, tmp_path, *settings))
     assert metrics(tmp_path, "dropped") == [0, 1, 0]
     assert [loss is None for loss in metrics(tmp_path, "loss")] == [False, True, False]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_image_that_fails_to_decode_is_named_and_loses_no_step(ranks, tiny, tmp_path, workers):
+def test_an_image_that_fails_to_decode_is_named_and_loses_no_step(
+    ranks, shallow, tmp_path, workers
+):
     data = write_dataset(tmp_path / "data")
     image = data.parent / "2x2.png"
     image.write_bytes(image.read_bytes()[:500])
-    pairs = overrides(tiny(), data, tmp_path, *IN_ORDER, f"data.workers={workers}")
+    pairs = overrides(shallow(), data, tmp_path, *IN_ORDER, f"data.workers={workers}")
     for message in ranks(2).run(refusal, pairs):
         assert "train.jsonl:4" in message and "2x2.png" in message
     assert (tmp_path / "checkpoints" / "step-1").is_dir()
@@ -141,8 +143,8 @@ def fail_a_header_on_rank_one(pairs):
         return refusal(pairs)
 
 
-def test_ranks_that_read_different_data_save_and_stop(ranks, tiny, data, tmp_path):
-    pairs = overrides(tiny(), data, tmp_path, "data.bad_rows=skip")
+def test_ranks_that_read_different_data_save_and_stop(ranks, shallow, data, tmp_path):
+    pairs = overrides(shallow(), data, tmp_path, "data.bad_rows=skip")
     for message in ranks(2).run(fail_a_header_on_rank_one, pairs):
         assert "Ranks read different data" in message and "saved up to step 1" in message
 
@@ -157,10 +159,10 @@ def stop_in_validation(pairs):
 
 
 def test_a_stop_during_validation_saves_the_step_and_validates_on_resume(
-    ranks, tiny, data, tmp_path
+    ranks, shallow, data, tmp_path
 ):
     settings = (f"validation.path={data}", "validation.every=2")
-    stopped, straight = (overrides(tiny(), data, tmp_path / name, *settings) for name in "ab")
+    stopped, straight = (overrides(shallow(), data, tmp_path / name, *settings) for name in "ab")
     ranks(1).run(stop_in_validation, stopped)
     assert (tmp_path / "a" / "checkpoints" / "step-2").is_dir()
     for pairs in (stopped, straight):
@@ -169,8 +171,8 @@ def test_a_stop_during_validation_saves_the_step_and_validates_on_resume(
         assert metrics(tmp_path / "a", key) == metrics(tmp_path / "b", key)
 
 
-def test_a_run_folder_means_its_newest_weights(ranks, tiny, data, tmp_path):
-    pairs = overrides(tiny(), data, tmp_path, f"validation.path={data}")
+def test_a_run_folder_means_its_newest_weights(ranks, shallow, data, tmp_path):
+    pairs = overrides(shallow(), data, tmp_path, f"validation.path={data}")
     ranks(1).run(run_recipe, [*pairs, "train.steps=1"])
     assert describe(str(tmp_path)).folder == tmp_path / "final"
     ranks(1).run(stop_in_validation, [*pairs, "train.steps=2"])
@@ -191,11 +193,11 @@ def encoder_passes(pairs):
 
 
 def test_the_encoder_runs_only_when_some_rank_has_an_image_and_has_no_graph_when_frozen(
-    ranks, tiny, tmp_path
+    ranks, shallow, tmp_path
 ):
     data = write_dataset(tmp_path / "data", [ROWS[1], ROWS[2], ROWS[0], ROWS[1]])
     settings = ("data.shuffle=false", "train.batch_size=2", "train.trainable=[fusion]")
-    assert ranks(2).run(encoder_passes, overrides(tiny(), data, tmp_path, *settings)) == [
+    assert ranks(2).run(encoder_passes, overrides(shallow(), data, tmp_path, *settings)) == [
         {False: 1},
         {False: 1},
     ]
@@ -210,8 +212,8 @@ def run_offline(pairs):
     wandb.teardown()
 
 
-def test_the_run_folder_has_its_config_card_plot_and_tracker_logs(ranks, tiny, data, tmp_path):
-    pairs = overrides(tiny(), data, tmp_path, "log.tensorboard=true", "log.wandb=true")
+def test_the_run_folder_has_its_config_card_plot_and_tracker_logs(ranks, shallow, data, tmp_path):
+    pairs = overrides(shallow(), data, tmp_path, "log.tensorboard=true", "log.wandb=true")
     ranks(1).run(run_offline, pairs)
     losses = metrics(tmp_path, "loss")
     assert compose_config([], str(tmp_path / "config.yaml")) == compose_config(pairs)

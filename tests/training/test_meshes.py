@@ -24,16 +24,18 @@ KINDS = {
 
 
 @pytest.fixture(scope="module")
-def train(ranks, tiny, tmp_path_factory):
+def train(ranks, tiny, shallow, tmp_path_factory):
     data, done = write_dataset(tmp_path_factory.mktemp("data"), tile_size=42), {}
 
-    def run(size, *settings):
-        if (size, settings) not in done:
+    def run(kind, size, *settings):
+        key = kind, size, settings
+        if key not in done:
+            source = tiny() if kind == "everything" else shallow()
             output = tmp_path_factory.mktemp("run")
-            pairs = overrides(tiny(), data, output, f"validation.path={data}", *RUN, *settings)
-            ranks(size).run(run_recipe, pairs)
-            done[size, settings] = output
-        return done[size, settings]
+            keys = (f"validation.path={data}", *RUN, *settings, *KINDS[kind])
+            ranks(size).run(run_recipe, overrides(source, data, output, *keys))
+            done[key] = output
+        return done[key]
 
     return run
 
@@ -48,8 +50,8 @@ def train(ranks, tiny, tmp_path_factory):
 )
 def test_curves_equal_those_of_one_rank(train, kind, mesh):
     size, *settings = MESHES[mesh]
-    alone = train(1, "train.micro_batch_size=3", *KINDS[kind])
-    spread = train(size, *settings, *KINDS[kind])
+    alone = train(kind, 1, "train.micro_batch_size=3")
+    spread = train(kind, size, *settings)
     assert metrics(alone, "samples") == [3, 3, 1, 3, 3]
     for key in ("loss", "grad_norm", "val_loss"):
         assert metrics(spread, key) == pytest.approx(metrics(alone, key), abs=1e-4, rel=0), key
@@ -57,11 +59,11 @@ def test_curves_equal_those_of_one_rank(train, kind, mesh):
 
 @pytest.mark.parametrize("mesh", ["FSDP 3", "2x2"])
 @pytest.mark.parametrize("grid", [True, False])
-def test_resized_tables_equal_one_process_bit_for_bit(ranks, tiny, tmp_path, mesh, grid):
+def test_resized_tables_equal_one_process_bit_for_bit(ranks, shallow, tmp_path, mesh, grid):
     data = write_dataset(tmp_path / "data")
     size, *settings = MESHES[mesh]
     resize = ("train.steps=0", "model.tile_size=70", "model.max_tiles=6")
-    checkpoint = tiny(grid=grid)
+    checkpoint = shallow(grid=grid)
     ranks(1).run(run_recipe, overrides(checkpoint, data, tmp_path / "one", *resize))
     ranks(size).run(run_recipe, overrides(checkpoint, data, tmp_path / "many", *resize, *settings))
     one, many = (stored_tensors(tmp_path / name / "final") for name in ("one", "many"))
@@ -112,7 +114,7 @@ def test_training_follows_torch_adamw_on_transformers(ranks, tiny, tmp_path):
 @pytest.mark.parametrize("mesh", ["FSDP 2", "TP 2"])
 def test_bf16_tracks_fp32(train, mesh):
     size, *settings = MESHES[mesh]
-    exact = metrics(train(1, "train.micro_batch_size=3", *KINDS["lora"]), "loss")
-    rounded = metrics(train(size, *settings, *KINDS["lora"], "train.precision=bf16"), "loss")
+    exact = metrics(train("lora", 1, "train.micro_batch_size=3"), "loss")
+    rounded = metrics(train("lora", size, *settings, "train.precision=bf16"), "loss")
     assert rounded != exact
     assert rounded == pytest.approx(exact, rel=2**-7)  # one step of bf16's precision

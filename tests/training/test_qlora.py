@@ -58,9 +58,9 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["mllama", "idefics3"])
-def trained(request, ranks, tiny, data, tmp_path_factory):
+def trained(request, ranks, shallow, data, tmp_path_factory):
     """A source, and a run of two steps on it."""
-    source = tiny(**WIDE)
+    source = shallow(**WIDE)
     if request.param == "idefics3":
         widths = {"hidden_size": 192, "intermediate_size": 128}
         source = write_idefics3(tmp_path_factory.mktemp("wide"), tied=True, widths=widths)
@@ -150,8 +150,8 @@ def test_eval_keeps_the_adapter_apart_and_final_merges_it_unrounded(trained, dat
     torch.testing.assert_close(final, {n: x.to(final[n].dtype) for n, x in expected.items()})
 
 
-def test_eval_takes_tile_sizes_in_4_bits_as_it_takes_the_key(tiny, data, tmp_path):
-    keys = (f"checkpoint.path={tiny(**WIDE)}", "model.quantize=nf4")
+def test_eval_takes_tile_sizes_in_4_bits_as_it_takes_the_key(shallow, data, tmp_path):
+    keys = (f"checkpoint.path={shallow(**WIDE)}", "model.quantize=nf4")
     expected = evaluated_loss(data, tmp_path, *keys, "model.tile_size=42")
     assert evaluated_loss(data, tmp_path, *keys, "--tile-sizes", "42") == expected
 
@@ -168,17 +168,17 @@ def refusal_when_rank_1_cannot_read(pairs):
 
 @shards_4_bits
 def test_one_ranks_failed_read_during_the_merge_ends_both_with_its_message(
-    ranks, tiny, data, tmp_path
+    ranks, shallow, data, tmp_path
 ):
-    pairs = overrides(tiny(**WIDE), data, tmp_path, *QLORA, "train.steps=0")
+    pairs = overrides(shallow(**WIDE), data, tmp_path, *QLORA, "train.steps=0")
     said = ranks(2).run(refusal_when_rank_1_cannot_read, pairs)
     assert ["The disk is gone." in message for message in said] == [True, True]
 
 
 @shards_4_bits
-def test_a_resized_run_resumes_exactly_and_merges_only_when_asked(ranks, tiny, data, tmp_path):
+def test_a_resized_run_resumes_exactly_and_merges_only_when_asked(ranks, shallow, data, tmp_path):
     keys = ("model.tile_size=42", "train.steps=3", "checkpoint.every=2")
-    pairs = overrides(tiny(**WIDE), data, tmp_path, *QLORA, *keys, "train.precision=bf16")
+    pairs = overrides(shallow(**WIDE), data, tmp_path, *QLORA, *keys, "train.precision=bf16")
     ranks(2).run(run_recipe, [*pairs, "lora.merge=false"])
     losses, adapter = metrics(tmp_path, "loss"), stored_tensors(tmp_path / "adapter")
     assert not (tmp_path / "final").exists()
@@ -189,7 +189,7 @@ def test_a_resized_run_resumes_exactly_and_merges_only_when_asked(ranks, tiny, d
     ranks(2).run(run_recipe, pairs)
     assert metrics(tmp_path, "loss") == losses
     torch.testing.assert_close(stored_tensors(tmp_path / "adapter"), adapter, atol=0, rtol=0)
-    source, base = stored_tensors(tiny(**WIDE)), stored_tensors(tmp_path / "base")
+    source, base = stored_tensors(shallow(**WIDE)), stored_tensors(tmp_path / "base")
     assert all(torch.equal(source[key], base[key]) for key in base if "positional" not in key)
     load_transformers(tmp_path / "final")
     longer = [*pairs, "train.steps=4", "lora.merge=false"]
@@ -215,9 +215,9 @@ def uncompiled_oracle():
 
 
 @pytest.fixture(scope="module", params=SAVED)
-def four_bit(request, tiny, tmp_path_factory):
+def four_bit(request, shallow, tmp_path_factory):
     """A folder that transformers saved in 4 bits, and its model with the weights restored."""
-    folder, source = tmp_path_factory.mktemp("four-bit"), tiny(**WIDE | {"dtype": torch.float32})
+    folder, source = tmp_path_factory.mktemp("four-bit"), shallow(**WIDE | {"dtype": torch.float32})
     settings = BitsAndBytesConfig(load_in_4bit=True, **SAVED[request.param])
     model = AutoModelForImageTextToText.from_pretrained(source, quantization_config=settings)
     model.save_pretrained(folder)

@@ -90,7 +90,7 @@ def test_a_path_a_copy_and_embedded_bytes_are_one_image(ranks, tiny, tmp_path):
     assert [(row["tiles"], row["encoded_tiles"]) for row in metrics(tmp_path / "out")] == [(6, 2)]
 
 
-def test_grouped_rows_share_a_step_on_any_mesh_and_across_a_resume(ranks, tiny, tmp_path):
+def test_grouped_rows_share_a_step_on_any_mesh_and_across_a_resume(ranks, shallow, tmp_path):
     rows = [
         chat([IMAGE, text(f"Question {n}?")], "Yes.", images=[f"1x1-{image}.png"])
         for n in range(2)
@@ -100,7 +100,7 @@ def test_grouped_rows_share_a_step_on_any_mesh_and_across_a_resume(ranks, tiny, 
 
     def keys(name, *more):
         fixed = ("data.group_by_image=true", "train.batch_size=4", "optimizer.schedule=constant")
-        return overrides(tiny(), data, tmp_path / name, *fixed, "optimizer.warmup=0", *more)
+        return overrides(shallow(), data, tmp_path / name, *fixed, "optimizer.warmup=0", *more)
 
     ranks(1).run(run_recipe, keys("whole", "train.steps=5"))
     ranks(2).run(run_recipe, keys("parts", "train.steps=2"))

@@ -29,11 +29,11 @@ LEARN = ("optimizer.lr=2e-2", "train.trainable=[encoder,fusion,decoder]", "check
 
 
 @pytest.fixture(scope="module")
-def learned(tiny, tmp_path_factory):
+def learned(shallow, tmp_path_factory):
     """A run, and rows that it answers partly right."""
     folder = tmp_path_factory.mktemp("learned")
     data = write_dataset(folder, ROWS[:3])
-    run_recipe(overrides(tiny(), data, folder / "run", *LEARN, "train.steps=16"))
+    run_recipe(overrides(shallow(), data, folder / "run", *LEARN, "train.steps=16"))
     return folder / "run", data
 
 
