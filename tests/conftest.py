@@ -9,8 +9,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 
-from tests.support.garbage import collect_garbage_seldom
 from tests.support.ranks import Ranks
+from tests.support.startup.sitecustomize import imports_are_done
 
 
 def pytest_configure():
@@ -21,7 +21,7 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    collect_garbage_seldom()
+    imports_are_done()
 
 
 @pytest.fixture(scope="session")
@@ -33,11 +33,22 @@ def rank_groups():
 
 
 @pytest.fixture(scope="session")
-def ranks(rank_groups):
+def stock_plans(tmp_path_factory, worker_id):
+    """One folder for all workers. See tests.support.stock_plans."""
+    if os.environ.get("TILETUNE_TEST_SHARE_PLANS") == "0":
+        return None
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "plans"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ranks(rank_groups, stock_plans):
     """`ranks(2).run(function, *args)` calls the function on a shared group of two ranks."""
 
     def group(size, gpus=False):
-        new = Ranks(size, gpus)
+        new = Ranks(size, gpus, stock_plans)
         return rank_groups.setdefault((size, new.use_gpus), new)
 
     return group

@@ -74,11 +74,16 @@ def overrides(checkpoint, data, output, *more):
     ]
 
 
-def run_recipe(pairs, plot=False):
-    """For Ranks.run. A tiny run takes no longer than its plot and its ranks' configs."""
+def config_of(pairs):
+    """Collective. Composing is slow, so of the ranks with the same keys, one does it."""
     first = from_every_rank(pairs).index(pairs)
     composes = rank_and_size()[0] == first
-    config = on_every_rank(lambda: compose_config(pairs) if composes else None)[first]
+    return on_every_rank(lambda: compose_config(pairs) if composes else None)[first]
+
+
+def run_recipe(pairs, plot=False):
+    """For Ranks.run. A tiny run takes no longer than its plot."""
+    config = config_of(pairs)
     with nullcontext() if plot else patch.object(report, "plot_loss"):
         finetune(config)
 

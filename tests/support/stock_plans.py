@@ -1,45 +1,77 @@
-"""What DTensor works out about torch's own rules, kept for the life of a rank.
+"""What DTensor works out by torch's own rules, worked out once for all the tests' ranks.
 
-Each install, and so each resize, empties DTensor's caches. A real run then plans its ops once more,
-but the tests would spend a sixth of their time on it. Nothing of dtensor_ext's is remembered here.
+Every rank plans the same calls, and again after each resize, which empties DTensor's caches. That
+is nothing to a real run, but a sixth of the tests' time. No plan of dtensor_ext's is kept, and
+commands that the tests start as processes of their own use none of this.
 """
+
+import fcntl
+import hashlib
+import pickle
+from copy import copy
+from functools import partial
 
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.utils._pytree import tree_map_only
+from torch.distributed.tensor._op_schema import OutputSharding
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dtensor_ext.strategies._torch_internals import Strategy
 
-
-def remember_stock_plans():
-    propagator = DTensor._op_dispatcher.sharding_propagator
-
-    def stock_call(call):
-        rule = propagator.op_single_dim_strategy_funcs.get(call.op)
-        rule = rule or propagator.op_strategy_funcs.get(call.op)
-        # Without a rule, an op is planned from its parts, and some of those may be ours.
-        return None if rule is None or isinstance(rule, Strategy) else call
-
-    _remember(propagator, "propagate_op_sharding_non_cached", stock_call)
-    _remember(propagator, "_propagate_tensor_meta_non_cached", _whole_call)
+_PROPAGATOR = DTensor._op_dispatcher.sharding_propagator
 
 
-def _whole_call(call):
-    """An output's shape depends on no placement."""
-    arguments = call.args_schema, call.kwargs_schema
-    return call.op, repr(tree_map_only(DTensorSpec, lambda spec: spec.tensor_meta, arguments))
+def share_stock_plans(folder):
+    for name, shared in (
+        ("propagate_op_sharding_non_cached", _plan),
+        ("_propagate_tensor_meta_non_cached", _output_shapes),
+    ):
+        setattr(_PROPAGATOR, name, partial(shared, folder, getattr(_PROPAGATOR, name)))
 
 
-def _remember(owner, name, key_of):
-    work_out, known = getattr(owner, name), {}
+def _plan(folder, plan, call):
+    rule = _PROPAGATOR.op_single_dim_strategy_funcs.get(call.op)
+    rule = rule or _PROPAGATOR.op_strategy_funcs.get(call.op)
+    arguments = _arguments(call)
+    meshes = {x.mesh for x in tree_leaves(arguments) if isinstance(x, DTensorSpec)}
+    # Without a rule, an op is planned from its parts, and some of those may be ours.
+    if rule is None or isinstance(rule, Strategy) or len(meshes) != 1 or _are_we_tracing():
+        return plan(call)
 
-    def recall(call):
-        key = None if _are_we_tracing() else key_of(call)
-        if key is None:
-            return work_out(call)
-        if key not in known:
-            known[key] = work_out(call)
-        return known[key]
+    def outputs():
+        found = plan(call)  # one that changes the arguments may do so differently on each rank
+        return [] if found.needs_redistribute else [_on_mesh(None, found.output_spec)]
 
-    setattr(owner, name, recall)
+    known = _once(folder, ("plan", call.op, arguments), outputs)
+    return OutputSharding(_on_mesh(*meshes, *known)) if known else plan(call)
+
+
+def _output_shapes(folder, infer, call):
+    if _are_we_tracing():
+        return infer(call)
+    wholes = tree_map_only(DTensorSpec, lambda spec: spec.tensor_meta, _arguments(call))
+    return _once(folder, ("shapes", call.op, wholes), partial(infer, call))
+
+
+def _arguments(call):
+    """Without AdamW's rate, which changes in every step."""
+    return call.args_schema, {**call.kwargs_schema, "lr": None}
+
+
+def _on_mesh(mesh, specs):
+    def moved(spec):
+        spec = copy(spec)
+        spec.mesh = mesh
+        return spec
+
+    return tree_map_only(DTensorSpec, moved, specs)
+
+
+def _once(folder, key, work):
+    with (folder / hashlib.sha256(repr(key).encode()).hexdigest()).open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if not (stored := file.read()):
+            file.write(stored := pickle.dumps(work()))
+    return pickle.loads(stored)

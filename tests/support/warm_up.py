@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-from tests.support.garbage import collect_garbage_seldom
+from tests.support.startup.sitecustomize import imports_are_done
 
 if "tiletune.recipes.finetune" in sys.modules:
     from PIL import Image
@@ -15,4 +15,4 @@ if "tiletune.recipes.finetune" in sys.modules:
     import_module("matplotlib.backends.backend_agg")
     Image.init()
     compose_config([])
-collect_garbage_seldom()
+imports_are_done()

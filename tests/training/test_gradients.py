@@ -10,11 +10,10 @@ from torch.distributed.tensor import DTensor
 from checkpoint.families.mllama.hf_keys import newer_key
 from checkpoint.families.mllama.tensors import TILE_TABLES
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
-from tests.support.runs import ROWS, overrides, write_dataset
+from tests.support.runs import ROWS, config_of, overrides, write_dataset
 from tests.support.tiny import ratios
 from tiletune.assembly.building import build_model
 from tiletune.assembly.capacity import micro_batch_limit
-from tiletune.config_loading import compose_config
 from tiletune.training.run import load_starting_weights, open_run
 from tiletune.training.stepping.arithmetic import accumulate_gradients
 
@@ -23,7 +22,7 @@ VISION_KEYS = r"vision_model|projector|language_model\.layers\.[02]\."
 
 
 def first_step(pairs):
-    config = compose_config(pairs)
+    config = config_of(pairs)
     with open_run(config) as run:
         spec, world = run.target.spec, run.world
         model = build_model(config, spec, run.start.source.dtypes, None, world)

@@ -22,6 +22,7 @@ from tests.support.idefics3 import write_idefics3
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import (
     ROWS,
+    config_of,
     metrics,
     overrides,
     refusal,
@@ -32,7 +33,6 @@ from tests.support.runs import (
 from tests.support.versions import shards_4_bits
 from tiletune.assembly.building import build_model
 from tiletune.cli import main
-from tiletune.config_loading import compose_config
 from tiletune.training.outputs import export
 from tiletune.training.run import load_starting_weights, open_run
 from tiletune.training.stepping.arithmetic import accumulate_gradients
@@ -93,7 +93,7 @@ def peft_step(source, adapter, data):
 
 
 def first_step(pairs):
-    config = compose_config(pairs)
+    config = config_of(pairs)
     with open_run(config) as run:
         spec, world = run.target.spec, run.world
         model = build_model(config, spec, run.start.source.dtypes, run.lora, world, run.rounded)
