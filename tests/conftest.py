@@ -20,6 +20,15 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
+def pytest_collection_modifyitems(items):
+    """The watchdog's tests mostly sleep, so they go beside some that can use both cores."""
+    sleepy = [item for item in items if item.path.name == "test_watchdog.py"]
+    items[:] = [item for item in items if item not in sleepy]
+    busy = (index for index, item in enumerate(items) if item.path.name == "test_compile.py")
+    place = next(busy, len(items))
+    items[place:place] = sleepy
+
+
 def pytest_collection_finish():
     imports_are_done()
 

@@ -118,8 +118,8 @@ def test_a_rank_reads_only_its_shard_and_each_byte_is_written_once(
     assert all(0 < share < values / 2 for share in written)  # nothing was gathered
 
 
-def test_ranks_with_no_channel_of_a_table_take_part(tiny, ranks, tmp_path):
-    source = tiny(vision={"hidden_size": 2, "attention_heads": 2})
+def test_ranks_with_no_channel_of_a_table_take_part(shallow, ranks, tmp_path):
+    source = shallow(vision={"hidden_size": 2, "attention_heads": 2})
     results = ranks(3).run(load_and_export, source, (1, 3, 1), (42, 2), tmp_path / "out", "dcp")
     assert_same_bits(results[0][0], loaded(source, 42, 2))
     assert_same_bits(loaded(tmp_path / "out"), results[0][0])
@@ -158,10 +158,10 @@ def test_tables_of_a_gpu_mesh_are_interpolated_on_the_cpu(ranks):
 
 
 @pytest.mark.parametrize("format", ["hf", "meta", "torchtune"])
-def test_ranks_that_share_a_conversion_write_the_same_files(tiny, ranks, tmp_path, format):
+def test_ranks_that_share_a_conversion_write_the_same_files(shallow, ranks, tmp_path, format):
     options = {"tile_size": 42, "average_rows": True, "dtype": torch.bfloat16}
-    ranks(3).run(converted, tiny(grid=False), tmp_path / "shared", format, **options)
-    alone = converted(tiny(grid=False), tmp_path / "alone", format, **options)
+    ranks(3).run(converted, shallow(grid=False), tmp_path / "shared", format, **options)
+    alone = converted(shallow(grid=False), tmp_path / "alone", format, **options)
     assert_same_files(tmp_path / "shared", alone)
 
 

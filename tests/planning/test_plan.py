@@ -21,14 +21,15 @@ from tiletune.config_loading import compose_config
 from tiletune.planning.report import make_plan
 
 ALL = "train.trainable=[encoder,fusion,decoder]"
+LLAMAS_VOCABULARY = {"text": {"vocab_size": 128_256}}
 SHAPES = {
     "wide decoder": (2, {"text": {"hidden_size": 256, "intermediate_size": 1024}}, [ALL]),
     "large tiles": (1, {"vision": {"hidden_size": 64}}, ["model.tile_size=168"]),
-    "large vocabulary": (2, {"real_tokenizer": True}, [ALL, "mesh.tp=2"]),
+    "large vocabulary": (2, LLAMAS_VOCABULARY, [ALL, "mesh.tp=2"]),
     # The tiles lift the step above the load, whose buffer is host memory and in no GPU's plan.
     "frozen vocabulary": (
         2,
-        {"real_tokenizer": True},
+        LLAMAS_VOCABULARY,
         [ALL, "mesh.tp=2", "lora.rank=4", "model.tile_size=168", "train.micro_batch_size=4"],
     ),
 }
@@ -58,9 +59,9 @@ def test_peak_memory_is_within_15_percent_of_a_real_run(ranks, tiny, data, tmp_p
     assert predicted == pytest.approx(measured, rel=0.15)
 
 
-def test_it_covers_preference_training(ranks, tiny, data, tmp_path):
+def test_it_covers_preference_training(ranks, shallow, data, tmp_path):
     keys = (ALL, "train.objective=dpo", "train.precision=fp32", "train.batch_size=8")
-    checkpoint = tiny(**SHAPES["wide decoder"][1])
+    checkpoint = shallow(**SHAPES["wide decoder"][1])
     pairs = overrides(
         checkpoint, data.with_name("pairs.jsonl"), tmp_path, *keys, "checkpoint.every=0"
     )
@@ -129,10 +130,10 @@ def run_on_a_small_device(pairs, gibibytes):
     return [len(call.args[0]) for call in pack.call_args_list], peak
 
 
-def test_auto_fills_micro_batches_as_far_as_the_memory_holds(ranks, tiny, data, tmp_path):
+def test_auto_fills_micro_batches_as_far_as_the_memory_holds(ranks, shallow, data, tmp_path):
     options, gibibytes = SHAPES["large tiles"][1], 2.155
     keys = ("model.tile_size=168", "train.batch_size=8", "train.micro_batch_size=auto")
-    pairs = overrides(tiny(**options), data, tmp_path, *keys, "train.precision=fp32")
+    pairs = overrides(shallow(**options), data, tmp_path, *keys, "train.precision=fp32")
     sizes, peak = ranks(1).run(run_on_a_small_device, pairs, gibibytes)[0]
     assert sum(sizes) == 8 and 1 < max(sizes) < 8
     assert 0.4 < peak / usable_bytes(gibibytes * 2**30) <= 1

@@ -79,9 +79,9 @@ def test_resized_tables_equal_one_process_bit_for_bit(ranks, shallow, tmp_path, 
     ],
 )
 def test_no_steps_and_no_resize_export_the_source_bit_for_bit(
-    ranks, tiny, tmp_path, options, settings
+    ranks, shallow, tmp_path, options, settings
 ):
-    checkpoint, data = tiny(**options), write_dataset(tmp_path / "data")
+    checkpoint, data = shallow(**options), write_dataset(tmp_path / "data")
     ranks(4).run(run_recipe, overrides(checkpoint, data, tmp_path, "train.steps=0", *settings))
     exported, source = stored_tensors(tmp_path / "final"), stored_tensors(checkpoint)
     torch.testing.assert_close(exported, source, atol=0, rtol=0)
