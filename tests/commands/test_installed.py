@@ -1,5 +1,6 @@
 """The package as users install it, run from a folder that has a checkpoint/ of its own."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -56,15 +57,21 @@ def train_every_family(shallow, idefics3, llava, tmp_path):
     return train
 
 
+def finished(log):
+    with open(log) as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        return file.read()
+
+
 def test_the_demo_learns_and_every_family_trains_from_a_wheel(
     repository, train_every_family, tmp_path
 ):
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, repository], check=True)
     tiletune = install(next(tmp_path.glob("*.whl")), tmp_path)
-    log = os.environ.get("TILETUNE_TEST_DEMO_LOG")  # of the whole demo, which .ci/run has just run
+    log = os.environ.get("TILETUNE_TEST_DEMO_LOG")  # of the whole demo, which .ci/run has started
     done = run_command([tiletune, "demo", *["--steps=2"] * bool(log)], cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    said = Path(log).read_text() if log else done.stdout
+    said = finished(log) if log else done.stdout
     trained, resized, tuned = map(float, re.findall(r"([\d.]+)%$", said, re.MULTILINE))
     assert trained > 15 and tuned > max(trained, resized) + 30  # chance is 10
     load_transformers(tmp_path / "tiletune-demo" / "tile-112" / "final")

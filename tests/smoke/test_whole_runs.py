@@ -38,12 +38,12 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_resize_train_save_and_reload(ranks, shallow, tmp_path, case):
+def test_resize_train_save_and_reload(ranks, tiny, tmp_path, case):
     data, output = write_dataset(tmp_path / "data", tile_size=70), tmp_path / "run"
     settings = ("model.tile_size=70", "train.steps=4", "checkpoint.every=2", "data.workers=1")
     exact = ("train.precision=fp32", "train.deterministic=true", f"train.batch_size={len(ROWS)}")
     size, *mesh = CASES[case]
-    pairs = overrides(shallow(), data, output, *settings, *exact, *mesh)
+    pairs = overrides(tiny(), data, output, *settings, *exact, *mesh)
     ranks(size, gpus=True).run(run_recipe, [*pairs, f"validation.path={data}"])
     losses, weights = metrics(output, "loss"), stored_tensors(output / "final")
     assert losses[-1] < losses[0]

@@ -1,4 +1,4 @@
-"""What DTensor works out by torch's own rules, worked out once for all the tests' ranks.
+"""Lets the tests' ranks share what DTensor works out by torch's own rules.
 
 Every rank plans the same calls, and again after each resize, which empties DTensor's caches. That
 is nothing to a real run, but a sixth of the tests' time. No plan of dtensor_ext's is kept, and
@@ -17,6 +17,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OutputSharding
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dtensor_ext._torch_internals import is_special_partial
 from dtensor_ext.strategies._torch_internals import Strategy
 
 _PROPAGATOR = DTensor._op_dispatcher.sharding_propagator
@@ -34,17 +35,27 @@ def _plan(folder, plan, call):
     rule = _PROPAGATOR.op_single_dim_strategy_funcs.get(call.op)
     rule = rule or _PROPAGATOR.op_strategy_funcs.get(call.op)
     arguments = _arguments(call)
-    meshes = {x.mesh for x in tree_leaves(arguments) if isinstance(x, DTensorSpec)}
+    meshes = {spec.mesh for spec in _specs(arguments)}
     # Without a rule, an op is planned from its parts, and some of those may be ours.
     if rule is None or isinstance(rule, Strategy) or len(meshes) != 1 or _are_we_tracing():
         return plan(call)
 
     def outputs():
-        found = plan(call)  # one that changes the arguments may do so differently on each rank
-        return [] if found.needs_redistribute else [_on_mesh(None, found.output_spec)]
+        found = plan(call)
+        return [_on_mesh(None, found.output_spec)] if _can_be_shared(found) else []
 
     known = _once(folder, ("plan", call.op, arguments), outputs)
     return OutputSharding(_on_mesh(*meshes, *known)) if known else plan(call)
+
+
+def _can_be_shared(plan):
+    """Changed arguments differ between ranks, and pickle loses a norm's order or a mask."""
+    placements = (p for spec in _specs(plan.output_spec) for p in spec.placements)
+    return not plan.needs_redistribute and not any(map(is_special_partial, placements))
+
+
+def _specs(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, DTensorSpec)]
 
 
 def _output_shapes(folder, infer, call):

@@ -58,9 +58,9 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["mllama", "idefics3"])
-def trained(request, ranks, shallow, data, tmp_path_factory):
+def trained(request, ranks, tiny, data, tmp_path_factory):
     """A source, and a run of two steps on it."""
-    source = shallow(**WIDE)
+    source = tiny(**WIDE)
     if request.param == "idefics3":
         widths = {"hidden_size": 192, "intermediate_size": 128}
         source = write_idefics3(tmp_path_factory.mktemp("wide"), tied=True, widths=widths)
