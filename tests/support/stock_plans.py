@@ -9,7 +9,7 @@ import fcntl
 import hashlib
 import pickle
 from copy import copy
-from functools import partial
+from functools import cache, partial
 
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.tensor import DTensor
@@ -40,12 +40,13 @@ def _plan(folder, plan, call):
     if rule is None or isinstance(rule, Strategy) or len(meshes) != 1 or _are_we_tracing():
         return plan(call)
 
+    own = cache(partial(plan, call))
+
     def outputs():
-        found = plan(call)
-        return [_on_mesh(None, found.output_spec)] if _can_be_shared(found) else []
+        return [_on_mesh(None, own().output_spec)] if _can_be_shared(own()) else []
 
     known = _once(folder, ("plan", call.op, arguments), outputs)
-    return OutputSharding(_on_mesh(*meshes, *known)) if known else plan(call)
+    return OutputSharding(_on_mesh(*meshes, *known)) if known else own()
 
 
 def _can_be_shared(plan):
