@@ -5,37 +5,16 @@ from functools import cache
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor
 
 from checkpoint.families.mllama.hf_keys import newer_key
 from checkpoint.families.mllama.tensors import TILE_TABLES
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
-from tests.support.runs import ROWS, config_of, overrides, write_dataset
+from tests.support.runs import ROWS, overrides, write_dataset
+from tests.support.stepping import first_step
 from tests.support.tiny import ratios
-from tiletune.assembly.building import build_model
-from tiletune.assembly.capacity import micro_batch_limit
-from tiletune.training.run import load_starting_weights, open_run
-from tiletune.training.stepping.arithmetic import accumulate_gradients
 
 FROZEN_DECODER = "train.trainable=[encoder,fusion]"
 VISION_KEYS = r"vision_model|projector|language_model\.layers\.[02]\."
-
-
-def first_step(pairs):
-    config = config_of(pairs)
-    with open_run(config) as run:
-        spec, world = run.target.spec, run.world
-        model = build_model(config, spec, run.start.source.dtypes, None, world)
-        load_starting_weights(run, model)
-        limit = micro_batch_limit(config, model, world, None, {})
-        share = run.data.training.shares(spec, limit, world)[1]
-        tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
-        loss = accumulate_gradients(model, share.micro_batches, int(tokens), world)
-        gradients = {
-            name: weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
-            for name, weight in model.trainable.items()
-        }
-        return float(loss), gradients if world.rank == 0 else None, spec
 
 
 @cache

@@ -10,7 +10,6 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import save_file
-from torch.distributed.tensor import DTensor
 from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
 from checkpoint.errors import CheckpointError
@@ -22,7 +21,6 @@ from tests.support.idefics3 import write_idefics3
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import (
     ROWS,
-    config_of,
     metrics,
     overrides,
     refusal,
@@ -30,12 +28,10 @@ from tests.support.runs import (
     stored_tensors,
     write_dataset,
 )
+from tests.support.stepping import after_first_backward
 from tests.support.versions import shards_4_bits
-from tiletune.assembly.building import build_model
 from tiletune.cli import main
 from tiletune.training.outputs import export
-from tiletune.training.run import load_starting_weights, open_run
-from tiletune.training.stepping.arithmetic import accumulate_gradients
 
 QLORA = ("model.quantize=nf4", "lora.rank=2", "train.trainable=[encoder,fusion,decoder]")
 # Under TP 2, the encoder's output_proj would cut a block. Its w2 has blocks that span rows.
@@ -92,28 +88,20 @@ def peft_step(source, adapter, data):
     return loss.item(), {name: weight.grad for name, weight in factors}
 
 
-def first_step(pairs):
-    config = config_of(pairs)
-    with open_run(config) as run:
-        spec, world = run.target.spec, run.world
-        model = build_model(config, spec, run.start.source.dtypes, run.lora, world, run.rounded)
-        load_starting_weights(run, model)
-        share = run.data.training.shares(spec, config.train.micro_batch_size, world)[1]
-        tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
-        loss, gradients = accumulate_gradients(model, share.micro_batches, int(tokens), world), {}
-        for name, weight in model.trainable.items():
+def first_step_by_peft_keys(pairs):
+    with after_first_backward(pairs) as (run, model, loss, ours):
+        spec, world, gradients = run.target.spec, run.world, {}
+        for name, gradient in ours.items():
             layer, factor, _ = name.rsplit(".", 2)
             module = family_of(spec).module_key(f"{layer}.weight", spec).removesuffix(".weight")
             key = f"base_model.model.{module}.lora_{factor[-1].upper()}.default.weight"
-            gradients[key] = (
-                weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
-            )
+            gradients[key] = gradient
         codes, scales = (
             model.weights[f"decoder.layers.1.mlp.w2.{n}"] for n in ("weight", "scales")
         )
         assert codes.dtype == scales.dtype == torch.uint8  # CUDA's copy of floats rewrites NaNs
         held = local_part(codes).nbytes
-        return float(loss), gradients, held * world.size / spec.text.width / spec.text.mlp_width
+        return loss, gradients, held * world.size / spec.text.width / spec.text.mlp_width
 
 
 @pytest.mark.parametrize(
@@ -124,7 +112,7 @@ def test_loss_and_gradients_equal_pefts_on_rounded_weights(ranks, trained, data,
     adapter = output / "adapter"
     keys += [f"lora.adapter={adapter}", f"train.batch_size={len(ROWS)}"]
     pairs = overrides(source, data, tmp_path, *QLORA, *keys)
-    loss, gradients, bytes_per_value = ranks(size).run(first_step, pairs)[0]
+    loss, gradients, bytes_per_value = ranks(size).run(first_step_by_peft_keys, pairs)[0]
     expected_loss, expected = peft_step(source, adapter, data)
     assert bytes_per_value == 0.5
     assert loss == pytest.approx(expected_loss, abs=1e-5)

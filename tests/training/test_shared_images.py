@@ -14,7 +14,8 @@ from tests.support.comparing import their_token_mean
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import IMAGE, chat, metrics, overrides, refusal, run_recipe, text
 from tests.support.runs import write_dataset as write_rows
-from tests.training.test_gradients import first_step, summed_over_copies
+from tests.support.stepping import first_step
+from tests.training.test_gradients import summed_over_copies
 
 ROWS = [
     chat([IMAGE, text("What is it?")], "A dog.", images=["1x2.png"]),
