@@ -124,13 +124,19 @@ def stored_tensors(folder):
     return {key: tensor for path in files for key, tensor in load_file(path).items()}
 
 
+def whole_gradients(model):
+    """Collective. Copies, since clipping changes gradients in place."""
+    return {
+        name: (weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad).clone()
+        for name, weight in model.trainable.items()
+    }
+
+
 def last_gradients(pairs):
     found, clip = {}, arithmetic.clip_gradients
 
     def recording(model, limit):
-        for name, weight in model.trainable.items():
-            whole = weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
-            found[name] = whole.clone()
+        found.update(whole_gradients(model))
         return clip(model, limit)
 
     with patch.object(arithmetic, "clip_gradients", recording):

@@ -3,9 +3,8 @@
 from contextlib import contextmanager
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from tests.support.runs import config_of
+from tests.support.runs import config_of, whole_gradients
 from tiletune.assembly.building import build_model
 from tiletune.assembly.capacity import micro_batch_limit
 from tiletune.training.run import load_starting_weights, open_run
@@ -24,11 +23,7 @@ def after_first_backward(pairs):
         share = run.data.training.shares(spec, limit, world)[1]
         tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
         loss = accumulate_gradients(model, share.micro_batches, int(tokens), world)
-        gradients = {
-            name: weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad
-            for name, weight in model.trainable.items()
-        }
-        yield run, model, float(loss), gradients
+        yield run, model, float(loss), whole_gradients(model)
 
 
 def first_step(pairs):
