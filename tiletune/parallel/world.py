@@ -112,8 +112,8 @@ def join_ranks(device: torch.device, timeout: float) -> Iterator[None]:
         with watched(timeout):
             yield
     except BaseException:
-        # Tearing NCCL down waits for ranks that may never come.
-        ours = ours and dist.get_world_size() == 1 and device.type == "cpu"
+        # Tearing a group down waits for ranks that may never come.
+        ours = ours and dist.get_world_size() == 1
         raise
     finally:
         if ours:
