@@ -23,6 +23,8 @@ from benchmarks.throughput.contender import Contender, Settings, Step
 from benchmarks.throughput.workload import TOKENIZER, Asked, rows_of
 from checkpoint.families.mllama.spec import MllamaSpec
 from checkpoint.opening import describe
+from tiletune.assembly.building import compute_dtype
+from tiletune.config import Config
 
 Batch = dict[str, Any]
 _IGNORED = -100
@@ -40,7 +42,8 @@ def transformers(settings: Settings, *, tuned: bool = False) -> Contender:
     else:
         fusion = [inner.connector]
     if settings.recompute:
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        # By its older name, which every transformers 5 has.
+        model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
         if tuned and is_mllama:  # the switch above does not reach its encoder's layers
             set_activation_checkpointing(model, {type(inner.vision_model.transformer.layers[0])})
@@ -124,10 +127,9 @@ def _contender(
     collate: Callable[[Sequence[Asked]], Batch],
     loss: Callable[[nn.Module, Batch], Tensor],
 ) -> Contender:
-    """As in tiletune: fp32 masters for what trains, and bf16 for all else on a GPU."""
+    """As in tiletune: fp32 masters for what trains, and its 16 bits for all else on a GPU."""
     world, size = settings.world, settings.micro_batch_size
-    on_gpu = world.device.type == "cuda"
-    dtype = torch.bfloat16 if on_gpu else torch.float32
+    dtype = compute_dtype(Config(), world.device)
     model.requires_grad_(False).train()
     for module in trained:
         module.requires_grad_(True)
@@ -144,7 +146,7 @@ def _contender(
         model.to(world.device)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW([{"params": weights, "peak_lr": 0.0}], lr=0.0, fused=True)
-    autocast = partial(torch.autocast, world.device.type, torch.bfloat16, enabled=on_gpu)
+    autocast = partial(torch.autocast, world.device.type, dtype, enabled=dtype != torch.float32)
 
     def steps_on(data: Path) -> Step:
         rows = rows_of(data)[world.rank :: world.size]
