@@ -6,6 +6,9 @@ from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# A GPU would make every command default to 16 bits, and several would make it start ranks.
+if not os.environ.get("TILETUNE_TEST_GPUS"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 

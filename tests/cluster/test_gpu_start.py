@@ -2,14 +2,18 @@
 
 import importlib
 import os
+import runpy
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tiletune.errors import UserError
-from tiletune.parallel import gpus
+from tiletune.parallel import gpus, world
 from tiletune.parallel.world import local_device
 
 
@@ -55,13 +59,33 @@ def test_the_recipes_imports_start_no_library_that_starts_cuda():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+def test_a_failure_on_one_gpu_leaves_no_process_group_behind(monkeypatch):
+    join = dist.init_process_group
+    monkeypatch.setattr(dist, "init_process_group", lambda _, **options: join("gloo", **options))
+    monkeypatch.setattr(world, "start_gpu", lambda _: None)
+    with pytest.raises(UserError), world.join_ranks(torch.device("cuda", 0), 60):
+        raise UserError("A mistake in a notebook")
+    assert not dist.is_initialized()
+
+
+def gpus_that_the_tests_see(environment):
+    with patch.object(os, "environ", environment | {"CUDA_VISIBLE_DEVICES": "3"}):
+        runpy.run_path(str(Path(__file__).parents[1] / "conftest.py"))
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def test_plain_pytest_hides_the_gpus():
+    assert gpus_that_the_tests_see({}) == ""
+
+
 @pytest.mark.parametrize("failing", [None, "tests/smoke/test_whole_runs.py"])
 def test_check_gpus_runs_every_check_and_fails_if_one_does(cuda, monkeypatch, capsys, failing):
     monkeypatch.setattr(sys, "argv", ["check_gpus.py"])
     script, started = importlib.import_module("tiletune.scripts.check_gpus"), []
 
-    def run(command, cwd):
+    def run(command, cwd, env):
         started.append(command)
+        assert gpus_that_the_tests_see(env) == "3"
         assert all((cwd / word).is_file() for word in command if word.endswith(".py"))
         return subprocess.CompletedProcess(command, int(failing in command))
 
@@ -70,3 +94,5 @@ def test_check_gpus_runs_every_check_and_fails_if_one_does(cuda, monkeypatch, ca
         script.main()
     assert (ended.value.code, len(started)) == (bool(failing), len(script._CHECKS))
     assert capsys.readouterr().out.count("FAILED") == bool(failing)
+    smoke_tests = {path.name for path in Path(__file__).parents[1].glob("smoke/test_*.py")}
+    assert smoke_tests <= {Path(word).name for command in started for word in command}

@@ -13,6 +13,15 @@ from tiletune.model.attention import attend
 from tiletune.model.attention_plan import Problem, plan_attention
 from tiletune.model.inputs import map_tensors
 
+needs_flash = pytest.mark.skipif(
+    DEVICE.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False),
+    reason="before Ampere, no fused kernel takes bf16",
+)
+# The only fused kernel of a T4. Later cards have it too.
+FP16_KERNEL = (
+    SDPBackend.EFFICIENT_ATTENTION if DEVICE.type == "cuda" else SDPBackend.FLASH_ATTENTION
+)
+
 
 def on_device(plan):
     return map_tensors(plan, lambda tensor: tensor.to(DEVICE))
@@ -33,6 +42,7 @@ def test_counted_keys_equal_repeated_keys_in_plain_attention(copies):
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)
 
 
+@needs_flash
 def test_in_bf16_weighted_keys_are_no_less_accurate_than_repeated_ones():
     torch.manual_seed(0)
     copies, rows = torch.tensor([1] * 17 + [3] * 17 + [7, 21]), torch.arange(36)
@@ -50,6 +60,7 @@ def test_in_bf16_weighted_keys_are_no_less_accurate_than_repeated_ones():
     assert (ours.norm(dim=1) <= plain.norm(dim=1)).all()
 
 
+@needs_flash
 def test_every_attention_call_suits_a_flash_kernel(tiny, tmp_path, monkeypatch):
     checkpoint = tiny(vision={"attention_heads": 2})
     model, stock, calls = load_model(checkpoint), F.scaled_dot_product_attention, []
@@ -73,14 +84,21 @@ def test_every_attention_call_suits_a_flash_kernel(tiny, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width"), [(2, 2, 80), (4, 1, 128)], ids=["encoder", "decoder"]
 )
-def test_flash_at_the_released_head_widths_is_within_bf16_rounding_of_float64(
-    heads, kv_heads, width
+@pytest.mark.parametrize(
+    ("dtype", "kernel"),
+    [
+        pytest.param(torch.bfloat16, SDPBackend.FLASH_ATTENTION, marks=needs_flash, id="bf16"),
+        pytest.param(torch.float16, FP16_KERNEL, id="fp16"),
+    ],
+)
+def test_a_fused_kernel_at_the_released_head_widths_is_within_rounding_of_float64(
+    heads, kv_heads, width, dtype, kernel
 ):
     torch.manual_seed(0)
     copies, rows = torch.tensor([1] * 301 + [3] * 301 + [7, 21]), torch.arange(604)
     plan = on_device(plan_attention([Problem(rows, ((rows, 604),), copies)], 604, 604))
     *inputs, upstream = (
-        torch.randn(604, count, width).bfloat16() for count in (heads, kv_heads, kv_heads, heads)
+        torch.randn(604, count, width).to(dtype) for count in (heads, kv_heads, kv_heads, heads)
     )
     q, k, v = (x.double().requires_grad_() for x in inputs)
     keys, values = (
@@ -92,8 +110,8 @@ def test_flash_at_the_released_head_widths_is_within_bf16_rounding_of_float64(
     exact = output, *torch.autograd.grad(output, (q, k, v), upstream.double())
 
     leaves = [x.to(DEVICE).requires_grad_() for x in inputs]
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    with sdpa_kernel(kernel):
         output = attend(*leaves, plan)
     ours = output, *torch.autograd.grad(output, leaves, upstream.to(DEVICE))
     errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(ours, exact, strict=True)]
-    assert max(errors) < torch.finfo(torch.bfloat16).eps, errors
+    assert max(errors) < torch.finfo(dtype).eps, errors
