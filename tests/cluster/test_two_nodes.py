@@ -52,7 +52,7 @@ def start_node(tmp_path):
                 *("--rdzv-backend=c10d", f"--rdzv-endpoint={addresses[0]}:29500", "--rdzv-id=test"),
                 *(f"--rdzv-conf=is_host={1 - node}", f"--local-addr={addresses[node]}"),
             ]
-            environment = {**os.environ, "GLOO_SOCKET_IFNAME": "wire", "CUDA_VISIBLE_DEVICES": ""}
+            environment = {**os.environ, "GLOO_SOCKET_IFNAME": "wire"}
             log = stack.enter_context((tmp_path / f"node-{node}.log").open("w"))
             agent = psutil.Popen(
                 [*command, RECIPE, *pairs], env=environment, stdout=log, stderr=log

@@ -50,7 +50,7 @@ def start(reference):
 
         def launch(output, *more, ranks=2):
             command = reference.command(output, *more)
-            job = Job(process_context(), ranks, command, output, {"CUDA_VISIBLE_DEVICES": ""})
+            job = Job(process_context(), ranks, command, output, environment={})
             return jobs.enter_context(closing(job))
 
         yield launch

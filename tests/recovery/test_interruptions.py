@@ -23,8 +23,7 @@ def test_sigterm_to_torchrun_saves_the_current_step_and_exits(reference, ranks, 
     output, undisturbed = tmp_path / "out", tmp_path / "undisturbed"
     more = (*ENDLESS, "checkpoint.every=5000", "data.workers=1")
     command = torchrun_command(2, reference.command(output, *more))
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as launcher:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         try:
             deadline = time.monotonic() + 300
             while len(read_metrics(output)) < 2 and launcher.poll() is None:

@@ -34,11 +34,12 @@ def curve(ranks, tmp_path):
 @pytest.mark.parametrize("case", CASES)
 def test_the_curve_is_the_cpus(curve, tiny, tmp_path, case):
     source = tiny(dtype=torch.bfloat16, vision={"attention_heads": 2})
-    job = (source, write_dataset(tmp_path / "data", tile_size=70), *CASES[case])
-    expected = curve(*job, "model.tile_size=70", gpus=False)
-    assert curve(*job, "model.tile_size=70", gpus=True) == pytest.approx(expected, abs=1e-4, rel=0)
+    data = write_dataset(tmp_path / "data", tile_size=70)
+    job = (source, data, *CASES[case], "model.tile_size=70")
+    expected = curve(*job, gpus=False)
+    assert curve(*job, gpus=True) == pytest.approx(expected, abs=1e-4, rel=0)
     # Losses alone: the gates' gradients are poor in bf16, on any device.
-    losses = curve(*job, "model.tile_size=70", gpus=True, precision="bf16")[:4]
+    losses = curve(*job, gpus=True, precision="bf16")[:4]
     assert losses == pytest.approx(expected[:4], rel=torch.finfo(torch.bfloat16).eps)
 
 
