@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in one command from the checkout: python scripts/check_gpus.py
 
-Compares attention and bf16 with their references, then trains, saves, resumes, offloads, runs NF4
-and evaluates over NCCL, and runs a short benchmark. With one GPU, two ranks share it. It needs no
+Compares attention and bf16 with their references, trains, saves, resumes, offloads, runs NF4 and
+evaluates over NCCL, and then runs a short benchmark. With one GPU, two ranks share it. It needs no
 network. Further arguments go to the benchmark, such as --scale 2 for a larger model.
 """
 
@@ -13,17 +13,20 @@ from pathlib import Path
 
 import torch
 
+_TESTS = [
+    "tests/smoke",
+    "tests/checkpoint/test_resumable.py"
+    "::test_save_returns_before_the_disk_does_and_later_changes_stay_out[cuda]",
+]
 # pytest shows the causes only as it ends, and ranks that hang cost minutes for each case.
-_PYTEST = ["pytest", "-q", "--tb=short", "--maxfail=2"]
+_PYTEST = ["pytest", "-v", "--tb=short", "--maxfail=5", "--dist=worksteal"]
 _SMALL_MODEL = ["--scale", "4", "--mixes", "mixed", "--skip-growth"]
-_CHECKS = {
-    "attention kernels": [*_PYTEST, "tests/smoke/test_attention_kernels.py"],
-    "bf16 beside transformers": [*_PYTEST, "tests/smoke/test_bf16_parity.py"],
-    "whole runs": [*_PYTEST, "tests/smoke/test_whole_runs.py"],
-    "curves, NF4 and eval beside the CPU": [*_PYTEST, "tests/smoke/test_beside_the_cpu.py"],
-    "background saves": [*_PYTEST, "tests/checkpoint/test_resumable.py", "-k", "cuda"],
-    "benchmark": ["benchmarks.throughput", *_SMALL_MODEL, *sys.argv[1:]],
-}
+
+
+def _workers() -> int:
+    """Most of a test is the start of processes. A worker keeps up to five of them on the GPU."""
+    gibibytes = int(torch.cuda.get_device_properties(0).total_memory) // 2**30
+    return max(min(len(os.sched_getaffinity(0)) // 4, gibibytes // 6, 4), 1)
 
 
 def main() -> None:
@@ -34,8 +37,12 @@ def main() -> None:
         sys.exit(f"error: torch {torch.__version__} can use no GPU here. See `nvidia-smi`.")
     gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
     print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, {gpus}")
+    checks = {
+        "tests": [*_PYTEST, f"--numprocesses={_workers()}", *_TESTS],
+        "benchmark": ["benchmarks.throughput", *_SMALL_MODEL, *sys.argv[1:]],
+    }
     verdicts, environment = [], {**os.environ, "TILETUNE_TEST_GPUS": "1"}
-    for name, command in _CHECKS.items():
+    for name, command in checks.items():
         print(f"\n## {name}\n", flush=True)
         began = time.monotonic()
         done = subprocess.run(

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -78,21 +79,30 @@ def test_plain_pytest_hides_the_gpus():
     assert gpus_that_the_tests_see({}) == ""
 
 
-@pytest.mark.parametrize("failing", [None, "tests/smoke/test_whole_runs.py"])
-def test_check_gpus_runs_every_check_and_fails_if_one_does(cuda, monkeypatch, capsys, failing):
+@pytest.mark.parametrize(
+    ("cores", "gibibytes", "workers", "failing"),
+    [(2, 15, 1, None), (16, 12, 2, "tests/smoke"), (96, 80, 4, "benchmarks.throughput")],
+)
+def test_check_gpus_suits_the_machine_and_fails_if_a_check_does(
+    cuda, monkeypatch, capsys, cores, gibibytes, workers, failing
+):
+    cuda(get_device_properties=SimpleNamespace(total_memory=gibibytes * 2**30))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
     monkeypatch.setattr(sys, "argv", ["check_gpus.py"])
     script, started = importlib.import_module("tiletune.scripts.check_gpus"), []
 
     def run(command, cwd, env):
         started.append(command)
         assert gpus_that_the_tests_see(env) == "3"
-        assert all((cwd / word).is_file() for word in command if word.endswith(".py"))
+        for word in (word for word in command if word.startswith("tests/")):
+            path, _, test = word.partition("::")
+            assert (cwd / path).exists()
+            assert not test or f"def {test.partition('[')[0]}(" in (cwd / path).read_text()
         return subprocess.CompletedProcess(command, int(failing in command))
 
     monkeypatch.setattr(subprocess, "run", run)
     with pytest.raises(SystemExit) as ended:
         script.main()
-    assert (ended.value.code, len(started)) == (bool(failing), len(script._CHECKS))
+    assert (ended.value.code, len(started)) == (bool(failing), 2)
     assert capsys.readouterr().out.count("FAILED") == bool(failing)
-    smoke_tests = {path.name for path in Path(__file__).parents[1].glob("smoke/test_*.py")}
-    assert smoke_tests <= {Path(word).name for command in started for word in command}
+    assert {"tests/smoke", f"--numprocesses={workers}"} <= set(started[0])
