@@ -1,9 +1,9 @@
-"""QLoRA steps of the whole 11B on the CPU: peak resident memory, beside the plan.
+"""QLoRA steps of the whole 11B, on the CPU or on one GPU: peak memory, beside the plan.
 
-    python -m benchmarks.whole_11b --scratch /big/disk
+    python -m benchmarks.whole_11b --scratch /big/disk [--gpu-memory 11.5]
 
 It writes 21 GB of random weights, trains `11b_qlora` on them in a new process, and removes them.
-The resized base/ that the run exports takes as much again.
+After a resize, the base/ that the run exports takes as much again.
 """
 
 import argparse
@@ -16,6 +16,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import torch
 from PIL import Image
@@ -29,9 +31,12 @@ from checkpoint.opening import describe_gated
 from checkpoint.ranks.boxes import Box, box_shape
 from checkpoint.source import Description
 from tests.support.tiny import PHOTOS, TOKENIZER_MODEL
+from tiletune.assembly.building import PRECISIONS, compute_dtype
+from tiletune.config import Config
 from tiletune.config_loading import compose_config
+from tiletune.planning.hardware import GPUS
 from tiletune.planning.report import make_plan
-from tiletune.training.outputs.metrics import read_metrics
+from tiletune.training.outputs.metrics import Metrics, read_metrics
 
 _CONFIG = "11b_qlora"
 _TRAIN = [sys.executable, str(Path(__file__).parents[1] / "recipes" / "command.py"), "train"]
@@ -66,9 +71,9 @@ def write_checkpoint(folder: Path) -> None:
     convert(RandomSource(replace(released, assets=assets), pool), folder, "hf")
 
 
-def write_data(folder: Path, side: int) -> Path:
+def write_data(folder: Path, side: int, answer: str) -> Path:
     Image.open(PHOTOS[0]).resize((side, side)).save(folder / "dog.png")
-    row = {"image": "dog.png", "question": "What is it?", "answer": "A dog on a board."}
+    row = {"image": "dog.png", "question": "What is it?", "answer": answer}
     (folder / "train.jsonl").write_text(json.dumps(row) + "\n")
     return folder / "train.jsonl"
 
@@ -81,33 +86,68 @@ def peak_resident_bytes(command: list[str]) -> int:
     return usage.ru_maxrss * 1024
 
 
+def ballast(gibibytes_left: float) -> torch.Tensor:
+    """While it lives, other processes and their CUDA contexts have a smaller card."""
+    free = torch.cuda.mem_get_info()[0]
+    if free < gibibytes_left * 2**30:
+        raise SystemExit(f"The GPU has {free / 2**30:.1f} GiB free. Lower --gpu-memory.")
+    return torch.empty(int(free - gibibytes_left * 2**30), dtype=torch.uint8, device="cuda")
+
+
+def print_gpu_figures(steps: list[Metrics], plan: dict[str, Any]) -> None:
+    peak, planned = steps[-1]["peak_memory_bytes"] or 0, plan["peak_bytes_per_rank"]
+    print(f"Peak on the {torch.cuda.get_device_name()}: {peak / 2**30:.2f} GiB")
+    print(f"Planned: {planned / 2**30:.2f} GiB ({planned / peak - 1:+.1%})")
+    if len(steps) > 1:
+        seconds = median(row["seconds"] or 0 for row in steps[1:])
+        print(f"A step of {steps[-1]['tokens']:.0f} tokens, after the first: {seconds:.2f} s")
+        print(f"Estimated for the {plan['gpu_model']}: {plan['estimated_seconds_per_step']:.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_11b", description=__doc__)
-    parser.add_argument("--scratch", type=Path, help="needs 43 GB")
-    parser.add_argument("--tile-size", type=int, default=56)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
+    add = parser.add_argument
+    add("--scratch", type=Path, help="needs 22 GB, or 43 with a resize")
+    add("--gpu-memory", type=float, metavar="GIB", help="train on a GPU, with only so much free")
+    add("--gpu-model", choices=GPUS, default="h100", help="for the estimate of a step's time")
+    add("--tile-size", type=int, help="(default: 56, or 560 on a GPU)")
+    add("--steps", type=int, default=3)
+    add("--precision", choices=PRECISIONS, help="(default: fp32, or a GPU's own 16 bits)")
     args = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    on_gpu = args.gpu_memory is not None
+    if not on_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        parser.error("--gpu-memory needs a GPU.")
+    tile_size = args.tile_size or (560 if on_gpu else 56)
+    answer = " ".join(["A dog on a board."] * (100 if on_gpu else 1))  # cut to 512 tokens
+    device = torch.device("cuda" if on_gpu else "cpu")
+    own = next(k for k, v in PRECISIONS.items() if v == compute_dtype(Config(), device))
+    held = [ballast(args.gpu_memory)] if on_gpu else []
     with tempfile.TemporaryDirectory(dir=args.scratch) as name:
         scratch = Path(name)
         write_checkpoint(scratch / "source")
         keys = [
             f"checkpoint.path={scratch / 'source'}",
-            f"data.path={write_data(scratch, 2 * args.tile_size)}",
-            *(f"output_dir={scratch / 'run'}", f"model.tile_size={args.tile_size}"),
-            *(f"train.steps={args.steps}", f"train.precision={args.precision}"),
+            *(f"data.path={write_data(scratch, 2 * tile_size, answer)}", "data.max_tokens=512"),
+            *(f"output_dir={scratch / 'run'}", f"model.tile_size={tile_size}"),
+            *(f"train.steps={args.steps}", f"train.precision={args.precision or own}"),
             *("train.batch_size=1", "data.workers=0", "checkpoint.every=0", "lora.merge=false"),
         ]
         began = time.monotonic()
-        measured = peak_resident_bytes([*_TRAIN, f"--config={_CONFIG}", *keys])
+        resident = peak_resident_bytes([*_TRAIN, f"--config={_CONFIG}", *keys])
         minutes, steps = (time.monotonic() - began) / 60, read_metrics(scratch / "run")
-        plan = make_plan(compose_config(keys, _CONFIG), gpus=1)
-    planned = plan["peak_bytes_per_rank"] + plan["host_bytes_per_rank"]
-    print(f"{plan['parameters']:,} parameters, in {minutes:.0f} minutes from load to export")
+        held.clear()
+        plan = make_plan(compose_config(keys, _CONFIG), gpus=1, gpu_model=args.gpu_model)
+    print(f"{plan['parameters']:,} parameters, in {minutes:.1f} minutes from load to export")
     print("Losses:", ", ".join(f"{row['loss']:.3f}" for row in steps))
-    print(f"Peak resident: {measured / 2**30:.2f} GiB")
-    print(f"Planned, device and host: {planned / 2**30:.2f} GiB ({planned / measured - 1:+.1%})")
+    print(f"Peak resident: {resident / 2**30:.2f} GiB")
+    if on_gpu:
+        print_gpu_figures(steps, plan)
+    else:
+        planned = plan["peak_bytes_per_rank"] + plan["host_bytes_per_rank"]
+        excess = planned / resident - 1
+        print(f"Planned, device and host: {planned / 2**30:.2f} GiB ({excess:+.1%})")
 
 
 if __name__ == "__main__":
