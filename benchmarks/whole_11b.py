@@ -135,7 +135,9 @@ def main() -> None:
             *("train.batch_size=1", "data.workers=0", "checkpoint.every=0", "lora.merge=false"),
         ]
         began = time.monotonic()
-        resident = peak_resident_bytes([*_TRAIN, f"--config={_CONFIG}", *keys])
+        resident = peak_resident_bytes(
+            [*_TRAIN, "--nproc-per-node=1", f"--config={_CONFIG}", *keys]
+        )
         minutes, steps = (time.monotonic() - began) / 60, read_metrics(scratch / "run")
         held.clear()
         plan = make_plan(compose_config(keys, _CONFIG), gpus=1, gpu_model=args.gpu_model)
