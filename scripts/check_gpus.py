@@ -15,11 +15,12 @@ import torch
 
 _TESTS = [
     "tests/smoke",
+    # Where the tests see no GPU this case does not exist, so pytest fails and skips nothing.
     "tests/checkpoint/test_resumable.py"
     "::test_save_returns_before_the_disk_does_and_later_changes_stay_out[cuda]",
 ]
-# pytest shows the causes only as it ends, and ranks that hang cost minutes for each case.
-_PYTEST = ["pytest", "-v", "--tb=short", "--maxfail=5", "--dist=worksteal"]
+# Ranks that hang cost minutes for each case, so a worker stops at its second failure.
+_PYTEST = ["pytest", "-v", "--tb=short", "--maxfail=2", "--dist=worksteal"]
 _SMALL_MODEL = ["--scale", "4", "--mixes", "mixed", "--skip-growth"]
 
 

@@ -32,6 +32,12 @@ def pytest_collection_modifyitems(items):
     items[place:place] = sleepy
 
 
+def pytest_runtest_logreport(report):
+    """pytest shows the causes only as it ends, and a rented GPU may be gone by then."""
+    if report.failed and os.environ.get("TILETUNE_TEST_GPUS"):
+        print(f"\n{report.longreprtext}", flush=True)
+
+
 def pytest_collection_finish():
     imports_are_done()
 

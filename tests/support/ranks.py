@@ -71,6 +71,8 @@ def _serve(rank, size, store, plans, use_gpus, pipe):
             request = pipe.recv_bytes()
         except EOFError:
             os._exit(0)
+        if torch.are_deterministic_algorithms_enabled():  # by an earlier test's run
+            torch.use_deterministic_algorithms(False)
         try:
             function, args, kwargs = loads(request)
             reply = dumps((True, function(*args, **kwargs)))
