@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -67,7 +68,8 @@ def write_checkpoint(folder: Path) -> None:
     tokenizer = Assets(folder, {"tokenizer.model": TOKENIZER_MODEL.read_bytes()})
     assets = completed_assets(tokenizer, MllamaSpec.of(released))
     torch.manual_seed(0)
-    pool = torch.empty(600_000_000, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+    largest = max(map(prod, tensor_shapes(released.spec).values()))
+    pool = torch.empty(largest * 8 // 7, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
     convert(RandomSource(replace(released, assets=assets), pool), folder, "hf")
 
 
