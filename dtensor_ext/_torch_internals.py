@@ -69,7 +69,8 @@ _names = PrivateNames(
     guard_or_false="torch.fx.experimental.symbolic_shapes:guard_or_false",
 )
 _clipping = PrivateNames("clipping", norm="torch:_foreach_norm", mul_="torch:_foreach_mul_")
-# For tiletune's planner, so that the project keeps its private names in one package.
+# For tiletune, so that the project keeps its private names in one package.
+_casting = PrivateNames("mixed precision", copy_="torch:_foreach_copy_")
 _modes = PrivateNames(
     "planning",
     FakeTensorMode="torch._subclasses.fake_tensor:FakeTensorMode",
@@ -100,6 +101,10 @@ def foreach_norm(tensors: list[Tensor], norm_type: float, dtype: torch.dtype) ->
 
 def foreach_mul_(tensors: list[Tensor], scale: Tensor) -> None:
     _clipping.mul_(tensors, scale)
+
+
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    _casting.copy_(targets, sources)
 
 
 class Meta(NamedTuple):

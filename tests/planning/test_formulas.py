@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from checkpoint.opening import describe_gated
 from tiletune.config_loading import compose_config
 from tiletune.planning.hardware import GPUS
 from tiletune.planning.job import Job
+from tiletune.planning.simulation import SHARDED_STATE
 from tiletune.planning.workload import choose_workload
 
 CASES = {
@@ -27,6 +29,21 @@ def job_of(config, ranks, shallow=True):
         source = replace(source, spec=replace(source.spec, text=text, vision=vision))
     workload = choose_workload(config, source, tokens=512, images=1)
     return Job(source, source.spec, workload, ranks, min(ranks, 8), GPUS["h100"])
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_memory_counts_a_lone_ranks_working_copies(monkeypatch, stored):
+    for module in ("job", "simulation"):
+        monkeypatch.setattr(f"tiletune.planning.{module}.stored_dtype", lambda _: stored)
+    keys = ["train.trainable=[fusion]", "mesh.reshard_after_forward=false"]
+    config = compose_config([*keys, "train.micro_batch_size=1"], "11b_full")
+    job = job_of(config, 1)
+    simulated, weights = job.simulate(config), job.footprint(config).weights
+    with_copies = weights.frozen_bytes + 2 * weights.frozen_in_fp32 + (4 + 2) * weights.trained
+    assert simulated.memory["parameters"] == pytest.approx(with_copies, rel=0.05)
+    state = sum(simulated.memory[kind] for kind in SHARDED_STATE)
+    assert 1 <= job.footprint(config).fixed_bytes() / state <= 1.15
+    assert 1 <= job.rough_peak(config) / simulated.peak_bytes <= 1.7
 
 
 @pytest.mark.parametrize("name", CASES)

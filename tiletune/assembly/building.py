@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from checkpoint.families import POSITION_TABLES, family_of
 from checkpoint.families.layers import EMBEDDING, UNUSED
@@ -15,7 +16,8 @@ from tiletune.config import Config
 from tiletune.families import architecture_of
 from tiletune.model.lora import add_adapters
 from tiletune.model.whole import Model
-from tiletune.parallel.parallelize import defers_all_reduce, gathers_once, parallelize
+from tiletune.parallel.parallelize import defers_all_reduce, gathers_once, parallelize, reshard
+from tiletune.parallel.working_copies import WorkingCopies
 from tiletune.parallel.world import World
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -24,11 +26,12 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 @dataclass(frozen=True)
 class ShardedModel:
     module: Model
-    # The shards. While FSDP has a layer gathered, the module itself shows other tensors.
+    # The shards. The module may show other tensors: those that FSDP gathered, or working copies.
     weights: dict[str, nn.Parameter]
     compute_dtype: torch.dtype
     defers_all_reduce: bool
     gathers_once: bool = False
+    working_copies: WorkingCopies | None = None
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -38,6 +41,13 @@ class ShardedModel:
         """The weights that a checkpoint holds. A LoRA run finds the rest in its base."""
         names = (*lora.factors, *lora.whole) if lora else self.weights
         return {name: self.weights[name] for name in names}
+
+    def release(self) -> None:
+        """Make the next pass read the weights again. What FSDP gathered is freed."""
+        if self.working_copies:
+            self.working_copies.expire()
+        else:
+            reshard(self.module)
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
@@ -97,7 +107,9 @@ def allocate(model: Model, config: Config, world: World) -> ShardedModel:
     model.allocate("cpu" if config.mesh.cpu_offload else world.device)
     dtype = compute_dtype(config, world.device)
     once = gathers_once(config, world.mesh["shard"].size())
-    return ShardedModel(model, model.weights(), dtype, defers_all_reduce(config.mesh), once)
+    weights = model.weights()  # before any copy takes their place
+    copies = None if isinstance(model, FSDPModule) else WorkingCopies(model, dtype)
+    return ShardedModel(model, weights, dtype, defers_all_reduce(config.mesh), once, copies)
 
 
 def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set[str]:

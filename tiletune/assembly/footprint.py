@@ -17,7 +17,7 @@ from tiletune.batching.activations import Activations
 from tiletune.config import Config
 from tiletune.families import architecture_of
 from tiletune.parallel.loss import CHUNK_LOGITS
-from tiletune.parallel.parallelize import gathers_once
+from tiletune.parallel.parallelize import gathers_once, uses_fsdp
 
 # The CUDA context, NCCL's buffers and the allocator's fragmentation, which no tensor accounts for.
 _FIXED_OVERHEAD = 2 * 2**30
@@ -33,6 +33,7 @@ class Weights:
     """Of the whole model."""
 
     frozen_bytes: float  # as they are held on the device
+    frozen_in_fp32: int
     trained: int
     packed: int
     trained_in: Counter[str]  # of the base's own values: encoder.layers and decoder.layers
@@ -55,14 +56,16 @@ class Weights:
         on_host = {EMBEDDING} if rounded and not spec.tied_head else set()
         plain = sizes.keys() - trained - rounded.keys() - on_host
         packed, head = sum(map(sizes.__getitem__, rounded)), EMBEDDING if spec.tied_head else HEAD
+        frozen = sum(map(sizes.__getitem__, plain))
         layers, trained_in = Counter[str](), Counter[str]()
         for name, size in sizes.items():
             if "layers." in name:
                 layers[".".join(name.split(".")[:3])] += size
                 trained_in[f"{name.partition('.')[0]}.layers"] += size * (name in trained)
         return cls(
-            frozen_bytes=held * sum(map(sizes.__getitem__, plain))
+            frozen_bytes=held * frozen
             + sum(sizes[name] * packing.bytes_per_value for name, packing in rounded.items()),
+            frozen_in_fp32=frozen * (held == 4),
             trained=sum(map(sizes.__getitem__, trained)) + factors,
             packed=packed,
             trained_in=trained_in,
@@ -102,13 +105,16 @@ class Footprint(Activations):
         moves_frozen = self.shards > 1 or mesh.cpu_offload
         passing = size * layer / 3 * bool(weights.packed)
         if gathers_once(self.config, self.shards):
-            passing += self.gathered_bytes if moves_frozen else size * weights.trained / mesh.tp
-        if moves_frozen or not self.config.lora.is_on:
+            cast = weights.trained + weights.frozen_in_fp32 * (size < 4)
+            passing += self.gathered_bytes if moves_frozen else size * cast / mesh.tp
+        has_fsdp = uses_fsdp(self.config, self.ranks, self.dtype)
+        if moves_frozen or (has_fsdp and not self.config.lora.is_on):
             # Two layers and a gather's buffer, or the head and its buffer.
             passing += size * (2 * layer + max(layer, head) + head / 2)
         if not self.config.lora.is_on:
-            # A gradient in the compute dtype, and in fp32 on both sides of its reduction.
-            passing += (size + 4 + 4 / self.shards) * max(layer, head * weights.head_trains)
+            # A gradient in the compute dtype, and twice in fp32 where FSDP or the loss sums it.
+            summed = max(layer * has_fsdp, head * weights.head_trains)
+            passing += max((size + 4 + 4 / self.shards) * summed, size * layer)
         return self.state_bytes() + passing + 8 * min(CHUNK_LOGITS, head)
 
     def room_for_samples(self, device_bytes: float) -> float:

@@ -44,10 +44,15 @@ def parallelize(model: Model, world: World, config: Config, compute_dtype: torch
         if recompute == "keep_attention":
             keep = partial(create_selective_checkpoint_contexts, _ATTENTION_KERNELS)
             _recompute_in_backward(block, context_fn=keep)
-    # Alone and in fp32, FSDP would only copy the weights.
-    if world.size > 1 or compute_dtype != torch.float32 or config.mesh.cpu_offload:
+    if uses_fsdp(config, world.size, compute_dtype):
         once = gathers_once(config, world.mesh["shard"].size())
         _apply_fsdp(model, world, config.mesh, compute_dtype, once)
+
+
+def uses_fsdp(config: Config, ranks: int, compute_dtype: torch.dtype) -> bool:
+    """A lone rank gains from it only by offload, or by casting one layer at a time."""
+    casts_by_layer = compute_dtype != torch.float32 and not gathers_once(config, shards=1)
+    return ranks > 1 or config.mesh.cpu_offload or casts_by_layer
 
 
 def reshard(model: nn.Module) -> None:

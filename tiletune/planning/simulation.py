@@ -114,6 +114,7 @@ def simulate(
         weights, on_host = list(model.weights.values()), model.module.host_weights()
         state = list(optimizer_state(optimizer, model.trainable).values())
         trace.label(weights, "parameters")
+        trace.label(model.working_copies.copies if model.working_copies else (), "parameters")
         trace.label(state, "optimizer")
         modes.enter_context(trace.recording())
         modes.enter_context(patch.object(four_bit, "CPU_VALUES_AT_ONCE", math.inf))  # as on a GPU

@@ -13,7 +13,6 @@ from checkpoint.ranks.boxes import local_part
 from checkpoint.ranks.pulse import beat
 from tiletune.assembly.building import ShardedModel
 from tiletune.batching.loader import MicroBatch
-from tiletune.parallel.parallelize import reshard
 from tiletune.parallel.world import World
 from tiletune.training.objectives.loss import SUPERVISED, Loss
 
@@ -45,11 +44,11 @@ def accumulate_gradients(
             # FSDP averages over the data ranks, where the mean needs their sum.
             (figures[0] * (world.data_size * loss_scale)).backward()
         elif not model.gathers_once:  # text alone, with the decoder frozen
-            reshard(model.module)
+            model.release()
         total += figures.detach()
         beat()
     if model.gathers_once:
-        reshard(model.module)
+        model.release()
     if loss_scale != 1:
         for weight in model.trainable.values():
             if weight.grad is not None:

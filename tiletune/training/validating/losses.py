@@ -8,7 +8,6 @@ import torch
 from checkpoint.ranks.pulse import begin
 from tiletune.assembly.building import ShardedModel
 from tiletune.batching.loader import Share
-from tiletune.parallel.parallelize import reshard
 from tiletune.parallel.world import World
 from tiletune.training.objectives.loss import Loss
 from tiletune.training.stepping.arithmetic import summed_loss
@@ -20,7 +19,7 @@ def evaluating(model: ShardedModel) -> Iterator[None]:
     with torch.no_grad():
         yield
     model.module.train()
-    reshard(model.module)
+    model.release()
 
 
 def mean_figures(

@@ -15,7 +15,6 @@ from tiletune.data.processing.sample import Sample
 from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef
 from tiletune.inference.decoding.generation import Sampling, generate
 from tiletune.inference.evaluating.measures import MEASURES, mean_scores, score_reply
-from tiletune.parallel.parallelize import reshard
 from tiletune.parallel.world import World
 from tiletune.training.datasets import Split
 
@@ -46,7 +45,7 @@ def reply_scores(
         if not questions or has_image != needs_image:
             questions.append(_filler(split.processor, needs_image))
         replies = _replies(model, questions, split.processor, world)
-        reshard(model.module)
+        model.release()
         pairs = zip(replies, questions, strict=True)
         scores += (score_reply(reply, asked.answers) for reply, asked in pairs if asked.answers)
     model.module.train()
