@@ -1,5 +1,8 @@
 """The same run gives the same curves and the same export on every mesh."""
 
+import os
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -69,6 +72,22 @@ def test_resized_tables_equal_one_process_bit_for_bit(ranks, shallow, tmp_path, 
     one, many = (stored_tensors(tmp_path / name / "final") for name in ("one", "many"))
     torch.testing.assert_close(many, one, atol=0, rtol=0)
     load_transformers(tmp_path / "many" / "final")
+
+
+def count_writes(pairs):
+    with patch.object(os, "pwritev", side_effect=os.pwritev) as write:
+        run_recipe(pairs)
+    return write.call_count
+
+
+def test_larger_tables_take_no_more_writes_to_export(ranks, shallow, tmp_path):
+    """Four ranks hold a grid of two rows by channels, which lie interleaved in the file."""
+    checkpoint, data, counts = shallow(), write_dataset(tmp_path / "data"), []
+    for size in (42, 140):
+        resize = ("train.steps=0", f"model.tile_size={size}", "model.max_tiles=2")
+        pairs = overrides(checkpoint, data, tmp_path / str(size), *resize)
+        counts.append(sum(ranks(4).run(count_writes, pairs)))
+    assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.parametrize(
