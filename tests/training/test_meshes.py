@@ -1,11 +1,9 @@
 """The same run gives the same curves and the same export on every mesh."""
 
-import os
-from unittest.mock import patch
-
 import pytest
 import torch
 
+from tests.checkpoint.test_sharded import counted
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import ROWS, metrics, overrides, run_recipe, stored_tensors, write_dataset
 
@@ -75,9 +73,9 @@ def test_resized_tables_equal_one_process_bit_for_bit(ranks, shallow, tmp_path, 
 
 
 def count_writes(pairs):
-    with patch.object(os, "pwritev", side_effect=os.pwritev) as write:
+    with counted("pwritev") as written:
         run_recipe(pairs)
-    return write.call_count
+    return len(written)
 
 
 def test_larger_tables_take_no_more_writes_to_export(ranks, shallow, tmp_path):
