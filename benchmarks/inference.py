@@ -48,7 +48,7 @@ def main(world: World) -> None:
     parser.add_argument("--batch-size", type=int, default=16, help="of transformers")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     args = parser.parse_args()
-    config = compose_config(["model.max_tiles=1"], answers=True)
+    config = compose_config(["model.max_tiles=1"])
     source = open_source(args.checkpoint)
     target = target_of(source.description, config.model)
     processor = Processor(target, config.data, today())

@@ -15,7 +15,7 @@ from tiletune.demo.receipts import draw_priced_receipts
 
 Rows = Callable[[dict[str, str]], Iterable[dict[str, str]]]
 _KEYS = (
-    *("model.max_tiles=1", "train.activation_checkpointing=false", "train.micro_batch_size=4"),
+    "model.max_tiles=1",
     *("optimizer.lr=3e-4", "checkpoint.every=0", "lora.merge=false", "data.workers=0"),
 )
 

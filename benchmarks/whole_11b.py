@@ -35,9 +35,9 @@ from tests.support.tiny import PHOTOS, TOKENIZER_MODEL
 from tiletune.assembly.building import PRECISIONS, compute_dtype
 from tiletune.config import Config
 from tiletune.config_loading import compose_config
-from tiletune.planning.hardware import GPUS
 from tiletune.planning.report import make_plan
 from tiletune.training.outputs.metrics import Metrics, read_metrics
+from tiletune.tuning.hardware import GPUS
 
 _CONFIG = "11b_qlora"
 _TRAIN = [sys.executable, str(Path(__file__).parents[1] / "recipes" / "command.py"), "train"]
@@ -62,15 +62,19 @@ class RandomSource:
         return values + 1 if len(shape) == 1 and not name.endswith("bias") else values
 
 
+def write_random_weights(description: Description, folder: Path) -> None:
+    torch.manual_seed(0)
+    largest = max(map(prod, tensor_shapes(description.spec).values()))
+    pool = torch.empty(largest * 8 // 7, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+    convert(RandomSource(description, pool), folder, "hf")
+
+
 def write_checkpoint(folder: Path) -> None:
     released = describe_gated(compose_config([], _CONFIG).checkpoint.path)
     assert released is not None
     tokenizer = Assets(folder, {"tokenizer.model": TOKENIZER_MODEL.read_bytes()})
     assets = completed_assets(tokenizer, MllamaSpec.of(released))
-    torch.manual_seed(0)
-    largest = max(map(prod, tensor_shapes(released.spec).values()))
-    pool = torch.empty(largest * 8 // 7, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
-    convert(RandomSource(replace(released, assets=assets), pool), folder, "hf")
+    write_random_weights(replace(released, assets=assets), folder)
 
 
 def write_data(folder: Path, side: int, answer: str) -> Path:
@@ -136,13 +140,19 @@ def main() -> None:
             *(f"train.steps={args.steps}", f"train.precision={args.precision or own}"),
             *("train.batch_size=1", "data.workers=0", "checkpoint.every=0", "lora.merge=false"),
         ]
+        if not on_gpu:  # the plan cannot know what `auto` finds free on this machine
+            keys += ["train.activation_checkpointing=full", "train.cuda_graphs=false"]
         began = time.monotonic()
         resident = peak_resident_bytes(
             [*_TRAIN, "--nproc-per-node=1", f"--config={_CONFIG}", *keys]
         )
         minutes, steps = (time.monotonic() - began) / 60, read_metrics(scratch / "run")
         held.clear()
-        plan = make_plan(compose_config(keys, _CONFIG), gpus=1, gpu_model=args.gpu_model)
+        config, gpu_bytes = (
+            compose_config(keys, _CONFIG),
+            args.gpu_memory and args.gpu_memory * 2**30,
+        )
+        plan = make_plan(config, gpus=1, gpu_bytes=gpu_bytes, gpu_model=args.gpu_model)
     print(f"{plan['parameters']:,} parameters, in {minutes:.1f} minutes from load to export")
     print("Losses:", ", ".join(f"{row['loss']:.3f}" for row in steps))
     print(f"Peak resident: {resident / 2**30:.2f} GiB")

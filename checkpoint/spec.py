@@ -46,7 +46,7 @@ class TextSpec:
     max_positions: int
 
     @property
-    def head_width(self) -> int:
+    def head_dim(self) -> int:
         return self.width // self.heads
 
 
@@ -60,6 +60,10 @@ class VisionSpec:
     patch_size: int
     tile_size: int
     max_tiles: int
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
 
     @property
     def patches_per_side(self) -> int:

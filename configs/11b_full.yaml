@@ -6,6 +6,5 @@ checkpoint:
 train:
   trainable: [encoder, fusion, decoder]
   batch_size: 64
-  micro_batch_size: 2
 optimizer:
   lr: 1.0e-5

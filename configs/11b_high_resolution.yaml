@@ -7,4 +7,3 @@ model:
   tile_size: 1120
 train:
   batch_size: 32
-  micro_batch_size: 1

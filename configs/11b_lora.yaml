@@ -7,7 +7,5 @@ lora:
   rank: 16
 train:
   trainable: [encoder, fusion, decoder]
-  micro_batch_size: 2
-  activation_checkpointing: full
 optimizer:
   lr: 1.0e-4

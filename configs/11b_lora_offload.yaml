@@ -3,5 +3,3 @@ defaults: [11b_lora, _self_]
 
 mesh:
   cpu_offload: true
-train:
-  micro_batch_size: 3  # each moves all the weights to the GPU twice

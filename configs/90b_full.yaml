@@ -6,7 +6,5 @@ checkpoint:
 train:
   trainable: [encoder, fusion, decoder]
   batch_size: 128
-  micro_batch_size: 2
-  activation_checkpointing: full
 optimizer:
   lr: 5.0e-6

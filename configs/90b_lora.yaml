@@ -8,7 +8,5 @@ lora:
 train:
   trainable: [encoder, fusion, decoder]
   batch_size: 32
-  micro_batch_size: 2
-  activation_checkpointing: full
 optimizer:
   lr: 1.0e-4

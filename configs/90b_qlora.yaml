@@ -3,5 +3,3 @@ defaults: [90b_lora, _self_]
 
 model:
   quantize: nf4
-train:
-  micro_batch_size: 1

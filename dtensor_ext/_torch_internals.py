@@ -70,7 +70,12 @@ _names = PrivateNames(
 )
 _clipping = PrivateNames("clipping", norm="torch:_foreach_norm", mul_="torch:_foreach_mul_")
 # For tiletune, so that the project keeps its private names in one package.
-_casting = PrivateNames("mixed precision", copy_="torch:_foreach_copy_")
+_casting = PrivateNames("mixed precision", copy_="torch:_foreach_copy_", add_="torch:_foreach_add_")
+_graphs = PrivateNames(
+    "CUDA graphs",
+    end_allocation="torch._C:_cuda_endAllocateToPool",
+    release_pool="torch._C:_cuda_releasePool",
+)
 _modes = PrivateNames(
     "planning",
     FakeTensorMode="torch._subclasses.fake_tensor:FakeTensorMode",
@@ -105,6 +110,16 @@ def foreach_mul_(tensors: list[Tensor], scale: Tensor) -> None:
 
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     _casting.copy_(targets, sources)
+
+
+def foreach_add_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    _casting.add_(targets, sources)
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """After an invalid capture. It raises in the releases of torch that clean up themselves."""
+    _graphs.end_allocation(device.index, pool)
+    _graphs.release_pool(device.index, pool)
 
 
 class Meta(NamedTuple):

@@ -9,7 +9,6 @@ from contextlib import closing
 
 from torch.distributed.elastic.multiprocessing.errors import record
 
-from tiletune.assembly.building import build_model
 from tiletune.config import Config
 from tiletune.config_loading import add_config_arguments, load_config
 from tiletune.exiting import clean_exit
@@ -20,7 +19,7 @@ from tiletune.training.outputs.export import export
 from tiletune.training.outputs.metrics import open_log
 from tiletune.training.outputs.report import summary, write_report
 from tiletune.training.resuming.relaunch import is_finished, record_settings
-from tiletune.training.run import load_starting_weights, open_run
+from tiletune.training.run import build_run_model, load_starting_weights, open_run
 from tiletune.training.stepping.stop_request import catch_stop_signals, exit_when_stopped
 from tiletune.training.trainer import Trainer
 
@@ -29,9 +28,8 @@ def finetune(config: Config) -> None:
     with exit_when_stopped(), open_run(config) as run:
         if is_finished(run):
             return
-        spec, dtypes = run.target.spec, run.start.source.dtypes
-        model = build_model(config, spec, dtypes, run.lora, run.world, run.rounded)
-        run.display.facts(summary(run, model))
+        model = build_run_model(run)
+        run.display.facts(summary(run, model) | run.tuner.facts())
         with closing(Trainer(run, model)) as trainer:
             saved = trainer.saver.newest()
             check_ending(run, model, saved.step)

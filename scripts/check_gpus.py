@@ -1,8 +1,10 @@
 """Everything that needs a GPU, in one command from the checkout: python scripts/check_gpus.py
 
-Compares attention and bf16 with their references, trains, saves, resumes, offloads, runs NF4 and
-evaluates over NCCL, and then runs a short benchmark. With one GPU, two ranks share it. It needs no
-network. Further arguments go to the benchmark, such as --scale 2 for a larger model.
+Compares varlen attention, cuDNN's attention and bf16 with their references, and steps that are
+replayed from CUDA graphs with eager ones. It makes a capture fail and memory run out. It trains,
+saves, resumes, offloads, runs NF4 and evaluates over NCCL, and then runs a short benchmark. With
+one GPU, two ranks share it. It needs no network. Further arguments go to the benchmark, such as
+--scale 2 for a larger model.
 """
 
 import os

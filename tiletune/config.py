@@ -1,7 +1,7 @@
 """The keys of a run. docs/configuration.md explains each."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from operator import ge
@@ -51,10 +51,11 @@ class TrainConfig:
     steps: int | None = None
     epochs: int = 1
     batch_size: int = 16
-    micro_batch_size: int | str = 2
+    micro_batch_size: int | str = "auto"
     trainable: list[str] = field(default_factory=lambda: ["encoder", "fusion"])
     precision: str | None = None
-    activation_checkpointing: bool | str = "selective"
+    activation_checkpointing: bool | str = "auto"
+    cuda_graphs: bool = True
     compile: bool = False
     deterministic: bool = False
     seed: int = 0
@@ -131,6 +132,9 @@ class Config:
     output_dir: str = MISSING
     dpo: DpoConfig = field(default_factory=DpoConfig)
 
+    # The keys that have their defaults because nothing set them. Unannotated, so it is not a key.
+    defaulted = frozenset[str]()
+
 
 _POSITIVE = (
     *("checkpoint.keep", "model.tile_size", "model.max_tiles", "mesh.tp", "mesh.replicate"),
@@ -150,8 +154,8 @@ _LIMITS = {
     "train.epochs": 10**6,
     "train.seed": 2**63 - 1,
     "lora.rank": 4096,
-    "data.workers": 256,
 }
+_MOST_WORKERS = 256
 _FRACTIONS = ("optimizer.warmup", "optimizer.final_lr_fraction")
 _BELOW_ONE = ("optimizer.betas", "lora.dropout", "validation.fraction")
 _CHOICES: dict[str, Collection[object]] = {
@@ -160,13 +164,34 @@ _CHOICES: dict[str, Collection[object]] = {
     "model.quantize": ("nf4", "none"),
     "train.trainable": PARTS,
     "train.precision": ("fp32", "bf16", "fp16"),
-    "train.activation_checkpointing": ("selective", "keep_attention", "full", True, False),
+    "train.activation_checkpointing": (
+        "auto",
+        "none",
+        "selective",
+        "keep_attention",
+        "full",
+        True,
+        False,
+    ),
     "optimizer.schedule": ("cosine", "linear", "constant"),
     "lora.targets": LORA_TARGETS,
     "validation.by": ("row", "image"),
     "validation.metric": ("loss", "exact_match", "anls", "accuracy"),
     "train.objective": ("sft", "dpo"),
 }
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted keys."""
+
+    def pairs(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in node.items():
+            if isinstance(value, Mapping):
+                yield from pairs(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value
+
+    return {key: value for key, value in pairs(config, "") if key != "output_dir"}
 
 
 def check_values(config: Config) -> None:
@@ -191,16 +216,22 @@ def check_values(config: Config) -> None:
             for value in setting if isinstance(setting, list) else [setting]:
                 if value is not None and not accepts(value):
                     raise UserError(f"{key} cannot be {value}. Give {wanted}.")
-    _settle_micro_batch_size(config.train)
+    train, data = config.train, config.data
+    train.micro_batch_size = _count_or_auto("train.micro_batch_size", train.micro_batch_size, 1)
+    data.workers = _count_or_auto("data.workers", data.workers, 0, _MOST_WORKERS)
     _check_combinations(config)
     config.data.validate()
 
 
-def _settle_micro_batch_size(train: TrainConfig) -> None:
-    size = str(train.micro_batch_size)  # a number from ${oc.env:...} arrives as text
-    if size != "auto" and not (size.isdecimal() and int(size)):
-        raise UserError(f"train.micro_batch_size cannot be {size}. Give a number above 0, or auto.")
-    train.micro_batch_size = size if size == "auto" else int(size)
+def _count_or_auto(key: str, value: object, least: int, most: float = math.inf) -> int | str:
+    text = str(value)  # a number from ${oc.env:...} arrives as text
+    if text == "auto":
+        return text
+    if not text.isdecimal() or int(text) < least:
+        raise UserError(f"{key} cannot be {text}. Give auto, or a number of {least} or more.")
+    if int(text) > most:
+        raise UserError(f"{key} cannot be {text}. Give at most {most:,}.")
+    return int(text)
 
 
 def _check_combinations(config: Config) -> None:

@@ -40,12 +40,11 @@ def load_config(
     args: argparse.Namespace,
     *,
     required: Sequence[str] = ("checkpoint.path", "data.path"),
-    answers: bool = False,
 ) -> "Config":
     if args.cfg:
-        print(config_yaml(compose_config(args.overrides, args.config, answers=answers)), end="")
+        print(config_yaml(compose_config(args.overrides, args.config)), end="")
         raise SystemExit(0)
-    return compose_config(args.overrides, args.config, required=required, answers=answers)
+    return compose_config(args.overrides, args.config, required=required)
 
 
 def compose_config(
@@ -53,19 +52,15 @@ def compose_config(
     name: str = _DEFAULT_CONFIG,
     *,
     required: Sequence[str] = (),
-    answers: bool = False,
 ) -> "Config":
-    """Keys without a default that are not `required` come back as empty strings.
-
-    For a command that `answers` rows, the micro-batch size is `auto` unless it is set.
-    """
+    """Keys without a default that are not `required` come back as empty strings."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     from tiletune.config import check_values
 
     try:
-        composed = _compose(overrides, name, answers)
+        composed = _compose(overrides, name)
         for key in sorted(OmegaConf.missing_keys(composed)):
             if key in required:
                 raise UserError(f"{key} is required. Add {key}=... to the command.")
@@ -80,7 +75,22 @@ def compose_config(
         if name in _shipped() or any(pair.lstrip("+").startswith(f"{key}=") for pair in overrides):
             raise
         raise UserError(f"With the config {name}: {error}") from None
+    config.defaulted = _defaulted(config, overrides, name)
     return config
+
+
+def _defaulted(config: "Config", overrides: Sequence[str], name: str) -> frozenset[str]:
+    from omegaconf import OmegaConf
+
+    from tiletune.config import Config, flattened
+    from tiletune.config_file import read_file
+
+    values, defaults = flattened(asdict(config)), flattened(asdict(Config()))
+    given = {pair.lstrip("+~").partition("=")[0] for pair in overrides}
+    if name not in _shipped():
+        stated = cast("dict[str, object]", OmegaConf.to_container(read_file(Path(name))))
+        given |= flattened(stated).keys()
+    return frozenset(key for key in values.keys() - given if values[key] == defaults[key])
 
 
 def config_yaml(config: "Config") -> str:
@@ -98,21 +108,18 @@ def _shipped() -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
-def _compose(overrides: Sequence[str], name: str, answers: bool) -> "DictConfig":
+def _compose(overrides: Sequence[str], name: str) -> "DictConfig":
     from hydra import compose, initialize_config_module
     from hydra.core.config_store import ConfigStore
     from hydra.core.global_hydra import GlobalHydra
     from hydra.errors import HydraException
 
-    from tiletune.config import Config, TrainConfig
+    from tiletune.config import Config
     from tiletune.config_file import read_file
     from tiletune.config_groups import search_path
 
     store, folder = ConfigStore.instance(), None
-    store.store(
-        name="schema",
-        node=Config(train=TrainConfig(micro_batch_size="auto")) if answers else Config,
-    )
+    store.store(name="schema", node=Config)
     if name not in _shipped():
         content, folder = read_file(Path(name), _shipped()), Path(name).absolute().parent
         content.defaults = _with_base(name, content.get("defaults", []))

@@ -20,7 +20,7 @@ from checkpoint.ranks.boxes import local_part
 from tiletune.config import MeshConfig
 from tiletune.parallel.world import World, join_world
 from tiletune.planning.tracing import Trace
-from tiletune.training.stepping.arithmetic import update_weights
+from tiletune.training.stepping.train_step import update_weights
 
 CONTENDERS: dict[str, Callable[[Settings], Contender]] = {
     "tiletune": ours.tiletune,

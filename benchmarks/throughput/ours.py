@@ -1,6 +1,5 @@
 """tiletune, through the functions that its trainer calls."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,12 +8,13 @@ from benchmarks.throughput.contender import Contender, Settings, Step
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
 from tiletune.assembly.building import build_model
-from tiletune.assembly.capacity import micro_batch_limit
 from tiletune.config_loading import compose_config
 from tiletune.data.processing.chat_template import today
+from tiletune.model.packed_batch import to_device
 from tiletune.parallel.world import World
+from tiletune.training.auto import start_tuner
 from tiletune.training.datasets import open_run_data
-from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping import train_step
 from tiletune.training.stepping.optimizer import build_optimizer
 
 
@@ -26,7 +26,8 @@ def tiletune(settings: Settings) -> Contender:
             f"train.micro_batch_size={settings.micro_batch_size}",
             f"train.activation_checkpointing={recompute}",
             f"mesh.replicate={1 if settings.fsdp else settings.world.size}",
-            "data.shuffle=false",
+            f"mesh.reshard_after_forward={settings.fsdp and settings.world.size > 1}",
+            *("data.shuffle=false", "train.cuda_graphs=false"),
         ]
     )
     world = World.of_process_group(config.mesh, settings.world.device)
@@ -39,15 +40,16 @@ def tiletune(settings: Settings) -> Contender:
     def steps_on(data: Path) -> Step:
         config.data.path = str(data)
         split = open_run_data(config, source.description, today()).training
+        setting = start_tuner(config, split, source, source.description, None, {}, world).setting
         # The trainer's workers make this ahead of the step, as a loader would for the peers.
-        share = split.shares(spec, micro_batch_limit(config, model, world, None, {}), world)[1]
-        batches = [replace(m, inputs=m.inputs.to(world.device)) for m in share.micro_batches]
+        own = split.rank_batches(spec, setting.packing, world)[1]
+        batches = [to_device(micro, world.device) for micro in own.micro_batches]
 
         def train() -> torch.Tensor:
-            tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
-            loss = arithmetic.accumulate_gradients(model, batches, int(tokens), world)
-            arithmetic.clip_gradients(model, 1.0)
-            arithmetic.update_weights(optimizer, 0.0)
+            tokens = world.sum_over_data(torch.tensor(float(own.counts["supervised_tokens"])))
+            loss = train_step.accumulate_gradients(model, batches, int(tokens), world, setting)
+            train_step.clip_gradients(model, 1.0)
+            train_step.update_weights(optimizer, 0.0)
             optimizer.zero_grad()
             return loss[0]
 

@@ -55,7 +55,7 @@ def encoder_layer_shapes(vision: VisionSpec, *, attention_bias: bool = False) ->
 
 
 def decoder_layer_shapes(text: TextSpec) -> dict[str, Shape]:
-    width, kv_width = text.width, text.kv_heads * text.head_width
+    width, kv_width = text.width, text.kv_heads * text.head_dim
     return {
         "attn.q_proj.weight": (width, width),
         "attn.k_proj.weight": (kv_width, width),

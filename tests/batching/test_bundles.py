@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from checkpoint.opening import describe
 from tests.support.released import write_released_config
-from tiletune.batching.activations import Activations
 from tiletune.batching.bundles import Capacity, deal, linked
-from tiletune.config import Config
+from tiletune.config import Config, TrainConfig
 from tiletune.data.processing.processor import Prepared
 from tiletune.families import architecture_of
+from tiletune.tuning.activations import Activations, checkpointing_of
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,11 @@ def dealt(architecture, images, ranks, rows, tokens=40):
         ]
         for row, own in enumerate(images)
     ]
-    activations = Activations(Config(), architecture.spec, torch.bfloat16)
+    config, spec = (
+        Config(train=TrainConfig(activation_checkpointing="selective")),
+        architecture.spec,
+    )
+    activations = Activations(config, spec, torch.bfloat16, checkpointing_of(config, spec), True)
     return deal(batch, architecture, ranks, Capacity(activations.sample_bytes, rows=rows))
 
 

@@ -21,7 +21,7 @@ from tests.support.runs import (
 )
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
-from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping import train_step
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_a_finished_run_is_neither_started_over_nor_nested_in(ranks, tiny, tmp_p
 
 def run_out_of_memory(pairs):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(arithmetic, "summed_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(train_step, "summed_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
         return refusal(pairs)
 
 

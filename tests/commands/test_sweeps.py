@@ -14,7 +14,7 @@ from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.errors import UserError
 from tiletune.sweep import plan_sweep
-from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping import train_step
 
 
 def table(said):
@@ -35,7 +35,7 @@ def test_a_sweep_outlives_a_failed_run_resumes_and_is_compared(
     command = ["train", "--multirun", *overrides(idefics3("smolvlm"), data, sweep, *keys)]
     assert "Tile size 17" in refused(capsys, *command, "model.tile_size=8,17")
     assert not sweep.exists()
-    accumulate = arithmetic.accumulate_gradients
+    accumulate = train_step.accumulate_gradients
 
     def exhausted_by_large_tiles(model, *more):
         if model.module.spec.vision.tile_size == 24:
@@ -43,7 +43,7 @@ def test_a_sweep_outlives_a_failed_run_resumes_and_is_compared(
         return accumulate(model, *more)
 
     with monkeypatch.context() as patch:
-        patch.setattr(arithmetic, "accumulate_gradients", exhausted_by_large_tiles)
+        patch.setattr(train_step, "accumulate_gradients", exhausted_by_large_tiles)
         assert "1 of 2 runs failed: model.tile_size=24" in refused(
             capsys, *command, "model.tile_size=24,8"
         )

@@ -1,8 +1,8 @@
 import os
 import pickle
 import shutil
-import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from checkpoint.ranks.pulse import PULSE, beat
+from checkpoint.ranks.pulse import PULSE
 from tests.data.rows import FLAT, chat, facts, jsonl, load, outline, refusal, seeded, write
 from tiletune.config_loading import compose_config
 from tiletune.data import scan
@@ -62,6 +62,7 @@ def test_ranks_and_forks_find_what_one_process_finds(tmp_path, ranks, monkeypatc
     path = numbered(tmp_path / "train.jsonl", 3000, BAD)
     alone = verdicts(path)
     assert ranks(2).run(verdicts, path) == [alone] * 2
+    monkeypatch.setattr(scan, "BLOCKS_TO_SHARE", 1)
     monkeypatch.setattr(scan, "BLOCKS_PER_PROCESS", 1)
     monkeypatch.setattr(scan, "spare_cores", lambda: 3)
     assert verdicts(path) == alone
@@ -76,21 +77,23 @@ def test_a_failure_on_one_rank_reaches_all(tmp_path, ranks):
         assert "Give every node the same files" in message
 
 
+def test_a_fork_has_the_environment_of_its_own_start(monkeypatch):
+    for proxy in ("first", "second"):
+        monkeypatch.setenv("SOME_PROXY", proxy)
+        assert in_processes([partial(os.getenv, "SOME_PROXY")] * 2) == [proxy] * 2
+
+
 def test_a_killed_fork_is_reported():
     with pytest.raises(UserError, match="was killed"):
-        in_processes([int, lambda: os._exit(1)])
+        in_processes([int, partial(os._exit, 1)])
 
 
 @pytest.mark.parametrize("advances", [True, False])
 def test_a_forks_progress_is_its_ranks_and_a_stuck_fork_makes_none(advances):
-    def job():
-        if advances:
-            beat()
-        time.sleep(0.5)
-        return "done"
-
+    # As code, since the fork server would take seconds to import this file.
+    code = f"import time, checkpoint.ranks.pulse as p; {advances} and p.beat(); time.sleep(0.5)"
     before = PULSE.beats
-    assert in_processes([int, job]) == [0, "done"]
+    assert in_processes([int, partial(exec, code)]) == [0, None]
     assert PULSE.beats == before + advances
 
 

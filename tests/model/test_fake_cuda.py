@@ -1,42 +1,53 @@
-"""Fake CUDA tensors refuse mixed devices, and any read of a value, which would stall a GPU."""
+"""The shipped configs at their real sizes, as `auto` would run them on an H100."""
 
-from functools import partial
-from unittest.mock import patch
+import pytest
 
-import torch
+from tests.support.fake_cuda import kernels_of
+from tests.support.workloads import WORKLOADS, Rows
 
-from checkpoint.opening import describe
-from dtensor_ext._torch_internals import FakeTensorMode
-from tests.support.oracle import our_samples
-from tests.support.runs import write_dataset
-from tiletune.families import architecture_of
-from tiletune.families.mllama.packing import pack_samples
-from tiletune.model.inputs import map_tensors
-from tiletune.parallel.loss import _KnownGradients, summed_cross_entropy
+ATTENTION = (
+    "_varlen_attn",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_flash_attention",
+)
 
 
-def test_forward_and_loss_stay_on_the_device_and_read_no_value(tiny, tmp_path):
-    spec = describe(str(tiny())).spec
-    samples, normalization = our_samples(tiny(), write_dataset(tmp_path))
-    inputs, _ = pack_samples(samples, spec, normalization)
-    with torch.device("meta"):
-        model = architecture_of(spec).build().to(torch.bfloat16)
-    with FakeTensorMode(), torch.no_grad():
+@pytest.mark.parametrize(
+    ("name", "encoder_calls", "has_graphs"),
+    [
+        ("11b_lora", 2 * 40, False),  # one for the real tokens, and one for the fillers
+        ("11b_qlora", 2 * 40, False),
+        ("smolvlm at 256 px", 12, True),
+        ("smolvlm", 12, False),
+    ],
+)
+def test_a_step_takes_the_intended_kernels_and_few_of_them(name, encoder_calls, has_graphs):
+    rows = Rows(*WORKLOADS[name])
+    setting = rows.setting()
+    micro_batches = rows.step(setting)
+    kernels = kernels_of(rows, setting, micro_batches[0])
+    calls = [rows.spec.text.layers, encoder_calls, 0]
+    assert [kernels.ops[op] for op in ATTENTION] == calls
+    assert [kernels.ops[f"{op}_backward"] for op in ATTENTION] == calls
+    assert (setting.cuda_graphs, setting.footprint.uses_fsdp) == (has_graphs, False)
+    launched = kernels.count * len(micro_batches)
+    print(name, launched)
+    assert launched <= 30_000
+    assert rows.job.step(setting).kernels() == pytest.approx(launched, rel=0.15)
 
-        def on_gpu(tensor):
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda:0")
 
-        weights = {name: on_gpu(weight) for name, weight in model.named_parameters()}
-        inputs = map_tensors(inputs, on_gpu)
-        read_out = partial(summed_cross_entropy, labels=inputs.labels)
-        loss = torch.func.functional_call(model, weights, (inputs, read_out))
-        head = weights["decoder.output.weight"]
-        states = head.new_empty(len(inputs.labels), head.shape[1])
-        # The loss finds its gradients in forward, which needs no autograd thread for the device.
-        with torch.enable_grad(), patch.object(_KnownGradients, "apply") as attach:
-            for trains in (False, True):
-                leaves = states.requires_grad_(), head.detach().requires_grad_(trains)
-                summed_cross_entropy(*leaves, inputs.labels)
-    gradients = [gradient for call in attach.call_args_list for gradient in call.args[-1]]
-    assert [g.device.type for g in gradients if g is not None] == ["cuda"] * 3
-    assert (loss.device.type, loss.dtype, loss.shape) == ("cuda", torch.float32, ())
+@pytest.mark.parametrize("mode", ["keep_attention", "full"])
+def test_attention_runs_again_only_where_it_is_not_kept(mode):
+    name, _, *data = WORKLOADS["11b_qlora"]
+    rows = Rows(name, [f"train.activation_checkpointing={mode}"], *data)
+    setting = rows.setting(gibibytes=11.5)
+    kernels, passes = kernels_of(rows, setting, rows.step(setting)[0]), 1 + (mode == "full")
+    assert [kernels.ops[op] for op in ATTENTION] == [40 * passes, 80 * passes, 0]
+
+
+def test_a_head_that_trains_stays_on_the_device_too():
+    name, keys, *data = WORKLOADS["smolvlm at 256 px"]
+    rows = Rows(name, [*keys, "lora.rank=0"], *data)
+    setting = rows.setting()
+    assert setting.cuda_graphs and not setting.footprint.uses_fsdp
+    assert kernels_of(rows, setting, rows.step(setting)[0]).ops["_varlen_attn_backward"] == 30

@@ -113,7 +113,7 @@ def exhaust_memory():
 
 def test_a_failure_on_one_rank_in_mid_step_saves_the_last_step_on_all(start, tmp_path):
     trouble = partial(
-        on_call, "tiletune.training.stepping.arithmetic.summed_loss", 3, exhaust_memory
+        on_call, "tiletune.training.stepping.train_step.summed_loss", 3, exhaust_memory
     )
     job = start("train", trouble, "checkpoint.every=0", "mesh.timeout=900")
     assert (job.exit_code(0), job.exit_code(1)) == (1, 1)

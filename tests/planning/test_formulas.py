@@ -7,18 +7,27 @@ import torch
 
 from checkpoint.opening import describe_gated
 from tiletune.config_loading import compose_config
-from tiletune.planning.hardware import GPUS
 from tiletune.planning.job import Job
 from tiletune.planning.simulation import SHARDED_STATE
-from tiletune.planning.workload import choose_workload
+from tiletune.tuning.device import usable_bytes
+from tiletune.tuning.hardware import GPUS
+from tiletune.tuning.workload import choose_workload
 
+FULL, SELECTIVE = (f"train.activation_checkpointing={mode}" for mode in ("full", "selective"))
 CASES = {
-    "11b_qlora": (1, "train.micro_batch_size=4"),
+    "11b_qlora": (1, FULL, "train.micro_batch_size=4"),
     "11b_lora": (8, "train.activation_checkpointing=false", "train.micro_batch_size=1"),
-    "11b_full": (8, "mesh.tp=2"),
-    "11b_high_resolution": (8, "train.activation_checkpointing=keep_attention"),
-    "11b_lora_offload": (1, "train.micro_batch_size=1"),
+    "11b_full": (8, "mesh.tp=2", SELECTIVE, "train.micro_batch_size=2"),
+    "11b_high_resolution": (
+        *(8, "train.activation_checkpointing=keep_attention", "train.micro_batch_size=1"),
+    ),
+    "11b_lora_offload": (1, FULL, "train.micro_batch_size=1"),
+    "90b_lora": (1, "train.trainable=[decoder]", "train.micro_batch_size=4"),
 }
+
+
+def eager(job, config):
+    return job.setting(replace(config, train=replace(config.train, cuda_graphs=False)), 2**40)
 
 
 def job_of(config, ranks, shallow=True):
@@ -32,18 +41,18 @@ def job_of(config, ranks, shallow=True):
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-def test_memory_counts_a_lone_ranks_working_copies(monkeypatch, stored):
+def test_memory_counts_a_lone_ranks_16_bit_copies(monkeypatch, stored):
     for module in ("job", "simulation"):
         monkeypatch.setattr(f"tiletune.planning.{module}.stored_dtype", lambda _: stored)
     keys = ["train.trainable=[fusion]", "mesh.reshard_after_forward=false"]
     config = compose_config([*keys, "train.micro_batch_size=1"], "11b_full")
     job = job_of(config, 1)
-    simulated, weights = job.simulate(config), job.footprint(config).weights
+    simulated, weights = job.simulate(eager(job, config)), job.footprint(config).weights
     with_copies = weights.frozen_bytes + 2 * weights.frozen_in_fp32 + (4 + 2) * weights.trained
     assert simulated.memory["parameters"] == pytest.approx(with_copies, rel=0.05)
     state = sum(simulated.memory[kind] for kind in SHARDED_STATE)
     assert 1 <= job.footprint(config).fixed_bytes() / state <= 1.15
-    assert 1 <= job.rough_peak(config) / simulated.peak_bytes <= 1.7
+    assert 1 <= job.rough_peak(eager(job, config)) / simulated.peak_bytes <= 1.7
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,8 +60,8 @@ def test_memory_errs_on_the_high_side_and_work_is_near(name):
     ranks, *keys = CASES[name]
     config = compose_config(keys, name)
     job = job_of(config, ranks)
-    simulated, step = job.simulate(config), job.step(config)
-    assert 1 <= job.rough_peak(config) / simulated.peak_bytes <= 1.7
+    simulated, step = job.simulate(eager(job, config)), job.step(eager(job, config))
+    assert 1 <= job.rough_peak(eager(job, config)) / simulated.peak_bytes <= 1.7
     assert step.flops() == pytest.approx(simulated.work["flops"], rel=0.1)
     if ranks > 1:
         moved = simulated.work["all_gather"] + simulated.work["reduce_scatter"]
@@ -70,7 +79,8 @@ def test_keeping_attention_trades_memory_for_flops():
         compose_config([f"train.activation_checkpointing={kind}"], "11b_qlora")
         for kind in ("full", "keep_attention")
     )
-    redone, spared = map(job_of(full, 1).simulate, (full, kept))
+    job = job_of(full, 1)
+    redone, spared = (job.simulate(eager(job, config)) for config in (full, kept))
     assert spared.work["flops"] < 0.97 * redone.work["flops"]
     assert spared.peak_bytes > redone.peak_bytes
 
@@ -78,7 +88,7 @@ def test_keeping_attention_trades_memory_for_flops():
 def test_90b_full_has_the_quickest_of_its_meshes():
     config = compose_config([], "90b_full")
     job = job_of(config, 64, shallow=False)
-    seconds = {
-        tp: job.seconds(replace(config, mesh=replace(config.mesh, tp=tp))) for tp in (1, 2, 4, 8)
-    }
+    meshes = {tp: replace(config, mesh=replace(config.mesh, tp=tp)) for tp in (1, 2, 4, 8)}
+    budget = usable_bytes(80 * 2**30, ranks=64)
+    seconds = {tp: job.seconds(job.setting(other, budget)) for tp, other in meshes.items()}
     assert min(seconds, key=seconds.get) == config.mesh.tp

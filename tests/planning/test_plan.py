@@ -14,13 +14,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.measuring import added_peak_bytes
 from tests.support.receipts import write_rows
 from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
-from tiletune.assembly.footprint import usable_bytes
-from tiletune.batching import loader
+from tiletune.batching import rank_batches
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
 from tiletune.planning.report import make_plan
 
 ALL = "train.trainable=[encoder,fusion,decoder]"
+TWO_AT_A_TIME = "train.micro_batch_size=2", "train.activation_checkpointing=selective"
 LLAMAS_VOCABULARY = {"text": {"vocab_size": 128_256}}
 SHAPES = {
     "wide decoder": (2, {"text": {"hidden_size": 256, "intermediate_size": 1024}}, [ALL]),
@@ -51,7 +51,7 @@ def real_peak(pairs):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_peak_memory_is_within_15_percent_of_a_real_run(ranks, tiny, data, tmp_path, shape):
     size, options, settings = SHAPES[shape]
-    common = ("train.precision=fp32", "train.batch_size=8", "checkpoint.every=0")
+    common = ("train.precision=fp32", "train.batch_size=8", "checkpoint.every=0", *TWO_AT_A_TIME)
     pairs = overrides(tiny(**options), data, tmp_path, *common, *settings)
     predicted = make_plan(compose_config(pairs), size)["peak_bytes_per_rank"]
     measured = ranks(size).run(real_peak, pairs)[0]
@@ -78,7 +78,8 @@ def real_flops(pairs):
 
 def test_flops_match_torchs_counter_on_a_real_run(ranks, tiny, data, tmp_path):
     checkpoint = tiny(**SHAPES["wide decoder"][1])
-    pairs = overrides(checkpoint, data, tmp_path, "train.batch_size=8", "checkpoint.every=0")
+    keys = ("train.batch_size=8", "checkpoint.every=0", "train.cuda_graphs=false")
+    pairs = overrides(checkpoint, data, tmp_path, *keys)
     predicted = make_plan(compose_config(pairs), 1)["flops_per_step"]
     # Flash kernels redo one of attention's products in backward, and the counted kernel does not.
     assert predicted == pytest.approx(ranks(1).run(real_flops, pairs)[0], rel=0.02)
@@ -87,10 +88,8 @@ def test_flops_match_torchs_counter_on_a_real_run(ranks, tiny, data, tmp_path):
 def bytes_between_replicas(pairs):
     with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         run_recipe(pairs)
-    # FSDP names its group. The trainer's own small sums use the default one.
-    return sum(
-        call.args[0].nbytes for call in all_reduce.call_args_list if call.kwargs.get("group")
-    )
+    sizes = (call.args[0].nbytes for call in all_reduce.call_args_list)
+    return sum(size for size in sizes if size > 256)  # which leaves out the step's counts
 
 
 @pytest.mark.parametrize(("offload", "exchanges"), [(False, 1), (True, 2)])
@@ -120,23 +119,23 @@ def test_a_run_that_does_not_fit_gets_settings_that_do(shallow, capsys):
     assert second["peak_bytes_per_rank"] == first["suggestion"]["peak_bytes_per_rank"]
 
 
-def run_on_a_small_device(pairs, gibibytes):
+def run_on_a_small_device(pairs, budget):
     """How many samples each micro-batch held, and the peak."""
     with (
-        patch("tiletune.assembly.capacity.device_bytes", lambda _: gibibytes * 2**30),
-        patch.object(loader, "pack_micro_batch", wraps=loader.pack_micro_batch) as pack,
+        patch("tiletune.tuning.tuner.free_bytes", lambda _: budget),
+        patch.object(rank_batches, "pack_micro_batch", wraps=rank_batches.pack_micro_batch) as pack,
     ):
         peak = real_peak(pairs)
     return [len(call.args[0]) for call in pack.call_args_list], peak
 
 
 def test_auto_fills_micro_batches_as_far_as_the_memory_holds(ranks, shallow, data, tmp_path):
-    options, gibibytes = SHAPES["large tiles"][1], 2.155
-    keys = ("model.tile_size=168", "train.batch_size=8", "train.micro_batch_size=auto")
+    options, budget = SHAPES["large tiles"][1], 48 * 2**20
+    keys = ("model.tile_size=168", "train.batch_size=8", "train.activation_checkpointing=selective")
     pairs = overrides(shallow(**options), data, tmp_path, *keys, "train.precision=fp32")
-    sizes, peak = ranks(1).run(run_on_a_small_device, pairs, gibibytes)[0]
+    sizes, peak = ranks(1).run(run_on_a_small_device, pairs, budget)[0]
     assert sum(sizes) == 8 and 1 < max(sizes) < 8
-    assert 0.4 < peak / usable_bytes(gibibytes * 2**30) <= 1
+    assert 0.4 < peak / budget <= 1
 
 
 def test_advice_turns_to_qlora_when_nothing_else_fits(tiny, tmp_path):

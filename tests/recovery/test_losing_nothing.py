@@ -16,7 +16,7 @@ from tiletune.config_loading import compose_config
 from tiletune.errors import UserError
 from tiletune.inference.evaluating import evaluation
 from tiletune.scripts.kill_and_resume import check_identical, saved_steps
-from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping import train_step
 
 Disk = namedtuple("Disk", "total used free")
 
@@ -59,14 +59,14 @@ def test_a_failed_export_of_the_best_model_saves_and_is_done_again(reference, ra
 
 
 def move_the_data_after_a_step(pairs, data):
-    update = arithmetic.update_weights
+    update = train_step.update_weights
 
     def update_and_move(*arguments):
         update(*arguments)
         if data.exists():
             data.rename(data.with_suffix(".moved"))
 
-    with patch.object(arithmetic, "update_weights", update_and_move):
+    with patch.object(train_step, "update_weights", update_and_move):
         return refusal(pairs)
 
 

@@ -14,7 +14,7 @@ from tests.support.oracle import (
     read_rows,
 )
 from tests.support.runs import DEVICE, write_dataset
-from tiletune.families.mllama.packing import pack_samples
+from tiletune.families import architecture_of
 
 
 def transformers_results(checkpoint, data, dtype):
@@ -38,7 +38,7 @@ def error_ratios(checkpoint, data):
     """Our error over transformers', for the logits and for the first layer's gradient."""
     model = load_model(checkpoint).to(DEVICE, torch.bfloat16)
     samples, normalization = our_samples(checkpoint, data)
-    inputs, _ = pack_samples(samples, model.spec, normalization)
+    inputs = architecture_of(model.spec).pack(samples, normalization)
     ours = with_gradient(model(inputs.to(DEVICE)), model.encoder.conv.weight)
     exact = transformers_results(checkpoint, data, torch.float32)
     theirs = transformers_results(checkpoint, data, torch.bfloat16)

@@ -79,9 +79,13 @@ def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
 
     def read_out(states, head):
         logits.append(F.linear(states, head).detach())
-        return partial(summed_cross_entropy, labels=inputs.labels)(states[inputs.read_rows], head)
+        return partial(summed_cross_entropy, labels=inputs.labels)(
+            states[inputs.logits_to_keep], head
+        )
 
-    loss = model(replace(inputs, read_rows=torch.arange(len(inputs.tokens))), read_out) / count
+    loss = (
+        model(replace(inputs, logits_to_keep=torch.arange(len(inputs.input_ids))), read_out) / count
+    )
     loss.backward()
 
     their_loss, their_logits, their_replies = 0, [], []

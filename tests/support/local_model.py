@@ -7,7 +7,6 @@ import torch
 from checkpoint.loading import load_weights
 from checkpoint.opening import open_source
 from tiletune.families import architecture_of
-from tiletune.families.mllama.packing import pack_samples
 from tiletune.model.prefixes import sample_rows
 
 
@@ -24,6 +23,6 @@ def load_model(folder, numerics=None):
 @torch.no_grad()
 def all_logits(model, samples, normalization):
     """One [tokens, vocabulary] per sample, from a single packed pass."""
-    inputs, _ = pack_samples(samples, model.spec, normalization)
-    logits = model(replace(inputs, read_rows=torch.arange(len(inputs.tokens))))
+    inputs = architecture_of(model.spec).pack(samples, normalization)
+    logits = model(replace(inputs, logits_to_keep=torch.arange(len(inputs.input_ids))))
     return [logits[rows.all] for rows in sample_rows(samples)]

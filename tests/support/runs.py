@@ -19,7 +19,7 @@ from tests.support.tiny import PHOTOS
 from tiletune.config_loading import compose_config
 from tiletune.recipes.finetune import finetune
 from tiletune.training.outputs import report
-from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping import train_step
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "finetune.py"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -129,16 +129,17 @@ def whole_gradients(model):
     return {
         name: (weight.grad.full_tensor() if isinstance(weight, DTensor) else weight.grad).clone()
         for name, weight in model.trainable.items()
+        if weight.grad is not None
     }
 
 
 def last_gradients(pairs):
-    found, clip = {}, arithmetic.clip_gradients
+    found, clip = {}, train_step.clip_gradients
 
     def recording(model, limit):
         found.update(whole_gradients(model))
         return clip(model, limit)
 
-    with patch.object(arithmetic, "clip_gradients", recording):
+    with patch.object(train_step, "clip_gradients", recording):
         run_recipe(pairs)
     return found

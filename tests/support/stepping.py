@@ -5,10 +5,8 @@ from contextlib import contextmanager
 import torch
 
 from tests.support.runs import config_of, whole_gradients
-from tiletune.assembly.building import build_model
-from tiletune.assembly.capacity import micro_batch_limit
-from tiletune.training.run import load_starting_weights, open_run
-from tiletune.training.stepping.arithmetic import accumulate_gradients
+from tiletune.training.run import build_run_model, load_starting_weights, open_run
+from tiletune.training.stepping.train_step import accumulate_gradients
 
 
 @contextmanager
@@ -16,13 +14,11 @@ def after_first_backward(pairs):
     """Collective. Gives the run, its model, the loss and each whole gradient."""
     config = config_of(pairs)
     with open_run(config) as run:
-        spec, world = run.target.spec, run.world
-        model = build_model(config, spec, run.start.source.dtypes, run.lora, world, run.rounded)
+        model, world, setting = build_run_model(run), run.world, run.tuner.setting
         load_starting_weights(run, model)
-        limit = micro_batch_limit(config, model, world, run.lora, run.rounded)
-        share = run.data.training.shares(spec, limit, world)[1]
-        tokens = world.sum_over_data(torch.tensor(float(share.counts["supervised_tokens"])))
-        loss = accumulate_gradients(model, share.micro_batches, int(tokens), world)
+        own = run.data.training.rank_batches(run.target.spec, setting.packing, world)[1]
+        tokens = world.sum_over_data(torch.tensor(float(own.counts["supervised_tokens"])))
+        loss = accumulate_gradients(model, own.micro_batches, int(tokens), world, setting)
         yield run, model, float(loss), whole_gradients(model)
 
 

@@ -26,7 +26,7 @@ from tests.support.runs import (
     stored_tensors,
     write_dataset,
 )
-from tiletune.batching.loader import Shares
+from tiletune.batching.rank_batches import RankBatches
 from tiletune.config_loading import compose_config
 
 IN_ORDER = ("data.shuffle=false", "train.trainable=[encoder,fusion,decoder]")
@@ -133,13 +133,13 @@ def test_an_image_that_fails_to_decode_is_named_and_loses_no_step(
 
 
 def fail_a_header_on_rank_one(pairs):
-    stock = Shares._prepare
+    stock = RankBatches._prepare
 
     def prepare(self, step, sizes, record):
         rows = list(stock(self, step, sizes, record).items())
         return dict(rows[step == 2 and self.rank == 1 :])
 
-    with patch.object(Shares, "_prepare", prepare):
+    with patch.object(RankBatches, "_prepare", prepare):
         return refusal(pairs)
 
 

@@ -35,4 +35,7 @@ def test_version_1_opens_and_resumes_to_the_loss_it_had(passed_over, ranks, tmp_
     pairs = [f"{key}={tmp_path / path}" for key, path in paths.items()]
     ranks(2).run(run_recipe, [*pairs, *stored["overrides"]])
     assert metrics(tmp_path / "run", "seconds")[:2] == stored["seconds"][:2]  # not run again
+    settings = json.loads((tmp_path / "run" / "run.json").read_text())["settings"]
+    assert settings["train.micro_batch_size"] == 2  # the defaults that it had
+    assert settings["train.activation_checkpointing"] == "selective"
     assert metrics(tmp_path / "run", "loss") == pytest.approx(stored["loss"], abs=1e-4)

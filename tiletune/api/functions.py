@@ -112,7 +112,6 @@ def _job(
     from tiletune.api.keys import as_overrides
     from tiletune.config_loading import compose_config
 
-    answers = max_new_tokens is not None
     if max_new_tokens is not None and not 1 <= max_new_tokens <= MAX_NEW_TOKENS:
         raise UserError(f"max_new_tokens is {max_new_tokens}. Use 1 to {MAX_NEW_TOKENS:,}.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -120,7 +119,7 @@ def _job(
     quiet_dependencies()
     with TemporaryDirectory(prefix="tiletune-") as scratch:
         overrides = as_overrides([*keys, sections], Path(scratch))
-        config = compose_config(overrides, os.fspath(name), required=required, answers=answers)
+        config = compose_config(overrides, os.fspath(name), required=required)
         config.output_dir = config.output_dir or os.path.join(scratch, "output")
 
         from tiletune.parallel.world import join_ranks, local_device

@@ -16,8 +16,9 @@ from tiletune.config import Config
 from tiletune.families import architecture_of
 from tiletune.model.lora import add_adapters
 from tiletune.model.whole import Model
+from tiletune.parallel.gradient_buffer import GradientBuffer
+from tiletune.parallel.mixed_precision import MixedPrecision
 from tiletune.parallel.parallelize import defers_all_reduce, gathers_once, parallelize, reshard
-from tiletune.parallel.working_copies import WorkingCopies
 from tiletune.parallel.world import World
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,12 +27,14 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 @dataclass(frozen=True)
 class ShardedModel:
     module: Model
-    # The shards. The module may show other tensors: those that FSDP gathered, or working copies.
+    # The shards. The module may show other tensors: those that FSDP gathered, or 16-bit copies.
     weights: dict[str, nn.Parameter]
     compute_dtype: torch.dtype
     defers_all_reduce: bool
     gathers_once: bool = False
-    working_copies: WorkingCopies | None = None
+    # Without FSDP, which does the work of both.
+    mixed_precision: MixedPrecision | None = None
+    gradients: GradientBuffer | None = None
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -44,10 +47,20 @@ class ShardedModel:
 
     def release(self) -> None:
         """Make the next pass read the weights again. What FSDP gathered is freed."""
-        if self.working_copies:
-            self.working_copies.expire()
+        if self.mixed_precision:
+            self.mixed_precision.expire()
         else:
             reshard(self.module)
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether a pass can follow one that failed midway. Under FSDP, not in torch 2.11."""
+        return not isinstance(self.module, FSDPModule) or hasattr(FSDPModule, "reset_iter_state")
+
+    def restart(self) -> None:
+        if isinstance(self.module, FSDPModule):
+            self.module.zero_grad()  # of the gathered weights, which the reset would leave
+            self.module.reset_iter_state()
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
@@ -108,8 +121,12 @@ def allocate(model: Model, config: Config, world: World) -> ShardedModel:
     dtype = compute_dtype(config, world.device)
     once = gathers_once(config, world.mesh["shard"].size())
     weights = model.weights()  # before any copy takes their place
-    copies = None if isinstance(model, FSDPModule) else WorkingCopies(model, dtype)
-    return ShardedModel(model, weights, dtype, defers_all_reduce(config.mesh), once, copies)
+    if isinstance(model, FSDPModule):
+        return ShardedModel(model, weights, dtype, defers_all_reduce(config.mesh), once)
+    copies = MixedPrecision(model, dtype)
+    trainable = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    gradients = GradientBuffer(trainable, model.weights()) if trainable else None
+    return ShardedModel(model, weights, dtype, False, once, copies, gradients)
 
 
 def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set[str]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tiletune.batching.activations import Activations
 from tiletune.batching.bundles import Capacity, Sides, deal, shared_flops
 from tiletune.batching.order import BatchOrder
 from tiletune.batching.same_images import alike_groups
@@ -16,6 +15,7 @@ from tiletune.data.dataset import Dataset
 from tiletune.data.processing.processor import Processor, identified
 from tiletune.data.rows.conversation import BadRow
 from tiletune.errors import gflop_text
+from tiletune.tuning.activations import Activations, checkpointing_of
 
 _DEALT_ROWS = 1000
 _WORTH_A_MENTION = 1.1
@@ -31,8 +31,9 @@ def grouping_notice(dataset: Dataset, processor: Processor, config: Config) -> s
         list(_batches(dataset, processor, way)) for way in (order, replace(order, groups=groups))
     )
     size = train.micro_batch_size if isinstance(train.micro_batch_size, int) else train.batch_size
-    activations = Activations(config, processor.architecture.spec, torch.bfloat16)
-    limit = Capacity(activations.sample_bytes, rows=size) if "encoder" in train.trainable else size
+    spec, trains = processor.architecture.spec, "encoder" in train.trainable
+    activations = Activations(config, spec, torch.bfloat16, checkpointing_of(config, spec), trains)
+    limit = Capacity(activations.sample_bytes, rows=size) if trains else size
     before, after = (_flops_per_row(batches, processor, limit) for batches in (apart, together))
     least = _flops_per_row(together, processor, train.batch_size)
     notice = (

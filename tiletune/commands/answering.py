@@ -11,7 +11,7 @@ from tiletune.launch import launch, ranks_to_start
 def config_or_launch(args: argparse.Namespace) -> Config | None:
     """None if the work was done by ranks that it started."""
     required = ("checkpoint.path", "data.path", "output_dir")
-    config = load_config(args, required=required, answers=True)
+    config = load_config(args, required=required)
     check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
     if not (ranks := ranks_to_start(args.nproc_per_node)):
         return config

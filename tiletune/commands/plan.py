@@ -5,7 +5,7 @@ import json
 
 from tiletune.config_loading import add_config_arguments, load_config
 from tiletune.errors import check_flag
-from tiletune.planning.hardware import GPUS
+from tiletune.tuning.hardware import GPUS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gpu-model",
         choices=GPUS,
         default="h100",
-        help="whose data sheet the time is estimated from (default: %(default)s)",
+        help="whose data sheet gives the time, and without --gpu-memory the size that `auto` "
+        "fills (default: %(default)s)",
     )
     parser.add_argument(
         "--tokens",

@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 
 from checkpoint.run_layout import BEST, CONFIG, COST, FINAL, RECORD, exported_step
+from tiletune.config import flattened
 from tiletune.data.files.tables.same_name import natural_order
 from tiletune.errors import UserError
 from tiletune.inference.evaluating.results import SCORES
 from tiletune.training.outputs.metrics import read_metrics
-from tiletune.training.resuming.history import flattened
 
 _FIGURES = ("loss", "exact_match", "anls", "json_valid")
 

@@ -51,7 +51,7 @@ class DataConfig(SourceConfig):
     mix: list[SourceConfig] = field(default_factory=list)  # further datasets
     shuffle: bool = True
     group_by_image: bool = False
-    workers: int = 2
+    workers: int | str = "auto"
     supervise: str = "all"  # assistant turns, or only the "last"
     max_tokens: int = 4096
     overlong: str = "cut"  # a longer sample loses its end, or "drop" leaves it out
@@ -69,8 +69,6 @@ class DataConfig(SourceConfig):
                 raise UserError(
                     f"data.{key} is {getattr(self, key)!r}. Use {' or '.join(choices)}."
                 )
-        if self.workers < 0:
-            raise UserError(f"data.workers is {self.workers}. Use 0 or more.")
         if self.max_tokens < 2:
             raise UserError(f"data.max_tokens is {self.max_tokens}. Use 2 or more.")
         for key, source in self.sources().items():

@@ -23,7 +23,8 @@ PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
 ROWS_PER_FAULT = 4
 DOWNLOADS_AT_ONCE = 16
 ROWS_AT_ONCE = 64  # in threads; rows may hold their images
-BLOCKS_PER_PROCESS = 32  # fewer are checked before a fork pays off
+BLOCKS_TO_SHARE = 256  # fewer are checked before the fork server has started
+BLOCKS_PER_PROCESS = 32
 
 
 class Block(NamedTuple):
@@ -139,6 +140,8 @@ def scan(
     stride = -(-sum(len(file) for files in sources for file in files) // PREPARED_ROWS)
     check = RowCheck(sources, processor, [stride] * len(sources), DOWNLOADS_AT_ONCE if urls else 1)
     shares = min(spare_cores(), 1 + len(blocks) // BLOCKS_PER_PROCESS)
+    if len(blocks) < BLOCKS_TO_SHARE:
+        shares = 1
     jobs = [partial(check.findings, blocks[i::shares]) for i in range(shares)]
     return Findings.merged(in_processes(jobs))
 

@@ -38,8 +38,7 @@ def take_real_tour(folder: Path, steps: int) -> None:
     score(f"resized to {_TILE_SIZE} px", "resized", resize)
     display.say(f"3. Fine-tune it at {_TILE_SIZE} px on {samples} other receipts\n")
     keys = [f"data.path={train}", resize, "model.max_tiles=1", f"output_dir={run}"]
-    keys += ["train.activation_checkpointing=false", "train.micro_batch_size=4"]  # tiles are small
-    run_finetune_here([f"--config={_CONFIG}", *keys, "optimizer.lr=3e-4"])  # and the run is short
+    run_finetune_here([f"--config={_CONFIG}", *keys, "optimizer.lr=3e-4"])  # the run is short
     score("resized and fine-tuned", "trained", f"checkpoint.path={run}")
 
     display.say("")

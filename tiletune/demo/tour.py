@@ -55,8 +55,8 @@ def take_tour(folder: Path, steps: int) -> None:
 def _keys(checkpoint: Path, data: Path, output: Path, *more: str) -> list[str]:
     return [
         *(f"checkpoint.path={checkpoint}", f"data.path={data}", f"output_dir={output}"),
-        *("train.batch_size=32", "train.micro_batch_size=32", "optimizer.lr=3e-3"),
-        *("train.trainable=[encoder,fusion,decoder]", "train.activation_checkpointing=false"),
+        *("train.batch_size=32", "optimizer.lr=3e-3"),
+        "train.trainable=[encoder,fusion,decoder]",
         *("mesh.reshard_after_forward=false", "data.workers=0", *more),
     ]
 

@@ -1,7 +1,7 @@
 """All that the rest of tiletune asks of a family of models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -11,9 +11,16 @@ from torch import Tensor
 from checkpoint.families.layers import UNUSED
 from checkpoint.spec import ModelSpec
 from tiletune.data.processing.chat_template import ChatConventions
-from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
+from tiletune.data.processing.sample import (
+    Canvas,
+    Normalization,
+    Sample,
+    TiledImage,
+)
 from tiletune.model.flops import Extent
-from tiletune.model.inputs import Inputs
+from tiletune.model.packed_batch import PackedBatch
+from tiletune.model.padding import Padding
+from tiletune.model.rope import CosSin, llama_rope
 from tiletune.model.whole import Model
 
 Spec = TypeVar("Spec", bound=ModelSpec)
@@ -58,9 +65,20 @@ class Architecture(ABC, Generic[Spec]):
         """What the template's one image token becomes."""
         return self.chat.image_token
 
+    def position_ids(self, sample: Sample) -> Tensor:
+        """[..., tokens], as `rope` takes them."""
+        return torch.arange(len(sample.tokens))
+
+    def rope(self, position_ids: Tensor) -> CosSin:
+        return llama_rope(self.spec.text, position_ids)
+
     @abstractmethod
     def pack_images(self, images: Sequence[TiledImage], normalization: Normalization) -> Any:
         """What the encoder takes."""
+
+    def image_kind(self, canvas: Canvas) -> Hashable:
+        """The encoder's shapes depend on how many tiles there are of each kind of image."""
+        return None
 
     def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
         """From each image's states, found alone, those of the images packed together."""
@@ -68,21 +86,26 @@ class Architecture(ABC, Generic[Spec]):
 
     @abstractmethod
     def pack(
-        self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
-    ) -> Inputs:
+        self,
+        samples: Sequence[Sample],
+        normalization: Normalization,
+        force_encoder: bool = False,
+        padding: Padding | None = None,
+    ) -> PackedBatch:
         """Of the `distinct_images`, and with the rows of `sample_rows`.
 
         With `force_encoder`, samples without images still run every module, on a blank image
         that adds nothing. Ranks that share weights must all run the same ones.
+        With `padding`, every size is rounded up, and the loss and its gradients stay the same.
         """
 
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
-    ) -> tuple[Inputs, Sequence[Sight | None]]:
+    ) -> tuple[PackedBatch, Sequence[Sight | None]]:
         return self.pack(prompts, normalization), [None] * len(prompts)
 
     def cross_for_decoding(self, sights: Mapping[int, Sight | None]) -> Any:
-        """Inputs.cross for the next token of each of these slots."""
+        """PackedBatch.cross for the next token of each of these slots."""
         return None
 
     @abstractmethod

@@ -15,8 +15,9 @@ from tiletune.data.processing.sample import (
     distinct_images,
 )
 from tiletune.families.architecture import Architecture, Spec
-from tiletune.model.decoder import Decoder, SelfLayer
-from tiletune.model.inputs import Inputs, pack_text
+from tiletune.model.decoder import Decoder, decoder_layer
+from tiletune.model.packed_batch import PackedBatch, pack_text
+from tiletune.model.padding import Padding
 from tiletune.model.prefixes import sample_rows
 from tiletune.model.vit import Tiles
 from tiletune.model.whole import Model
@@ -32,8 +33,8 @@ class InlineArchitecture(Architecture[Spec]):
         """The encoder, which takes `Tiles`, and the projector."""
 
     def build(self) -> Model:
-        layers = (SelfLayer(self.spec.text) for _ in range(self.spec.text.layers))
-        return Model(self.spec, *self.image_modules(), Decoder(self.spec, layers))
+        layers = (decoder_layer(self.spec.text) for _ in range(self.spec.text.layers))
+        return Model(self.spec, *self.image_modules(), Decoder(self.spec, layers, self.rope))
 
     def fullest_canvas(self) -> Canvas:
         return self.canvas(1, 1)
@@ -43,17 +44,28 @@ class InlineArchitecture(Architecture[Spec]):
         return Tiles.of(pixels, normalization, self.spec.vision)
 
     def pack(
-        self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
-    ) -> Inputs:
-        inputs, (images, shown) = pack_text(samples), distinct_images(samples)
-        token = self.spec.image_token_id
+        self,
+        samples: Sequence[Sample],
+        normalization: Normalization,
+        force_encoder: bool = False,
+        padding: Padding | None = None,
+    ) -> PackedBatch:
+        batch = pack_text(samples, self.position_ids, padding)
+        images, shown = distinct_images(samples)
+        if not images and not force_encoder:
+            return batch
         counts = [len(image.pixels) * self.states_per_tile for image in images]
-        states, sources = torch.arange(sum(counts)).split_with_sizes(counts), [torch.arange(0)]
+        states = torch.arange(sum(counts)).split_with_sizes(counts)
+        index = torch.arange(len(batch.input_ids))
         for sample, rows, own in zip(samples, sample_rows(samples), shown, strict=True):
             if own:
-                borrowed = sample.tokens[: rows.borrowed].count(token)
-                sources.append(torch.cat([states[image] for image in own])[borrowed:])
-        image_rows = (inputs.tokens == token).nonzero().flatten()
-        inputs = replace(inputs, image_rows=image_rows, image_sources=torch.cat(sources))
-        images = images or [TiledImage.blank(self.spec.vision.tile_size)] * force_encoder
-        return replace(inputs, images=self.pack_images(images, normalization)) if images else inputs
+                image_tokens = rows.all[torch.tensor(sample.tokens) == self.spec.image_token_id]
+                index[image_tokens] = len(index) + torch.cat([states[image] for image in own])
+
+        blank = TiledImage.blank(self.spec.vision.tile_size)
+        tiles = sum(len(image.pixels) for image in images)
+        padded = max(tiles, 1)
+        if padding:
+            padded = padding.size(padded, self.forward_flops(0, [blank.canvas]))
+        pixels = self.pack_images(images + [blank] * (padded - tiles), normalization)
+        return replace(batch, images=pixels, embedding_index=index)

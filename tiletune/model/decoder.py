@@ -1,6 +1,7 @@
 """The Llama decoder."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +9,13 @@ from torch import Tensor, nn
 
 from checkpoint.spec import ModelSpec, TextSpec
 from tiletune.model.attention import Attention
-from tiletune.model.attention_plan import AttentionPlan
-from tiletune.model.inputs import Inputs
-from tiletune.model.kv_cache import DecodingPlan
-from tiletune.model.rope import Rotation, rotation_at
+from tiletune.model.block import Block, BlockInputs, SelfAttentionBlock
+from tiletune.model.lora import project
+from tiletune.model.packed_batch import PackedBatch
+from tiletune.model.rope import CosSin
 
-# From final states [rows, width] and the LM head's weight to logits, or straight to a loss.
-ReadOut = Callable[[Tensor, Tensor], Tensor]
+# From final states [tokens, hidden_size] and the LM head's weight to logits, or straight to a loss.
+LossHead = Callable[[Tensor, Tensor], Tensor]
 
 
 class RMSNorm(nn.Module):
@@ -43,8 +44,8 @@ class Head(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(text.vocab_size, text.width))
 
-    def forward(self, x: Tensor, read_out: ReadOut) -> Tensor:
-        return read_out(x, self.weight)
+    def forward(self, x: Tensor, loss_head: LossHead) -> Tensor:
+        return loss_head(x, self.weight)
 
 
 class GatedMlp(nn.Module):
@@ -55,68 +56,62 @@ class GatedMlp(nn.Module):
         self.w3 = nn.Linear(text.width, text.mlp_width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.w2(F.silu(self.w1(x)) * self.w3(x))
+        gate, up = project(x, self.w1, self.w3)
+        output: Tensor = self.w2(F.silu(gate) * up)
         return output
 
 
-class SelfLayer(nn.Module):
-    """It can drop rows between the attention and the MLP."""
-
-    def __init__(self, text: TextSpec) -> None:
-        super().__init__()
-        self.attn = Attention(text.width, text.heads, text.kv_heads)
-        self.mlp = GatedMlp(text)
-        self.sa_norm = RMSNorm(text.width, text.norm_eps)
-        self.mlp_norm = RMSNorm(text.width, text.norm_eps)
-
-    def forward(
-        self,
-        x: Tensor,
-        plan: AttentionPlan | DecodingPlan,
-        rotation: Rotation,
-        kept_rows: Tensor | None,
-    ) -> Tensor:
-        normed = self.sa_norm(x)
-        x = x + self.attn(normed, normed, mask=plan, input_pos=rotation)
-        if kept_rows is not None:
-            x = x.index_select(0, kept_rows)
-        output: Tensor = x + self.mlp(self.mlp_norm(x))
-        return output
+def decoder_layer(text: TextSpec) -> Block:
+    return SelfAttentionBlock(
+        Attention(text.width, text.heads, text.kv_heads, text.head_dim),
+        GatedMlp(text),
+        RMSNorm(text.width, text.norm_eps),
+        RMSNorm(text.width, text.norm_eps),
+    )
 
 
 class Decoder(nn.Module):
-    """Images join the text, or reach it through those of `layers` that are no SelfLayer."""
+    """Images join the text, or reach it through cross-attention blocks."""
 
-    def __init__(self, spec: ModelSpec, layers: Iterable[nn.Module], extra_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        layers: Iterable[Block],
+        rope: Callable[[Tensor], CosSin],  # from the family's position_ids
+        extra_tokens: int = 0,
+    ) -> None:
         super().__init__()
-        text = self.spec = spec.text
+        text, self.rope = spec.text, rope
         self.tok_embeddings = nn.Embedding(text.vocab_size + extra_tokens, text.width)
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(text.width, text.norm_eps)
         self.output = None if spec.tied_head else Head(text)
 
     def cross_layers(self) -> list[nn.Module]:
-        return [layer for layer in self.layers if not isinstance(layer, SelfLayer)]
+        return [layer for layer in self.layers if layer.is_cross_attention]
 
-    def forward(self, inputs: Inputs, image_states: Tensor | None, read_out: ReadOut) -> Tensor:
-        x = self.tok_embeddings(inputs.tokens)  # [rows, width]
-        if image_states is not None and inputs.image_rows is not None:
-            assert inputs.image_sources is not None
+    def forward(
+        self, batch: PackedBatch, image_states: Tensor | None, loss_head: LossHead
+    ) -> Tensor:
+        x = batch.inputs_embeds  # [tokens, hidden_size]
+        if x is None:
+            x = self.tok_embeddings(batch.input_ids)
+        if image_states is not None and batch.embedding_index is not None:
             # Unlike index_select's, this backward adds in one order, so TP ranks' copies agree.
-            x = x.index_copy(0, inputs.image_rows, F.embedding(inputs.image_sources, image_states))
-        rotation = rotation_at(inputs.positions, self.spec)
-        last = self.layers[-1]
-        # For a single row, torch.compile would make the last MLP another graph.
-        drops_early = isinstance(last, SelfLayer) and len(inputs.read_rows) > 1
+            x = F.embedding(batch.embedding_index, torch.cat([x, image_states]))
+        inputs = BlockInputs(batch.attention, self.rope(batch.position_ids), batch.cross)
+        last, kept = self.layers[-1], batch.logits_to_keep
+        # For a single token, torch.compile would make the last MLP another graph.
+        drops_early = not last.is_cross_attention and len(kept) > 1
         for layer in self.layers:
-            if isinstance(layer, SelfLayer):
-                kept_rows = inputs.read_rows if drops_early and layer is last else None
-                x = layer(x, inputs.attention, rotation, kept_rows)
-            elif inputs.cross is not None:
-                x = layer(x, image_states, inputs.cross)
-        if not drops_early:
-            x = x.index_select(0, inputs.read_rows)
+            if layer is last and drops_early:
+                x = layer(x, replace(inputs, tokens_to_keep=kept))
+            elif not layer.is_cross_attention:
+                x = layer(x, inputs)
+            elif batch.cross is not None:
+                x = layer(x, inputs, image_states)
+        x = self.norm(x if drops_early else x.index_select(0, kept))
         if self.output is None:
-            return read_out(self.norm(x), self.tok_embeddings.weight)
-        output: Tensor = self.output(self.norm(x), read_out)
+            return loss_head(x, self.tok_embeddings.weight)
+        output: Tensor = self.output(x, loss_head)
         return output

@@ -15,7 +15,7 @@ class Extent(NamedTuple):
 
 def decoder_layer_weights(text: TextSpec) -> tuple[int, int]:
     """Those of the keys and values, and all others."""
-    kv_weights = 2 * text.width * text.kv_heads * text.head_width
+    kv_weights = 2 * text.width * text.kv_heads * text.head_dim
     return kv_weights, 2 * text.width**2 + 3 * text.width * text.mlp_width
 
 

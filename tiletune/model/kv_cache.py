@@ -29,8 +29,8 @@ def plan_decoding(lengths: Mapping[int, int]) -> DecodingPlan:
 class KVCache:
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self.held: Sequence[Tensor] = ()  # keys and values, [slots, kv_heads, room, head_width]
-        self.fresh: Sequence[Tensor] = ()  # of a pass over prompts, [rows, kv_heads, head_width]
+        self.held: Sequence[Tensor] = ()  # keys and values, [slots, kv_heads, room, head_dim]
+        self.fresh: Sequence[Tensor] = ()  # of a pass over prompts, [rows, kv_heads, head_dim]
 
     def admit(self, rows: Mapping[int, Tensor]) -> None:
         """Start each slot with these of the fresh rows."""

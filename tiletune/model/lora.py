@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from checkpoint.adapter.lora import LoraLayers, LowRank
-from tiletune.model.whole import Model
+from tiletune.model.four_bit import FourBitLinear
+from tiletune.model.frozen_linear import Operands, frozen_linear
 
 _ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj"}
 # From the last part of a layer's name to its name in lora.targets.
@@ -17,31 +19,40 @@ _TARGET_NAMES = {
 }
 
 
-class AddedLinear(nn.Module):
-    """One kernel multiplies, scales and adds in place."""
-
-    def __init__(self, in_features: int, out_features: int, scale: float) -> None:
-        super().__init__()
-        self.scale = scale
-        self.weight = nn.Parameter(torch.empty(out_features, in_features))
-
-    def forward(self, x: Tensor, total: Tensor) -> Tensor:
-        return total.addmm_(x, self.weight.T, alpha=self.scale)
-
-
 class LoraLinear(nn.Module):
     """Three linear layers, which TP splits like any other. torchtune's is not one."""
 
     def __init__(self, base: nn.Linear, update: LowRank, dropout: float) -> None:
         super().__init__()
-        self.base = base
-        self.dropout = nn.Dropout(dropout)
+        self.base: nn.Linear | FourBitLinear = base
+        self.scale, self.dropout = update.scale, dropout
         self.lora_a = nn.Linear(base.in_features, update.rank, bias=False)
-        self.lora_b = AddedLinear(update.rank, base.out_features, update.scale)
+        self.lora_b = nn.Linear(update.rank, base.out_features, bias=False)
+
+    @property
+    def is_fused(self) -> bool:
+        """Not where each adapter drops its own inputs, or where the compiler does the fusing."""
+        return not (self.training and self.dropout > 0) and not torch.compiler.is_compiling()
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.lora_b(self.lora_a(self.dropout(x)), self.base(x))
+        if self.is_fused:
+            return frozen_linear(x, [self.operands()])[0]
+        update = self.lora_b(self.lora_a(F.dropout(x, self.dropout, self.training)))
+        output: Tensor = self.base(x).add(update, alpha=self.scale)
         return output
+
+    def operands(self) -> Operands:
+        base, factors = self.base, (self.lora_a.weight, self.lora_b.weight)
+        if isinstance(base, FourBitLinear):
+            return Operands(base.weight, base.scales, base.bias, *factors, base.packing, self.scale)
+        return Operands(base.weight, None, base.bias, *factors, None, self.scale)
+
+
+def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
+    """Each layer's output. Those with adapters run as one."""
+    fused = [layer for layer in layers if isinstance(layer, LoraLinear) and layer.is_fused]
+    outputs = list(frozen_linear(x, [layer.operands() for layer in fused])) if fused else []
+    return [outputs.pop(0) if layer in fused else layer(x) for layer in layers]
 
 
 def choose_layers(names: Iterable[str], targets: Collection[str]) -> list[str]:
@@ -54,7 +65,7 @@ def choose_layers(names: Iterable[str], targets: Collection[str]) -> list[str]:
     ]
 
 
-def add_adapters(model: Model, layers: LoraLayers, dropout: float) -> None:
+def add_adapters(model: nn.Module, layers: LoraLayers, dropout: float) -> None:
     for name, update in layers.items():
         base = model.get_submodule(name)
         assert isinstance(base, nn.Linear)

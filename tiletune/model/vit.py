@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from checkpoint.spec import VisionSpec
 from tiletune.data.processing.sample import Normalization
 from tiletune.model.attention import Attention
-from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
+from tiletune.model.attention_metadata import DenseMetadata, SequenceGroup
+from tiletune.model.block import Block, SelfAttentionBlock
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,15 @@ class Tiles:
     pixels: Tensor  # [tiles, 3, side, side], uint8
     normalization: Tensor  # [2, 3]
     mean_and_std: Tensor  # the same in 8-bit levels, [2, 3, 1, 1]
-    attention: AttentionPlan
+    attention: DenseMetadata
 
     @classmethod
     def of(cls, pixels: Tensor, normalization: Normalization, vision: VisionSpec) -> Self:
-        rows = torch.arange(len(pixels) * vision.tokens_per_tile).view(len(pixels), -1)
-        problems = (Problem(own, ((own, len(own)),)) for own in rows)
-        plan = plan_attention(problems, rows.numel(), rows.numel())
+        length = vision.tokens_per_tile
+        attention = DenseMetadata((SequenceGroup(len(pixels), length, real=length),))
         scale, shift = torch.tensor(normalization, dtype=torch.float64)[:, :, None, None]
         levels = torch.stack([-shift / scale, 1 / scale]).float()
-        return cls(pixels, torch.tensor(normalization), levels, plan)
+        return cls(pixels, torch.tensor(normalization), levels, attention)
 
     def embedded_by(self, conv: nn.Conv2d) -> Tensor:
         """[tiles, patches, width]"""
@@ -71,16 +71,10 @@ class VitMlp(nn.Module):
         return output
 
 
-class VitLayer(nn.Module):
-    def __init__(self, vision: VisionSpec, activation: nn.Module) -> None:
-        super().__init__()
-        self.attn = Attention(vision.width, vision.heads, vision.heads, bias=True)
-        self.mlp = VitMlp(vision.width, vision.mlp_width, vision.width, activation)
-        self.sa_norm = nn.LayerNorm(vision.width, vision.norm_eps)
-        self.mlp_norm = nn.LayerNorm(vision.width, vision.norm_eps)
-
-    def forward(self, x: Tensor, plan: AttentionPlan) -> Tensor:
-        normed = self.sa_norm(x)
-        x = x + self.attn(normed, normed, mask=plan)
-        output: Tensor = x + self.mlp(self.mlp_norm(x))
-        return output
+def vit_layer(vision: VisionSpec, activation: nn.Module) -> Block:
+    return SelfAttentionBlock(
+        Attention(vision.width, vision.heads, vision.heads, vision.head_dim, bias=True),
+        VitMlp(vision.width, vision.mlp_width, vision.width, activation),
+        nn.LayerNorm(vision.width, vision.norm_eps),
+        nn.LayerNorm(vision.width, vision.norm_eps),
+    )

@@ -1,13 +1,16 @@
 """A whole model, in the three parts that every family has."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from checkpoint.families.layers import UNUSED
 from checkpoint.spec import ModelSpec
-from tiletune.model.decoder import Decoder, HostEmbedding, ReadOut
-from tiletune.model.inputs import Inputs
+from tiletune.model.block import Block
+from tiletune.model.decoder import Decoder, HostEmbedding, LossHead
+from tiletune.model.packed_batch import PackedBatch
 
 
 class Model(nn.Module):
@@ -20,15 +23,22 @@ class Model(nn.Module):
         self.spec = spec
         self.encoder, self.projector, self.decoder = encoder, projector, decoder
 
-    def forward(self, inputs: Inputs, read_out: ReadOut = F.linear) -> Tensor:
-        """By default, the logits at inputs.read_rows."""
-        image_states = self.encode(inputs.images) if inputs.images else inputs.image_states
-        output: Tensor = self.decoder(inputs, image_states, read_out)
+    def forward(self, batch: PackedBatch, loss_head: LossHead = F.linear) -> Tensor:
+        """By default, the logits at batch.logits_to_keep."""
+        image_states = self.encode(batch.images) if batch.images else batch.image_states
+        output: Tensor = self.decoder(batch, image_states, loss_head)
         return output
 
     def encode(self, images: object) -> Tensor:
         states: Tensor = self.projector(self.encoder(images))
         return states
+
+    def embed_on_host(self, batch: PackedBatch) -> PackedBatch:
+        """Before a batch goes to the GPU, so that its forward pass never waits for the host."""
+        embedding = self.decoder.tok_embeddings
+        if not isinstance(embedding, HostEmbedding):
+            return batch
+        return replace(batch, inputs_embeds=embedding.forward(batch.input_ids))
 
     def allocate(self, device: torch.device | str) -> None:
         self.to_empty(device=device)
@@ -41,10 +51,10 @@ class Model(nn.Module):
         embedding = self.decoder.tok_embeddings
         return list(embedding.parameters()) if isinstance(embedding, HostEmbedding) else []
 
-    def blocks(self) -> list[nn.Module]:
-        """Every transformer layer, in the order they run. Each has an `attn` and an `mlp`."""
+    def blocks(self) -> list[Block]:
+        """Every transformer layer, in the order they run."""
         used = (module for name, module in self.named_modules() if not name.startswith(UNUSED))
-        return [module for module in used if hasattr(module, "attn")]
+        return [module for module in used if isinstance(module, Block)]
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Parameters under their checkpoint names, which LoRA's wrapping does not change."""

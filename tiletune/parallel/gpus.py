@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from tiletune.errors import UserError, count
+from tiletune.model.attention_kernels import keep_cudnn_for_encoders
 
 _AMD_DRIVER = Path("/dev/kfd")
 _ON_THE_CPU = "CUDA_VISIBLE_DEVICES= runs on the CPU."
@@ -31,8 +32,7 @@ def start_gpu(device: torch.device) -> None:
     torch.cuda.set_device(device)
     if torch.version.hip is None:
         _refuse_older_than_the_wheel(device)
-    # Hopper and later prefer cuDNN's attention, which builds a graph for each new shape.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    keep_cudnn_for_encoders()
 
 
 def _refuse_unused_gpus() -> None:

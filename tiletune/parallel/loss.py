@@ -17,13 +17,17 @@ CHUNK_LOGITS = 2**26
 # A block of the vocabulary has this many tokens per channel of the states, and no fewer than the
 # minimum. Carrying sums from block to block then costs little beside the logits.
 _BLOCK_PER_CHANNEL, _MIN_BLOCK = 4, 2048
+BLOCK_LOGITS = 2**24  # on a GPU, a block has at least so many
 _SUMMED_ROWS = 2**14
 
 _Group = dist.ProcessGroup | None
 
 
 def summed_cross_entropy(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-    """states [rows, width]; head [vocabulary, width], plain or Shard(0) over the TP group."""
+    """states [rows, width]; head [vocabulary, width], plain or Shard(0) over the TP group.
+
+    A row with a negative label is padding, and has no loss.
+    """
     head, shard = _local_shard(head, labels)
     losses, gradients = _read(states, head, shard, _trains(states), _trains(head))
     attached: Tensor = _KnownGradients.apply(states, head, losses.sum(), gradients)
@@ -42,17 +46,24 @@ def cross_entropies(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
     return losses
 
 
+def vocabulary_block(hidden_size: int) -> int:
+    """How many of a frozen head's rows are read at once, at the least."""
+    return max(_BLOCK_PER_CHANNEL * hidden_size, _MIN_BLOCK)
+
+
 class _Shard(NamedTuple):
     labels: Tensor  # counted from its first token
+    counted: Tensor  # [rows, 1] False for padding
     group: _Group
     size: int  # of the largest. The ranks must cut the same chunks
 
 
 def _local_shard(head: Tensor, labels: Tensor) -> tuple[Tensor, _Shard]:
+    counted = (labels >= 0).unsqueeze(1)
     if not isinstance(head, DTensor):
-        return head, _Shard(labels, None, len(head))
+        return head, _Shard(labels, counted, None, len(head))
     group, first = head.device_mesh.get_group(), local_box(head)[0].start
-    return head.to_local(), _Shard(labels - first, group, -(-len(head) // group.size()))
+    return head.to_local(), _Shard(labels - first, counted, group, -(-len(head) // group.size()))
 
 
 def _trains(tensor: Tensor) -> bool:
@@ -69,8 +80,11 @@ def _read(
     weights: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor | None, Tensor | None]]:
     """The losses, [rows, 1], and the gradients of their sum, by `weights` if the head trains."""
-    labels, group, shard_size = shard
-    block = max(_BLOCK_PER_CHANNEL * states.shape[1], _MIN_BLOCK)
+    labels, counted, group, shard_size = shard
+    weights = counted if weights is None else weights * counted
+    block = vocabulary_block(states.shape[1])
+    if states.is_cuda:  # which has no cache to stay within, and pays for each kernel
+        block = max(block, BLOCK_LOGITS // max(len(states), 1))
     chunk = max(CHUNK_LOGITS // (shard_size if head_trains else min(block, shard_size)), 1)
     states_grad = torch.empty_like(states) if states_train else None
     # One chunk's product is summed in fp32 by its kernel. Several need a sum of their own.
@@ -88,10 +102,10 @@ def _read(
         if head_grad is None:
             losses[rows] = _by_blocks(*own, block)
         else:
-            losses[rows] = _at_once(*own, head_grad, None if weights is None else weights[rows])
+            losses[rows] = _at_once(*own, head_grad, weights[rows])
     if states_grad is not None:
-        _all_reduce(states_grad, group)
-    return losses, (states_grad, head_grad)
+        _all_reduce(states_grad.masked_fill_(~counted, 0), group)
+    return losses.masked_fill_(~counted, 0), (states_grad, head_grad)
 
 
 class _ReadAgain(torch.autograd.Function):
@@ -130,7 +144,7 @@ def _at_once(
     group: _Group,
     states_grad: Tensor | None,
     head_grad: Tensor,
-    weights: Tensor | None,
+    weights: Tensor,
 ) -> Tensor:
     """The head's gradient needs each row's whole softmax, so a chunk has few rows."""
     logits = (states @ head.T).float()
@@ -139,8 +153,8 @@ def _at_once(
     label_logit = logits.sub_(peak).gather(1, columns) * held
     sums = torch.stack([logits.exp_().sum(dim=1, keepdim=True), label_logit])
     total, label_logit = _all_reduce(sums, group)
-    logits_grad = logits.div_(total).scatter_add_(1, columns, -held.float())
-    logits_grad = (logits_grad if weights is None else logits_grad.mul_(weights)).to(head.dtype)
+    logits.mul_(weights / total).scatter_add_(1, columns, -held.float() * weights)
+    logits_grad = logits.to(head.dtype)
     if states_grad is not None:
         torch.mm(logits_grad, head, out=states_grad)
     if head_grad.dtype == states.dtype:

@@ -1,8 +1,8 @@
-"""Parallelism, applied from outside the model: TP, compilation, recomputation, then FSDP."""
+"""Parallelism, applied from outside the model: TP, compilation, then FSDP."""
 
 from functools import partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import nn
@@ -14,45 +14,32 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor, Shard
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tiletune.config import Config, MeshConfig
 from tiletune.errors import UserError
+from tiletune.model.block import Block
 from tiletune.model.whole import Model
 from tiletune.parallel.tensor_parallel import apply_tensor_parallel
 from tiletune.parallel.world import World
 
 _GATHERS_BYTES_SINCE = "2.12"
-_ATTENTION_KERNELS = [
-    getattr(torch.ops.aten, f"_scaled_dot_product_{kind}").default
-    for kind in ("flash_attention", "efficient_attention", "flash_attention_for_cpu")
-]
 
 
 def parallelize(model: Model, world: World, config: Config, compute_dtype: torch.dtype) -> None:
     if world.tp > 1:
         apply_tensor_parallel(model, world.mesh["tp"])
-    recompute = config.train.activation_checkpointing
-    for block in model.blocks():
-        if config.train.compile:
+    if config.train.compile:
+        for block in model.blocks():
             _compile(block)
-        if recompute == "selective":
-            # An MLP holds half of a block's activations, and takes a tenth of its time to redo.
-            _recompute_in_backward(block.get_submodule("mlp"))
-        if recompute in (True, "full"):
-            _recompute_in_backward(block)
-        if recompute == "keep_attention":
-            keep = partial(create_selective_checkpoint_contexts, _ATTENTION_KERNELS)
-            _recompute_in_backward(block, context_fn=keep)
     if uses_fsdp(config, world.size, compute_dtype):
         once = gathers_once(config, world.mesh["shard"].size())
         _apply_fsdp(model, world, config.mesh, compute_dtype, once)
 
 
 def uses_fsdp(config: Config, ranks: int, compute_dtype: torch.dtype) -> bool:
-    """A lone rank gains from it only by offload, or by casting one layer at a time."""
+    """Ranks that each hold the whole model gain from it only by offload, or by casting by layer."""
     casts_by_layer = compute_dtype != torch.float32 and not gathers_once(config, shards=1)
-    return ranks > 1 or config.mesh.cpu_offload or casts_by_layer
+    return ranks > config.mesh.replicate or config.mesh.cpu_offload or casts_by_layer
 
 
 def reshard(model: nn.Module) -> None:
@@ -73,24 +60,15 @@ def gathers_once(config: Config, shards: int) -> bool:
     return only_factors or not config.mesh.reshard_after_forward
 
 
-def _compile(block: nn.Module) -> None:
-    """All but attention itself, whose plan differs for every batch. The row count stays dynamic."""
+def _compile(block: Block) -> None:
+    """All but attention itself. The token count stays dynamic."""
     # Encoder, self and cross layers share code, and each has a graph with and without gradients.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 32)
-    attention, mlp = block.get_submodule("attn"), block.get_submodule("mlp")
-    for module, method in (
-        (attention, "project_queries"),
-        (attention, "project_keys"),
-        (mlp, "forward"),
-    ):
+    projection = "project_cross" if block.is_cross_attention else "project_self"
+    for module, method in ((block.attn, projection), (block.mlp, "forward")):
         setattr(
             module, method, torch.compile(getattr(module, method), dynamic=True, fullgraph=True)
         )
-
-
-def _recompute_in_backward(module: nn.Module, **options: Any) -> None:
-    # Replacing forward, unlike a wrapper module, keeps parameter names.
-    module.forward = partial(checkpoint, module.forward, use_reentrant=False, **options)
 
 
 def _apply_fsdp(

@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from checkpoint.ranks.boxes import local_box
 from tiletune.model.decoder import RMSNorm
-from tiletune.model.four_bit import FourBitLinear, four_bit_linear
-from tiletune.model.lora import AddedLinear
+from tiletune.model.four_bit import FourBitLinear
+from tiletune.model.frozen_linear import Operands
+from tiletune.model.lora import LoraLinear
 from tiletune.model.whole import Model
 
 # By a parameter's name within its linear layer. With LoRA, B follows the rows and A the columns.
@@ -84,8 +85,9 @@ def _localize(layer: nn.Module, plan: Mapping[str, Placement], mesh: DeviceMesh)
         placement = plan.get(name.removeprefix("base."), Replicate())
         owner = layer.get_submodule(path)
         setattr(owner, attribute, _distributed(parameter, mesh, placement))
+    for module in layer.modules():
         # A class, unlike a patched instance, lets all layers share their compiled graphs.
-        owner.__class__ = _LOCAL_CLASSES.get(type(owner), type(owner))
+        module.__class__ = _LOCAL_CLASSES.get(type(module), type(module))
 
 
 def _distributed(parameter: Tensor, mesh: DeviceMesh, placement: Placement) -> nn.Parameter:
@@ -113,15 +115,27 @@ class _LocalLinear(nn.Linear):
         return F.linear(x, _local(self.weight), _local_bias(self.bias))
 
 
+def _local_operands(whole: Operands) -> Operands:
+    scales, lora_a, lora_b = whole.scales, whole.lora_a, whole.lora_b
+    return Operands(
+        _local(whole.weight),
+        None if scales is None else _local(scales),
+        _local_bias(whole.bias),
+        None if lora_a is None else _local(lora_a),
+        None if lora_b is None else _local(lora_b),
+        whole.packing,
+        whole.lora_scale,
+    )
+
+
 class _LocalFourBitLinear(FourBitLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        weight, scales = _local(self.weight), _local(self.scales)
-        return four_bit_linear(x, weight, scales, _local_bias(self.bias), self.packing)
+    def operands(self) -> Operands:
+        return _local_operands(super().operands())
 
 
-class _LocalAddedLinear(AddedLinear):
-    def forward(self, x: Tensor, total: Tensor) -> Tensor:
-        return total.addmm_(x, _local(self.weight).T, alpha=self.scale)
+class _LocalLoraLinear(LoraLinear):
+    def operands(self) -> Operands:
+        return _local_operands(super().operands())
 
 
 class _LocalNorm(RMSNorm):
@@ -132,7 +146,7 @@ class _LocalNorm(RMSNorm):
 _LOCAL_CLASSES: dict[type, type] = {
     nn.Linear: _LocalLinear,
     FourBitLinear: _LocalFourBitLinear,
-    AddedLinear: _LocalAddedLinear,
+    LoraLinear: _LocalLoraLinear,
     RMSNorm: _LocalNorm,
 }
 

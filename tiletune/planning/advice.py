@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
+from math import inf
 from typing import NamedTuple
 
 from tiletune.config import Config
@@ -10,7 +11,7 @@ from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh
 from tiletune.planning.job import Job
 from tiletune.planning.simulation import Simulation
-from tiletune.planning.workload import samples_per_rank
+from tiletune.tuning.setting import Setting
 
 _ADVISED_RANK = 16
 _ATTEMPTS = 3
@@ -26,9 +27,9 @@ class Advice(NamedTuple):
 
 def find_faster(job: Job, config: Config, budget: int, first: Simulation) -> Advice | None:
     """For a run that fits. It learns the same."""
-    limit = _WORTHWHILE * job.seconds(config)
-    faster = (other for other in _layouts(job, config, offload=False) if job.seconds(other) < limit)
-    return _fastest(job, config, faster, budget, first, must_find=False)
+    limit = _WORTHWHILE * job.seconds(job.setting(config, budget))
+    others = _layouts(job, config, offload=False)
+    return _fastest(job, config, others, budget, first, seconds_to_beat=limit)
 
 
 def find_fit(job: Job, config: Config, budget: int, first: Simulation) -> Advice | None:
@@ -53,27 +54,32 @@ def _fastest(
     candidates: Iterable[Config],
     budget: int,
     first: Simulation,
-    must_find: bool = True,
+    seconds_to_beat: float = inf,
 ) -> Advice | None:
-    def passing(settings: Config) -> float:
-        return job.rough_peak(settings) - job.footprint(settings).state_bytes()
+    def passing(setting: Setting) -> float:
+        return job.rough_peak(setting) - setting.footprint.state_bytes()
 
-    def simulated_share(settings: Config, result: Simulation) -> float:
-        return (result.peak_bytes - job.footprint(settings).state_bytes()) / passing(settings)
+    def simulated_share(setting: Setting, result: Simulation) -> float:
+        return (result.peak_bytes - setting.footprint.state_bytes()) / passing(setting)
 
-    left = [c for c in candidates if c != config and job.footprint(c).state_bytes() < budget]
-    left.sort(key=lambda other: (round(job.seconds(other), 2), job.rough_peak(other)))
-    share = simulated_share(config, first)
+    possible = (c for c in candidates if c != config and job.footprint(c).state_bytes() < budget)
+    left = [(other, job.setting(other, budget)) for other in possible]
+    left = [pair for pair in left if job.seconds(pair[1]) < seconds_to_beat]
+    left.sort(key=lambda pair: (round(job.seconds(pair[1]), 2), job.rough_peak(pair[1])))
+    share = simulated_share(job.setting(config, budget), first)
     for attempts_left in reversed(range(_ATTEMPTS)):
-        likely = [c for c in left if job.footprint(c).state_bytes() + share * passing(c) <= budget]
-        if must_find and left and not (likely and attempts_left):
-            likely, left = [min(left, key=job.rough_peak)], []  # the last hope
+        likely = [p for p in left if p[1].footprint.state_bytes() + share * passing(p[1]) <= budget]
+        if seconds_to_beat == inf and left and not (likely and attempts_left):
+            likely, left = (
+                [min(left, key=lambda pair: job.rough_peak(pair[1]))],
+                [],
+            )  # the last hope
         if not likely:
             return None
-        chosen, result = likely[0], job.simulate(likely[0])
+        (chosen, setting), result = likely[0], job.simulate(likely[0][1])
         if result.peak_bytes <= budget:
-            return Advice(_changes(config, chosen), result.peak_bytes, job.seconds(chosen))
-        left, share = [c for c in left if c is not chosen], simulated_share(chosen, result)
+            return Advice(_changes(config, chosen), result.peak_bytes, job.seconds(setting))
+        left, share = [p for p in left if p[0] is not chosen], simulated_share(setting, result)
     return None
 
 
@@ -86,12 +92,8 @@ def _layouts(job: Job, config: Config, *, offload: bool) -> Iterator[Config]:
             check_mesh(mesh, job.spec, job.ranks, job.ranks_per_node)
         except UserError:
             continue
-        per_rank = samples_per_rank(config.train.batch_size, job.ranks, tp)
-        sizes = {min(2**power, per_rank) for power in range(per_rank.bit_length() + 1)}
-        kinds = ("full", *["keep_attention"] * (not config.train.compile), "selective", False)
-        for size, redone in product(sorted(sizes), kinds):
-            train = replace(config.train, micro_batch_size=size, activation_checkpointing=redone)
-            yield replace(config, mesh=mesh, train=train)
+        train = replace(config.train, micro_batch_size="auto", activation_checkpointing="auto")
+        yield replace(config, mesh=mesh, train=train)
 
 
 def _changes(before: Config, after: Config) -> list[str]:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.assembly.building import PRECISIONS
-from tiletune.assembly.footprint import Footprint, Weights
 from tiletune.assembly.lora_plan import plan_lora
 from tiletune.config import Config
-from tiletune.planning.hardware import Gpu
 from tiletune.planning.simulation import Simulation, planned_rounding, simulate, stored_dtype
-from tiletune.planning.timing import Step
-from tiletune.planning.workload import Workload
+from tiletune.tuning.footprint import Footprint, Weights
+from tiletune.tuning.hardware import Gpu
+from tiletune.tuning.search import Search, layouts_of
+from tiletune.tuning.setting import Setting
+from tiletune.tuning.timing import Step
+from tiletune.tuning.workload import Row, Workload
 
 
 @dataclass(frozen=True)
@@ -29,35 +31,50 @@ class Job:
         method = config.lora.rank, config.model.quantize
         if method not in self._weights:
             lora = plan_lora(config, self.spec, self.source.spec)
-            held = dtype.itemsize if lora or stored_dtype(self.source) == dtype else 4
-            rounded = planned_rounding(config, self.source)
-            self._weights[method] = Weights.of(config, self.spec, lora, rounded, held)
-        return Footprint(config, self.spec, dtype, self._weights[method], self.ranks)
+            rounded, stored = planned_rounding(config, self.source), stored_dtype(self.source)
+            self._weights[method] = Weights.of(config, self.spec, lora, rounded, dtype, stored)
+        return Footprint.of(config, self.spec, dtype, self._weights[method], self.ranks)
 
-    def step(self, config: Config) -> Step:
-        return Step(self.footprint(config), self.workload.typical, self.ranks_per_node)
+    def setting(self, config: Config, budget: float) -> Setting:
+        """As a run would choose it."""
+        layouts = layouts_of(self.footprint(config))
+        return Search(layouts, self.workload, self.gpu, self.ranks_per_node).fastest(budget)
 
-    def seconds(self, config: Config) -> float:
-        return sum(self.step(config).seconds(self.gpu).values())
+    def step(self, setting: Setting) -> Step:
+        return Step(setting, self.workload.work, self.ranks_per_node)
 
-    def rough_peak(self, config: Config) -> float:
-        samples = self._micro_batch(config) * self._dearest_bytes(config)
-        return self.footprint(config).fixed_bytes() + samples
+    def seconds(self, setting: Setting) -> float:
+        return sum(self.step(setting).seconds(self.gpu).values())
 
-    def with_auto_settled(self, config: Config, gpu_bytes: float) -> Config:
-        """As many of the dearest row as the run would put in one micro-batch."""
-        fitting = self.footprint(config).room_for_samples(gpu_bytes) // self._dearest_bytes(config)
-        size = max(min(int(fitting), self.step(config).samples), 1)
-        return replace(config, train=replace(config.train, micro_batch_size=size))
+    def fullest(self, setting: Setting) -> tuple[Setting, Workload]:
+        """The micro-batch with the most memory: so many copies of the workload's dearest row.
 
-    def simulate(self, config: Config) -> Simulation:
-        train = replace(config.train, precision=config.train.precision or self.gpu.precision)
-        rows = self.workload.micro_batch(self._micro_batch(config), self.spec.vision.tile_size)
-        return simulate(replace(config, train=train), self.source, self.spec, self.ranks, rows)
+        That need not be the dearest of all, for which `auto` may recompute more.
+        """
+        workloads = self.workload, self.workload.without_outliers()
+        pairs = [(_for_row(setting, workload.dearest), workload) for workload in workloads]
+        return max(pairs, key=lambda pair: _activation_bytes(pair[0], pair[1].dearest))
 
-    def _micro_batch(self, config: Config) -> int:
-        return min(int(config.train.micro_batch_size), self.step(config).samples)
+    def rough_peak(self, setting: Setting) -> float:
+        fullest, workload = self.fullest(setting)
+        copies = 2 if setting.cuda_graphs else 1
+        return setting.footprint.fixed_bytes() + copies * _activation_bytes(
+            fullest, workload.dearest
+        )
 
-    def _dearest_bytes(self, config: Config) -> float:
-        row = self.workload.dearest
-        return self.footprint(config).sample_bytes(row.tokens, row.canvases)
+    def simulate(self, setting: Setting) -> Simulation:
+        fullest, workload = self.fullest(setting)
+        rows = workload.micro_batch(fullest.micro_batch_size, self.spec.vision.tile_size)
+        return simulate(fullest, self.source, rows)
+
+
+def _for_row(setting: Setting, row: Row) -> Setting:
+    """With as many of it as the run would put in one micro-batch, and their checkpointing."""
+    each, size = setting.footprint.sample_bytes(row.tokens, row.canvases), setting.micro_batch_size
+    if setting.config.train.micro_batch_size == "auto":
+        size = max(min(int(setting.room / each), size), 1)
+    return replace(setting, footprint=setting.footprint_for(size * each), micro_batch_size=size)
+
+
+def _activation_bytes(setting: Setting, row: Row) -> float:
+    return setting.micro_batch_size * setting.footprint.sample_bytes(row.tokens, row.canvases)

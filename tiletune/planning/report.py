@@ -9,17 +9,17 @@ from checkpoint.families import family_of, tensor_shapes
 from checkpoint.opening import describe, describe_gated
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
-from tiletune.assembly.footprint import usable_bytes
 from tiletune.assembly.preflight import target_of
 from tiletune.assembly.quantizing import check_trainable
 from tiletune.config import Config
 from tiletune.errors import UserError
 from tiletune.parallel.world import check_mesh
 from tiletune.planning.advice import find_faster, find_fit
-from tiletune.planning.hardware import GPUS
 from tiletune.planning.job import Job
 from tiletune.planning.simulation import stored_dtype
-from tiletune.planning.workload import choose_workload
+from tiletune.tuning.device import usable_bytes
+from tiletune.tuning.hardware import GPUS
+from tiletune.tuning.workload import choose_workload
 
 
 def make_plan(
@@ -40,11 +40,10 @@ def make_plan(
     check_mesh(config.mesh, spec, *ranks)
     workload = choose_workload(config, target, tokens, images)
     job = Job(source, spec, workload, *ranks, GPUS[gpu_model])
-    if config.train.micro_batch_size == "auto":
-        if gpu_bytes is None:
-            raise UserError("To plan train.micro_batch_size=auto, give --gpu-memory.")
-        config = job.with_auto_settled(config, gpu_bytes)
-    result, step = job.simulate(config), job.step(config)
+    budget = usable_bytes(job.gpu.gibibytes * 2**30 if gpu_bytes is None else gpu_bytes, gpus)
+    setting = job.setting(config, budget)
+    result, step = job.simulate(setting), job.step(setting)
+    fullest, rows_of_peak = job.fullest(setting)
     steps = config.train.steps
     if steps is None and workload.dataset_rows:
         steps = config.train.epochs * -(-workload.dataset_rows // config.train.batch_size)
@@ -59,7 +58,9 @@ def make_plan(
             "shard": gpus // (config.mesh.replicate * config.mesh.tp),
             "tp": config.mesh.tp,
         },
-        "micro_batch": f"{config.train.micro_batch_size} x {workload.explanation}",
+        "micro_batch": f"{fullest.micro_batch_size} x {rows_of_peak.explanation}",
+        "activation_checkpointing": str(fullest.footprint.checkpointing),
+        "cuda_graphs": setting.cuda_graphs,
         "parameters": _count(source.spec),
         "parameters_after_resize": _count(spec),
         "trainable_parameters": result.trainable_parameters,
@@ -73,16 +74,15 @@ def make_plan(
             **step.offload_bytes(),
         },
         "gpu_model": gpu_model,
-        "estimated_seconds_per_step": job.seconds(config),
+        "estimated_seconds_per_step": job.seconds(setting),
         "estimated_seconds_by_kind": {k: v for k, v in step.seconds(job.gpu).items() if v},
         "estimated_seconds": None
         if steps is None
-        else (steps + reference_steps) * job.seconds(config),
+        else (steps + reference_steps) * job.seconds(setting),
         "checkpoint_bytes": result.checkpoint_bytes,
         "export_bytes": _count(spec) * stored_dtype(source).itemsize,
     }
     if gpu_bytes is not None:
-        budget = usable_bytes(gpu_bytes)
         fits = result.peak_bytes <= budget
         found = (find_faster if fits else find_fit)(job, config, budget, result)
         plan |= {"usable_bytes": budget, "fits": fits, "suggestion": None, "faster": None}
@@ -95,6 +95,8 @@ def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
     facts = {
         "mesh": "replicate {replicate} x FSDP {shard} x TP {tp}".format(**plan["mesh"]),
         "micro-batch": plan["micro_batch"],
+        "checkpointing": plan["activation_checkpointing"],
+        "CUDA graphs": "on" if plan["cuda_graphs"] else "off",
         "parameters": f"{plan['parameters']:,}"
         + f", {resized:,} after the resize" * (resized != plan["parameters"]),
         "trainable": f"{plan['trainable_parameters']:,}",

@@ -16,24 +16,24 @@ from checkpoint.four_bit.packing import NF4, nf4_of
 from checkpoint.loading import load_weights
 from checkpoint.ranks.boxes import Box, box_shape, local_part
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec
 from dtensor_ext._torch_internals import FakeTensorMode
-from tiletune.assembly.building import allocate, outline_model
+from tiletune.assembly.building import PRECISIONS, allocate, outline_model
 from tiletune.assembly.lora_plan import plan_lora
 from tiletune.assembly.quantizing import Rounded, is_quantized, linear_weights, unrounded
-from tiletune.batching.loader import pack_micro_batch
+from tiletune.batching.rank_batches import pack_micro_batch
 from tiletune.config import Config
 from tiletune.data.processing.sample import Sample
-from tiletune.model import four_bit
-from tiletune.model.inputs import map_tensors
+from tiletune.model import frozen_linear
+from tiletune.model.packed_batch import map_tensors
 from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World
-from tiletune.planning.tracing import COMMUNICATION, Trace
-from tiletune.planning.workload import samples_per_rank
+from tiletune.planning.tracing import ACTIVATIONS, COMMUNICATION, Trace
 from tiletune.training.objectives.loss import SUPERVISED
 from tiletune.training.objectives.preference import preference_loss
-from tiletune.training.stepping import arithmetic
+from tiletune.training.stepping import train_step
 from tiletune.training.stepping.optimizer import build_optimizer, optimizer_state
+from tiletune.tuning.setting import Setting
+from tiletune.tuning.workload import samples_per_rank
 
 SHARDED_STATE = ("parameters", "gradients", "optimizer")
 _EMBEDDING = "embedding"
@@ -85,22 +85,20 @@ def planned_rounding(config: Config, source: Description) -> Rounded:
 
 
 def simulate(
-    config: Config,
-    source: Description,
-    spec: ModelSpec,
-    ranks: int,
-    rows: Mapping[int, Sequence[Sample]],
+    setting: Setting, source: Description, rows: Mapping[int, Sequence[Sample]]
 ) -> Simulation:
     """`rows` are a full micro-batch. Compilation is left out."""
-    offload, defers = config.mesh.cpu_offload, defers_all_reduce(config.mesh)
-    train = replace(config.train, compile=False, precision=config.train.precision or "bf16")
+    config, footprint = setting.config, setting.footprint
+    spec, ranks, offload = footprint.spec, footprint.ranks, config.mesh.cpu_offload
+    precision = next(name for name, dtype in PRECISIONS.items() if dtype == footprint.dtype)
+    train = replace(config.train, compile=False, precision=precision)
     config = replace(config, train=train)
     per_rank = samples_per_rank(train.batch_size, ranks, config.mesh.tp)
-    rounds = -(-per_rank // int(train.micro_batch_size))
+    rounds = -(-per_rank // setting.micro_batch_size)
     blank = _BlankSource(source, dict.fromkeys(tensor_shapes(spec), stored_dtype(source)))
     lora = plan_lora(config, spec, source.spec)
     rounded = planned_rounding(config, source)
-    micro = pack_micro_batch(rows, spec, ((1,) * 3, (0,) * 3), encoder_runs=False)
+    micro = pack_micro_batch(rows, spec, ((1,) * 3, (0,) * 3), setting.packing, encoder_runs=False)
     loss = SUPERVISED
     if train.objective == "dpo":
         loss = preference_loss(config.dpo, lambda pairs: torch.zeros(len(pairs), 2))
@@ -114,10 +112,11 @@ def simulate(
         weights, on_host = list(model.weights.values()), model.module.host_weights()
         state = list(optimizer_state(optimizer, model.trainable).values())
         trace.label(weights, "parameters")
-        trace.label(model.working_copies.copies if model.working_copies else (), "parameters")
+        trace.label(model.mixed_precision.copies if model.mixed_precision else (), "parameters")
+        trace.label([model.gradients.flat] if model.gradients else (), "gradients")
         trace.label(state, "optimizer")
         modes.enter_context(trace.recording())
-        modes.enter_context(patch.object(four_bit, "CPU_VALUES_AT_ONCE", math.inf))  # as on a GPU
+        modes.enter_context(patch.object(frozen_linear, "CPU_VALUES_AT_ONCE", math.inf))
         if train.precision != "fp32":
             modes.enter_context(patch.object(F, "rms_norm", _as_the_gpu_kernel))
         # Every other tensor is copied straight into its shard.
@@ -125,18 +124,18 @@ def simulate(
             blank, spec, {name: model.weights[name] for name in family_of(spec).position_tables}
         )
         trace.work.clear()
-        micro = replace(micro, inputs=map_tensors(micro.inputs, fake.from_tensor))
-        arithmetic.accumulate_gradients(model, [micro], 1, world, loss=loss)
+        micro = map_tensors(micro, fake.from_tensor)
+        train_step.accumulate_gradients(model, [micro], 1, world, setting, loss=loss)
         work = Counter({name: amount * rounds for name, amount in trace.work.items()})
         if model.gathers_once:
             work["all_gather"] //= rounds
-        arithmetic.clip_gradients(model, config.optimizer.max_grad_norm)
-        arithmetic.update_weights(optimizer, 1.0)
+        train_step.clip_gradients(model, config.optimizer.max_grad_norm)
+        train_step.update_weights(optimizer, 1.0)
 
         trace.label(weights, "parameters")  # FSDP has moved uneven shards into padded storage
         trace.label(on_host, _EMBEDDING)
         trace.label((weight.grad for weight in weights if weight.grad is not None), "gradients")
-        if defers:
+        if defers_all_reduce(config.mesh):
             work["all_reduce"] -= (rounds - 1) * trace.total(["gradients"])
         saved = model.resumable(lora).values()
         largest_read = max(
@@ -147,6 +146,8 @@ def simulate(
         memory = trace.peak(always, never=(_EMBEDDING, *SHARDED_STATE * offload))
         if offload:  # a shard is copied to the GPU before it is gathered, which no CPU trace shows
             memory[COMMUNICATION] += max(trace.sizes(["parameters"]))
+        if setting.cuda_graphs:
+            memory["cuda_graphs"] = memory[ACTIVATIONS]
         return Simulation(
             memory=memory,
             host=_host_bytes(trace, config, largest_read * stored_dtype(source).itemsize),

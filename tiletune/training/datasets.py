@@ -8,9 +8,8 @@ import numpy as np
 
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
-from tiletune.batching.bundles import Capacity
-from tiletune.batching.loader import Shares
 from tiletune.batching.order import BatchOrder, Indices, hold_out
+from tiletune.batching.rank_batches import Packing, RankBatches
 from tiletune.batching.same_images import alike_groups, image_groups, leak_notice
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, reopen_dataset
@@ -26,9 +25,9 @@ class Split:
     order: BatchOrder
     processor: Processor
 
-    def shares(self, spec: ModelSpec, micro_batch_size: int | Capacity, world: World) -> Shares:
+    def rank_batches(self, spec: ModelSpec, packing: Packing, world: World) -> RankBatches:
         place = world.data_rank, world.data_size
-        return Shares(self.dataset, self.order, self.processor, spec, micro_batch_size, *place)
+        return RankBatches(self.dataset, self.order, self.processor, spec, packing, *place)
 
 
 @dataclass(frozen=True)

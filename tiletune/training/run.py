@@ -11,20 +11,23 @@ import torch
 from checkpoint.loading import load_weights
 from checkpoint.ranks.pulse import begin
 from checkpoint.source import Description
-from tiletune.assembly.building import ShardedModel
+from tiletune.assembly.building import ShardedModel, build_model
 from tiletune.assembly.lora_plan import LoraPlan, initialize_factors, plan_lora
 from tiletune.assembly.preflight import start_job, target_of
 from tiletune.assembly.quantizing import Rounded, choose_rounded, load_rounded, unrounded
 from tiletune.assembly.starting_weights import StartingWeights, open_weights
 from tiletune.config import Config
+from tiletune.data.forks import start_fork_server
 from tiletune.display import Display
 from tiletune.parallel.world import World
+from tiletune.training.auto import start_tuner
 from tiletune.training.checks.identity import identify
 from tiletune.training.checks.idleness import idle_key_notices, refuse_idle_run
 from tiletune.training.checks.untrained_tokens import untrained_notice
 from tiletune.training.datasets import RunData, open_run_data, overlap_notice
 from tiletune.training.resuming.run_folder import Identity, RunFolder, claim_folder
 from tiletune.training.stepping.stop_request import StopRequest
+from tiletune.tuning.tuner import Tuner
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Run:
     target: Description  # the model as it is trained
     lora: LoraPlan | None
     identity: Identity
+    tuner: Tuner
     stop: StopRequest = field(default_factory=StopRequest)
     rounded: Rounded = field(default_factory=dict)
 
@@ -52,6 +56,10 @@ def open_run(config: Config) -> Iterator[Run]:
         start_job(config, trains=True) as (world, planned),
         claim_folder(Path(config.output_dir).expanduser()) as folder,
     ):
+        if folder.previous:
+            folder.history.keep_defaults(config)
+        if config.data.workers and world.device.type == "cuda":
+            start_fork_server()
         begin("reading the data")
         data = open_run_data(config, planned, folder.date, folder.previous)
         start = open_weights(config)
@@ -69,9 +77,20 @@ def open_run(config: Config) -> Iterator[Run]:
         for notice in (overlap_notice(config, data), *idle_key_notices(config, target.spec, lora)):
             if notice:
                 display.say(notice)
-        yield Run(
-            config, world, display, folder, data, start, target, lora, identity, rounded=rounded
+        earlier = folder.saved.memory_budget
+        tuner = start_tuner(
+            config, data.training, start.source, target, lora, rounded, world, earlier
         )
+        yield Run(
+            *(config, world, display, folder, data, start, target, lora, identity, tuner),
+            rounded=rounded,
+        )
+
+
+def build_run_model(run: Run) -> ShardedModel:
+    """Sharded as the tuner chose, with its weights not yet filled in."""
+    config, dtypes = run.tuner.setting.config, run.start.source.dtypes
+    return build_model(config, run.target.spec, dtypes, run.lora, run.world, run.rounded)
 
 
 def load_starting_weights(run: Run, model: ShardedModel) -> None:

@@ -20,7 +20,7 @@ class Trainer:
         optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
         self.run, self.saver = run, Saver(run, model, optimizer)
         self.progress = self.saver.progress
-        self.feed = Feed(run, model, self.saver)
+        self.feed = Feed(run, self.saver)
         self._stepper = Stepper(run, model, optimizer, self.saver)
         self._validator = Validator(run, model, self.saver, self.feed)
 
@@ -52,6 +52,7 @@ class Trainer:
                 if config.checkpoint.every:
                     self.saver.save()
             self.saver.wait()
+        self._stepper.release_graphs()
 
     def close(self) -> None:
         self.saver.close()

@@ -66,8 +66,8 @@ def _decoder(text: MllamaText) -> dict[str, Shape]:
     common = {name: shape for name, shape in self_layer.items() if name != "sa_norm.scale"}
     cross_layer = {
         **common,
-        "attn.q_norm.scale": (text.head_width,),
-        "attn.k_norm.scale": (text.head_width,),
+        "attn.q_norm.scale": (text.head_dim,),
+        "attn.k_norm.scale": (text.head_dim,),
         "ca_norm.scale": (width,),
         "ca_scale.scale": (1,),
         "mlp_scale.scale": (1,),

@@ -43,7 +43,7 @@ def decoder_layout(
         "attention.head_count": text.heads,
         "attention.head_count_kv": text.kv_heads,
         "attention.layer_norm_rms_epsilon": float(text.norm_eps),
-        "rope.dimension_count": text.head_width,
+        "rope.dimension_count": text.head_dim,
         "rope.freq_base": float(text.rope_theta),
     }
     scaling = text.rope_scaling
@@ -66,7 +66,7 @@ def _stored(name: str, text: TextSpec) -> Stored:
 
 def _rope_divisors(text: TextSpec, scaling: RopeScaling) -> torch.Tensor:
     """By how much each rotary frequency is slowed."""
-    frequencies = text.rope_theta ** -(torch.arange(0, text.head_width, 2) / text.head_width)
+    frequencies = text.rope_theta ** -(torch.arange(0, text.head_dim, 2) / text.head_dim)
     kept = scaling.share_kept(frequencies)
     divisors: torch.Tensor = 1 / (kept + (1 - kept) / scaling.factor)
     return divisors

@@ -59,7 +59,7 @@ def read_llama(config: Settings) -> TextSpec:
     sizes = read_fields(stated, _LLAMA_FIELDS)
     sizes["kv_heads"] = sizes["kv_heads"] or sizes["heads"]
     text = TextSpec(**sizes, **read_rope(stated, 10000.0))
-    if stated.get("head_dim") not in (None, text.head_width):
+    if stated.get("head_dim") not in (None, text.head_dim):
         raise ValueError("text_config.head_dim is not hidden_size over num_attention_heads")
     return text
 

@@ -109,7 +109,7 @@ def joined_blocks(native: Mapping[str, Sequence[Block]], text: MllamaText) -> Bl
 def _halves(block: Block, text: MllamaText) -> list[Block]:
     """A head's first half is its even stored rows, and its second half the odd ones."""
     rows, columns = block.box
-    head, half = text.head_width, text.head_width // 2
+    head, half = text.head_dim, text.head_dim // 2
     return [
         Block(
             (slice(rows.start + top + odd * half, rows.start + top + (odd + 1) * half), columns),

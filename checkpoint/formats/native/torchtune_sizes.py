@@ -41,13 +41,13 @@ def _text_from_shapes(stored: Mapping[str, Region]) -> MllamaText:
     hosts = _numbers(stored, r"decoder\.layers\.(\d+)\.fusion_layer\.")
     cross = f"decoder.layers.{min(hosts, default=0)}.fusion_layer"
     vocab_size, width = stored["decoder.output.weight"].shape
-    [head_width] = stored[f"{cross}.attn.q_norm.scale"].shape
+    [head_dim] = stored[f"{cross}.attn.q_norm.scale"].shape
     return MllamaText(
         vocab_size=vocab_size,
         width=width,
         mlp_width=stored[f"{cross}.mlp.w1.weight"].shape[0],
-        heads=width // head_width,
-        kv_heads=stored[f"{cross}.attn.k_proj.weight"].shape[0] // head_width,
+        heads=width // head_dim,
+        kv_heads=stored[f"{cross}.attn.k_proj.weight"].shape[0] // head_dim,
         layers=len(_numbers(stored, r"decoder\.layers\.(\d+)\.")) + len(hosts),
         cross_layers=cross_layer_numbers(hosts),
         norm_eps=1e-5,

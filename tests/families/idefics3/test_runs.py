@@ -177,7 +177,7 @@ def test_check_data_and_plan_count_the_whole_view(idefics3, data, tmp_path, caps
     assert ["tiles", "0", "5", "8", "8", "8", "27"] in map(str.split, shown.splitlines())
     main(["plan", "--gpus=3", "--json", "--tokens=64", *keys, "mesh.tp=3"])
     plan = json.loads(capsys.readouterr().out)
-    assert plan["micro_batch"] == "2 x (64 tokens, 1 x 5 tiles)"
+    assert plan["micro_batch"] == "3 x (64 tokens, 1 x 5 tiles)"
     assert plan["parameters"] == load_transformers(idefics3("smolvlm"))[0].num_parameters()
 
 

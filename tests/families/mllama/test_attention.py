@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,8 +10,8 @@ from transformers.models.mllama.processing_mllama import (
 
 from checkpoint.opening import describe
 from tiletune.data.processing.sample import Sample, TiledImage
-from tiletune.families.mllama.packing import pack_samples
-from tiletune.model.attention import attend
+from tiletune.families import architecture_of
+from tiletune.model.attention_kernels import attend
 
 PLAIN = ((1, 1, 1), (0, 0, 0))
 # A sample is BOS, then text tokens (None) and images (rows, columns).
@@ -32,16 +34,16 @@ def build_sample(parts, spec):
 def test_text_sees_the_tiles_that_the_transformers_processor_unmasks(tiny, batch):
     spec = describe(str(tiny())).spec
     samples = [build_sample(parts, spec) for parts in batch]
-    inputs, located = pack_samples(samples, spec, PLAIN, force_encoder=True)
+    inputs, located = architecture_of(spec).pack_and_locate(samples, PLAIN, force_encoder=True)
     tokens = spec.vision.tokens_per_tile
-    tiles = inputs.images.visible_rows // tokens
+    tiles = len(inputs.images.to_tile_order) // tokens
     # With equal scores and one-hot values, a row's output is non-zero at the tiles it sees.
     values = torch.eye(tiles).repeat_interleave(tokens, dim=0).unsqueeze(1)
-    cross, zeros = inputs.cross, torch.zeros(len(inputs.tokens), tiles)
-    queries = cross.attending.take(zeros).unsqueeze(1)
+    cross, weights = inputs.cross, torch.zeros(len(inputs.input_ids), tiles)
+    queries = torch.zeros(len(cross.attends), 1, tiles)
     attended = attend(queries, torch.zeros_like(values), values, cross.attention)[:, 0]
-    weights = cross.seeing_image.take(cross.attending.add(zeros, attended))
-    by_sample = (cross.seeing_image.add(zeros, weights) > 0).split([len(s.tokens) for s in samples])
+    weights[: len(queries)] = attended * cross.sees_image
+    by_sample = (weights > 0).split([len(s.tokens) for s in samples])
 
     for sample, images, ours in zip(samples, located, by_sample, strict=True):
         expected = torch.zeros_like(ours)
@@ -57,10 +59,11 @@ def test_text_sees_the_tiles_that_the_transformers_processor_unmasks(tiny, batch
         assert torch.equal(ours, expected)
 
 
-@settings(derandomize=True, deadline=None, max_examples=30, database=None)
-@given(parts=SAMPLE, grid=st.booleans())
-def test_encoder_attention_needs_no_gather(tiny, parts, grid):
-    spec = describe(str(tiny() if grid else tiny(grid=False))).spec
-    inputs, _ = pack_samples([build_sample(parts, spec)], spec, PLAIN, force_encoder=True)
-    plan = inputs.images.attention
-    assert (plan.query_rows, plan.key_rows, plan.result_rows) == (None, None, None)
+def test_rows_that_share_an_image_gather_its_states_once_for_each_view_of_it(tiny):
+    spec = describe(str(tiny())).spec
+    image = replace(TiledImage.blank(spec.vision.tile_size), content=7)
+    texts = ([0, question, spec.image_token_id, 1] for question in range(1, 17))
+    samples = [Sample(tokens, [False, False, False, True], [image]) for tokens in texts]
+    keys = architecture_of(spec).pack(samples, PLAIN).cross.attention.key_index
+    # The text before the image sees all four tiles, and the text after it the real one.
+    assert len(keys) == (4 + 1) * spec.vision.tokens_per_tile

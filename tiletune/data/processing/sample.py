@@ -33,6 +33,11 @@ class TiledImage:
     columns: int
     content: int | None = None  # a digest of its file. Images with the same one are encoded once
 
+    @property
+    def canvas(self) -> Canvas:
+        """Its arrangement of tiles. The image's size on them is no longer known."""
+        return Canvas(self.rows, self.columns, 1, 1, len(self.pixels) > self.rows * self.columns)
+
     @classmethod
     def blank(cls, tile_size: int, canvas: Canvas = _ONE_TILE) -> Self:
         pixels = torch.zeros(canvas.tiles, 3, tile_size, tile_size, dtype=torch.uint8)

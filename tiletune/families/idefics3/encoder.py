@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from checkpoint.families.idefics3.spec import Idefics3Vision
-from tiletune.model.vit import Gelu, Tiles, VitLayer
+from tiletune.model.block import BlockInputs
+from tiletune.model.vit import Gelu, Tiles, vit_layer
 
 
 class Encoder(nn.Module):
@@ -13,7 +14,7 @@ class Encoder(nn.Module):
         self.spec = vision
         self.conv = nn.Conv2d(3, vision.width, vision.patch_size, vision.patch_size)
         self.positions = nn.Parameter(torch.empty(vision.tokens_per_tile, vision.width))
-        self.layers = nn.ModuleList(VitLayer(vision, Gelu("tanh")) for _ in range(vision.layers))
+        self.layers = nn.ModuleList(vit_layer(vision, Gelu("tanh")) for _ in range(vision.layers))
         self.ln_post = nn.LayerNorm(vision.width, vision.norm_eps)
 
     def forward(self, tiles: Tiles) -> Tensor:
@@ -21,7 +22,7 @@ class Encoder(nn.Module):
         x = tiles.embedded_by(self.conv) + self.positions
         x = x.flatten(0, 1)  # [tiles * patches, width]
         for layer in self.layers:
-            x = layer(x, tiles.attention)
+            x = layer(x, BlockInputs(tiles.attention))
         scale = self.spec.scale_factor
         # [rows of squares, patch row in one, squares in a row, its patches' channels]
         squares = self.ln_post(x).view(

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from checkpoint.families.llava.spec import LlavaVision
-from tiletune.model.vit import Tiles, VitLayer
+from tiletune.model.block import BlockInputs
+from tiletune.model.vit import Tiles, vit_layer
 
 
 class QuickGelu(nn.Module):
@@ -24,7 +25,7 @@ class Encoder(nn.Module):
         self.unused = nn.ModuleDict({"ln_post": nn.LayerNorm(width, vision.norm_eps)})
         for index in range(vision.layers):
             holder = self.layers if index < vision.used_layers else self.unused
-            holder.add_module(str(index), VitLayer(vision, QuickGelu()))
+            holder.add_module(str(index), vit_layer(vision, QuickGelu()))
 
     def forward(self, tiles: Tiles) -> Tensor:
         """[tiles * patches, width]"""
@@ -32,5 +33,5 @@ class Encoder(nn.Module):
         tokens = torch.cat([self.class_token.expand(len(patches), 1, -1), patches], dim=1)
         x: Tensor = self.ln_pre((tokens + self.positions).flatten(0, 1))
         for layer in self.layers:
-            x = layer(x, tiles.attention)
+            x = layer(x, BlockInputs(tiles.attention))
         return x.view_as(tokens)[:, 1:].flatten(0, 1).clone()  # FSDP warns about returned views

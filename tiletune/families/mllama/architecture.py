@@ -1,7 +1,9 @@
 """Mllama as an architecture."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +16,26 @@ from checkpoint.families.mllama.spec import (
     MllamaSpec,
 )
 from tiletune.data.processing.chat_template import ChatConventions
-from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
+from tiletune.data.processing.sample import (
+    Canvas,
+    Normalization,
+    Sample,
+    TiledImage,
+    distinct_images,
+)
 from tiletune.data.processing.tiling import cut_up, scaled
 from tiletune.errors import UserError
 from tiletune.families.architecture import Architecture, Sight
 from tiletune.families.mllama.canvas import choose_canvas
-from tiletune.families.mllama.image_inputs import ImageInputs, distinct_padding_tiles, pack_images
+from tiletune.families.mllama.image_inputs import (
+    ImageInputs,
+    ImageRows,
+    distinct_padding_tiles,
+    pack_images,
+)
 from tiletune.families.mllama.packing import (
     CrossInputs,
-    pack_samples,
+    cross_inputs,
     plan_cross_decoding,
     sight_of,
 )
@@ -32,7 +45,8 @@ from tiletune.model.flops import (
     decoder_layer_weights,
     encoder_layer_products,
 )
-from tiletune.model.inputs import Inputs
+from tiletune.model.packed_batch import PackedBatch, pack_text
+from tiletune.model.padding import Padding
 from tiletune.model.whole import Model
 
 
@@ -62,7 +76,7 @@ class Mllama(Architecture[MllamaSpec]):
                 "run `pip install 'torchao==0.13.*'`."
             ) from error
 
-        return mllama(self.spec)
+        return mllama(self.spec, self.rope)
 
     def part_of(self, name: str) -> str:
         match name.split("."):
@@ -87,20 +101,53 @@ class Mllama(Architecture[MllamaSpec]):
     ) -> ImageInputs:
         return pack_images(images, self.spec, normalization)[0]
 
+    def image_kind(self, canvas: Canvas) -> Hashable:
+        return canvas.tiles
+
     def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
         real = [len(image.pixels) * self.spec.vision.tokens_per_tile for image in images]
         pairs = list(zip(states, real, strict=True))
         return torch.cat([own[:end] for own, end in pairs] + [own[end:] for own, end in pairs])
 
     def pack(
-        self, samples: Sequence[Sample], normalization: Normalization, force_encoder: bool = False
-    ) -> Inputs:
-        return pack_samples(samples, self.spec, normalization, force_encoder=force_encoder)[0]
+        self,
+        samples: Sequence[Sample],
+        normalization: Normalization,
+        force_encoder: bool = False,
+        padding: Padding | None = None,
+    ) -> PackedBatch:
+        return self.pack_and_locate(samples, normalization, force_encoder, padding)[0]
+
+    def pack_and_locate(
+        self,
+        samples: Sequence[Sample],
+        normalization: Normalization,
+        force_encoder: bool = False,
+        padding: Padding | None = None,
+    ) -> tuple[PackedBatch, list[list[ImageRows]]]:
+        """The batch, and where each sample's images lie among the image states."""
+        batch = pack_text(samples, self.position_ids, padding)
+        images, shown = distinct_images(samples)
+        if not images and not force_encoder:
+            return batch, [[] for _ in samples]
+        images = images or [TiledImage.blank(self.spec.vision.tile_size)]
+        if padding:
+            images = [*images, *self._blank_images(images, padding)]
+        image_inputs, flat = pack_images(images, self.spec, normalization)
+        located = [[flat[image] for image in own] for own in shown]
+        cross = cross_inputs(samples, located, self.spec, padding, len(batch.input_ids))
+        return replace(batch, images=image_inputs, cross=cross), located
+
+    def _blank_images(self, images: Sequence[TiledImage], padding: Padding) -> Iterator[TiledImage]:
+        for tiles, count in Counter(len(image.pixels) for image in images).items():
+            canvas = Canvas(1, tiles, 1, 1)
+            for _ in range(padding.size(count, self.forward_flops(0, [canvas])) - count):
+                yield TiledImage.blank(self.spec.vision.tile_size, canvas)
 
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
-    ) -> tuple[Inputs, Sequence[Sight | None]]:
-        inputs, images = pack_samples(prompts, self.spec, normalization)
+    ) -> tuple[PackedBatch, Sequence[Sight | None]]:
+        inputs, images = self.pack_and_locate(prompts, normalization)
         return inputs, [sight_of(p, own, self.spec) for p, own in zip(prompts, images, strict=True)]
 
     def cross_for_decoding(self, sights: Mapping[int, Sight | None]) -> CrossInputs | None:

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchtune.modules import FeedForward, TanhGate, TransformerSelfAttentionLayer
+from torchtune.modules import FeedForward, TanhGate
 
 from checkpoint.families.mllama.spec import MllamaSpec, MllamaVision
 from checkpoint.families.mllama.tensors import (
@@ -14,6 +14,7 @@ from checkpoint.families.mllama.tensors import (
 )
 from tiletune.families.mllama.image_inputs import ImageInputs
 from tiletune.model.attention import Attention
+from tiletune.model.block import Block, BlockInputs, SelfAttentionBlock
 from tiletune.model.vit import Gelu, embed_patches
 
 
@@ -55,9 +56,9 @@ class TokenPositions(nn.Module):
         return (1 - share) * self.local + share * _per_tile(self.tiled, images)
 
 
-def _layer(vision: MllamaVision, *, gated: bool) -> nn.Module:
-    layer: nn.Module = TransformerSelfAttentionLayer(
-        Attention(vision.width, vision.heads, vision.heads),
+def _layer(vision: MllamaVision, *, gated: bool) -> Block:
+    return SelfAttentionBlock(
+        Attention(vision.width, vision.heads, vision.heads, vision.head_dim),
         FeedForward(
             gate_proj=nn.Linear(vision.width, vision.mlp_width),
             down_proj=nn.Linear(vision.mlp_width, vision.width),
@@ -68,7 +69,6 @@ def _layer(vision: MllamaVision, *, gated: bool) -> nn.Module:
         sa_scale=TanhGate() if gated else None,
         mlp_scale=TanhGate() if gated else None,
     )
-    return layer
 
 
 class Encoder(nn.Module):
@@ -99,16 +99,16 @@ class Encoder(nn.Module):
         tile_shape = x.shape
         x = _in_attention_order(x, x.new_zeros(images.tiles, x.shape[2]), images)
 
-        states = {0: x}
+        states, inputs = {0: x}, BlockInputs(images.attention)
         for index, layer in enumerate(self.layers, start=1):
-            x = layer(x, mask=images.attention)
+            x = layer(x, inputs)
             if index in self.tapped_states:
                 states[index] = x
 
         entries = self.post_tile(images)  # [tiles, 1, width]
         x = self.ln_post(x) + _in_attention_order(entries.expand(tile_shape), entries[:, 0], images)
         for layer in self.global_layers:
-            x = layer(x, mask=images.attention)
+            x = layer(x, inputs)
 
         visible = images.to_tile_order
         taps = [states[index].index_select(0, visible) for index in self.tapped_states]

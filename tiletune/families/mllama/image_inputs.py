@@ -9,15 +9,16 @@ The encoder starts and ends in it. Its layers run in attention order, image by i
 images together, so that attention takes its queries, keys and values as views.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from checkpoint.families.mllama.spec import MllamaSpec, MllamaVision, aspect_ratios
 from tiletune.data.processing.sample import Normalization, TiledImage
-from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
+from tiletune.model.attention_metadata import DenseMetadata, SequenceGroup
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,7 @@ class ImageInputs:
     tiles: int  # real and padding
     to_attention_order: Tensor  # for each of the layers' rows, its place in tile order
     to_tile_order: Tensor  # for each token of the visible tiles, its row in the layers
-    attention: AttentionPlan
-
-    @property
-    def visible_rows(self) -> int:
-        """How many tokens, the first in tile order, the encoder returns for the text to see."""
-        return len(self.to_tile_order)
+    attention: DenseMetadata
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,6 @@ def pack_images(
     layouts.sort(key=lambda layout: layout.real)
 
     order = torch.cat([layout.places for layout in layouts])
-    own_rows = torch.arange(len(order)).split([len(layout.places) for layout in layouts])
     visible_tiles = tiles if spec.switches.early_text_sees_tiles else sum(real_counts)
     inputs = ImageInputs(
         pixels=torch.cat([image.pixels for image in images]),
@@ -88,7 +83,7 @@ def pack_images(
         tiles=tiles,
         to_attention_order=order,
         to_tile_order=order.argsort()[: visible_tiles * tokens],
-        attention=plan_attention(map(_problem, layouts, own_rows), len(order), len(order)),
+        attention=DenseMetadata(tuple(_groups(layouts))),
     )
     return inputs, located
 
@@ -110,10 +105,12 @@ def _lay_out(
     return _Layout(torch.cat(parts).repeat_interleave(copies), len(rows.real), None)
 
 
-def _problem(layout: _Layout, rows: Tensor) -> Problem:
-    """Real tokens see everything. Padding and fillers see the real tokens only."""
-    real = layout.real
-    return Problem(rows, ((rows[:real], len(rows)), (rows[real:], real)), layout.copies)
+def _groups(layouts: Sequence[_Layout]) -> Iterator[SequenceGroup]:
+    """Images with as many tiles have the same layout."""
+    for real, same in groupby(layouts, lambda layout: layout.real):
+        first, *others = same
+        log_copies = None if first.copies is None else first.copies.float().log()
+        yield SequenceGroup(1 + len(others), len(first.places), real, log_copies)
 
 
 def _table_slots(images: Sequence[TiledImage], vision: MllamaVision) -> list[int]:

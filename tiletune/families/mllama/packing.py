@@ -1,79 +1,74 @@
 """Which text sees which image, for samples packed end to end."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from checkpoint.families.mllama.spec import (
-    MllamaSpec,
-)
-from tiletune.data.processing.sample import Normalization, Sample, TiledImage, distinct_images
+from checkpoint.families.mllama.spec import MllamaSpec
+from tiletune.data.processing.sample import Sample
 from tiletune.families.architecture import Sight
-from tiletune.families.mllama.image_inputs import ImageRows, pack_images
-from tiletune.model.attention_plan import AttentionPlan, Problem, plan_attention
-from tiletune.model.inputs import Inputs, pack_text
+from tiletune.families.mllama.image_inputs import ImageRows
+from tiletune.model.attention_metadata import VarlenMetadata, varlen_metadata
 from tiletune.model.kv_cache import DecodingPlan, plan_decoding
+from tiletune.model.padding import Padding
 from tiletune.model.prefixes import sample_rows
-
-# Text rows, the images that they see, and all the images of their sample.
-Span = tuple[Tensor, Sequence[ImageRows], Sequence[ImageRows]]
-
-
-@dataclass(frozen=True)
-class RowChoice:
-    """The text rows that a module adds to. With none, it runs on stand-ins and adds nothing."""
-
-    rows: Tensor
-    real: bool
-
-    @classmethod
-    def of(cls, parts: Sequence[Tensor]) -> Self:
-        # Two stand-ins, because torch.compile would make another graph for a single row.
-        return cls(torch.cat(list(parts)) if parts else torch.tensor([0, 0]), real=bool(parts))
-
-    def take(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.rows)
-
-    def add(self, x: Tensor, update: Tensor) -> Tensor:
-        return x.index_add(0, self.rows, update if self.real else update * 0)
 
 
 @dataclass(frozen=True)
 class CrossInputs:
-    attention: AttentionPlan | DecodingPlan  # its queries are the attending rows alone
-    attending: RowChoice
-    seeing_image: RowChoice  # which get the MLP too
+    """For the first so many tokens. Cross-attention blocks leave the others as they are."""
+
+    attention: VarlenMetadata | DecodingPlan
+    attends: Tensor  # [tokens, 1] whether attention's output is added
+    sees_image: Tensor  # [tokens, 1] whether the MLP's is too
 
 
-def pack_samples(
+class _Span(NamedTuple):
+    """Neighbouring tokens that read the same image states, or none."""
+
+    tokens: int
+    sight: Sight | None
+
+
+def cross_inputs(
     samples: Sequence[Sample],
+    images: Sequence[Sequence[ImageRows]],  # of each sample
     spec: MllamaSpec,
-    normalization: Normalization,
-    *,
-    force_encoder: bool = False,
-) -> tuple[Inputs, list[list[ImageRows]]]:
-    """The inputs, and where each sample's images lie among the encoder's rows."""
-    images, shown = distinct_images(samples)
-    if not images and not force_encoder:
-        return pack_text(samples), [[] for _ in samples]
-    blank = TiledImage.blank(spec.vision.tile_size)
-    image_inputs, flat = pack_images(images or [blank], spec, normalization)
-    located = [[flat[image] for image in own] for own in shown]
+    padding: Padding | None,
+    tokens: int,  # of the batch, with its padding
+) -> CrossInputs:
     spans = [
-        (
-            rows.all[max(start, rows.borrowed) : stop],
-            [sample_images[i] for i in seen],
-            sample_images,
-        )
-        for sample, rows, sample_images in zip(samples, sample_rows(samples), located, strict=True)
+        _Span(stop - max(start, rows.borrowed), _sight(seen, own, spec))
+        for sample, rows, own in zip(samples, sample_rows(samples), images, strict=True)
         for start, stop, seen in visible_images(sample.tokens, spec.image_token_id)
         if stop > rows.borrowed
     ]
-    cross = plan_cross_attention(spans, image_inputs.visible_rows, spec)
-    return replace(pack_text(samples), images=image_inputs, cross=cross), located
+    while len(spans) > 1 and spans[-1].sight is None:
+        spans.pop()
+    queries, keys = _sequences(spans)
+    if padding:
+        real_tokens, real_keys = sum(map(len, queries)), sum(map(len, keys))
+        layers, text = max(len(spec.text.cross_layers), 1), spec.text
+        padded_tokens = min(padding.tokens(real_tokens + 1, layers), tokens)
+        # A key is taken to cost its projection, which bounds its memory too.
+        key_flops = layers * 4 * text.width * text.kv_heads * text.head_dim
+        extra_keys = padding.size(real_keys + 1, key_flops) - real_keys
+        spans.append(_Span(padded_tokens - real_tokens, None))
+        queries.append(list(range(real_tokens, padded_tokens)))
+        keys.append(torch.arange(extra_keys) % spec.vision.tokens_per_tile)
+    order = torch.tensor([token for own in queries for token in own])
+    is_in_order = torch.equal(order, torch.arange(len(order)))
+    attention = varlen_metadata(
+        list(zip(map(len, queries), map(len, keys), strict=True)),
+        causal=False,
+        query_index=None if is_in_order else order,
+        key_index=torch.cat(keys),
+        output_index=None if is_in_order else order.argsort(),
+    )
+    return CrossInputs(attention, *_masks(spans))
 
 
 def visible_images(tokens: Sequence[int], image_token: int) -> Iterator[tuple[int, int, range]]:
@@ -91,67 +86,47 @@ def visible_images(tokens: Sequence[int], image_token: int) -> Iterator[tuple[in
     yield start, len(tokens), seen
 
 
-def plan_cross_attention(spans: Sequence[Span], image_rows: int, spec: MllamaSpec) -> CrossInputs:
-    problems, attending, seeing_image = _cross_problems(spans, spec)
-    chosen = RowChoice.of(attending)
-    if not problems:
-        first_row = torch.zeros(1, dtype=torch.long)
-        problems.append(Problem(first_row, ((first_row, 1),)))
-    attention = plan_attention(problems, len(chosen.rows), image_rows)
-    return CrossInputs(attention, chosen, RowChoice.of(seeing_image))
-
-
 def sight_of(prompt: Sample, images: Sequence[ImageRows], spec: MllamaSpec) -> Sight | None:
     """New tokens see what the prompt's last one does."""
     *_, (_, _, last) = visible_images(prompt.tokens, spec.image_token_id)
-    span = torch.arange(1), [images[index] for index in last], images
-    problems, _, seeing_image = _cross_problems([span], spec)
-    if not problems:
-        return None
-    keys, copies = problems[0].keys, problems[0].copies
-    return Sight(keys if copies is None else keys.repeat_interleave(copies), bool(seeing_image))
+    return _sight(last, images, spec)
 
 
 def plan_cross_decoding(sights: Mapping[int, Sight | None]) -> CrossInputs | None:
-    """The rows are the slots' next tokens, in this order."""
-    if not (lengths := {slot: len(sight.states) for slot, sight in sights.items() if sight}):
+    """The tokens are the slots' next ones, in this order."""
+    if not any(sights.values()):
         return None
-    rows = [(torch.tensor([row]), sight) for row, sight in enumerate(sights.values()) if sight]
-    attending = RowChoice.of([row for row, _ in rows])
-    seeing_image = RowChoice.of([row for row, sight in rows if sight.sees_image])
-    return CrossInputs(plan_decoding(lengths), attending, seeing_image)
+    lengths = {slot: len(sight.states) if sight else 1 for slot, sight in sights.items()}
+    return CrossInputs(plan_decoding(lengths), *_masks([_Span(1, s) for s in sights.values()]))
 
 
-def _cross_problems(
-    spans: Sequence[Span], spec: MllamaSpec
-) -> tuple[list[Problem], list[Tensor], list[Tensor]]:
-    """The problems, the text rows of each, and those rows that see an image."""
-    attending, seeing_image, problems = [], [], []
-    count = 0
-    for rows, seen, sample_images in spans:
-        queries = torch.arange(count, count + len(rows))
-        if sample_images and not spec.switches.masks_images:
-            problems.append(_attend_to_every_tile(queries, sample_images))
-            seeing_image.append(rows)
-        elif seen:
-            keys = torch.cat([image.real for image in seen])
-            problems.append(Problem(keys, ((queries, len(keys)),)))
-            seeing_image.append(rows)
-        elif sample_images and spec.switches.early_text_sees_tiles:
-            problems.append(_attend_to_every_tile(queries, sample_images))
-        else:
-            continue
-        attending.append(rows)
-        count += len(rows)
-    return problems, attending, seeing_image
+def _sight(seen: range, images: Sequence[ImageRows], spec: MllamaSpec) -> Sight | None:
+    """Of text that is shown these of its sample's images."""
+    if seen and spec.switches.masks_images:
+        return Sight(torch.cat([images[index].real for index in seen]), sees_image=True)
+    if images and (spec.switches.early_text_sees_tiles or not spec.switches.masks_images):
+        parts = [(image.real, image.padding.repeat(image.padding_copies)) for image in images]
+        every_tile = torch.cat([part for pair in parts for part in pair])
+        return Sight(every_tile, sees_image=not spec.switches.masks_images)
+    return None
 
 
-def _attend_to_every_tile(rows: Tensor, images: Sequence[ImageRows]) -> Problem:
-    parts = [
-        part
-        for image in images
-        for part in ((image.real, 1), (image.padding, image.padding_copies))
-    ]
-    keys = torch.cat([tokens for tokens, _ in parts])
-    copies = torch.cat([torch.full_like(tokens, count) for tokens, count in parts])
-    return Problem(keys, ((rows, len(keys)),), copies)
+def _sequences(spans: Sequence[_Span]) -> tuple[list[list[int]], list[Tensor]]:
+    """Each sequence's tokens, and its keys. Spans with the same keys are one sequence."""
+    queries: dict[bytes, list[int]] = {}
+    keys: dict[bytes, Tensor] = {}
+    start = 0
+    for tokens, sight in spans:
+        # Tokens that attend to nothing are given the first state, and their result is dropped.
+        own = sight.states if sight else torch.zeros(1, dtype=torch.long)
+        name = own.numpy().tobytes()
+        keys.setdefault(name, own)
+        queries.setdefault(name, []).extend(range(start, start + tokens))
+        start += tokens
+    return list(queries.values()), list(keys.values())
+
+
+def _masks(spans: Sequence[_Span]) -> tuple[Tensor, Tensor]:
+    flags = [(bool(s.sight), bool(s.sight and s.sight.sees_image)) for s in spans]
+    by_token = torch.tensor(flags).repeat_interleave(torch.tensor([s.tokens for s in spans]), dim=0)
+    return by_token[:, :1].clone(), by_token[:, 1:].clone()

@@ -14,7 +14,7 @@ from tiletune.data.processing.processor import REMEMBERED_IMAGES, Processor
 from tiletune.data.processing.sample import Sample, TiledImage, distinct_images
 from tiletune.families import architecture_of
 from tiletune.inference.decoding.slots import Slots
-from tiletune.model.inputs import map_tensors
+from tiletune.model.packed_batch import map_tensors
 from tiletune.model.whole import Model
 
 Key = TypeVar("Key", bound=Hashable)

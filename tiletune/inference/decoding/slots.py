@@ -11,9 +11,8 @@ from tiletune.data.processing.sample import Normalization, Sample
 from tiletune.families import architecture_of
 from tiletune.families.architecture import Sight
 from tiletune.model.attention import Attention
-from tiletune.model.decoder import SelfLayer
-from tiletune.model.inputs import Inputs
 from tiletune.model.kv_cache import KVCache, plan_decoding
+from tiletune.model.packed_batch import PackedBatch
 from tiletune.model.prefixes import sample_rows
 from tiletune.model.whole import Model
 from tiletune.parallel.loss import summed_cross_entropy
@@ -56,23 +55,23 @@ class Slots:
         inputs, sights = self._architecture.pack_prompts(samples, self._normalization)
         rows = {slot: own.all for slot, own in zip(prompts, sample_rows(samples), strict=False)}
         ends = torch.stack([own[-1] for own in rows.values()])
-        inputs = replace(inputs, read_rows=torch.cat([ends, inputs.read_rows]))
+        inputs = replace(inputs, logits_to_keep=torch.cat([ends, inputs.logits_to_keep]))
         if image_states:
             inputs = replace(inputs, images=None, image_states=image_states(samples))
         inputs, loss = inputs.to(self._device), torch.zeros((), device=self._device)
 
-        def read_out(states: Tensor, head: Tensor) -> Tensor:
+        def loss_head(states: Tensor, head: Tensor) -> Tensor:
             if scored:
                 loss.add_(summed_cross_entropy(states[len(ends) :], head, inputs.labels))
             return whole_logits(states[: len(ends)], head)
 
-        logits = self._model(inputs, read_out)
+        logits = self._model(inputs, loss_head)
         seeing = {slot: sight for slot, sight in zip(prompts, sights, strict=False) if sight}
         self._sights = {s: sight for s, sight in self._sights.items() if s not in prompts} | seeing
         self._lengths |= {slot: len(own) for slot, own in rows.items()}
         image_rows = {slot: sight.states for slot, sight in seeing.items()}
         for layer, cache in self._caches.items():
-            cache.admit(rows if isinstance(layer, SelfLayer) else image_rows)
+            cache.admit(image_rows if layer.is_cross_attention else rows)
         return logits, loss
 
     def advance(self, tokens: Mapping[int, int]) -> Tensor:
@@ -82,7 +81,7 @@ class Slots:
         plan = plan_decoding({slot: self._lengths[slot] for slot in tokens})
         cross = self._architecture.cross_for_decoding({s: self._sights.get(s) for s in tokens})
         every = torch.arange(len(tokens))
-        inputs = Inputs(torch.tensor([*tokens.values()]), plan.places, plan, every, every[:0])
+        inputs = PackedBatch(torch.tensor([*tokens.values()]), plan.places, plan, every, every[:0])
         logits: Tensor = self._model(replace(inputs, cross=cross).to(self._device), whole_logits)
         return logits
 

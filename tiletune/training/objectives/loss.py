@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tiletune.batching.loader import MicroBatch
+from tiletune.batching.rank_batches import MicroBatch
 from tiletune.parallel.loss import summed_cross_entropy
 
 
@@ -14,11 +15,14 @@ from tiletune.parallel.loss import summed_cross_entropy
 class Loss:
     figures: tuple[str, ...]  # that are logged: "loss", then any others
     count: str  # each is a mean over this one of a step's counts
-    sums: Callable[[MicroBatch, Tensor, Tensor], Tensor]  # of the figures, from states and head
+    # On the host, all that `sums` needs of a micro-batch: a tensor, or a dataclass of them.
+    targets: Callable[[MicroBatch], Any]
+    # The figures' sums, from the targets, the final states and the head. A CUDA graph captures it.
+    sums: Callable[[Any, Tensor, Tensor], Tensor]
 
 
-def _cross_entropy(micro: MicroBatch, states: Tensor, head: Tensor) -> Tensor:
-    return torch.stack([summed_cross_entropy(states, head, micro.inputs.labels)])
+def _cross_entropy(labels: Tensor, states: Tensor, head: Tensor) -> Tensor:
+    return torch.stack([summed_cross_entropy(states, head, labels)])
 
 
-SUPERVISED = Loss(("loss",), "supervised_tokens", _cross_entropy)
+SUPERVISED = Loss(("loss",), "supervised_tokens", lambda micro: micro.batch.labels, _cross_entropy)

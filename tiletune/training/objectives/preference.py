@@ -1,37 +1,60 @@
 """The loss of direct preference optimization."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tiletune.batching.loader import MicroBatch
+from tiletune.batching.rank_batches import MicroBatch
 from tiletune.config import DpoConfig
+from tiletune.model.attention_metadata import padded_sequences
 from tiletune.parallel.loss import cross_entropies
 from tiletune.training.objectives.loss import Loss
 
 FIGURES = ("loss", "chosen_reward", "rejected_reward", "margin", "accuracy")
 
 
-def answer_log_probabilities(micro: MicroBatch, states: Tensor, head: Tensor) -> Tensor:
-    """[pairs, 2], of the chosen and the rejected answer. A filler's one sample stands for both."""
-    by_sample = cross_entropies(states, head, micro.inputs.labels).split(list(micro.answer_tokens))
-    sums = -torch.stack([own.sum() for own in by_sample])
-    return sums.expand(1, 2) if micro.is_filler else sums.view(-1, 2)
+@dataclass(frozen=True)
+class Pairs:
+    """A micro-batch's preference pairs, followed by empty ones up to a round number."""
+
+    labels: Tensor
+    answer_tokens: Tensor  # [pairs, 2] how many of the labels are the chosen and the rejected one's
+    reference: Tensor  # [pairs, 2] the starting model's log-probabilities
+
+    @classmethod
+    def of(cls, micro: MicroBatch, reference: Tensor | None = None) -> Self:
+        real = len(micro.rows)
+        padded = padded_sequences(2 * real) // 2
+        tokens, start = torch.zeros(padded, 2, dtype=torch.long), torch.zeros(padded, 2)
+        tokens[:real] = torch.tensor(micro.answer_tokens[: 2 * real]).view(real, 2)
+        if reference is not None:
+            start[:real] = reference
+        return cls(micro.batch.labels, tokens, start)
+
+    def log_probabilities(self, states: Tensor, head: Tensor) -> Tensor:
+        """[pairs, 2], of the chosen and the rejected answer."""
+        lengths = self.answer_tokens.view(-1, 1)
+        ends, places = lengths.cumsum(0), torch.arange(len(self.labels), device=lengths.device)
+        # A mask, since index_add would sum in any order on a GPU.
+        is_own = (places >= ends - lengths) & (places < ends)
+        losses = cross_entropies(states, head, self.labels)
+        return -torch.where(is_own, losses, 0).sum(1).view(-1, 2)
 
 
 def preference_loss(config: DpoConfig, reference: Callable[[Sequence[int]], Tensor]) -> Loss:
-    """`reference` gives the starting model's `answer_log_probabilities` of a dataset's rows."""
+    """`reference` gives the starting model's `log_probabilities` of a dataset's rows."""
 
-    def sums(micro: MicroBatch, states: Tensor, head: Tensor) -> Tensor:
-        own = answer_log_probabilities(micro, states, head)
-        start = own.detach() if micro.is_filler else reference(micro.rows).to(own.device)
-        chosen, rejected = (config.beta * (own - start)).unbind(1)
+    def sums(pairs: Pairs, states: Tensor, head: Tensor) -> Tensor:
+        own, tokens = pairs.log_probabilities(states, head), pairs.answer_tokens[:, 0]
+        chosen, rejected = (config.beta * (own - pairs.reference)).unbind(1)
         loss = -F.logsigmoid(chosen - rejected)
         if config.sft_weight:
-            tokens = own.new_tensor(micro.answer_tokens[::2])
-            loss = loss - config.sft_weight * own[:, 0] / tokens
-        return torch.stack([loss, chosen, rejected, chosen - rejected, chosen > rejected]).sum(1)
+            loss = loss - config.sft_weight * own[:, 0] / tokens.clamp(min=1)
+        figures = torch.stack([loss, chosen, rejected, chosen - rejected, chosen > rejected])
+        return (figures * (tokens > 0)).sum(1)
 
-    return Loss(FIGURES, "samples", sums)
+    return Loss(FIGURES, "samples", lambda micro: Pairs.of(micro, reference(micro.rows)), sums)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +12,12 @@ from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import REFERENCE
 from tiletune.assembly.building import ShardedModel, compute_dtype
-from tiletune.batching.loader import Share
+from tiletune.batching.rank_batches import RankBatch
 from tiletune.errors import UserError
+from tiletune.model.packed_batch import to_device
 from tiletune.training.datasets import Split
 from tiletune.training.objectives import reference_file
-from tiletune.training.objectives.preference import answer_log_probabilities
+from tiletune.training.objectives.preference import Pairs
 from tiletune.training.run import Run
 from tiletune.training.stepping.feed import Feed
 from tiletune.training.validating.losses import evaluating
@@ -63,8 +63,10 @@ class Reference:
                 closing(feed.batches(split, steps, "the reference")) as batches,
                 self._run.display.bar(f"reference, {name}", len(steps), transient=True) as advance,
             ):
-                for done, (step, (share, counts)) in enumerate(zip(steps, batches, strict=True), 1):
-                    parts = from_every_rank(self._read(model, share))[:: self._run.world.tp]
+                for done, (step, (rank_batch, counts)) in enumerate(
+                    zip(steps, batches, strict=True), 1
+                ):
+                    parts = from_every_rank(self._read(model, rank_batch))[:: self._run.world.tp]
                     rows = [row for part in parts for row in part]
                     _refuse_overflow(split, rows)
                     # A batch with a bad row is read again at the next launch, when it may be good.
@@ -91,12 +93,12 @@ class Reference:
                 )
         return values
 
-    def _read(self, model: ShardedModel, share: Share) -> list[tuple[int, float, float]]:
+    def _read(self, model: ShardedModel, rank_batch: RankBatch) -> list[tuple[int, float, float]]:
         found: list[tuple[int, float, float]] = []
-        for micro in share.micro_batches:
+        for micro in rank_batch.micro_batches:
             begin("the reference, forward")
-            moved = micro.to(self._run.world.device)
-            pairs = model.module(moved.inputs, partial(answer_log_probabilities, moved))
+            batch, targets = to_device((micro.batch, Pairs.of(micro)), self._run.world.device)
+            pairs = model.module(batch, targets.log_probabilities)
             found += zip(micro.rows, *pairs.T.tolist(), strict=False)
         return found
 

@@ -1,10 +1,16 @@
 """The settings that a run's steps were taken with, and each change of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
+from tiletune.config import Config
+
 Settings = dict[str, Any]
+
+# Records of release 002c9a1 and earlier do not say which keys were defaults. These have changed.
+_CHANGED_DEFAULTS = ("train.micro_batch_size", "train.activation_checkpointing", "data.workers")
 
 
 class Change(NamedTuple):
@@ -17,28 +23,26 @@ class Change(NamedTuple):
         return f"{self.key} from {self.was} to {self.now}"
 
 
-def flattened(config: Mapping[str, Any]) -> Settings:
-    def pairs(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in node.items():
-            if isinstance(value, dict):
-                yield from pairs(value, f"{prefix}{name}.")
-            else:
-                yield prefix + name, value
-
-    return {key: value for key, value in pairs(config, "") if key != "output_dir"}
-
-
 @dataclass
 class History:
     settings: Settings = field(default_factory=dict)  # the latest
     changes: list[Change] = field(default_factory=list)
+    defaulted: Sequence[str] = _CHANGED_DEFAULTS  # the settings that the user did not give
 
     @classmethod
     def from_json(cls, stated: Mapping[str, Any]) -> Self:
-        return cls(stated["settings"], [Change(**change) for change in stated["changes"]])
+        changes = [Change(**change) for change in stated["changes"]]
+        return cls(stated["settings"], changes, stated.get("defaulted", _CHANGED_DEFAULTS))
 
     def to_json(self) -> dict[str, Any]:
-        return {"settings": self.settings, "changes": [change._asdict() for change in self.changes]}
+        changes = [change._asdict() for change in self.changes]
+        return {"settings": self.settings, "changes": changes, "defaulted": list(self.defaulted)}
+
+    def keep_defaults(self, config: Config) -> None:
+        """A key that is left out now, as it was then, keeps the default that the run had."""
+        for key in config.defaulted.intersection(self.defaulted, self.settings):
+            *sections, name = key.split(".")
+            setattr(reduce(getattr, sections, config), name, self.settings[key])
 
     def differences(self, settings: Settings, step: int) -> list[Change]:
         """A key that an earlier release lacked is no difference."""

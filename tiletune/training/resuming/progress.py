@@ -18,6 +18,7 @@ class Progress:
     validations_since_best: int = 0
     loss_scale: float | None = None
     steps_at_loss_scale: int = 0
+    memory_budget: int | None = None  # the bytes that `auto` tuned the last step for
 
     def is_out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.validations_since_best >= patience

@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 from checkpoint.ranks.agreement import from_every_rank
 from checkpoint.run_layout import ADAPTER, FINAL
+from tiletune.config import flattened
 from tiletune.config_loading import config_yaml
 from tiletune.errors import UserError
 from tiletune.training.outputs.metrics import read_metrics
-from tiletune.training.resuming.history import flattened
 from tiletune.training.resuming.progress import Progress
 from tiletune.training.run import Run
 from tiletune.training.stepping.optimizer import rate_fraction
@@ -58,6 +58,7 @@ def record_settings(run: Run, saved: Progress) -> None:
     if _has_ended(run, saved):
         return
     changes = run.folder.history.go_on(flattened(asdict(run.config)), saved.step)
+    run.folder.history.defaulted = sorted(run.config.defaulted)
     for change in changes:
         run.display.say(f"After step {saved.step}, this launch changes {change}.")
     if run.world.rank == 0 and any(c.key.startswith(("optimizer.", *_LENGTH)) for c in changes):

@@ -31,9 +31,10 @@ from checkpoint.run_layout import (
 )
 from checkpoint.storage import durable
 from checkpoint.storage.locking import locked
+from tiletune.config import flattened
 from tiletune.data.processing.chat_template import today
 from tiletune.errors import UserError
-from tiletune.training.resuming.history import History, flattened
+from tiletune.training.resuming.history import History
 from tiletune.training.resuming.progress import Progress
 
 FORMAT_VERSION = 1

@@ -40,15 +40,17 @@ def build_optimizer(
         peak = config.lr if own_rate is None else own_rate
         decays = parameter.ndim > 1 and not is_table
         groups[getattr(parameter, "device_mesh", None), decays, peak].append(parameter)
+    is_sharded = any(mesh is not None for mesh, _, _ in groups)
+    size = _GROUP_SIZE if is_sharded else len(parameters)
     optimizer = torch.optim.AdamW(
         [
             {
-                "params": members[start : start + _GROUP_SIZE],
+                "params": members[start : start + size],
                 "weight_decay": config.weight_decay if decays else 0.0,
                 "peak_lr": peak,
             }
             for (_, decays, peak), members in groups.items()
-            for start in range(0, len(members), _GROUP_SIZE)
+            for start in range(0, len(members), size)
         ],
         lr=config.lr,
         betas=(config.betas[0], config.betas[1]),

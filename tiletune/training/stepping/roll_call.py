@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from checkpoint.ranks.pulse import waiting
-from tiletune.batching.loader import COUNTS, Share
+from tiletune.batching.rank_batches import COUNTS, RankBatch
 from tiletune.parallel.world import World
 
 
@@ -19,8 +19,13 @@ class Roll:
     same_batch: bool
 
 
-def call_roll(share: Share, stop_signal: int, save_failed: bool, world: World) -> Roll:
-    own = [*(share.counts[name] for name in COUNTS), stop_signal, save_failed, share.batch_digest]
+def call_roll(rank_batch: RankBatch, stop_signal: int, save_failed: bool, world: World) -> Roll:
+    own = [
+        *(rank_batch.counts[name] for name in COUNTS),
+        stop_signal,
+        save_failed,
+        rank_batch.batch_digest,
+    ]
     table = torch.zeros(world.size, len(own), dtype=torch.long)
     table[world.rank] = torch.tensor(own)
     if world.size > 1:

@@ -9,16 +9,20 @@ import torch
 from checkpoint.ranks.pulse import begin
 from tiletune.assembly.building import ShardedModel
 from tiletune.assembly.seeds import derived_seed
-from tiletune.batching.loader import Share
+from tiletune.batching.rank_batches import RankBatch
+from tiletune.display import Display
 from tiletune.errors import UserError
+from tiletune.parallel.failures import out_of_memory, out_of_memory_line
 from tiletune.training.objectives.loss import Loss
 from tiletune.training.outputs.metrics import Metrics, finite_or_none
 from tiletune.training.resuming.saver import Saver
 from tiletune.training.run import Run
-from tiletune.training.stepping import arithmetic
-from tiletune.training.stepping.feed import Batches
+from tiletune.training.stepping import train_step
+from tiletune.training.stepping.cuda_graphs import CudaGraphs
+from tiletune.training.stepping.feed import AGAIN, Batches
 from tiletune.training.stepping.loss_scale import LossScale
 from tiletune.training.stepping.optimizer import rate_fraction
+from tiletune.tuning.device import release_cached_memory
 
 
 class Stepper:
@@ -27,26 +31,25 @@ class Stepper:
     ) -> None:
         self.run, self.model, self.optimizer, self.saver = run, model, optimizer, saver
         self.config, self.world, self.progress = run.config, run.world, saver.progress
+        self._graphs = CudaGraphs(model, run.world.device, self._say) if model.gradients else None
 
     def take(self, batches: Batches, loss: Loss) -> Metrics:
         began, step = time.perf_counter(), self.progress.step + 1
-        share, counts = next(batches)
         fraction = rate_fraction(self.config.optimizer, step, self.run.data.steps)
-        figures = dict.fromkeys((*loss.figures, "grad_norm"), math.nan)
         scale = LossScale.of(self.progress, self.model.compute_dtype)
-        while count := counts[loss.count]:
-            figures = self._gradients(step, share, loss, count, scale.value)
-            if not scale.lower_after(figures["loss"], figures["grad_norm"]):
-                break
-            self.optimizer.zero_grad()
+        rank_batch, counts = next(batches)
+        while (figures := self._attempt(step, rank_batch, loss, counts[loss.count], scale)) is None:
+            self._go_leaner(step)
+            rank_batch, counts = batches.send(AGAIN)
         finite = math.isfinite(figures["loss"] + figures["grad_norm"])
         with self.saver.changing():
             if finite:
-                arithmetic.update_weights(self.optimizer, fraction)
+                train_step.update_weights(self.optimizer, fraction)
                 scale.record(self.progress)
             self.optimizer.zero_grad()
-            skipped = count > 0 and not finite
+            skipped = counts[loss.count] > 0 and not finite
             self._count_step(skipped)
+            self.progress.memory_budget = self.run.tuner.budget
             seconds = time.perf_counter() - began
             self.progress.unlogged = {
                 **{name: finite_or_none(figure) for name, figure in figures.items()},
@@ -60,18 +63,62 @@ class Stepper:
             }
             return self.progress.unlogged
 
+    def release_graphs(self) -> None:
+        if self._graphs:
+            self._graphs.release()
+
+    def _attempt(
+        self, step: int, rank_batch: RankBatch, loss: Loss, count: int, scale: LossScale
+    ) -> dict[str, float] | None:
+        """The step's figures. None if memory ran out, and the tuner has a leaner setting."""
+        figures = dict.fromkeys((*loss.figures, "grad_norm"), math.nan)
+        try:
+            while count:
+                figures = self._gradients(step, rank_batch, loss, count, scale.value)
+                if not scale.lower_after(figures["loss"], figures["grad_norm"]):
+                    break
+                self.optimizer.zero_grad()
+        except (RuntimeError, MemoryError) as error:
+            if not (line := out_of_memory_line(error)):
+                raise
+            tuner, failed = self.run.tuner, rank_batch.micro_batches
+            # Other ranks would be left in a collective.
+            if self.world.size > 1 or not self.model.can_restart or not tuner.go_leaner(failed):
+                raise out_of_memory(line, tuner.remedy(failed)) from error
+            return None
+        return figures
+
+    def _go_leaner(self, step: int) -> None:
+        """Outside of the handler, whose traceback holds the failed pass's activations."""
+        tuner = self.run.tuner
+        self.release_graphs()
+        self.model.restart()
+        self.optimizer.zero_grad()
+        release_cached_memory(self.world.device)
+        chosen = "; ".join(f"{name} {value}" for name, value in tuner.facts().items())
+        self.run.display.say(f"Step {step} ran out of memory. Taking it again with: {chosen}.")
+
+    def _say(self, message: str) -> None:
+        """Of this rank alone, which may not be the one that speaks."""
+        if self.world.rank == 0:
+            self.run.display.say(message)
+        else:
+            Display(speaks=True).say(f"Rank {self.world.rank}: {message}")
+
     def _gradients(
-        self, step: int, share: Share, loss: Loss, count: int, scale: float
+        self, step: int, rank_batch: RankBatch, loss: Loss, count: int, scale: float
     ) -> dict[str, float]:
         """Leaves them clipped, and returns the loss's figures and their norm."""
         # The ranks of a TP group must drop the same activations.
         torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
         begin(f"step {step}, forward and backward")
-        means = arithmetic.accumulate_gradients(
-            self.model, share.micro_batches, count, self.world, scale, loss
+        setting = self.run.tuner.setting
+        graphs = self._graphs if setting.cuda_graphs else None
+        means = train_step.accumulate_gradients(
+            self.model, rank_batch.micro_batches, count, self.world, setting, scale, loss, graphs
         )
         begin(f"step {step}, clipping and update")
-        norm = arithmetic.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
+        norm = train_step.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
         figures = dict(zip(loss.figures, means.tolist(), strict=True))  # the step's one wait
         return figures | {"grad_norm": float(norm)}
 

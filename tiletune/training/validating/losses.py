@@ -7,10 +7,11 @@ import torch
 
 from checkpoint.ranks.pulse import begin
 from tiletune.assembly.building import ShardedModel
-from tiletune.batching.loader import Share
+from tiletune.batching.rank_batches import RankBatch
+from tiletune.model.packed_batch import to_device
 from tiletune.parallel.world import World
 from tiletune.training.objectives.loss import Loss
-from tiletune.training.stepping.arithmetic import summed_loss
+from tiletune.training.stepping.train_step import summed_loss
 
 
 @contextmanager
@@ -23,15 +24,16 @@ def evaluating(model: ShardedModel) -> Iterator[None]:
 
 
 def mean_figures(
-    model: ShardedModel, loss: Loss, shares: Iterable[Share], world: World, step: int
+    model: ShardedModel, loss: Loss, rank_batches: Iterable[RankBatch], world: World, step: int
 ) -> dict[str, float]:
     """Collective."""
     totals = torch.zeros(len(loss.figures) + 1, dtype=torch.float64, device=world.device)
     with evaluating(model):
-        for share in shares:
-            totals[-1] += share.counts[loss.count]
-            for micro in share.micro_batches:
+        for rank_batch in rank_batches:
+            totals[-1] += rank_batch.counts[loss.count]
+            for micro in rank_batch.micro_batches:
                 begin(f"step {step}, validation")
-                totals[:-1] += summed_loss(model, micro, world.device, loss)
+                batch, targets = to_device((micro.batch, loss.targets(micro)), world.device)
+                totals[:-1] += summed_loss(model, loss, batch, targets)
     totals = world.sum_over_data(totals)
     return dict(zip(loss.figures, (totals[:-1] / totals[-1]).tolist(), strict=True))

@@ -47,8 +47,10 @@ class Validator:
     def _scores(self, split: Split, loss: Loss) -> dict[str, float]:
         config, world, step = self.run.config, self.run.world, self.saver.progress.step
         steps = range(1, split.order.steps_per_epoch + 1)
-        shares = (share for share, _ in self.feed.batches(split, steps, f"step {step}"))
-        scores = mean_figures(self.model, loss, shares, world, step)
+        rank_batches = (
+            rank_batch for rank_batch, _ in self.feed.batches(split, steps, f"step {step}")
+        )
+        scores = mean_figures(self.model, loss, rank_batches, world, step)
         if config.validation.metric not in scores:
             size = config.train.micro_batch_size
             size = size if isinstance(size, int) else _REPLIES_AT_ONCE

@@ -1,22 +1,27 @@
-"""The rows that a plan is made for."""
+"""The rows that a plan is made for, and that `auto` tunes for."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from checkpoint.errors import ExpectedError
+from checkpoint.ranks.pulse import beat
 from checkpoint.source import Description
 from tiletune.batching.bundles import Sides, shared_flops
+from tiletune.batching.order import Indices
 from tiletune.config import Config
-from tiletune.data.dataset import open_dataset
+from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Prepared, Processor
 from tiletune.data.processing.sample import Canvas, Sample, TiledImage
-from tiletune.data.rows.conversation import MAX_IMAGES
+from tiletune.data.rows.conversation import MAX_IMAGES, BadRow
 from tiletune.data.rows.readers.by_objective import READERS
 from tiletune.errors import UserError, check_flag
 from tiletune.families import architecture_of
 from tiletune.families.architecture import Architecture
+from tiletune.model.flops import decoder_layer_weights, encoder_layer_products
 
 _SAMPLED_ROWS, _TIMED_ROWS = 2000, 25
 
@@ -36,13 +41,58 @@ class Row(NamedTuple):
         return cls(tokens, supervised, sides[0].canvases, shared_flops(sides, architecture))
 
 
+class Work(NamedTuple):
+    """A row's tokens, and the FLOPs of its forward pass."""
+
+    tokens: float
+    supervised: float
+    encoder_tokens: float
+    encoder_matmuls: float
+    encoder_attention: float
+    decoder_matmuls: float  # with those that bring the images in
+    decoder_attention: float
+
+    @property
+    def forward_flops(self) -> float:
+        return sum(self[3:])
+
+    @classmethod
+    def mean_of(cls, rows: Sequence[Row], architecture: Architecture[Any]) -> "Work":
+        each = (cls._of(row, architecture) for row in rows)
+        return cls(*map(fmean, zip(*each, strict=True)))
+
+    @classmethod
+    def _of(cls, row: Row, architecture: Architecture[Any]) -> "Work":
+        text, extent = architecture.spec.text, architecture.extent(row.canvases)
+        kv_weights, other_weights = decoder_layer_weights(text)
+        images = architecture.forward_flops(0, row.canvases)
+        layer_tokens = extent.encoder_rows * extent.encoder_layers
+        encoder = 2 * encoder_layer_products(architecture.spec.vision, layer_tokens, 0)
+        state = extent.state_width * text.width + extent.cross_layers * kv_weights
+        fusion = 2 * extent.image_states * state
+        # A pair's FLOPs count its prompt once.
+        words = row.forward_flops - images
+        decoder = min(2 * row.tokens * text.layers * (kv_weights + other_weights), words)
+        return cls(
+            *(row.tokens, row.supervised, extent.encoder_rows),
+            *(encoder, images - encoder - fusion, decoder + fusion, words - decoder),
+        )
+
+
 @dataclass(frozen=True)
 class Workload:
     dearest_sides: Sides  # decide the memory
     dearest: Row
-    typical: Sequence[Row]  # decide the time
+    typical: Sequence[Row]  # decide the setting
+    work: Work  # their mean, which decides the time
     explanation: str  # of the dearest
     dataset_rows: int | None = None
+    large_sides: Sides | None = None  # of the last typical row, which `auto` makes room for
+
+    def without_outliers(self) -> "Workload":
+        sides = self.large_sides or self.dearest_sides
+        explanation = f"{sides[0].origin}, a large row among those sampled"
+        return replace(self, dearest_sides=sides, dearest=self.typical[-1], explanation=explanation)
 
     def micro_batch(self, rows: int, tile_size: int) -> dict[int, list[Sample]]:
         """Of the dearest row, with other images in each copy."""
@@ -86,22 +136,42 @@ def choose_workload(
     sides = [sample] * (2 if config.train.objective == "dpo" else 1)
     row, answers = Row.of(sides, architecture), "2 answers of " * (len(sides) > 1)
     explanation = f"({answers}{tokens:,} tokens, {images} x {canvas.tiles} tiles){note}"
-    return Workload(sides, row, [row], explanation)
+    return Workload(sides, row, [row], Work.mean_of([row], architecture), explanation)
 
 
 def _of_dataset(config: Config, target: Description) -> Workload:
     processor = Processor(target, config.data, today())
     dataset = open_dataset(config.data, processor, READERS[config.train.objective])
-    sampled = range(0, len(dataset), -(-len(dataset) // _SAMPLED_ROWS))
-    found = [
-        [replace(side, contents=tuple(range(len(side.images)))) for side in sides]
-        for index in sampled
-        if (sides := processor.prepare_sides(dataset[index]))
-    ]
-    if not found:
+    workload = sampled_workload(dataset, range(len(dataset)), processor, _SAMPLED_ROWS)
+    if workload is None:
         raise UserError("every sampled row is too long.")
-    found.sort(key=lambda sides: shared_flops(sides, processor.architecture))
-    rows = [Row.of(sides, processor.architecture) for sides in found]
+    return workload
+
+
+def sampled_workload(
+    dataset: Dataset, indices: Sequence[int] | Indices, processor: Processor, count: int
+) -> Workload | None:
+    """Of so many evenly spaced rows. None if none of them can be trained on."""
+    found = []
+    for index in indices[:: -(-len(indices) // count)]:
+        beat()
+        with suppress(BadRow):  # which is reported when its step comes
+            if sides := processor.prepare_sides(dataset[index]):
+                found.append([replace(s, contents=tuple(range(len(s.images)))) for s in sides])
+    return workload_of(found, processor.architecture, len(dataset)) if found else None
+
+
+def workload_of(
+    sampled: Sequence[Sides], architecture: Architecture[Any], dataset_rows: int | None = None
+) -> Workload:
+    found = sorted(sampled, key=lambda sides: shared_flops(sides, architecture))
+    rows = [Row.of(sides, architecture) for sides in found]
     step = -(-len(rows) // _TIMED_ROWS)
-    explanation = f"{found[-1][0].origin}, the dearest row sampled"
-    return Workload(found[-1], rows[-1], rows[step // 2 :: step], explanation, len(dataset))
+    typical, explanation = (
+        rows[step // 2 :: step],
+        f"{found[-1][0].origin}, the dearest row sampled",
+    )
+    work = Work.mean_of(typical, architecture)
+    return Workload(
+        found[-1], rows[-1], typical, work, explanation, dataset_rows, found[step // 2 :: step][-1]
+    )

@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from checkpoint.families.layers import EMBEDDING
@@ -17,9 +16,8 @@ from tests.support.runs import metrics, overrides, run_recipe, stored_tensors, w
 from tests.support.stepping import after_first_backward
 from tests.training.test_dpo import DPO, PAIRS
 from tests.training.test_qlora import QLORA, WIDE
-from tiletune.assembly.capacity import micro_batch_limit
 from tiletune.parallel import parallelize
-from tiletune.training.stepping.arithmetic import accumulate_gradients
+from tiletune.training.stepping.train_step import accumulate_gradients
 
 RUN = (
     *("train.trainable=[encoder,fusion,decoder]", "train.precision=bf16", "data.shuffle=false"),
@@ -55,7 +53,7 @@ def test_a_run_equals_fsdps_bit_for_bit(ranks, shallow, idefics3, tmp_path, case
         source = shallow(**WIDE)
         keys = (*QLORA, "train.precision=fp16", "train.batch_size=1", "optimizer.weight_decay=0.1")
     else:
-        source, keys = idefics3("smolvlm"), ("mesh.reshard_after_forward=false",)
+        source, keys = idefics3("smolvlm"), ()
     ours, fsdp = tmp_path / "ours", tmp_path / "fsdp"
     ranks(1).run(run_recipe, overrides(source, data, ours, *RUN, *keys))
     ranks(1).run(run_under_fsdp, overrides(source, data, fsdp, *RUN, *keys))
@@ -98,10 +96,10 @@ class OpCount(TorchDispatchMode):
 
 def ops_of_a_step(pairs, forced=False):
     with under_fsdp(forced), after_first_backward(pairs) as (run, model, *_):
-        limit = micro_batch_limit(run.config, model, run.world, run.lora, run.rounded)
-        share = run.data.training.shares(run.target.spec, limit, run.world)[1]
+        setting = run.tuner.setting
+        own = run.data.training.rank_batches(run.target.spec, setting.packing, run.world)[1]
         with OpCount() as count:
-            accumulate_gradients(model, share.micro_batches, 1, run.world)
+            accumulate_gradients(model, own.micro_batches, 1, run.world, setting)
         return count.ops
 
 
@@ -113,19 +111,16 @@ def test_three_micro_batches_take_one_cast_and_fewer_ops_than_fsdp(ranks, shallo
 
 
 def copied_weights(pairs):
-    """None under FSDP."""
     with after_first_backward(pairs) as (_, model, *_):
-        if isinstance(model.module, FSDPModule):
-            return None
         return {n for n, shown in model.module.weights().items() if shown is not model.weights[n]}
 
 
 def test_only_what_needs_a_copy_gets_one(ranks, shallow, tmp_path):
     pairs = overrides(shallow(**WIDE), write_dataset(tmp_path / "data"), tmp_path / "run", *RUN)
-    whole, whole_once, qlora = (
+    whole, qlora = (
         # Not the source's bf16, in which QLoRA's embedding stays on the host.
         ranks(1).run(copied_weights, [*pairs, *keys, "train.precision=fp16"])[0]
-        for keys in ((), ("mesh.reshard_after_forward=false",), QLORA)
+        for keys in ((), QLORA)
     )
-    assert whole is None and EMBEDDING in whole_once
+    assert EMBEDDING in whole
     assert {name for name in qlora if ".lora_" not in name} == set(POSITION_TABLES)

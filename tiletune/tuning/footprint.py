@@ -7,25 +7,20 @@ simulated, and the tests hold the two together.
 from collections import Counter
 from dataclasses import dataclass
 from math import prod
+from typing import Self
+
+import torch
 
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.spec import ModelSpec
 from tiletune.assembly.lora_plan import LoraPlan
 from tiletune.assembly.quantizing import Rounded
-from tiletune.batching.activations import Activations
 from tiletune.config import Config
 from tiletune.families import architecture_of
-from tiletune.parallel.loss import CHUNK_LOGITS
+from tiletune.parallel.loss import BLOCK_LOGITS, CHUNK_LOGITS
 from tiletune.parallel.parallelize import gathers_once, uses_fsdp
-
-# The CUDA context, NCCL's buffers and the allocator's fragmentation, which no tensor accounts for.
-_FIXED_OVERHEAD = 2 * 2**30
-_FRAGMENTATION = 0.05
-
-
-def usable_bytes(gpu_bytes: float) -> int:
-    return int(gpu_bytes * (1 - _FRAGMENTATION) - _FIXED_OVERHEAD)
+from tiletune.tuning.activations import Activations, checkpointing_of
 
 
 @dataclass(frozen=True)
@@ -40,12 +35,19 @@ class Weights:
     largest_layer: int
     head: int
     head_trains: bool
+    encoder_trains: bool
 
     @classmethod
     def of(
-        cls, config: Config, spec: ModelSpec, lora: LoraPlan | None, rounded: Rounded, held: int
+        cls,
+        config: Config,
+        spec: ModelSpec,
+        lora: LoraPlan | None,
+        rounded: Rounded,
+        dtype: torch.dtype,
+        stored: torch.dtype,
     ) -> "Weights":
-        """`held` is the bytes of a frozen value that is not packed."""
+        held = dtype.itemsize if lora or stored == dtype else 4  # of a frozen value, if not packed
         shapes, part_of = tensor_shapes(spec), architecture_of(spec).part_of
         sizes = {name: prod(shape) for name, shape in shapes.items()}
         if lora:
@@ -72,6 +74,9 @@ class Weights:
             largest_layer=max(layers.values()),
             head=sizes[head],
             head_trains=head in trained,
+            encoder_trains=any(
+                name.startswith("encoder.") for name in (*trained, *(lora.layers if lora else ()))
+            ),
         )
 
 
@@ -81,6 +86,17 @@ class Footprint(Activations):
 
     weights: Weights
     ranks: int
+
+    @classmethod
+    def of(
+        cls, config: Config, spec: ModelSpec, dtype: torch.dtype, weights: Weights, ranks: int
+    ) -> Self:
+        checkpointing = checkpointing_of(config, spec)
+        return cls(config, spec, dtype, checkpointing, weights.encoder_trains, weights, ranks)
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return uses_fsdp(self.config, self.ranks, self.dtype)
 
     @property
     def shards(self) -> int:
@@ -107,15 +123,12 @@ class Footprint(Activations):
         if gathers_once(self.config, self.shards):
             cast = weights.trained + weights.frozen_in_fp32 * (size < 4)
             passing += self.gathered_bytes if moves_frozen else size * cast / mesh.tp
-        has_fsdp = uses_fsdp(self.config, self.ranks, self.dtype)
-        if moves_frozen or (has_fsdp and not self.config.lora.is_on):
+        if moves_frozen or (self.uses_fsdp and not self.config.lora.is_on):
             # Two layers and a gather's buffer, or the head and its buffer.
             passing += size * (2 * layer + max(layer, head) + head / 2)
         if not self.config.lora.is_on:
             # A gradient in the compute dtype, and twice in fp32 where FSDP or the loss sums it.
-            summed = max(layer * has_fsdp, head * weights.head_trains)
+            summed = max(layer * self.uses_fsdp, head * weights.head_trains)
             passing += max((size + 4 + 4 / self.shards) * summed, size * layer)
-        return self.state_bytes() + passing + 8 * min(CHUNK_LOGITS, head)
-
-    def room_for_samples(self, device_bytes: float) -> float:
-        return usable_bytes(device_bytes) - self.fixed_bytes()
+        logits = CHUNK_LOGITS if weights.head_trains else BLOCK_LOGITS
+        return self.state_bytes() + passing + 8 * min(logits, head)

@@ -1,0 +1,112 @@
+"""The shipped configs at their real sizes, on rows that need no file."""
+
+import random
+from dataclasses import replace
+from unittest.mock import patch
+
+from checkpoint.opening import describe, describe_gated
+from tiletune.assembly.preflight import target_of
+from tiletune.batching.bundles import deal
+from tiletune.batching.rank_batches import pack_micro_batch
+from tiletune.config_loading import compose_config
+from tiletune.data.processing.processor import Prepared
+from tiletune.data.processing.sample import Canvas, Sample, TiledImage
+from tiletune.families import architecture_of
+from tiletune.model.flops import decoder_layer_weights
+from tiletune.planning.job import Job
+from tiletune.tuning.device import usable_bytes
+from tiletune.tuning.hardware import GPUS
+from tiletune.tuning.workload import workload_of
+
+PAGES = [(1240, 1754), (1700, 2200), (1654, 1240)]
+CROPS = [(512, 512), (400, 400), (300, 300)]
+MIXED = [(500, 375), (1024, 500), (1600, 1200)]
+SMALL = ("model.tile_size=256", "model.max_tiles=1")
+# The config, its keys, the images' sizes and the answers' least and most tokens.
+WORKLOADS = {
+    "11b_lora": ("11b_lora", (), PAGES, (20, 220)),
+    "11b_qlora": ("11b_qlora", (), PAGES, (20, 220)),
+    "smolvlm at 256 px": ("smolvlm_lora", SMALL, CROPS, (4, 14)),
+    "smolvlm": ("smolvlm_lora", (), PAGES, (20, 220)),
+}
+
+
+def without_pixels():
+    """For many steps, of which only the shapes matter."""
+    blank = TiledImage.blank
+    return patch.object(TiledImage, "blank", lambda _, *canvas: blank(1, *canvas))
+
+
+class Rows:
+    """Each has one image, a question of 8 to 40 tokens, and an answer."""
+
+    def __init__(self, name, keys, sizes, answers, text_only=0.0):
+        self.config = compose_config([*keys, "train.batch_size=16"], name)
+        path = self.config.checkpoint.path
+        self.source = describe_gated(path) or describe(path)
+        self.spec = target_of(self.source, self.config.model).spec
+        self.architecture = architecture_of(self.spec)
+        self._sizes, self._answers, self._text_only = sizes, answers, text_only
+        self._draws = random.Random(0)
+        workload = workload_of([self.draw() for _ in range(128)], self.architecture)
+        self.job = Job(self.source, self.spec, workload, 1, 1, GPUS["h100"])
+
+    def draw(self):
+        draws, architecture = self._draws, self.architecture
+        images = int(draws.random() >= self._text_only)
+        canvases = [architecture.canvas(*draws.choice(self._sizes))] * images
+        marks = sum(
+            architecture.image_text(c).count(architecture.chat.image_token) for c in canvases
+        )
+        prompt = [0] * 5 + [self.spec.image_token_id] * marks + [1] * draws.randint(8, 40)
+        answer = draws.randint(*self._answers)
+        supervised = [False] * len(prompt) + [True] * answer
+        contents = (draws.getrandbits(64),) * images
+        return [Prepared("", prompt + [2] * answer, supervised, [], canvases, False, contents)]
+
+    def setting(self, gibibytes=79.0):
+        return self.job.setting(self.config, usable_bytes(gibibytes * 2**30, ranks=1))
+
+    def step(self, setting):
+        """Its micro-batches, as a run would make them."""
+        rows, packing = [self.draw() for _ in range(16)], setting.packing
+        side = self.spec.vision.tile_size
+        normalization = (1, 1, 1), (0, 0, 0)
+
+        def sample(row):
+            blanks = (TiledImage.blank(side, canvas) for canvas in row.canvases)
+            images = [replace(i, content=c) for i, c in zip(blanks, row.contents, strict=True)]
+            return [Sample(row.tokens, row.supervised, images)]
+
+        return [
+            pack_micro_batch(
+                {index: sample(rows[index][0]) for index in members},
+                *(self.spec, normalization, packing),
+                encoder_runs=False,
+            )
+            for [members] in deal(rows, self.architecture, 1, packing.limit)
+        ]
+
+
+def executed_flops(architecture, batch):
+    """Of a forward pass, from the shapes that it runs on: padding counts."""
+    spec, text = architecture.spec, architecture.spec.text
+    kv_weights, other_weights = decoder_layer_weights(text)
+    cross_layers = architecture.extent([]).cross_layers
+
+    def attended(metadata):
+        pairs = sum(queries * keys for queries, keys in metadata.seqlens)
+        return pairs * text.width * (1 if metadata.causal else 2)
+
+    layer = len(batch.input_ids) * (kv_weights + other_weights) + attended(batch.attention)
+    products = (text.layers - cross_layers) * layer + len(
+        batch.labels
+    ) * text.vocab_size * text.width
+    if batch.cross:
+        layer = len(batch.cross.attends) * other_weights + attended(batch.cross.attention)
+        products += cross_layers * layer
+    flops = 2 * products
+    for group in batch.images.attention.groups if batch.images else ():
+        tiles = Canvas(1, group.real // spec.vision.tokens_per_tile, 1, 1)
+        flops += group.sequences * architecture.forward_flops(0, [tiles])
+    return flops
