@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.gpu.flops import peak_tflops
 from benchmarks.throughput.workload import (
     ANSWERS,
     MIXES,
@@ -27,8 +28,6 @@ from tiletune.training.outputs.metrics import read_metrics
 
 Row = dict[str, Any]
 NAMES = ("tiletune", "transformers", "transformers-tuned", "torchtune")
-# Dense bf16, from NVIDIA's data sheets.
-_PEAK_TFLOPS = {"H100 PCIe": 756.0, "H100": 989.0, "H200": 989.0, "A100": 312.0}
 
 
 def main() -> None:
@@ -118,7 +117,7 @@ def _print_tables(rows: list[Row], args: argparse.Namespace) -> None:
     )
     if torch.cuda.is_available() and not args.quick:
         gpu = torch.cuda.get_device_name()
-        peak = args.peak_tflops or next((v for k, v in _PEAK_TFLOPS.items() if k in gpu), None)
+        peak = args.peak_tflops or peak_tflops(gpu)
         for row in (row for row in rows if row["name"] == "tiletune" and not row["recompute"]):
             tflops = row["flops_per_sample"] * row["samples_per_second"] / row["ranks"] / 1e12
             share = f"MFU {tflops / peak:.1%}" if peak else "give --peak-tflops for MFU"

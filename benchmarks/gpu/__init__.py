@@ -1,0 +1,1 @@
+"""LoRA throughput on one GPU, beside transformers with PEFT and Unsloth."""

@@ -1,0 +1,99 @@
+"""What is trained, for how many steps, and at which settings the peers train it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+BATCH_SIZE = 16
+
+
+class Setting(NamedTuple):
+    """A peer's speed settings. tiletune is given none."""
+
+    micro_batch_size: int
+    checkpointing: bool
+
+    def __str__(self) -> str:
+        suffix = ", activation checkpointing" if self.checkpointing else ""
+        return f"micro-batch {self.micro_batch_size}{suffix}"
+
+
+class Steps(NamedTuple):
+    warmup: int
+    timed: int
+
+    @property
+    def total(self) -> int:
+        return self.warmup + self.timed
+
+
+class Case(NamedTuple):
+    """One line of the table."""
+
+    title: str
+    peer_settings: tuple[Setting, ...]  # fastest first: a peer runs the first that fits
+    free_gib: float | None = None  # all that tiletune has of the GPU's memory
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: str
+    model: Literal["llama", "smolvlm", "smolvlm-256px"]
+    dataset: Literal["pages", "crops"]
+    cases: tuple[Case, ...]
+    steps: Steps  # tiletune's warm-up must see each padded shape twice, to capture its CUDA graph
+    peer_steps: Steps  # fewer, since theirs are slower and take most of the benchmark's time
+    load_in_4bit: bool = False
+    unsloth_leads: bool = True  # by a third or more on an H100, where both peers were measured
+
+    def with_timed_steps(self, timed: int) -> Self:
+        """The warm-up is cut to as many."""
+        steps = Steps(min(self.steps.warmup, timed), timed)
+        peer_steps = Steps(min(self.peer_steps.warmup, timed), timed)
+        return replace(self, steps=steps, peer_steps=peer_steps)
+
+    @property
+    def train_steps(self) -> int:
+        """tiletune's last step is not timed: it loads no next batch, and may be logged sooner."""
+        return self.steps.total + 1
+
+
+_FASTEST_11B = (Setting(2, False), Setting(4, True))
+WORKLOADS = {
+    "11b-lora": Workload(
+        config="11b_lora",
+        model="llama",
+        dataset="pages",
+        cases=(Case("11B LoRA, pages", _FASTEST_11B),),
+        steps=Steps(2, 3),
+        peer_steps=Steps(1, 2),
+    ),
+    "11b-qlora": Workload(
+        config="11b_qlora",
+        model="llama",
+        dataset="pages",
+        cases=(
+            Case("11B QLoRA, pages", _FASTEST_11B),
+            Case("11B QLoRA, pages, 11.5 GiB free", (Setting(1, True),), free_gib=11.5),
+        ),
+        steps=Steps(2, 2),
+        peer_steps=Steps(1, 2),
+        load_in_4bit=True,
+    ),
+    "smolvlm-256px": Workload(
+        config="smolvlm_lora",
+        model="smolvlm-256px",
+        dataset="crops",
+        cases=(Case("SmolVLM at 256 px, crops", (Setting(16, False), Setting(4, False))),),
+        steps=Steps(40, 120),
+        peer_steps=Steps(8, 24),
+    ),
+    "smolvlm": Workload(
+        config="smolvlm_lora",
+        model="smolvlm",
+        dataset="pages",
+        cases=(Case("SmolVLM as released, pages", (Setting(8, False), Setting(2, False))),),
+        steps=Steps(12, 12),
+        peer_steps=Steps(4, 6),
+        unsloth_leads=False,
+    ),
+}
