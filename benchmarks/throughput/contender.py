@@ -16,7 +16,9 @@ class Settings:
     world: World
     answer: str
     micro_batch_size: int
-    recompute: Literal[False, "default", "full"]  # "full" is for tiletune, whose default is less
+    recompute: Literal[
+        False, "default", "full"
+    ]  # "full" is for tiletune, whose "default" is selective
     fsdp: bool  # or else every rank holds all the weights
 
 
@@ -27,3 +29,4 @@ Step = Callable[[], torch.Tensor]  # on a whole dataset. It returns the loss
 class Contender:
     optimizer: torch.optim.Optimizer
     steps_on: Callable[[Path], Step]
+    gradient_bytes: int = 0  # that it holds between steps

@@ -85,7 +85,7 @@ def _first_step(contender: Contender, step: Step, world: World) -> dict[str, flo
         optimizer.zero_grad()
     held = sum(local_part(x).nbytes for state in optimizer.state.values() for x in state.values())
     added = added_peak_bytes(lambda: losses.append(step()), world.device)
-    return {"loss": float(losses[0]), "peak_bytes": held + added}
+    return {"loss": float(losses[0]), "peak_bytes": held + contender.gradient_bytes + added}
 
 
 def _flops(step: Step, world: World) -> float:

@@ -55,4 +55,4 @@ def tiletune(settings: Settings) -> Contender:
 
         return train
 
-    return Contender(optimizer, steps_on)
+    return Contender(optimizer, steps_on, model.gradients.flat.nbytes if model.gradients else 0)
