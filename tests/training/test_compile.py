@@ -17,12 +17,12 @@ from tests.support.runs import (
 from tests.training.test_qlora import QLORA, WIDE
 
 
-def graphs_after_each(runs):
+def graphs_after_each(runs, backend="aot_eager"):
     """Dynamo and AOTAutograd trace as usual. Inductor's C++ compiler runs only if asked for."""
     from torch._dynamo.utils import counters
 
     stock, counts = torch.compile, []
-    backend = os.environ.get("TILETUNE_TEST_COMPILER", "aot_eager")
+    backend = os.environ.get("TILETUNE_TEST_COMPILER", backend)
     torch.compile = lambda *args, **options: stock(*args, **options, backend=backend)
     torch.compiler.reset()
     counters.clear()
@@ -63,13 +63,14 @@ def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tm
         assert metrics(tmp_path / "long", key) == pytest.approx(expected, abs=1e-4, rel=0)
 
 
-def test_compiled_4_bit_layers_match_eager(ranks, shallow, tmp_path):
+def test_compiled_4_bit_layers_match_eager(ranks, shallow, program, tmp_path):
+    program("g++")
     data, keys = write_dataset(tmp_path / "data"), (*QLORA, "train.steps=2", "lora.merge=false")
     runs = [
         overrides(shallow(**WIDE), data, tmp_path / choice, *keys, f"train.compile={choice}")
         for choice in ("false", "true")
     ]
-    [(before, after)] = ranks(1).run(graphs_after_each, runs, timeout=900)
+    [(before, after)] = ranks(1).run(graphs_after_each, runs, "inductor", timeout=900)
     assert before == 0 < after
     expected = pytest.approx(metrics(tmp_path / "false", "grad_norm"), abs=1e-4, rel=0)
     assert metrics(tmp_path / "true", "grad_norm") == expected

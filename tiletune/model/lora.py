@@ -37,8 +37,9 @@ class LoraLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.is_fused:
             return frozen_linear(x, [self.operands()])[0]
-        update = self.lora_b(self.lora_a(F.dropout(x, self.dropout, self.training)))
-        output: Tensor = self.base(x).add(update, alpha=self.scale)
+        hidden = self.lora_a(F.dropout(x, self.dropout, self.training))
+        # Inductor gets a wrong result from add's `alpha` here.
+        output: Tensor = self.base(x) + self.lora_b(self.scale * hidden)
         return output
 
     def operands(self) -> Operands:
