@@ -200,6 +200,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_intermixed_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as under torchrun
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # it cleans up after kills
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([_RECIPE])
 
