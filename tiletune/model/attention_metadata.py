@@ -7,6 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tiletune.model.padding import next_power_of_two
+
 _MIN_SEQUENCES = 32
 _MIN_SEQLEN = 512
 
@@ -62,7 +64,7 @@ def _max_seqlen(lengths: Sequence[int]) -> int:
 
 def padded_sequences(count: int) -> int:
     """An empty sequence costs next to nothing, so their number can be rounded up generously."""
-    return max(1 << (count - 1).bit_length(), _MIN_SEQUENCES)
+    return max(next_power_of_two(count), _MIN_SEQUENCES)
 
 
 @dataclass(frozen=True)

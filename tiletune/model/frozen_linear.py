@@ -1,6 +1,6 @@
 """Frozen linear layers that read one input, and their LoRA adapters, as one autograd node.
 
-Beside autograd's own nodes, it reads the input once for all the A matrices. Each thin product is
+Unlike autograd's own nodes, it reads the input once for all the A matrices. Each thin product is
 written first, and the frozen product, which waits for arithmetic and not for memory, adds to it.
 """
 

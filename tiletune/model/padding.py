@@ -25,12 +25,15 @@ class Padding:
         """Of tokens that cost as much as so many decoder layers. By default, as all of them."""
         layer = 2 * sum(decoder_layer_weights(self.text))
         # Beyond doubling, fewer buckets would not repay the memory and the attention.
-        return min(self.size(tokens, (layers or self.text.layers) * layer), _power_of_two(tokens))
+        return min(
+            self.size(tokens, (layers or self.text.layers) * layer), next_power_of_two(tokens)
+        )
 
     def labels(self, labels: int, tokens: int) -> int:
         """At least two: a filler has none, and torch.compile treats one as a case of its own."""
         return min(self.size(max(labels, 2), 2 * self.text.vocab_size * self.text.width), tokens)
 
 
-def _power_of_two(size: int) -> int:
+def next_power_of_two(size: int) -> int:
+    """Itself, if it is one."""
     return 1 << (size - 1).bit_length()

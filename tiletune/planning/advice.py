@@ -70,10 +70,8 @@ def _fastest(
     for attempts_left in reversed(range(_ATTEMPTS)):
         likely = [p for p in left if p[1].footprint.state_bytes() + share * passing(p[1]) <= budget]
         if seconds_to_beat == inf and left and not (likely and attempts_left):
-            likely, left = (
-                [min(left, key=lambda pair: job.rough_peak(pair[1]))],
-                [],
-            )  # the last hope
+            last_hope = min(left, key=lambda pair: job.rough_peak(pair[1]))
+            likely, left = [last_hope], []
         if not likely:
             return None
         (chosen, setting), result = likely[0], job.simulate(likely[0][1])

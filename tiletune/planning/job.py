@@ -44,7 +44,7 @@ class Job:
         return Step(setting, self.workload.work, self.ranks_per_node)
 
     def seconds(self, setting: Setting) -> float:
-        return sum(self.step(setting).seconds(self.gpu).values())
+        return self.step(setting).total_seconds(self.gpu)
 
     def fullest(self, setting: Setting) -> tuple[Setting, Workload]:
         """The micro-batch with the most memory: so many copies of the workload's dearest row.
@@ -70,11 +70,11 @@ class Job:
 
 def _for_row(setting: Setting, row: Row) -> Setting:
     """With as many of it as the run would put in one micro-batch, and their checkpointing."""
-    each, size = setting.footprint.sample_bytes(row.tokens, row.canvases), setting.micro_batch_size
+    each, size = setting.footprint.bytes_of(row), setting.micro_batch_size
     if setting.config.train.micro_batch_size == "auto":
         size = max(min(int(setting.room / each), size), 1)
     return replace(setting, footprint=setting.footprint_for(size * each), micro_batch_size=size)
 
 
 def _activation_bytes(setting: Setting, row: Row) -> float:
-    return setting.micro_batch_size * setting.footprint.sample_bytes(row.tokens, row.canvases)
+    return setting.micro_batch_size * setting.footprint.bytes_of(row)

@@ -25,6 +25,7 @@ from tiletune.config import Config
 from tiletune.data.processing.sample import Sample
 from tiletune.model import frozen_linear
 from tiletune.model.packed_batch import map_tensors
+from tiletune.model.padding import next_power_of_two
 from tiletune.parallel.parallelize import defers_all_reduce
 from tiletune.parallel.world import World
 from tiletune.planning.tracing import ACTIVATIONS, COMMUNICATION, Trace
@@ -161,7 +162,7 @@ def _host_bytes(trace: Trace, config: Config, largest_read: int) -> Counter[str]
     host = Counter({_EMBEDDING: trace.total([_EMBEDDING]), "loading": largest_read})
     if config.mesh.cpu_offload:  # the allocator of pinned memory rounds up to powers of two
         pinned = trace.sizes(["parameters", "gradients"])
-        host["offloaded"] = sum(1 << (size - 1).bit_length() for size in pinned)
+        host["offloaded"] = sum(map(next_power_of_two, pinned))
         host["offloaded"] += trace.total(["optimizer"])
     if config.checkpoint.every:
         host["saving"] = trace.total(["gradients", "optimizer"])

@@ -8,11 +8,13 @@ from functools import cached_property
 import torch
 
 from checkpoint.spec import ModelSpec
+from tiletune.batching.rank_batches import MicroBatch
 from tiletune.config import Config
 from tiletune.data.processing.sample import Canvas
 from tiletune.families import architecture_of
 from tiletune.parallel.activation_checkpoint import Checkpointing, Mode
 from tiletune.parallel.loss import CHUNK_LOGITS, vocabulary_block
+from tiletune.tuning.workload import Row
 
 # What lies outside of the layers keeps as much as so many more of their inputs.
 _OTHER_STATES = 6
@@ -55,6 +57,9 @@ class Activations:
         )
         pixels = sum(canvas.tiles for canvas in canvases) * 3 * vision.tile_size**2
         return self.dtype.itemsize * (values + pixels) + pixels
+
+    def bytes_of(self, rows: Row | MicroBatch) -> float:
+        return self.sample_bytes(rows.tokens, rows.canvases)
 
     @cached_property
     def _values_per_token(self) -> list[tuple[float, float]]:

@@ -13,7 +13,7 @@ from tiletune.tuning.footprint import Footprint
 from tiletune.tuning.hardware import Gpu
 from tiletune.tuning.setting import EAGER_PADDING, GRAPH_PADDING, Setting
 from tiletune.tuning.timing import Step
-from tiletune.tuning.workload import Row, Workload, samples_per_rank
+from tiletune.tuning.workload import Workload, samples_per_rank
 
 _ENCODER_MIXES, _DECODER_MIXES = 4, 2  # steps from one mode in every layer to the next
 _MOST_IMAGE_MIXES = 10  # of the kinds of images in a micro-batch. Each needs graphs of its own
@@ -32,14 +32,9 @@ class Search:
         fitting = [setting for setting in self._settings(budget) if self._fits(setting)]
         return min(fitting, key=self._cost) if fitting else self._leanest(budget)
 
-    def step(self, setting: Setting) -> Step:
-        return Step(setting, self.workload.work, self.ranks_per_node)
-
-    def seconds(self, setting: Setting) -> float:
-        return sum(self.step(setting).seconds(self.gpu).values())
-
     def _cost(self, setting: Setting) -> float:
-        return self.seconds(setting) * (_LEAST_GRAPH_GAIN if setting.cuda_graphs else 1)
+        seconds = Step(setting, self.workload.work, self.ranks_per_node).total_seconds(self.gpu)
+        return seconds * (_LEAST_GRAPH_GAIN if setting.cuda_graphs else 1)
 
     def _settings(self, budget: float) -> Iterator[Setting]:
         for layout in self.layouts:
@@ -57,7 +52,7 @@ class Search:
         """How much padding may grow the memory. Text can be cheap in FLOPs and not in bytes."""
         work, row = self.workload.work, self.workload.typical[-1]
         text_growth = min(padding * work.forward_flops / work.decoder_matmuls, 1)
-        text_share = footprint.sample_bytes(row.tokens, ()) / _bytes(footprint, row)
+        text_share = footprint.sample_bytes(row.tokens, ()) / footprint.bytes_of(row)
         return 1 + padding + text_growth * text_share
 
     def _setting(self, footprint: Footprint, room: float, cuda_graphs: bool) -> Setting:
@@ -66,7 +61,7 @@ class Search:
         size = config.train.micro_batch_size
         if not isinstance(size, int):
             # So many rows should fit in most steps, and not only in an average one.
-            each = [_bytes(footprint, row) for row in self.workload.typical]
+            each = [footprint.bytes_of(row) for row in self.workload.typical]
             mean = fmean(each)
             deviation = sqrt(fmean((own - mean) ** 2 for own in each))
             size = max(int((room - deviation * sqrt(min(room / mean, most))) / mean), 1)
@@ -76,13 +71,13 @@ class Search:
     def _fits(self, setting: Setting) -> bool:
         is_auto = setting.config.train.micro_batch_size == "auto"
         rows, footprint = 1 if is_auto else setting.micro_batch_size, setting.footprint
-        if rows * _bytes(footprint, self.workload.typical[-1]) > setting.room:
+        if rows * footprint.bytes_of(self.workload.typical[-1]) > setting.room:
             return False
         if not setting.cuda_graphs:
             return True
         # A rare large row could have had the pool's memory.
         dearest = self.workload.dearest
-        return _bytes(setting.footprint_for(_bytes(footprint, dearest)), dearest) <= setting.room
+        return setting.footprint_for(footprint.bytes_of(dearest)).bytes_of(dearest) <= setting.room
 
     def _leanest(self, budget: float) -> Setting:
         """The formula errs high, so it may yet fit."""
@@ -135,7 +130,3 @@ def _mixes(modes: Sequence[Mode], layers: int, steps: int) -> list[tuple[Mode, .
         for count in (-(-layers * step // steps) for step in range(1, steps + 1)):
             mixes.append((leaner,) * count + (faster,) * (layers - count))
     return list(dict.fromkeys(mixes))
-
-
-def _bytes(footprint: Footprint, row: Row) -> float:
-    return footprint.sample_bytes(row.tokens, row.canvases)

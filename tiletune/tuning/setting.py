@@ -39,8 +39,7 @@ class Setting:
         )
 
     def checkpointing_for(self, micro: MicroBatch) -> Checkpointing:
-        needed = self.footprint.sample_bytes(micro.tokens, micro.canvases)
-        return self.footprint_for(needed).checkpointing
+        return self.footprint_for(self.footprint.bytes_of(micro)).checkpointing
 
     def footprint_for(self, activation_bytes: float) -> Footprint:
         """With `auto`, a micro-batch that outgrows the room recomputes everything."""

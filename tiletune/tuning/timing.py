@@ -116,6 +116,9 @@ class Step:
             "offload": sum(self.offload_bytes().values()) / (giga * gpu.host_link_gb),
         }
 
+    def total_seconds(self, gpu: hardware.Gpu) -> float:
+        return sum(self.seconds(gpu).values())
+
     @property
     def _gathers(self) -> int:
         return 1 if gathers_once(self.footprint.config, self.footprint.shards) else 2 * self.rounds

@@ -55,7 +55,7 @@ class Tuner:
         )
         if not (can_split or can_recompute or setting.cuda_graphs):
             return False
-        sizes = (setting.footprint.sample_bytes(m.tokens, m.canvases) for m in failed)
+        sizes = map(setting.footprint.bytes_of, failed)
         used = min(max(sizes, default=0), setting.room) * (2 if setting.cuda_graphs else 1)
         self.budget = int(setting.footprint.fixed_bytes() + _LEANER * used)
         self.setting = self.search.fastest(self.budget)

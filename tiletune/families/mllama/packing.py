@@ -12,6 +12,7 @@ from tiletune.data.processing.sample import Sample
 from tiletune.families.architecture import Sight
 from tiletune.families.mllama.image_inputs import ImageRows
 from tiletune.model.attention_metadata import VarlenMetadata, varlen_metadata
+from tiletune.model.flops import decoder_layer_weights
 from tiletune.model.kv_cache import DecodingPlan, plan_decoding
 from tiletune.model.padding import Padding
 from tiletune.model.prefixes import sample_rows
@@ -51,11 +52,11 @@ def cross_inputs(
     queries, keys = _sequences(spans)
     if padding:
         real_tokens, real_keys = sum(map(len, queries)), sum(map(len, keys))
-        layers, text = max(len(spec.text.cross_layers), 1), spec.text
+        layers = max(len(spec.text.cross_layers), 1)
         padded_tokens = min(padding.tokens(real_tokens + 1, layers), tokens)
         # A key is taken to cost its projection, which bounds its memory too.
-        key_flops = layers * 4 * text.width * text.kv_heads * text.head_dim
-        extra_keys = padding.size(real_keys + 1, key_flops) - real_keys
+        kv_weights, _ = decoder_layer_weights(spec.text)
+        extra_keys = padding.size(real_keys + 1, 2 * layers * kv_weights) - real_keys
         spans.append(_Span(padded_tokens - real_tokens, None))
         queries.append(list(range(real_tokens, padded_tokens)))
         keys.append(torch.arange(extra_keys) % spec.vision.tokens_per_tile)

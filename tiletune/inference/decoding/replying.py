@@ -14,7 +14,7 @@ from tiletune.data.processing.processor import REMEMBERED_IMAGES, Processor
 from tiletune.data.processing.sample import Sample, TiledImage, distinct_images
 from tiletune.families import architecture_of
 from tiletune.inference.decoding.slots import Slots
-from tiletune.model.packed_batch import map_tensors
+from tiletune.model.packed_batch import to_device
 from tiletune.model.whole import Model
 
 Key = TypeVar("Key", bound=Hashable)
@@ -93,7 +93,7 @@ class Replier:
     def _encode(self, image: TiledImage) -> Tensor:
         packed = self._architecture.pack_images([image], self._processor.normalization)
         beat()
-        return self._model.encode(map_tensors(packed, lambda tensor: tensor.to(self._device)))
+        return self._model.encode(to_device(packed, self._device))
 
 
 def cut_notice(replies: int, max_new_tokens: int) -> str:
