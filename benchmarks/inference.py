@@ -50,7 +50,7 @@ def main(world: World) -> None:
     args = parser.parse_args()
     config = compose_config(["model.max_tiles=1"])
     source = open_source(args.checkpoint)
-    target = target_of(source.description, config.model)
+    target = target_of(source.description, config)
     processor = Processor(target, config.data, today())
     model = load_for_inference(config, source, target.spec, world)
     scorer = Scorer(model, processor, config, args.max_new_tokens, "last")

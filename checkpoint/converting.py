@@ -10,7 +10,7 @@ from torch.distributed.tensor import DeviceMesh, Shard
 
 from checkpoint.assets.bundle import ASSET_NAMES
 from checkpoint.errors import CheckpointError
-from checkpoint.exporting import LazyTensors, refuse_overflow, save_checkpoint
+from checkpoint.exporting import LazyTensors, save_checkpoint
 from checkpoint.families import family_of, tensor_shapes
 from checkpoint.formats.dcp.folder import is_dcp
 from checkpoint.formats.dcp.index import INDEX
@@ -44,7 +44,7 @@ def convert(
     *,
     tile_size: int | None = None,
     max_tiles: int | None = None,
-    resize: str = "bilinear",
+    resize: str | None = None,
     dtype: torch.dtype | None = None,
     numerics: Numerics | None = None,
     average_rows: bool = False,
@@ -122,7 +122,11 @@ def _is_checkpoint(folder: Path) -> bool:
 
 class _Loader:
     def __init__(
-        self, source: Source, spec: ModelSpec, dtypes: Mapping[str, torch.dtype], resize: str
+        self,
+        source: Source,
+        spec: ModelSpec,
+        dtypes: Mapping[str, torch.dtype],
+        resize: str | None,
     ) -> None:
         self._source, self._spec, self._dtypes, self._resize = source, spec, dtypes, resize
         self._shapes = tensor_shapes(spec)
@@ -137,10 +141,8 @@ class _Loader:
         if resized or 0 in box_shape(box):
             local = torch.empty(box_shape(box), dtype=dtype)
         else:
-            local = self._source.read(name, box).to(dtype)
+            local = self._source.read(name, box)
         tensor = local if self._mesh is None else as_shard(local, shape, self._mesh, [Shard(0)])
         if resized:
             load_weights(self._source, self._spec, {name: tensor}, resize=self._resize)
-        if dtype != self._source.dtypes[name]:
-            refuse_overflow(name, local, dtype)
         return tensor

@@ -3,12 +3,14 @@
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from checkpoint.assets.bundle import DEFAULTS_FILE
 from checkpoint.assets.exported import exported_assets
 from checkpoint.errors import CheckpointError
 from checkpoint.families import family_of, tensor_shapes
@@ -31,11 +33,13 @@ from checkpoint.ranks.boxes import (
     local_box,
     local_part,
     relative_box,
+    sharded_like,
     unshared_box,
 )
+from checkpoint.rounding import rounded
 from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.blocks import Block, Blocks, stored_dtype, write_box
+from checkpoint.storage.blocks import Block, Blocks, write_box
 from checkpoint.storage.durable import staged, sync
 from checkpoint.storage.torch_file import seal_torch_file
 
@@ -87,7 +91,8 @@ def save_checkpoint(
         check_names(f"The model to be written to {destination}", list(tensors), shapes)
         if rank_and_size()[0] == 0 or format == "gguf":
             description = replace(description, assets=exported_assets(description, dtypes, format))
-    with staged(destination, overwrite, superseded=superseded) as folder:
+    tensors = LazyTensors(shapes, partial(_in_dtype, tensors, dtypes))
+    with staged(destination, overwrite, superseded=(*superseded, DEFAULTS_FILE)) as folder:
         with all_or_none():
             _check_disk(folder, sum(prod(shapes[n]) * dtypes[n].itemsize for n in shapes))
         if format == "dcp":
@@ -132,13 +137,22 @@ def compatibility_notice(spec: ModelSpec, format: Format) -> str | None:
     )
 
 
-def refuse_overflow(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
+def _in_dtype(
+    tensors: Mapping[str, torch.Tensor], dtypes: Mapping[str, torch.dtype], name: str
+) -> torch.Tensor:
+    tensor, dtype = tensors[name], dtypes[name]
+    if tensor.dtype == dtype:
+        return tensor
+    local = local_part(tensor)
+    check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(local_box(tensor)))
+    values = rounded(local, dtype, name, local_box(tensor))
     ends = values.aminmax() if dtype == torch.float16 and values.numel() else ()
-    if any(end.to(dtype).isinf() for end in ends):
+    if any(end.isinf() for end in ends):
         raise CheckpointError(
             f"{name} has values too large for float16. Use `tiletune convert` with "
             "--dtype bfloat16, on the source or on the run's folder."
         )
+    return sharded_like(tensor, values)
 
 
 def _check_disk(folder: Path, needed: int) -> None:
@@ -211,8 +225,6 @@ def _write_share(name: str, tensor: torch.Tensor, shape: Shape, blocks: Sequence
     check_shape(name, tuple(tensor.shape), shape)
     held, local = local_box(tensor), local_part(tensor)
     check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(held))
-    if local.dtype != stored_dtype(blocks):
-        refuse_overflow(name, local, stored_dtype(blocks))
     share = unshared_box(tensor)
     write_box(blocks, share, local[relative_box(share, held)])
     return prod(box_shape(share))

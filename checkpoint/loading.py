@@ -10,6 +10,7 @@ from checkpoint.families import family_of, tensor_shapes
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.boxes import Shape, box_shape, local_box, local_part, whole_box
 from checkpoint.resizing import Channels
+from checkpoint.rounding import rounded
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec, ResizeRule
 
@@ -20,11 +21,12 @@ def load_weights(
     spec: ModelSpec,
     targets: Mapping[str, torch.Tensor],
     progress: Callable[[int], None] | None = None,
-    resize: str = "bilinear",
+    resize: str | None = None,
 ) -> None:
     """Collective if there is a process group. `targets` are any of the tensors of `spec`."""
     stored, wanted = tensor_shapes(source.description.spec), tensor_shapes(spec)
-    tables, rule = family_of(spec).position_tables, family_of(spec).resize_rule(resize)
+    tables = family_of(spec).position_tables
+    rule = family_of(spec).resize_rule(resize, source.description.spec, spec)
     resized = [n for n in tables if n in targets and stored[n] != wanted[n]]
     direct = [name for name in targets if name not in resized]
     with all_or_none():
@@ -32,10 +34,15 @@ def load_weights(
         for done, name in enumerate(direct, start=1):
             local = local_part(targets[name])
             if local.numel():
-                local.copy_(source.read(name, local_box(targets[name])))
+                box = local_box(targets[name])
+                values = source.read(name, box)
+                if values.dtype != source.dtypes[name]:  # a merged adapter, or a run's masters
+                    values = rounded(values, local.dtype, name, box)
+                local.copy_(values)
             if progress is not None:
                 progress(done)
     for done, name in enumerate(resized, start=len(direct) + 1):
+        assert rule
         _load_resized(source, name, stored[name], spec, rule, targets[name])
         if progress is not None:
             progress(done)

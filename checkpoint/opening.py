@@ -109,6 +109,8 @@ def _base_of(adapter: Path, given: str | None) -> str | None:
 def _describe_base(adapter: Path, given: str | None) -> Description:
     base = _base_of(adapter, given)
     try:
+        if base == "":
+            raise CheckpointError("It does not name one.")
         if base and Path(base).resolve() == adapter.resolve():
             raise CheckpointError("It names its own folder.")
         return _describe(adapter) if base is None else describe(base)

@@ -7,6 +7,12 @@ FINAL, ADAPTER, BASE, BEST = "final", "adapter", "base", "best"
 EXPORTS = (FINAL, ADAPTER, BASE, BEST)
 CHECKPOINTS, RECORD, METRICS = "checkpoints", "run.json", "metrics.jsonl"
 CONFIG, COST, PLOT, REFERENCE = "config.yaml", "cost.json", "loss.png", "dpo-reference.txt"
+# Within best/: the step of its weights, the metric that chose them, and their scores.
+VALIDATION = "validation.json"
+# The digests of the images that the run has trained on, one on each line.
+TRAINED_IMAGES = "trained-images.txt"
+# Where a local checkpoint.path lies. The adapter is meant for upload, and so does not say.
+BASE_LOCATION = ".base-location"
 # A file with the step at which final/ was written.
 EXPORTED_STEP = ".exported-step"
 # The same for adapter/, in a run that writes no final/.
@@ -27,11 +33,23 @@ def exported_step(run: Path) -> int | None:
 
 
 def latest_model(run: Path) -> Path | None:
-    """The export, unless the run has been extended since."""
+    """The best one, if the run keeps it. Or else the export, unless the run has gone on since."""
+    if (run / BEST / VALIDATION).exists():
+        return run / BEST
     steps, exported, result = saved_steps(run), exported_step(run), run / _result(run)
     if result.is_dir() and (exported is None or max(steps, default=0) <= exported):
         return result
     return next(iter(steps.values()), None)
+
+
+def run_of(folder: Path) -> Path | None:
+    """The run that a folder is, or is an export or a checkpoint of."""
+    folder = folder.resolve()
+    if folder.name in EXPORTS and not (folder / RECORD).is_file():
+        folder = folder.parent
+    elif STEP.fullmatch(folder.name) and folder.parent.name == CHECKPOINTS:
+        folder = folder.parent.parent
+    return folder if (folder / RECORD).is_file() else None
 
 
 def _result(run: Path) -> str:

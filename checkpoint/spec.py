@@ -87,17 +87,31 @@ class VisionSpec:
             return f"is not a positive multiple of the model's patch size, {self.patch_size}"
         return None
 
+    def serving_fault(self, size: int) -> str | None:
+        """Why a new model should not have such tiles, though one that has them opens."""
+        return None
+
+    def check_new_size(self, size: int) -> None:
+        if size != self.tile_size:
+            self._refuse(size, self.tile_size_fault(size) or self.serving_fault(size))
+
+    def _refuse(self, size: int, fault: str | None) -> None:
+        if fault:
+            near = " or ".join(map(str, self.tile_sizes_near(size)))
+            raise CheckpointError(f"Tile size {size} {fault}. Use {near}.")
+
     def tile_sizes_near(self, size: int) -> list[int]:
         """The two nearest that the model can have, one on each side where there is one."""
         steps = range(self.tile_step, _LARGEST_TILE + 1, self.tile_step)
-        valid = [other for other in steps if other != size and not self.tile_size_fault(other)]
+        faults = {
+            other: self.tile_size_fault(other) or self.serving_fault(other) for other in steps
+        }
+        valid = [other for other in steps if other != size and not faults[other]]
         above = min(max(bisect(valid, size), 1), len(valid) - 1)
         return valid[above - 1 : above + 1]
 
     def resized(self, tile_size: int, max_tiles: int) -> Self:
-        if fault := self.tile_size_fault(tile_size):
-            near = " or ".join(map(str, self.tile_sizes_near(tile_size)))
-            raise CheckpointError(f"Tile size {tile_size} {fault}. Use {near}.")
+        self._refuse(tile_size, self.tile_size_fault(tile_size))
         if not 1 <= max_tiles <= _MOST_TILES:
             raise CheckpointError(f"max_tiles is {max_tiles}. Use 1 or more, up to {_MOST_TILES}.")
         return replace(self, tile_size=tile_size, max_tiles=max_tiles)

@@ -7,5 +7,3 @@ lora:
   rank: 16
 train:
   trainable: [encoder, fusion, decoder]
-optimizer:
-  lr: 1.0e-4

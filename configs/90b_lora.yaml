@@ -8,5 +8,3 @@ lora:
 train:
   trainable: [encoder, fusion, decoder]
   batch_size: 32
-optimizer:
-  lr: 1.0e-4

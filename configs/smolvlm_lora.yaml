@@ -3,8 +3,6 @@ defaults: [finetune, _self_]
 
 checkpoint:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
-model:
-  resize: crop
 lora:
   rank: 16
 train:

@@ -5,12 +5,13 @@ torchrun --standalone --nproc-per-node 2 recipes/finetune.py \\
 """
 
 import argparse
+import sys
 from contextlib import closing
 
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from tiletune.config import Config
-from tiletune.config_loading import add_config_arguments, load_config
+from tiletune.config_loading import add_config_arguments, load_config, parse_arguments
 from tiletune.exiting import clean_exit
 from tiletune.parallel.watchdog import rescued_by
 from tiletune.training.checks.ending import check_ending
@@ -32,7 +33,7 @@ def finetune(config: Config) -> None:
         run.display.facts(summary(run, model) | run.tuner.facts())
         with closing(Trainer(run, model)) as trainer:
             saved = trainer.saver.newest()
-            check_ending(run, model, saved.step)
+            check_ending(run, model, saved)
             record_settings(run, saved)
             with open_log(run.folder, config, saved.logged_step) as log:
                 objective = open_objective(run)
@@ -53,7 +54,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add_config_arguments(parser)
-    args = parser.parse_intermixed_args()
+    args = parse_arguments(parser, sys.argv[1:])
     with clean_exit():
         finetune(load_config(args, required=("checkpoint.path", "data.path", "output_dir")))
 

@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from tiletune.config_loading import parse_arguments
 from tiletune.exiting import clean_exit
 
 _COMMANDS = {
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = importlib.import_module(f"tiletune.commands.{name.replace('-', '_')}")
     parser = argparse.ArgumentParser(prog=f"tiletune {name}", description=_COMMANDS[name])
     command.add_arguments(parser)
-    args = parser.parse_intermixed_args(arguments[1:])
+    args = parse_arguments(parser, arguments[1:])
     args.command_line = arguments  # for commands that start themselves again on several ranks
     with clean_exit():
         command.run(args)
@@ -36,8 +37,14 @@ def _choose_command(arguments: list[str]) -> str:
     parser = argparse.ArgumentParser(
         prog="tiletune",
         description="Fine-tune Llama vision models on FSDP x TP meshes, at any image resolution.",
-        epilog="`tiletune COMMAND --help` describes one command.",
+        epilog="`tiletune COMMAND --help` describes one command, and --version names the release.",
     )
+    if arguments == ["--version"]:
+        from importlib.metadata import version  # slow to import
+
+        parser.add_argument(
+            "--version", action="version", version=f"tiletune {version('tiletune')}"
+        )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -26,13 +26,14 @@ class CheckpointConfig:
     path: str = MISSING
     every: int = 200
     keep: int = 3
+    save_prompts: bool = True
 
 
 @dataclass
 class ModelConfig:
     tile_size: int | None = None
     max_tiles: int | None = None
-    resize: str = "bilinear"
+    resize: str | None = None
     numerics: str | None = None
     quantize: str | None = None
 
@@ -71,7 +72,7 @@ class DpoConfig:
 
 @dataclass
 class OptimizerConfig:
-    lr: float = 2e-5
+    lr: float = MISSING  # until `default_lr` fills it in
     encoder_lr: float | None = None
     fusion_lr: float | None = None
     decoder_lr: float | None = None
@@ -105,11 +106,15 @@ class ValidationConfig:
     path: str | None = None
     split: str | None = None
     fraction: float = 0.0
-    by: str = "row"
+    by: str = "image"
     every: int = 100
     metric: str = "loss"
-    keep_best: bool = False
+    keep_best: bool | None = None
     patience: int | None = None
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.patience is not None if self.keep_best is None else self.keep_best
 
 
 @dataclass
@@ -134,6 +139,15 @@ class Config:
 
     # The keys that have their defaults because nothing set them. Unannotated, so it is not a key.
     defaulted = frozenset[str]()
+    # Set for a stored run, by training/resuming/version_1.py.
+    is_version_1 = False
+
+
+def default_lr(objective: str, is_lora: bool) -> float:
+    """The usual rates. DPO's are TRL's."""
+    if objective == "dpo":
+        return 1e-5 if is_lora else 1e-6
+    return 1e-4 if is_lora else 2e-5
 
 
 _POSITIVE = (
@@ -240,9 +254,7 @@ def _check_combinations(config: Config) -> None:
         raise UserError("optimizer.betas takes two numbers, such as [0.9,0.999].")
     if validation.path and validation.fraction:
         raise UserError("Give validation.path or validation.fraction, not both.")
-    if validation.by != "row" and not validation.fraction:
-        raise UserError("validation.by says how to hold out validation.fraction. Set that too.")
-    validates = validation.path or validation.fraction
+    validates = validation.path or validation.fraction or validation.split
     if validation.metric != "loss" and not validates:
         raise UserError("validation.metric needs validation.path or validation.fraction. Set one.")
     if (validation.keep_best or validation.patience) and not validates:

@@ -13,6 +13,27 @@ from omegaconf.errors import OmegaConfBaseException
 from tiletune.config_text import children, kind_of, known_keys, shield_yaml
 from tiletune.errors import UserError
 
+# As transformers, TRL and PEFT call them.
+_OTHER_TRAINERS_KEYS = {
+    "learning_rate": "optimizer.lr",
+    "warmup_ratio": "optimizer.warmup",
+    "lr_scheduler_type": "optimizer.schedule",
+    "num_train_epochs": "train.epochs",
+    "max_steps": "train.steps",
+    "per_device_train_batch_size": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.batch_size",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "max_length": "data.max_tokens",
+    "max_seq_length": "data.max_tokens",
+    "model_name_or_path": "checkpoint.path",
+    "dataset_name": "data.path",
+    "save_steps": "checkpoint.every",
+    "eval_steps": "validation.every",
+    "load_in_4bit": "model.quantize",
+    "lora_r": "lora.rank",
+    "target_modules": "lora.targets",
+}
+
 
 def read_file(path: Path, shipped: Sequence[str] = (), section: str = "") -> DictConfig:
     """`section` is where its keys belong, for a file of a config group."""
@@ -59,18 +80,20 @@ def _check_keys(path: Path, prefix: str, section: Any) -> None:
 
 
 def _keyed(name: str, node: Any) -> Any:
-
     mapping = yaml.compose(f"{name}: null")
     mapping.value = [(mapping.value[0][0], node)]
     return mapping
 
 
-def unknown_key(key: str) -> str:
-
-    known = list(known_keys())
-    same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+def closest_key(key: str) -> str | None:
+    known, name = list(known_keys()), key.split(".")[-1]
+    same_name = [other for other in known if other.split(".")[-1] == name]
     close = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0 if same_name else 0.6)
-    hint = f"Did you mean {close[0]}? " if close else ""
+    return _OTHER_TRAINERS_KEYS.get(name) or next(iter(close), None)
+
+
+def unknown_key(key: str) -> str:
+    hint = f"Did you mean {close}? " if (close := closest_key(key)) else ""
     return f"There is no config key {key}. {hint}`tiletune train --show-config` lists them all."
 
 

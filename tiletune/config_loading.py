@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from tiletune.errors import UserError
+from checkpoint.run_layout import CONFIG, RECORD
+from tiletune.errors import UserError, printable
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -36,15 +37,32 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cfg", choices=("job",), help="print every key with its value, and exit")
 
 
+def parse_arguments(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """An unknown flag is named alone. argparse would blame all that follows it too."""
+    args, unknown = parser.parse_known_intermixed_args(words)
+    flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+    if flags and hasattr(args, "overrides"):
+        from tiletune.config_file import closest_key
+
+        key = closest_key(flags[0].lstrip("-").replace("-", "_"))
+        hint = f"Did you mean {key}=VALUE?" if key else "Config keys are given as KEY=VALUE."
+        parser.exit(2, f"error: There is no flag {printable(flags[0])}. {hint}\n")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}")
+    return args
+
+
 def load_config(
     args: argparse.Namespace,
     *,
     required: Sequence[str] = ("checkpoint.path", "data.path"),
+    infers: bool = False,
 ) -> "Config":
+    overrides = for_inference(args.overrides, args.config) if infers else args.overrides
     if args.cfg:
-        print(config_yaml(compose_config(args.overrides, args.config)), end="")
+        print(config_yaml(compose_config(overrides, args.config)), end="")
         raise SystemExit(0)
-    return compose_config(args.overrides, args.config, required=required)
+    return compose_config(overrides, args.config, required=required)
 
 
 def compose_config(
@@ -57,14 +75,18 @@ def compose_config(
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    from tiletune.config import check_values
+    from tiletune.config import check_values, default_lr
 
     try:
         composed = _compose(overrides, name)
+        if lacks_lr := OmegaConf.is_missing(composed.optimizer, "lr"):
+            is_lora = bool(composed.lora.rank or composed.lora.adapter)
+            composed.optimizer.lr = default_lr(composed.train.objective, is_lora)
         for key in sorted(OmegaConf.missing_keys(composed)):
-            if key in required:
-                raise UserError(f"{key} is required. Add {key}=... to the command.")
             OmegaConf.update(composed, key, "")
+        for key in sorted(required):
+            if not OmegaConf.select(composed, key):
+                raise UserError(f"{key} is required. Add {key}=... to the command.")
         config = cast("Config", OmegaConf.to_object(composed))
     except OmegaConfBaseException as error:
         raise UserError(_explain(error)) from error
@@ -75,8 +97,22 @@ def compose_config(
         if name in _shipped() or any(pair.lstrip("+").startswith(f"{key}=") for pair in overrides):
             raise
         raise UserError(f"With the config {name}: {error}") from None
-    config.defaulted = _defaulted(config, overrides, name)
+    config.defaulted = _defaulted(config, overrides, name) | (
+        {"optimizer.lr"} if lacks_lr else set()
+    )
     return config
+
+
+def for_inference(overrides: Sequence[str], name: str) -> list[str]:
+    """A run's config.yaml names the model that the run began with, and the run's own folder."""
+    run = Path(name).parent
+    if Path(name).name != CONFIG or not (run / RECORD).is_file():
+        return list(overrides)
+    from tiletune.config_text import override_of
+
+    # With no adapter and no rank, the run's other lora keys would be refused.
+    own = ["lora.adapter=null", "lora.rank=1", override_of("checkpoint.path", run), "output_dir=''"]
+    return [*own, *overrides]
 
 
 def _defaulted(config: "Config", overrides: Sequence[str], name: str) -> frozenset[str]:

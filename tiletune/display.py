@@ -1,11 +1,13 @@
 """What the user sees of a run: a progress bar in a terminal, plain lines elsewhere."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import IO, Any, cast
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.constrain import Constrain
@@ -14,6 +16,7 @@ from rich.table import Column, Table
 
 from checkpoint.ranks.pulse import beat
 from tiletune.errors import printable
+from tiletune.exiting import abandon
 
 # Called with the amount done so far and, optionally, a status whose items stand two spaces apart.
 Advance = Callable[..., None]
@@ -37,9 +40,44 @@ class _Progress(Progress):
         return map(_ShortOfTheEdge, super().get_renderables())
 
 
+class _Output:
+    """Standard output, which may die before the run has saved: Ctrl-C ends a `tee` too.
+
+    Standard error then takes its place, as long as that lives.
+    """
+
+    def __init__(self) -> None:
+        # rich redirects both while it shows a bar.
+        self._streams = [getattr(s, "rich_proxied_file", s) for s in (sys.stdout, sys.stderr)]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streams[0], name)
+
+    def write(self, text: str) -> int:
+        while True:
+            try:
+                self._streams[0].write(text)
+                self._streams[0].flush()
+            except OSError:
+                abandon(self._streams[0])
+                if self._streams[1:]:
+                    del self._streams[0]
+                    continue
+            return len(text)
+
+    def flush(self) -> None:
+        pass
+
+
 class Display:
     def __init__(self, speaks: bool) -> None:
-        self._console = Console(quiet=not speaks, highlight=False, markup=False, emoji=False)
+        self._console = Console(
+            file=cast(IO[str], _Output()),
+            quiet=not speaks,
+            highlight=False,
+            markup=False,
+            emoji=False,
+        )
 
     @classmethod
     def of_rank(cls) -> "Display":

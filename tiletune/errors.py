@@ -1,6 +1,7 @@
 """Errors that end a command with one message and no traceback, and their wording."""
 
 import re
+from numbers import Integral
 
 from checkpoint.errors import ExpectedError
 
@@ -19,6 +20,13 @@ def check_flag(flag: str, value: float | None, most: int, least: int = 1) -> Non
     """The limits are far above any use. Beyond them, a typo would take hours to fail."""
     if value is not None and not least <= value <= most:
         raise UserError(f"{flag} is {value}. Use {least} or more, up to the limit of {most:,}.")
+
+
+def whole_number(name: str, value: object, most: int) -> int:
+    """For an argument of the Python API."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= int(value) <= most:
+        raise UserError(f"{name} is {value!r:.60}. Use a whole number from 1 to {most:,}.")
+    return int(value)
 
 
 def count(number: int, noun: str) -> str:

@@ -4,16 +4,19 @@ import atexit
 import gc
 import logging
 import os
+import signal
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from checkpoint.errors import ExpectedError
 from tiletune.errors import printable
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # torchrun ends every rank once one has exited, so the others give rank 0 this long to speak.
 _SECONDS_FOR_RANK_ZERO = 5.0
 
@@ -29,6 +32,15 @@ def clean_exit() -> Iterator[None]:
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    except BrokenPipeError:  # as with `generate | head`
+        abandon(sys.stdout)
+        raise SystemExit(128 + signal.SIGPIPE) from None
+
+
+def abandon(stream: TextIO) -> None:
+    """For one whose reader has gone. Python's last flush of it would change the exit status."""
+    with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _report(message: str) -> None:
@@ -38,8 +50,6 @@ def _report(message: str) -> None:
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     said = Path(error_file).parent.with_name("reported") if error_file else None
     if rank:
-        import signal
-
         signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
         time.sleep(_SECONDS_FOR_RANK_ZERO)
         if said and said.exists():

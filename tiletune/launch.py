@@ -4,11 +4,12 @@ import argparse
 import logging
 import os
 import runpy
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.resources import files
 
-from tiletune.errors import check_flag
+from tiletune.errors import UserError, check_flag
 
 _MOST_RANKS = 512  # on one machine
 
@@ -26,12 +27,33 @@ def ranks_to_start(asked: int | None, default: int | None = None) -> int:
     """0 if this process should do the work itself: it is a rank already, or one is enough."""
     check_flag("--nproc-per-node", asked, _MOST_RANKS)
     check_flag("mesh.tp", default, _MOST_RANKS)
-    if "RANK" in os.environ:
+    if "LOCAL_RANK" in os.environ:
         return 0
     import torch
 
     ranks = asked or default or torch.cuda.device_count()
     return ranks if ranks > 1 else 0
+
+
+def world_size(ranks: int) -> tuple[int, int]:
+    """In all and on this node, if each node starts so many."""
+    return _nodes() * ranks, ranks
+
+
+def _nodes() -> int:
+    """A scheduler such as Kubeflow sets RANK for each node, and leaves its ranks to us."""
+    if "RANK" not in os.environ:
+        return 1
+    return int(os.environ.get("PET_NNODES") or os.environ.get("WORLD_SIZE") or 1)
+
+
+def _rendezvous() -> list[str]:
+    if _nodes() == 1:
+        return ["--standalone", "--nnodes=1"]
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise UserError(f"RANK and WORLD_SIZE describe several nodes. Set {missing[0]} too.")
+    names = {"node-rank": "RANK", "master-addr": "MASTER_ADDR", "master-port": "MASTER_PORT"}
+    return [f"--nnodes={_nodes()}", *(f"--{f}={os.environ[name]}" for f, name in names.items())]
 
 
 def run_finetune_here(arguments: Sequence[str]) -> None:
@@ -57,7 +79,9 @@ def launch(arguments: Sequence[str], ranks: int) -> None:
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
-    options = torchrun.parse_args(["--standalone", f"--nproc-per-node={ranks}", _recipe("command")])
+    options = torchrun.parse_args([*_rendezvous(), f"--nproc-per-node={ranks}", _recipe("command")])
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        options.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     options.training_script_args = list(arguments)
     try:
         torchrun.run(options)

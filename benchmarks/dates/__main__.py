@@ -30,7 +30,7 @@ def main() -> None:
     add("clone", type=Path, help="of https://github.com/zzzDavid/ICDAR-2019-SROIE")
     add("output", type=Path, metavar="OUT")
     add("--tile-sizes", type=int, nargs="*", default=[256, 192])
-    add("--rules", nargs="+", default=[shipped.model.resize], help="values of model.resize")
+    add("--rules", nargs="+", default=["crop"], help="values of model.resize")
     add("--seeds", type=int, nargs="+", default=[0])
     add("--crops", type=int, default=2, help="of each training receipt")
     add("--keys", nargs="+", default=[], metavar="KEY=VALUE", help="to change the config by")

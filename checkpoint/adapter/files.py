@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from pickle import UnpicklingError
@@ -16,17 +17,19 @@ from safetensors.torch import load, save
 
 from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
+from checkpoint.adapter.settings import write_settings
 from checkpoint.errors import CheckpointError
 from checkpoint.families import family_of, tensor_shapes
-from checkpoint.families.layers import EMBEDDING
+from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.formats.dcp.folder import is_dcp, read_weights
 from checkpoint.formats.dcp.manifest import read_manifest
-from checkpoint.run_layout import BASE
+from checkpoint.run_layout import BASE, BASE_LOCATION, RECORD
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CONFIG, _WEIGHTS, _ORIGIN = "adapter_config.json", "adapter_model.safetensors", "tiletune.json"
+_BESIDE = f"../{BASE}"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 # Settings that we apply, or that only say which tensors there are and how they were trained.
@@ -56,13 +59,16 @@ def read_origin(folder: Path) -> AdapterOrigin:
     fields = _read_json(folder / _ORIGIN) if (folder / _ORIGIN).exists() else {}
     if fields.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise CheckpointError(f"{folder} was written by a newer tiletune. Upgrade to read it.")
-    config = _read_json(folder / _CONFIG)
-    base = config.get("base_model_name_or_path") or ""
+    config, run = _read_json(folder / _CONFIG), folder.resolve().parent
+    base, hub_id = config.get("base_model_name_or_path") or "", fields.pop("base", "")
     if config.get("revision") and not Path(base).exists():
         base += f"@{config['revision']}"
-    beside = folder.resolve().parent / BASE
-    if fields and not Path(base).exists() and beside.is_dir():  # the run folder has moved
-        base = str(beside)
+    if fields and (base in ("", _BESIDE) or not Path(base).exists()):
+        if (run / BASE).is_dir() and (base or (run / RECORD).exists()):
+            base = str(run / BASE)
+        elif base in ("", _BESIDE):
+            location = run / BASE_LOCATION
+            base = hub_id or (os.fsdecode(location.read_bytes()) if location.exists() else "")
     return AdapterOrigin(base, **fields)
 
 
@@ -83,11 +89,14 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
     return _checked(folder, origin, layers, tensors, spec)
 
 
-def write_adapter(adapter: Adapter, model: Description, dropout: float) -> None:
-    """Write into adapter.folder, with the keys of transformers 4.52 and later."""
-    spec, base, revision = model.spec, adapter.origin.base, ""
-    if not Path(base).is_absolute():
-        base, _, revision = base.partition("@")
+def write_adapter(adapter: Adapter, model: Description, dropout: float, own_base: bool) -> None:
+    """Write into adapter.folder, with the keys of transformers 4.52 and later.
+
+    It is meant for upload, so `origin.base` is a hub id or empty. With `own_base`, PEFT needs the
+    copy of the base that lies beside it.
+    """
+    spec = model.spec
+    base, _, revision = (_BESIDE if own_base else adapter.origin.base).partition("@")
     modules = {name: _module_key(name, spec) for name in adapter.layers}
     tensors = {
         f"{_PREFIX}{modules[layer]}.lora_{letter}.weight": adapter.factors[name]
@@ -103,7 +112,7 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float) -> None:
     unusual = {modules[name]: update for name, update in adapter.layers.items() if update != usual}
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base or None,
         "revision": revision or None,
         "auto_mapping": {"base_model_class": _model_class(model), "parent_library": "transformers"},
         "r": usual.rank,
@@ -111,16 +120,33 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float) -> None:
         "lora_dropout": dropout,
         "rank_pattern": {module: update.rank for module, update in unusual.items()},
         "alpha_pattern": {module: update.alpha for module, update in unusual.items()},
-        "target_modules": "|".join(map(re.escape, modules.values())),
+        "target_modules": _target_modules(modules.values(), spec),
         "modules_to_save": sorted(saved_whole) or None,
         "inference_mode": True,
     }
     origin = {"format_version": FORMAT_VERSION, **asdict(adapter.origin)}
-    del origin["base"]
-    contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    write_settings(adapter.folder, model)
+    contiguous = {
+        spelling: tensor.clone(memory_format=torch.contiguous_format)
+        for key, tensor in tensors.items()
+        for spelling in family.adapter_keys(key)
+    }
     (adapter.folder / _WEIGHTS).write_bytes(save(contiguous, metadata={"format": "pt"}))
     for name, content in ((_CONFIG, config), (_ORIGIN, origin)):
         (adapter.folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _target_modules(adapted: Collection[str], spec: ModelSpec) -> list[str]:
+    """PEFT matches the end of a module's name. Each is the shortest that matches no other."""
+
+    def endings(module: str) -> list[str]:
+        parts = module.split(".")
+        return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+    keys = (family_of(spec).module_key(name, spec) for name in tensor_shapes(spec))
+    others = {key.rpartition(".")[0] for key in keys}.difference(adapted)
+    taken = {ending for module in others for ending in endings(module)}
+    return sorted({next(e for e in endings(module) if e not in taken) for module in adapted})
 
 
 def _model_class(model: Description) -> str:
@@ -156,7 +182,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
     path, stored = _read_weights(folder)
     family, shapes = family_of(spec), tensor_shapes(spec)
     names = {key: name for name in shapes for key in family.known_keys(name, spec)}
-    tensors, layers = {}, {}
+    tensors, layers = {}, dict[str, LowRank]()
     # safetensors gives another order each time, and the ranks' collectives follow this one.
     for full_key, tensor in sorted(stored.items()):
         key = full_key.removeprefix(_PREFIX).replace(".base_layer.", ".")
@@ -174,7 +200,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
             continue
         layer = name.removesuffix(".weight")
         tensors[factor_names(layer)["AB".index(factor[2])]] = tensor
-        layers[layer] = _low_rank(config, factor[1])
+        layers.setdefault(layer, _low_rank(config, factor[1]))
     return tensors, layers
 
 
@@ -234,9 +260,16 @@ def _checked(
     for name, shape in (factor_shapes | {name: shapes.get(name, ()) for name in whole}).items():
         if name not in tensors or tensors[name].shape != shape:
             found = list(tensors[name].shape) if name in tensors else "nothing"
+            has_more_tokens = name in (EMBEDDING, HEAD) and found[1:] == [*shape[1:]]
+            remedy = (
+                "It was trained with added tokens, or another vocabulary. Merge it with PEFT, "
+                "after resize_token_embeddings, and pass that as checkpoint.path"
+                if has_more_tokens
+                else f"Use {origin.own_base}"
+            )
             raise CheckpointError(
                 f"The adapter {folder} has {found} for {name}, where the base model needs "
-                f"{list(shape)}. Use the adapter's own base, {origin.base}."
+                f"{list(shape)}. {remedy}."
             )
     if not layers:
         raise CheckpointError(f"The adapter {folder} has no LoRA weights. Copy it again.")

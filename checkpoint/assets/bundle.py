@@ -9,10 +9,13 @@ from checkpoint.assets.tokenizer_files import derive_tokenizer_json
 from checkpoint.errors import CheckpointError
 from checkpoint.storage.files import parse_settings, read_file, settings_bytes
 
-TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
+# How a fine-tuned model is asked. No stock runtime has a place for that.
+DEFAULTS_FILE = "tiletune_defaults.json"
 ASSET_NAMES = (
     "config.json",
-    "generation_config.json",
+    GENERATION_FILE,
+    DEFAULTS_FILE,
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
@@ -27,6 +30,12 @@ ASSET_NAMES = (
     "tokenizer.model",
 )
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_NOT_GREEDY = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "num_beams"),
+    *("repetition_penalty", "no_repeat_ngram_size"),
+)
+# In these, transformers notes where it loaded a model or a tokenizer from.
+_FILES_WITH_PATHS = ("config.json", "tokenizer_config.json", "preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class Assets:
     def _generation_settings(self) -> dict[str, Any]:
         """Where generation_config.json states no token, the decoder's config does."""
         text = self.settings("config.json").get("text_config") or {}
-        files = (text, self.settings("generation_config.json"))
+        files = (text, self.settings(GENERATION_FILE))
         ids = {key: file[key] for file in files for key in _TOKEN_IDS if file.get(key) is not None}
         return files[-1] | ids
 
@@ -107,14 +116,26 @@ class Assets:
         files = {**self.files, TEMPLATE_FILE: template.encode()}
         return replace(self, files=files).with_settings(settings)
 
-    def with_stop_tokens(self, tokens: Collection[int]) -> Self:
-        """As well as those that it has."""
+    def with_greedy_decoding(self, stop_tokens: Collection[int]) -> Self:
+        """It stops at these tokens, as well as at those that it has."""
         stated = self.stop_tokens()
-        if not (added := sorted(set(tokens).difference(stated))):
-            return self
-        settings = self._generation_settings() | {"eos_token_id": stated + added}
-        settings.pop("_from_model_config", None)  # which lets transformers 4 derive them anew
-        return self.with_settings({"generation_config.json": settings})
+        stops = stated + sorted(set(stop_tokens).difference(stated))
+        # _from_model_config would let transformers 4 derive the settings anew.
+        dropped = (*_NOT_GREEDY, "_from_model_config")
+        kept = {k: v for k, v in self._generation_settings().items() if k not in dropped}
+        greedy = kept | {"do_sample": False} | ({"eos_token_id": stops} if stops != stated else {})
+        return self.with_settings({GENERATION_FILE: greedy})
+
+    def without_local_paths(self) -> Self:
+        def cleaned(settings: dict[str, Any]) -> dict[str, Any]:
+            return {
+                key: cleaned(value) if isinstance(value, dict) else value
+                for key, value in settings.items()
+                if not (key.endswith(("name_or_path", "_file")) and str(value)[:1] in "/.~")
+            }
+
+        stated = {name: self.settings(name) for name in _FILES_WITH_PATHS}
+        return self.with_settings({n: cleaned(s) for n, s in stated.items() if cleaned(s) != s})
 
     def with_image_settings(self, images: dict[str, Any]) -> Self:
         """In preprocessor_config.json alone, where every version of transformers finds them.

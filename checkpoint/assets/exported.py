@@ -43,4 +43,4 @@ def exported_assets(
         assets.settings("tokenizer.json")  # names the file if it is damaged
         if ranks := files.get("tokenizer.model") or derive_tokenizer_model(assets.tokenizer_json()):
             files["tokenizer.model"] = ranks
-    return replace(assets, files=files).with_settings(settings)
+    return replace(assets, files=files).with_settings(settings).without_local_paths()

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from torch import Tensor
 
@@ -28,6 +30,9 @@ class Family(ABC, Generic[Spec]):
     # What an adapter holds whole after a resize: the tables, and all else in their modules.
     table_modules: ClassVar[tuple[str, ...]]
     resize_rules: ClassVar[tuple[ResizeRule, ...]] = ("bilinear",)
+    shrinking_rule: ClassVar[ResizeRule] = "bilinear"  # the best of them for a smaller tile
+    # For each value of data.image_fit, the image processor's settings. Training takes the first.
+    image_fits: ClassVar[Mapping[str, dict[str, Any]]] = {}
     # By hub id, enough of config.json to plan a run before access is granted.
     gated_configs: ClassVar[Mapping[str, dict[str, Any]]] = {}
     # For a checkpoint that states none.
@@ -61,13 +66,49 @@ class Family(ABC, Generic[Spec]):
         """As an export states them."""
         return assets.image_settings() or self.usual_image_settings
 
-    def resize_rule(self, name: str) -> ResizeRule:
-        if name not in self.resize_rules:
+    def image_fields(self, assets: Assets, tile_size: int) -> dict[str, Any]:
+        """The fields of the vision spec that only the image processor's settings state."""
+        return {}
+
+    def with_image_settings(
+        self, model: Description, images: dict[str, Any], path: Path
+    ) -> Description:
+        """`path` names the settings in messages."""
+        stated = Assets(path.parent, {}).with_image_settings(images)
+        fields = self.image_fields(stated, model.spec.vision.tile_size)
+        spec = replace(model.spec, vision=replace(model.spec.vision, **fields))
+        return replace(model, spec=spec, assets=model.assets.with_image_settings(images))
+
+    def image_fit(self, spec: Spec) -> str | None:
+        """Which of `image_fits` the model has."""
+        return None
+
+    def with_image_fit(self, model: Description, fit: str | None) -> Description:
+        spec = cast(Spec, model.spec)
+        if fit is None or fit == self.image_fit(spec):
+            return model
+        if fit not in self.image_fits:
+            raise CheckpointError(
+                f"data.image_fit is {fit}, and {self.title} models fit an image to their tiles in "
+                "one way only. Leave the key out."
+            )
+        images = self.restated(model.assets, spec).image_settings()
+        return self.with_image_settings(
+            model, images | self.image_fits[fit], model.assets.image_settings_path()
+        )
+
+    def resize_rule(self, name: str | None, old: Spec, new: Spec) -> ResizeRule | None:
+        """The rule that is named, or else the best one. None if no table changes its shape."""
+        if name is not None and name not in self.resize_rules:
             raise CheckpointError(
                 f"{self.title} models cannot be resized by the rule {name!r}. "
                 f"Use {' or '.join(self.resize_rules)}."
             )
-        return name
+        before, after = self.tensor_shapes(old), self.tensor_shapes(new)
+        if all(before[table] == after[table] for table in self.position_tables):
+            return None
+        shrinks = new.vision.tile_size < old.vision.tile_size
+        return name or (self.shrinking_rule if shrinks else "bilinear")
 
     def module_key(self, name: str, spec: Spec) -> str:
         """Its key in the state dict of today's transformers."""
@@ -76,6 +117,10 @@ class Family(ABC, Generic[Spec]):
     def known_keys(self, name: str, spec: Spec) -> tuple[str, ...]:
         """Its key in each spelling that a model's or an adapter's file may have."""
         return self.file_key(name, spec), self.module_key(name, spec)
+
+    def adapter_keys(self, key: str) -> tuple[str, ...]:
+        """A module's key in each version of transformers that an adapter should load in."""
+        return (key,)
 
     def peft_module(self, name: str, spec: Spec) -> str:
         """What `modules_to_save` must list for PEFT to load this tensor."""

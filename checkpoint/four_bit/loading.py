@@ -3,17 +3,69 @@
 Blocks are always those of the whole matrix, so every mesh gets the same values.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
+from checkpoint.families import POSITION_TABLES, tensor_shapes
+from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.four_bit.packing import NF4, Packed, Packing, covering_blocks, quantize, restore_box
 from checkpoint.four_bit.stored import FourBitSource
-from checkpoint.ranks.boxes import Box, Shape
-from checkpoint.source import Source
+from checkpoint.ranks.boxes import Box, Shape, box_shape
+from checkpoint.source import Description, Source
+from checkpoint.spec import ModelSpec
 
 _VALUES_AT_ONCE = 2**22
+# In config.json. Most of such a model's update would round back to the 4-bit values beneath it.
+_MERGED_INTO_FOUR_BITS = "merged_into_4bit"
+
+
+def linear_weights(spec: ModelSpec) -> dict[str, Shape]:
+    others = {EMBEDDING, HEAD, *POSITION_TABLES}
+    return {n: s for n, s in tensor_shapes(spec).items() if len(s) == 2 and n not in others}
+
+
+def is_merged_into_four_bits(model: Description) -> bool:
+    return bool(model.assets.settings("config.json").get(_MERGED_INTO_FOUR_BITS))
+
+
+def marked_as_merged(model: Description, is_merged: bool = True) -> Description:
+    if is_merged == is_merged_into_four_bits(model):
+        return model
+    config = model.assets.settings("config.json") | {_MERGED_INTO_FOUR_BITS: is_merged}
+    return replace(model, assets=model.assets.with_settings({"config.json": config}))
+
+
+def as_nf4(base: Source, kept: Collection[str], device: torch.device) -> Source:
+    """The base as QLoRA trains on it. The tensors in `kept` are not rounded."""
+    if isinstance(base, FourBitSource):
+        return base
+    shapes = {n: s for n, s in linear_weights(base.description.spec).items() if n not in kept}
+    return _Restored(base, shapes, device)
+
+
+@dataclass(frozen=True)
+class _Restored:
+    base: Source
+    shapes: Mapping[str, Shape]
+    device: torch.device
+
+    @property
+    def description(self) -> Description:
+        return self.base.description
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return self.base.dtypes
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        if name not in self.shapes:
+            return self.base.read(name, box)
+        values = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
+        load_restored(self.base, name, self.shapes[name], box, values, self.device)
+        return values
 
 
 def load_packed(

@@ -1,6 +1,7 @@
 """A matrix is flattened and cut into blocks. Each has 4-bit codes, and its largest magnitude."""
 
 import logging
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
@@ -39,9 +40,16 @@ def nf4_of(stored: torch.dtype) -> Packing:
 @cache
 def kernels() -> Any:
     """Only now, since the import takes a second and starts CUDA."""
-    # On some CPUs it warns that it lacks a kernel which is never called here.
+    # On some CPUs it asks the hub, through the package `kernels`, for one that we never call.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    import_module("bitsandbytes")
+    theirs = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if theirs:
+            sys.modules["kernels"] = theirs
     return torch.ops.bitsandbytes
 
 

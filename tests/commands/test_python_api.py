@@ -37,6 +37,7 @@ def test_a_dataset_in_memory_is_trained_on_scored_and_answered(idefics3, rows, t
     dataset = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image()).select([2, 0])
     common = {"data.prompt": QUESTION, "data.workers": 0}
     keys = {"model": {"tile_size": 24}, "lora.rank": 2, "output_dir": tmp_path / "run"}
+    keys["validation.by"] = "row"
     run = tiletune.train(
         idefics3("smolvlm"), common, keys, "train.steps=2", data=dataset, validation=dataset
     )
@@ -47,12 +48,13 @@ def test_a_dataset_in_memory_is_trained_on_scored_and_answered(idefics3, rows, t
     result = tiletune.evaluate(common, checkpoint=run.final, data=dataset, max_new_tokens=4)
     assert result.scores[0].loss == pytest.approx(run.metrics[-1]["val_loss"], abs=1e-4)
     assert [row["prediction"] for row in result.predictions] == [expected[2], expected[0]]
-    assert tiletune.predict(run.final, common, data=images, max_new_tokens=4) == [
-        {"question": QUESTION, "prediction": reply} for reply in expected
+    assert tiletune.predict(run.final, data=images, max_new_tokens=4) == [
+        {"question": QUESTION, "prediction": reply, "cut": True} for reply in expected
     ]
     model = tiletune.load(str(run.final))
     for image in (images[1], tmp_path / "data/9.png"):
-        assert model.generate(QUESTION, image, max_new_tokens=4) == expected[1]
+        with pytest.warns(UserWarning, match="had not ended after 4 tokens"):
+            assert model.generate(QUESTION, image, max_new_tokens=4) == expected[1]
 
 
 def test_an_interrupt_saves_and_is_raised_and_a_thread_can_resume(

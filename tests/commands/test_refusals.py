@@ -183,4 +183,4 @@ def test_generate_explains_running_out_of_memory(tiny, monkeypatch, capsys):
     )
     with pytest.raises(SystemExit, match="1"):
         main(["generate", f"checkpoint.path={tiny()}", "--prompt=Hi"])
-    assert capsys.readouterr().err.startswith("error: Out of memory in generating")
+    assert "\nerror: Out of memory in generating" in capsys.readouterr().err

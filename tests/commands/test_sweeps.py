@@ -52,14 +52,22 @@ def test_a_sweep_outlives_a_failed_run_resumes_and_is_compared(
 
     main(["compare", str(sweep)])
     header, *rows, _ = table(capsys.readouterr().out)
-    assert header == ["model.tile_size", "step", "loss", "exact match", "ANLS", "GFLOP per image"]
-    for row, size in zip(rows, (8, 24), strict=True):
+    assert header == [
+        "model.tile_size",
+        "model.resize",
+        "step",
+        "loss",
+        "exact match",
+        "ANLS",
+        "GFLOP per image",
+    ]
+    for row, size, rule in zip(rows, (8, 24), ("crop", "bilinear"), strict=True):
         run = sweep / f"model.tile_size={size}"
         assert (
             json.loads((run / "final/config.json").read_text())["vision_config"]["image_size"]
             == size
         )
-        assert row[:4] == [run.name, str(size), "1", f"{metrics(run, 'val_loss')[0]:.4f}"]
+        assert row[:5] == [run.name, str(size), rule, "1", f"{metrics(run, 'val_loss')[0]:.4f}"]
     assert float(rows[0][-1]) < float(rows[1][-1])
     assert Image.open(sweep / "compare.png").width > 500
 
@@ -71,7 +79,7 @@ def test_a_sweep_outlives_a_failed_run_resumes_and_is_compared(
     main(["compare", *both, "--plot", str(sweep / "compare.png")])
     header, same, _, [warning], _ = table(capsys.readouterr().out)
     assert header[:2] == ["data.path", "loss"] and "same rows" in warning
-    assert (same[2], same[-1]) == (rows[1][3], rows[1][-1])  # the run's own loss and cost
+    assert (same[2], same[-1]) == (rows[1][4], rows[1][-1])  # the run's own loss and cost
     assert "did not write" in refused(capsys, "compare", *both, "--plot", data.with_name("8.png"))
     assert "holds no run" in refused(capsys, "compare", data.parent)
 

@@ -37,7 +37,8 @@ def test_it_reports_spread_samples_resolution_and_a_picture(check, tmp_path):
     for name, size in {"small": (40, 40), "wide": (100, 30), "large": (200, 200)}.items():
         Image.new("RGB", size, "red").save(tmp_path / f"{name}.png")
     rows = [chat("Q", "[b]\x1b", image=f"{name}.png") for name in ("small", "wide", "large")]
-    status, text = check([*rows, chat("Q", "A" * 99)], "model.tile_size=42", "data.max_tokens=60")
+    rows.append(chat("Q", "A", "Q", "A" * 99))
+    status, text = check(rows, "model.tile_size=42", "data.max_tokens=60")
 
     assert status == 0
     assert "4 rows: 4 good, 0 bad." in text

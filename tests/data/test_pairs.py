@@ -142,7 +142,8 @@ def test_check_data_shows_both_sides(check):
 
 def test_a_pair_that_the_cut_leaves_unfit_is_dropped(llava, tmp_path):
     def sides(row, limit):
-        processor = Processor(describe(str(llava())), DataConfig(max_tokens=limit), "26 Jul 2024")
+        config = DataConfig(max_tokens=limit, bad_rows="skip")
+        processor = Processor(describe(str(llava())), config, "26 Jul 2024")
         return len(processor.prepare_sides(read(tmp_path, row)[0]))
 
     late = {"prompt": "Q", "chosen": "x" * 60 + "A", "rejected": "x" * 60 + "B"}

@@ -1,9 +1,7 @@
 """Tool use, added tokens and data.chat_template, against transformers."""
 
-import io
 import json
 import shutil
-from contextlib import redirect_stdout
 from dataclasses import replace
 
 import datasets
@@ -20,7 +18,7 @@ from tests.support.tiny import CHAT_TEMPLATE
 from tiletune.data.config import DataConfig
 from tiletune.data.processing.processor import Processor
 from tiletune.errors import UserError
-from tiletune.training.checks.untrained_tokens import untrained_notice
+from tiletune.training.checks.untrained_tokens import refuse_untrained_tokens
 
 # In the manner of Llama 3.1's: definitions in a system turn, and JSON for calls and results.
 TOOL_TEMPLATE = """\
@@ -199,13 +197,7 @@ def test_a_wrong_template_is_named(content, message, make_processor, tmp_path):
         make_processor(chat_template=str(tmp_path / "own.jinja"))
 
 
-def printed_by_recipe(pairs):
-    with redirect_stdout(io.StringIO()) as printed:
-        runs.run_recipe(pairs)
-    return " ".join(printed.getvalue().split())
-
-
-def test_a_base_model_is_warned_about_and_exported_so_that_transformers_stops(tiny, folder, ranks):
+def test_a_base_model_needs_its_markers_trained_and_is_exported_to_stop(tiny, folder):
     model = shutil.copytree(tiny(), folder / "model")
     ids = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids
     markers = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -219,10 +211,11 @@ def test_a_base_model_is_warned_about_and_exported_so_that_transformers_stops(ti
     row = chat("Q", "A")
     path = write(folder / "a.jsonl", [row])
     keys = ("train.steps=1", "lora.rank=2", "train.trainable=[decoder]")
-    (printed,) = ranks(1).run(printed_by_recipe, runs.overrides(model, path, folder / "out", *keys))
-    assert f"the embeddings of {', '.join(markers)} are untrained" in printed
+    pairs = runs.overrides(model, path, folder / "out", *keys)
+    assert f"The embeddings of {', '.join(markers)} are untrained" in runs.refusal(pairs)
+    runs.run_recipe([*pairs, "lora.rank=0"])
     trained = Processor(describe(str(model)), DataConfig(), DATE)
-    assert untrained_notice(open_source(str(tiny())), trained) is None
+    refuse_untrained_tokens(open_source(str(tiny())), trained)
 
     tokenizer = AutoProcessor.from_pretrained(folder / "out/final").tokenizer
     tokens = tokenizer.apply_chat_template(row["messages"], return_dict=False)

@@ -179,18 +179,19 @@ def test_an_image_token_is_never_a_label(make_processor, folder):
     assert trained_text(make_processor(), make_processor().prepare(row)) == "See<|eot_id|>"
 
 
-def test_every_cut_keeps_a_label_and_one_image_per_image_token(make_processor, folder):
+def test_every_cut_keeps_whole_answers_and_one_image_per_image_token(make_processor, folder):
     path = write(folder / "a.jsonl", [chat("<image>Q", "AB", "<image>R", "CD", images=[DOG] * 2)])
     (row,) = load(path)
     whole = make_processor().prepare(row)
     kept_images = set()
     for limit in range(2, len(whole.tokens) + 1):
-        processor = make_processor(max_tokens=limit)
+        processor = make_processor(max_tokens=limit, bad_rows="skip")
         cut = processor.prepare(row)
-        assert (cut is None) == (not any(whole.supervised[:limit]))
+        assert (cut is None) == (sum(whole.supervised[:limit]) < 3)
         if cut is not None:
             assert cut.tokens == whole.tokens[: len(cut.tokens)]
-            assert sum(cut.supervised) == sum(whole.supervised[:limit])
+            answers = "AB<|eot_id|>" + "CD<|eot_id|>" * (limit == len(whole.tokens))
+            assert trained_text(processor, cut) == answers
             assert len(cut.tokens) <= limit
             assert cut.truncated == (limit < len(whole.tokens))
             images = processor.decode(cut.tokens, keep_special=True).count("<|image|>")
@@ -222,11 +223,14 @@ def test_turns_beyond_the_cut_are_not_tokenized_and_cost_a_fixed_number_of_calls
 
 
 def test_overlong_rows_are_counted(make_processor, folder):
-    path = write(folder / "a.jsonl", [chat("Q", "A"), chat("Q", "A" * 99), chat("Q" * 99, "A")])
-    assert "1 cut and 1 dropped" in load(path, make_processor(max_tokens=50)).summary()
+    path = write(
+        folder / "a.jsonl", [chat("Q", "A"), chat("Q", "A", "Q", "A" * 99), chat("Q" * 99, "A")]
+    )
+    skipping = make_processor(max_tokens=50, bad_rows="skip")
+    assert "1 cut and 1 dropped" in load(path, skipping).summary()
     dropping = make_processor(max_tokens=50, overlong="drop")
     assert "0 cut and 2 dropped" in load(path, dropping).summary()
-    assert "Every row is dropped" in refusal(path, make_processor(max_tokens=2))
+    assert "Every row is dropped" in refusal(path, make_processor(max_tokens=2, overlong="drop"))
 
 
 def test_a_prompt_is_whole_or_left_out_and_its_missing_image_is_named(make_processor):
@@ -237,7 +241,7 @@ def test_a_prompt_is_whole_or_left_out_and_its_missing_image_is_named(make_proce
     assert make_processor(max_tokens=len(tokens)).prepare_prompt(prompt).tokens == tokens
     tighter = make_processor(max_tokens=len(tokens) - 1)
     assert tighter.prepare(prompt, generation_prompt=True) is None
-    with pytest.raises(BadRow, match=f"longer than data.max_tokens={len(tokens) - 1}"):
+    with pytest.raises(BadRow, match=f"does not fit data.max_tokens={len(tokens) - 1}"):
         tighter.prepare_prompt(prompt)
     with pytest.raises(BadRow, match=r"cannot open image nowhere\.png"):
         processor.prepare(Conversation.from_prompt("Q", ["nowhere.png"]), generation_prompt=True)

@@ -1,4 +1,3 @@
-from itertools import starmap
 from unittest.mock import patch
 
 import torch
@@ -61,9 +60,8 @@ def test_a_slot_is_filled_again_while_other_replies_go_on(tiny, tmp_path):
     processor.stop_tokens = {alone(prompts[0], ())[1], alone(prompts[3], ())[3]}
     expected = [alone(prompt, processor.stop_tokens) for prompt in prompts]
     with patch.object(Slots, "advance", autospec=True, side_effect=Slots.advance) as advance:
-        replies = dict(
-            Replier(model, processor, 2, 8).replies(starmap(Request, enumerate(prompts)))
-        )
+        requests = (Request(index, prompt, 8) for index, prompt in enumerate(prompts))
+        replies = dict(Replier(model, processor, 2).replies(requests))
     assert [replies[i].text for i in range(len(prompts))] == list(map(processor.decode, expected))
     running = [len(call.args[1]) for call in advance.call_args_list]
     assert running == sorted(running, reverse=True)  # both slots work until no prompt is left

@@ -60,7 +60,7 @@ def test_every_turn_is_scored_as_transformers_answers_it_and_grouped(idefics3, t
 
     main(command)
     said = capsys.readouterr().out
-    assert "Left out 1 earlier assistant turn" in said and "raise --max-new-tokens" in said
+    assert "Left out 1 earlier assistant turn" in said
     main([*command, "--turns=all", "--group-by=shop"])
     assert "Left out" not in capsys.readouterr().out
     lines = read_lines(tmp_path / "out" / "predictions.jsonl")

@@ -11,12 +11,11 @@ from tests.support.oracle import encode, load_transformers, read_rows, token_mea
 from tests.support.runs import IMAGE, ROWS, chat, overrides, run_recipe, text, write_dataset
 from tiletune.cli import main
 from tiletune.config_loading import compose_config
-from tiletune.data.rows.conversation import Conversation
 from tiletune.errors import UserError
 from tiletune.inference.decoding.generation import Sampling
 from tiletune.inference.evaluating.evaluation import evaluate
 from tiletune.inference.evaluating.measures import anls, exact_match
-from tiletune.inference.streaming import stream_answer
+from tiletune.inference.streaming import Question, stream_answer
 
 NEW_TOKENS = 24
 
@@ -49,7 +48,7 @@ def answer(pairs, images, sampling):
         encoder_passes.extend([1] * (type(module).__name__ == "Encoder"))
 
     with register_module_forward_hook(count):
-        question = Conversation.from_prompt("What is it?", images)
+        question = Question("What is it?", images, None, sampling.max_new_tokens)
         return list(stream_answer(compose_config(pairs), question, sampling)), len(encoder_passes)
 
 
@@ -109,13 +108,13 @@ def refused_answer(pairs):
     return str(caught.value)
 
 
-def test_a_prompt_over_max_tokens_is_skipped_by_eval_and_refused_by_generate(ranks, tiny, tmp_path):
+def test_a_prompt_over_max_tokens_is_wrong_for_eval_and_refused_by_generate(ranks, tiny, tmp_path):
     data = write_dataset(tmp_path, [chat("Q", "A"), chat(*["Q", "A"] * 9)])
     pairs = overrides(tiny(), data, tmp_path / "out", "data.max_tokens=30")
     [[scores]] = ranks(1).run(score, pairs, None)
-    assert (scores.samples, scores.skipped) == (1, 1)
+    assert (scores.samples, scores.too_long, scores.skipped) == (2, 1, 0)
     [message] = ranks(1).run(refused_answer, pairs)
-    assert "longer than data.max_tokens=30" in message
+    assert "does not fit data.max_tokens=30" in message
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ def test_a_folder_gets_transformers_replies_in_order(
     replies = [reply(asking(QUESTION), [Image.open(scans / name)]) for name in names]
     assert len(set(replies)) > 1
     assert lines == [
-        {"file_name": n, "question": QUESTION, "images": [str(scans / n)], "prediction": expected}
+        {"file_name": n, "question": QUESTION, "images": [str(scans / n)]}
+        | {"prediction": expected, "cut": True}
         for n, expected in zip(names, replies, strict=True)
     ]
 
@@ -98,7 +99,7 @@ def test_rows_of_any_shape_keep_their_columns_and_can_be_trained_on(model, reply
     assert rows[0].items() <= lines[0].items()
     assert (lines[1]["tags"], lines[1]["row.prediction"]) == (rows[1]["tags"], "old")
     assert lines[2]["prediction"] == reply(follow_up["messages"], [Image.open(scans / "8.png")])
-    written = tmp_path / "out" / "predictions.jsonl"
+    written = write_rows(tmp_path / "checked.jsonl", [line | {"cut": False} for line in lines])
     assert questions(written, RowReader) == questions(data)
     learned = [row.answers[0] for row in open_dataset(DataConfig(path=str(written)))]
     assert learned == [line["prediction"] for line in lines]
@@ -107,7 +108,7 @@ def test_rows_of_any_shape_keep_their_columns_and_can_be_trained_on(model, reply
 def test_a_row_that_has_an_answer_is_asked_without_it(model, reply, scans, tmp_path):
     rows = [chat("Q?", "Mine."), {"question": "Q?", "answer": "Mine."}]
     lines = predict(model, write_rows(scans / "rows.jsonl", rows), tmp_path / "out")
-    expected = {"question": "Q?", "answer": "Mine.", "images": []}
+    expected = {"question": "Q?", "answer": "Mine.", "images": [], "cut": True}
     assert lines == [expected | {"prediction": reply(asking("Q?", 0), [])}] * 2
 
 
@@ -160,7 +161,7 @@ def test_it_mixes_in_no_other_job_and_replaces_no_file(model, scans, tmp_path, c
     lines = path.read_bytes().splitlines(keepends=True)
     for edited, number in (([lines[0], *lines[2:]], 2), ([*lines, b"{}\n"], 6)):
         path.write_bytes(b"".join(edited))
-        with pytest.raises(UserError, match=f"line {number} has been edited"):
+        with pytest.raises(UserError, match=f"has been edited.* at line {number} "):
             predict(model, scans, output)
     path.write_bytes(b"".join(lines))
     shutil.copy(scans / "8.png", scans / "9.png")

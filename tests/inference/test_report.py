@@ -67,7 +67,7 @@ def test_ten_thousand_rows_come_worst_first_and_can_be_filtered(browser, tmp_pat
     ]
     page = Page()
     page.add(records, [f"group {n % 4}" for n in range(10_000)])
-    html = page.html({"checkpoint.path": "m", "data.path": "a.jsonl"}, [], [], "shop")
+    html = page.html({"model": "m", "data.path": "a.jsonl"}, [], [], "shop")
     (tmp_path / "report.html").write_text(html)
     began = time.monotonic()
     browser.get((tmp_path / "report.html").as_uri())

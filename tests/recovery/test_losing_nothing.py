@@ -124,5 +124,5 @@ def test_eval_keeps_the_sizes_it_finished_and_replaces_only_its_own_files(refere
     assert [row["tile_size"] for row in json.loads((tmp_path / "scores.json").read_text())] == [42]
 
     (tmp_path / "predictions.jsonl").write_text('{"mine": true}')
-    with pytest.raises(UserError, match="which it did not write"):
+    with pytest.raises(UserError, match="would replace"):
         evaluation.evaluate(config, None, 1)

@@ -87,10 +87,10 @@ def test_other_pixels_tokens_or_special_rows_make_another_run(reference, ranks, 
         "image_mean was": lambda model: (model / "processor_config.json").write_text(
             json.dumps({"image_processor": images})
         ),
-        "tokenizer was": lambda model: edit_json(
+        "tokenizer has changed": lambda model: edit_json(
             model / "tokenizer.json", normalizer={"type": "Lowercase"}
         ),
-        "special-token rows was": lambda model: edit_tensor(
+        "special-token rows has changed": lambda model: edit_tensor(
             model, "language_model.model.embed_tokens.weight", lambda table: table[row].zero_()
         ),
     }
@@ -98,7 +98,7 @@ def test_other_pixels_tokens_or_special_rows_make_another_run(reference, ranks, 
         model = shutil.copytree(reference.model, tmp_path / named)
         edit(model)
         [message] = ranks(1).run(refusal, reference.command(output, f"checkpoint.path={model}"))
-        assert named in message and message.count(" was ") == 1
+        assert named in message and ";" not in message
 
 
 def test_a_models_folder_takes_no_run_and_one_that_has_is_ambiguous(
@@ -131,11 +131,12 @@ def test_an_export_that_overflows_float16_is_refused_and_saved(ranks, shallow, t
 def test_odd_names_stay_text_in_the_terminal_the_card_and_the_config(ranks, shallow, tmp_path):
     model = shutil.copytree(shallow(), tmp_path / "a|b <b>*c*\x1b[2J")
     output = tmp_path / os.fsdecode("été".encode("latin-1"))
-    pairs = overrides(model, write_dataset(tmp_path), output, "train.steps=1", "lora.rank=2")
+    data = write_dataset(tmp_path).rename(tmp_path / f"{model.name}.jsonl")
+    pairs = overrides(model, data, output, "train.steps=1", "lora.rank=2")
     [said] = ranks(1).run(run_and_listen, pairs)
     assert "\x1b" not in said and r"*c*\x1b[2J" in said
     card = (output / "README.md").read_text()
-    [row] = (line for line in card.splitlines() if line.startswith("| checkpoint"))
+    [row] = (line for line in card.splitlines() if line.startswith("| data"))
     assert row.count("|") == 3 and not set("<*\x1b") & set(card)
     assert r"a|b <b>*c*\x1b[2J" in unescape(row)
     assert compose_config([], str(output / "config.yaml")) == compose_config(pairs)

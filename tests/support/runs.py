@@ -70,7 +70,9 @@ def overrides(checkpoint, data, output, *more):
     """Later pairs win."""
     return [
         *(f"checkpoint.path={checkpoint}", f"data.path={data}", f"output_dir={output}"),
-        *("data.workers=0", "optimizer.lr=1e-3", "train.batch_size=3", *more),
+        *("data.workers=0", "optimizer.lr=1e-3", "train.batch_size=3"),
+        "validation.by=row",  # tests validate on their training data
+        *more,
     ]
 
 

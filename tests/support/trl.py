@@ -1,4 +1,4 @@
-"""What TRL's DPOTrainer makes of preference pairs, each run alone."""
+"""What TRL's DPOTrainer makes of preference pairs, each run alone unless their loss is shared."""
 
 import json
 from collections import Counter
@@ -29,15 +29,18 @@ def trl_step(policy, reference, data, output, **settings):
     rows, means = list(map(json.loads, data.read_text().splitlines())), Counter()
     model.train()
     for row in rows:
-        images = [Image.open(data.parent / name) for name in row["images"]]
-        batch = trainer.data_collator([row | {"images": images}])
+        row["images"] = [Image.open(data.parent / name) for name in row["images"]]
+    # The supervised loss is a mean over a batch's tokens.
+    batches = [rows] if "sft" in arguments.loss_type else [[row] for row in rows]
+    for members in batches:
+        batch = trainer.data_collator(members)
         if model.config.model_type == "mllama":
             _mend_for_mllama(batch, processor.tokenizer.bos_token_id)
-        loss = trainer.compute_loss(model, batch) / len(rows)
+        loss = trainer.compute_loss(model, batch) / len(batches)
         loss.backward()
         means["loss"] += loss.item()
         logged = trainer._metrics["train"]
-        means.update({ours: logged[theirs][-1] / len(rows) for ours, theirs in _FIGURES.items()})
+        means.update({ours: logged[theirs][-1] / len(batches) for ours, theirs in _FIGURES.items()})
     return dict(means), {name: weight.grad for name, weight in model.named_parameters()}
 
 

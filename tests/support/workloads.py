@@ -44,7 +44,7 @@ class Rows:
         self.config = compose_config([*keys, "train.batch_size=16"], name)
         path = self.config.checkpoint.path
         self.source = describe_gated(path) or describe(path)
-        self.spec = target_of(self.source, self.config.model).spec
+        self.spec = target_of(self.source, self.config).spec
         self.architecture = architecture_of(self.spec)
         self._sizes, self._answers, self._text_only = sizes, answers, text_only
         self._draws = random.Random(0)

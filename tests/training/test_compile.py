@@ -38,12 +38,12 @@ def graphs_after_each(runs, backend="aot_eager"):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tmp_path, tp):
     rows = [row for row in ROWS if row["images"]]
-    longest = chat([IMAGE, text("And this? " * 20)], "A dog.", images=["1x1.png"])
+    longest = chat([IMAGE, text("And this? " * 20)], "A", "Or?", "B", images=["1x1.png"])
     data = write_dataset(tmp_path / "data", [*rows, longest])
     samples, _ = our_samples(tiny(), data)
     settings = (
         "data.shuffle=false",
-        f"data.max_tokens={samples[-1].supervised.index(True) + 1}",  # leaves one token to predict
+        f"data.max_tokens={samples[-1].supervised.index(True) + 2}",  # which leaves one answer
         "train.batch_size=1",
         "train.trainable=[encoder,fusion,decoder]",
     )

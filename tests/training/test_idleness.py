@@ -26,7 +26,7 @@ def test_a_run_in_which_no_weight_can_change_is_refused(rows, keys, message, tin
 
 
 def test_keys_that_have_no_effect_are_named(tiny, tmp_path, capsys):
-    keys = ("optimizer.decoder_lr=1e-4", "optimizer.encoder_lr=1e-4", "validation.split=test")
+    keys = ("optimizer.decoder_lr=1e-4", "optimizer.encoder_lr=1e-4")
     run_recipe(overrides(tiny(), write_dataset(tmp_path), tmp_path / "out", "train.steps=0", *keys))
     named = re.findall(r"Warning: (\S+) has no effect", capsys.readouterr().out)
-    assert named == ["optimizer.decoder_lr", "validation.split"]
+    assert named == ["optimizer.decoder_lr"]

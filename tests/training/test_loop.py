@@ -110,7 +110,7 @@ def test_repeated_non_finite_steps_stop_every_rank(ranks, poisoned, tmp_path):
 
 def test_a_step_whose_samples_are_all_too_long_is_counted_and_passed_over(ranks, shallow, tmp_path):
     data = write_dataset(tmp_path / "data", [ROWS[0], chat("?" * 200, "No."), ROWS[0]])
-    settings = (*IN_ORDER, "train.batch_size=1", "data.max_tokens=100")
+    settings = (*IN_ORDER, "train.batch_size=1", "data.max_tokens=100", "data.bad_rows=skip")
     ranks(2).run(run_recipe, overrides(shallow(), data, tmp_path, *settings))
     assert metrics(tmp_path, "dropped") == [0, 1, 0]
     assert [loss is None for loss in metrics(tmp_path, "loss")] == [False, True, False]

@@ -82,6 +82,7 @@ def test_peft_on_the_named_base_equals_ours_and_the_merged_export(trained, data,
     output = trained(case)
     adapter = output / "adapter"
     base = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+    base = adapter / base if base else read_origin(adapter).base
     model, processor = with_peft(base, adapter)
     loaded = get_peft_model_state_dict(model, save_embedding_layers=False)
     torch.testing.assert_close(loaded, stored_tensors(adapter), atol=0, rtol=0)
@@ -250,8 +251,9 @@ def test_an_adapter_on_an_embedding_is_refused_with_the_cause(by_peft, tmp_path)
         open_source(str(tmp_path / "peft"))
 
 
-def test_pefts_auto_class_loads_our_adapter_alone(trained, tiny, data):
+def test_pefts_auto_class_loads_our_adapter_from_its_folder(trained, data, monkeypatch):
     adapter = trained("TP and a resize") / "adapter"
+    monkeypatch.chdir(adapter)
     processor = load_transformers(adapter.parent / "final")[1]
     found = logits_of(AutoPeftModel.from_pretrained(adapter), processor, data)
     torch.testing.assert_close(found, our_logits(adapter, data), atol=1e-4, rtol=0)
@@ -261,7 +263,7 @@ def test_a_hub_bases_revision_has_pefts_own_field(trained, tiny, tmp_path):
     model = describe(str(tiny()))
     adapter = read_adapter(trained("FSDP") / "adapter", model.spec)
     origin = replace(adapter.origin, base="org/model@v2")
-    write_adapter(replace(adapter, folder=tmp_path, origin=origin), model, 0.0)
+    write_adapter(replace(adapter, folder=tmp_path, origin=origin), model, 0.0, False)
     config = LoraConfig.from_pretrained(tmp_path)
     assert (config.base_model_name_or_path, config.revision) == ("org/model", "v2")
     assert read_origin(tmp_path).base == "org/model@v2"

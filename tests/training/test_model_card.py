@@ -47,11 +47,9 @@ def test_exports_name_the_hubs_base_its_licence_and_the_scores_but_no_path(
         )
         assert [result.metric_value for result in card.eval_results] == metrics(run, "val_loss")
         assert (run / name / "LICENSE.txt").read_text() == "The terms."
-        with_path = [f.name for f in (run / name).iterdir() if bytes(tmp_path) in f.read_bytes()]
-        # No model of the hub fits a resized adapter, so PEFT is given the run's own base.
-        assert with_path == ["adapter_config.json"] * (library == "peft" and size != 16)
+        assert not [f.name for f in (run / name).iterdir() if bytes(tmp_path) in f.read_bytes()]
     downloaded = shutil.copytree(run / "adapter", tmp_path / "elsewhere" / "adapter")
-    main(["convert", str(downloaded), str(tmp_path / "merged"), "--to=hf", "--base=org/tiny"])
+    main(["convert", str(downloaded), str(tmp_path / "merged"), "--to=hf"])
     merged, final = (open_source(str(folder)) for folder in (tmp_path / "merged", run / "final"))
     assert weights_fingerprint(merged) == weights_fingerprint(final)
 

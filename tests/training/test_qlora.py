@@ -8,6 +8,7 @@ from unittest.mock import patch
 import bitsandbytes.functional as bnb
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
@@ -127,15 +128,21 @@ def evaluated_loss(data, output, *keys):
     return scores["loss"]
 
 
-def test_eval_keeps_the_adapter_apart_and_final_merges_it_unrounded(trained, data, tmp_path):
-    source, output = trained
-    keys = (f"checkpoint.path={output}", "model.quantize=nf4")
-    trained_loss = metrics(output, "val_loss")[-1]
-    assert evaluated_loss(data, tmp_path, *keys) == pytest.approx(trained_loss, abs=1e-4)
-    merged = PeftModel.from_pretrained(load_transformers(source)[0], output / "adapter")
-    expected = merged.merge_and_unload().state_dict()
-    final = AutoModelForImageTextToText.from_pretrained(output / "final").state_dict()
-    torch.testing.assert_close(final, {n: x.to(final[n].dtype) for n, x in expected.items()})
+def test_every_export_computes_what_was_validated_and_its_card_states(trained, data, tmp_path):
+    _, output = trained
+    validated = pytest.approx(metrics(output, "val_loss")[-1], abs=1e-4)
+    for keys in ((output, "model.quantize=nf4"), (output,), (output / "adapter",)):
+        assert evaluated_loss(data, tmp_path, f"checkpoint.path={keys[0]}", *keys[1:]) == validated
+    assert their_loss(*load_transformers(output / "final"), data).item() == validated
+    card = ModelCard.load(output / "final/README.md")
+    assert [result.metric_value for result in card.data.eval_results] == [validated]
+    assert "rounded to 4 bits" in card.text
+
+
+@pytest.mark.parametrize("export", ["final", "adapter"])
+def test_rounding_a_merged_qlora_to_4_bits_again_is_refused(trained, data, tmp_path, export):
+    said = refusal(overrides(trained[1] / export, data, tmp_path, *QLORA))
+    assert "would round it away. Give checkpoint.path=BASE lora.adapter=ADAPTER" in said
 
 
 def test_eval_takes_tile_sizes_in_4_bits_as_it_takes_the_key(shallow, data, tmp_path):
@@ -145,10 +152,10 @@ def test_eval_takes_tile_sizes_in_4_bits_as_it_takes_the_key(shallow, data, tmp_
 
 
 def refusal_when_rank_1_cannot_read(pairs):
-    def read(run, model, name, really=export._at_source_precision):
+    def read(run, model, source, name, really=export._at_source_precision):
         if run.world.rank == 1 and name.endswith("q_proj.weight"):
             raise CheckpointError("The disk is gone.")
-        return really(run, model, name)
+        return really(run, model, source, name)
 
     with patch.object(export, "_at_source_precision", read):
         return refusal(pairs)

@@ -22,7 +22,7 @@ from tests.support.runs import (
 from tiletune.config_loading import compose_config
 from tiletune.errors import UserError
 from tiletune.inference.evaluating.evaluation import evaluate
-from tiletune.training.datasets import open_run_data, overlap_notice
+from tiletune.training.datasets import open_run_data
 from tiletune.training.validating import validator
 
 LEARN = ("optimizer.lr=2e-2", "train.trainable=[encoder,fusion,decoder]", "checkpoint.every=0")
@@ -66,8 +66,8 @@ def test_best_and_patience_follow_the_metric_and_not_the_loss(
     assert len(losses) == 4 and losses == sorted(losses, reverse=True)
     said = capsys.readouterr().out
     assert "Validation exact_match stopped improving at step 4" in said
-    assert "training sees the image of 2 of 2 validation samples" in said
-    assert said.endswith(f"Wrote {tmp_path / 'run/final'} and {tmp_path / 'run/best'}\n")
+    assert "2 samples, of which 2 show images that are trained on" in said
+    assert f"Wrote {tmp_path / 'run/final'} and {tmp_path / 'run/best'}\n" in said
     loss = their_loss(*load_transformers(tmp_path / "run/best"), write_chats(data))
     assert loss == pytest.approx(losses[1], abs=1e-4)
 
@@ -84,7 +84,7 @@ def sides(pairs):
     config = compose_config(pairs)
     data = open_run_data(config, describe(config.checkpoint.path), "today")
     samples = [set(side.order.samples.tolist()) for side in (data.training, data.validation)]
-    return *samples, overlap_notice(config, data)
+    return *samples, data.leaked
 
 
 def test_rows_that_images_link_stay_on_one_side(ranks, idefics3, tmp_path):
@@ -102,14 +102,12 @@ def test_rows_that_images_link_stay_on_one_side(ranks, idefics3, tmp_path):
         held_out |= held
     assert held_out >= {0, 1, 2}
     assert ranks(2).run(sides, by_image) == [sides(by_image)] * 2
-    assert "Set validation.by=image" in sides([*pairs, "validation.fraction=0.4"])[2]
+    assert sides([*pairs, "validation.fraction=0.4"])[2] > 0
     other = write_receipts(tmp_path / "other", 4, seed=1, question="?")  # of the same names
-    assert sides([*pairs, f"validation.path={other}"])[2] is None
+    assert sides([*pairs, f"validation.path={other}"])[2] == 0
 
 
-@pytest.mark.parametrize(
-    "key", ["validation.metric=anls", "validation.by=image", "validation.by=x"]
-)
+@pytest.mark.parametrize("key", ["validation.metric=anls", "validation.by=x"])
 def test_a_validation_key_that_would_do_nothing_is_refused(key):
     with pytest.raises(UserError, match=key.partition("=")[0]):
         compose_config([key])

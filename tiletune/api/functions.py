@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
 
 from checkpoint.run_layout import ADAPTER, BEST, FINAL
-from tiletune.errors import MAX_NEW_TOKENS, UserError
+from tiletune.errors import MAX_NEW_TOKENS, UserError, whole_number
 from tiletune.exiting import quiet_dependencies
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Keys = str | Mapping[str, Any]  # "KEY=VALUE", or values by dotted or nested keys
 ConfigName = str | os.PathLike[str]
 
+_LARGEST_SIZE = 2**16
 _INPUTS = ("checkpoint.path", "data.path")
 
 
@@ -44,7 +45,7 @@ class Evaluation:
 
 def train(*keys: Keys, config: ConfigName = "finetune", **sections: Any) -> Training:
     """Fine-tune, or resume the run in output_dir. An interrupt saves the run first."""
-    with _job(keys, sections, config, (*_INPUTS, "output_dir")) as (settings, _):
+    with _job(keys, sections, config, (*_INPUTS, "output_dir"), trains=True) as (settings, _):
         from tiletune.training.outputs.metrics import read_metrics
 
         try:
@@ -61,8 +62,8 @@ def train(*keys: Keys, config: ConfigName = "finetune", **sections: Any) -> Trai
 def evaluate(
     *keys: Keys,
     config: ConfigName = "finetune",
-    tile_sizes: Sequence[int] | None = None,
-    max_new_tokens: int = 64,
+    tile_sizes: int | Sequence[int] | None = None,
+    max_new_tokens: int | None = None,
     turns: Literal["last", "all"] = "last",
     group_by: str | None = None,
     **sections: Any,
@@ -70,6 +71,9 @@ def evaluate(
     """Score a checkpoint on data with answers. Without output_dir, no file is kept."""
     if turns not in ("last", "all"):
         raise UserError(f"turns is {turns!r}. Use 'last' or 'all'.")
+    if tile_sizes is not None:
+        tile_sizes = list(tile_sizes) if isinstance(tile_sizes, Iterable) else [tile_sizes]
+        tile_sizes = [whole_number("tile_sizes", size, _LARGEST_SIZE) for size in tile_sizes]
     with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
         from tiletune.inference.evaluating import evaluation, results
 
@@ -82,7 +86,7 @@ def evaluate(
 
 
 def predict(
-    *keys: Keys, config: ConfigName = "finetune", max_new_tokens: int = 256, **sections: Any
+    *keys: Keys, config: ConfigName = "finetune", max_new_tokens: int | None = None, **sections: Any
 ) -> list[dict[str, Any]]:
     """Each row with its `prediction`. With output_dir, they are kept there, and a call resumes."""
     with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
@@ -107,25 +111,32 @@ def _job(
     name: ConfigName,
     required: Sequence[str],
     max_new_tokens: int | None = None,  # for a function that answers rows
+    trains: bool = False,
 ) -> Iterator[tuple["Config", Path]]:
     """The config, and a folder for what is not to be kept."""
-    from tiletune.api.keys import as_overrides
-    from tiletune.config_loading import compose_config
+    from tiletune.api.keys import IN_MEMORY, as_overrides
+    from tiletune.config_loading import compose_config, for_inference
 
-    if max_new_tokens is not None and not 1 <= max_new_tokens <= MAX_NEW_TOKENS:
-        raise UserError(f"max_new_tokens is {max_new_tokens}. Use 1 to {MAX_NEW_TOKENS:,}.")
+    if max_new_tokens is not None:
+        whole_number("max_new_tokens", max_new_tokens, MAX_NEW_TOKENS)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("tiletune's functions run on one rank. For several, use its commands.")
     quiet_dependencies()
     with TemporaryDirectory(prefix="tiletune-") as scratch:
-        overrides = as_overrides([*keys, sections], Path(scratch))
+        overrides, in_memory = as_overrides([*keys, sections], Path(scratch))
+        overrides = overrides if trains else for_inference(overrides, os.fspath(name))
         config = compose_config(overrides, os.fspath(name), required=required)
+        if config.data.path == IN_MEMORY:
+            config.data.path = in_memory.get("data.path", IN_MEMORY)
+        if config.validation.path == IN_MEMORY:
+            config.validation.path = in_memory.get("validation.path", IN_MEMORY)
         config.output_dir = config.output_dir or os.path.join(scratch, "output")
 
+        from tiletune.api.torch_state import own_torch_state
         from tiletune.parallel.world import join_ranks, local_device
 
         # With no limit, since the watchdog's answer to a stall is to end the process.
-        with join_ranks(local_device(), math.inf):
+        with own_torch_state(), join_ranks(local_device(), math.inf):
             yield config, Path(scratch)
 
 

@@ -9,27 +9,28 @@ from typing import Any
 
 from tiletune.api.rows import save_rows
 from tiletune.config_text import kind_of, override_of
+from tiletune.data.config import RowsInMemory
 
+IN_MEMORY = "(rows in memory)"
 _PAIR = re.compile(r"[+~]*[\w./]+=")
 _DATA_PATHS = ("data.path", "validation.path")
 
 
-def as_overrides(given: Sequence[str | Mapping[str, Any]], scratch: Path) -> list[str]:
-    """Rows that are in memory are saved in `scratch`. A bare path is the checkpoint's."""
-    overrides, in_memory = [], []
+def as_overrides(
+    given: Sequence[str | Mapping[str, Any]], scratch: Path
+) -> tuple[list[str], dict[str, RowsInMemory]]:
+    """With the rows that are in memory, saved in `scratch`. A bare path is the checkpoint's."""
+    overrides, in_memory = [], {}
     for keys in given:
         if isinstance(keys, str) and _PAIR.match(keys) and not os.path.exists(keys):
             overrides.append(keys)
             continue
         for key, value in _flat(keys if isinstance(keys, Mapping) else {"checkpoint": keys}, ""):
             if key in _DATA_PATHS and not isinstance(value, str | os.PathLike | None):
-                value = save_rows(key, value, scratch)
-                in_memory.append(key)
+                file, value = save_rows(key, value, scratch), RowsInMemory(IN_MEMORY)
+                value.file, in_memory[key] = str(file), value
             overrides.append(override_of(key, value))
-    # Such rows lie beside no file, so their relative paths start where the caller's do.
-    if sum(pair.partition("=")[0] in _DATA_PATHS for pair in overrides) == len(in_memory) > 0:
-        overrides.insert(0, override_of("data.image_root", Path.cwd()))
-    return overrides
+    return overrides, in_memory
 
 
 def _flat(keys: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,20 +1,25 @@
 """A model in memory."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any
 
 from PIL import Image
 
 from tiletune.api.rows import image_bytes
+from tiletune.api.torch_state import own_torch_state
 from tiletune.assembly.preflight import start_job, target_of
 from tiletune.assembly.starting_weights import open_weights
 from tiletune.config import Config
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.conversation import Conversation, ImageRef
-from tiletune.errors import MAX_NEW_TOKENS, UserError, check_flag
+from tiletune.data.rows.conversation import ImageRef
+from tiletune.errors import MAX_NEW_TOKENS, UserError, whole_number
 from tiletune.inference.decoding.generation import Sampling, generate
 from tiletune.inference.loading import load_for_inference
+from tiletune.inference.streaming import Question, cut_notice
 
 Picture = Image.Image | str | os.PathLike[str]
 
@@ -22,40 +27,48 @@ Picture = Image.Image | str | os.PathLike[str]
 class LoadedModel:
     def __init__(self, config: Config) -> None:
         self._config = config
-        with start_job(config) as (world, planned):
-            self._processor = Processor(planned, config.data, today())
+        with start_job(config) as (world, self._planned):
+            self._processor = Processor(self._planned, config.data, today(), for_inference=True)
             source = open_weights(config, merge_adapter=True).source
-            spec = target_of(source.description, config.model).spec
+            spec = target_of(source.description, config).spec
             self._model = load_for_inference(config, source, spec, world)
 
     def generate(
         self,
-        prompt: str,
-        images: Picture | Sequence[Picture] = (),
+        prompt: str | None = None,
+        images: Picture | Sequence[Picture] | None = None,
         *,
         system: str | None = None,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
     ) -> str:
-        """Greedy unless `temperature` is above 0. By default, data.system and train.seed apply."""
-        if not isinstance(prompt, str):
+        """Greedy unless `temperature` is above 0.
+
+        By default, data.prompt, data.system and train.seed apply. A cut reply gives a warning.
+        """
+        if not isinstance(prompt, str | None) or not isinstance(system, str | None):
             raise UserError("generate takes the prompt first, as text, and then the images.")
-        check_flag("max_new_tokens", max_new_tokens, MAX_NEW_TOKENS)
-        if not temperature >= 0 or not 0 < top_p <= 1:
+        if max_new_tokens is not None:
+            whole_number("max_new_tokens", max_new_tokens, MAX_NEW_TOKENS)
+        are_numbers = isinstance(temperature, Real) and isinstance(top_p, Real)
+        if not (are_numbers and temperature >= 0 and 0 < top_p <= 1):
             raise UserError("temperature takes 0 or more, and top_p above 0 and at most 1.")
         config, processor = self._config, self._processor
-        shown = [images] if isinstance(images, Image.Image | str | os.PathLike) else images
-        system = config.data.system if system is None else system
-        question = Conversation.from_prompt(prompt, map(_reference, shown), system)
-        sample = processor.load(processor.prepare_prompt(question))
+        is_list = isinstance(images, Iterable) and not isinstance(images, str | bytes)
+        shown: Any = images if is_list else [] if images is None else [images]
+        question = Question(prompt, list(map(_reference, shown)), system, max_new_tokens)
+        sample = processor.load(processor.prepare_prompt(question.conversation(config)))
         seed = config.train.seed if seed is None else seed
-        sampling = Sampling(max_new_tokens, temperature, top_p, seed)
-        steps = generate(
-            self._model, [sample], processor.normalization, processor.stop_tokens, sampling
-        )
-        return processor.decode([chosen[0] for chosen in steps])
+        sampling = Sampling(temperature=temperature, top_p=top_p, seed=seed)
+        sampling, stops = question.limited(sampling, self._planned), processor.stop_tokens
+        with own_torch_state():
+            steps = generate(self._model, [sample], processor.normalization, stops, sampling)
+            tokens = [chosen[0] for chosen in steps]
+        if notice := cut_notice(tokens, processor, "max_new_tokens"):
+            warnings.warn(notice, stacklevel=2)
+        return processor.decode(tokens)
 
 
 def _reference(image: Picture) -> ImageRef | str | os.PathLike[str]:

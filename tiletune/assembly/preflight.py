@@ -12,10 +12,12 @@ from checkpoint.downloading import once_per_node
 from checkpoint.families import family_of
 from checkpoint.locations import find_folder, refuse_ambiguous
 from checkpoint.opening import describe
+from checkpoint.run_layout import RECORD
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
+from tiletune.assembly.defaults import set_inference_defaults
 from tiletune.assembly.quantizing import check_trainable
-from tiletune.config import Config, ModelConfig
+from tiletune.config import Config
 from tiletune.errors import UserError
 from tiletune.parallel.world import (
     World,
@@ -27,19 +29,24 @@ from tiletune.parallel.world import (
 )
 
 
-def target_of(source: Description, config: ModelConfig) -> Description:
-    """The source at the geometry and numerics that the run asks for."""
-    family_of(source.spec).resize_rule(config.resize)
-    spec = source.spec.resized(config.tile_size, config.max_tiles, config.numerics)
-    return replace(source, spec=spec)
+def target_of(source: Description, config: Config) -> Description:
+    """The source with the geometry, numerics and image fit that the config asks for."""
+    model, family = config.model, family_of(source.spec)
+    spec = source.spec.resized(model.tile_size, model.max_tiles, model.numerics)
+    family.resize_rule(model.resize, source.spec, spec)
+    return family.with_image_fit(replace(source, spec=spec), config.data.image_fit)
 
 
-def describe_target(config: Config) -> Description:
+def describe_source(config: Config) -> Description:
     source = describe(config.checkpoint.path)
     if config.lora.adapter:
         folder = find_folder(config.lora.adapter, weights=True)
         source = described_with(source, folder, read_origin(folder))
-    return target_of(source, config.model)
+    return source
+
+
+def describe_target(config: Config) -> Description:
+    return target_of(describe_source(config), config)
 
 
 def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
@@ -58,7 +65,10 @@ def preflight(
     for tracker in ("tensorboard", "wandb"):
         if getattr(config.log, tracker) and find_spec(tracker) is None:
             raise UserError(f"log.{tracker} needs a package. Run `pip install {tracker}`.")
-    target = describe_target(config)
+    described = describe_source(config)
+    if trains and config.model.tile_size and not (output / RECORD).exists():
+        described.spec.vision.check_new_size(config.model.tile_size)
+    target = target_of(described, config)
     if trains:
         check_trainable(config, target)
     check_mesh(config.mesh, target.spec, ranks, ranks_per_node)
@@ -70,4 +80,6 @@ def start_job(config: Config, *, trains: bool = False) -> Iterator[tuple[World, 
     """Collective. The ranks' mesh, and the model that the config asks for."""
     with join_ranks(local_device(), config.mesh.timeout):
         planned = once_per_node(lambda: preflight(config, *launched_ranks(), trains=trains))
+        if not trains:
+            set_inference_defaults(config, planned)
         yield form_world(config.mesh), planned

@@ -5,9 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor, nn
 
-from checkpoint.families import POSITION_TABLES, tensor_shapes
-from checkpoint.families.layers import EMBEDDING, HEAD
-from checkpoint.four_bit.loading import load_packed, load_restored
+from checkpoint.families import tensor_shapes
+from checkpoint.four_bit.loading import (
+    is_merged_into_four_bits,
+    linear_weights,
+    load_packed,
+    load_restored,
+)
 from checkpoint.four_bit.packing import Packed, Packing, nf4_of
 from checkpoint.four_bit.stored import FourBitSource, is_four_bit
 from checkpoint.ranks.agreement import all_or_none
@@ -40,11 +44,6 @@ def check_trainable(config: Config, source: Description) -> None:
         )
 
 
-def linear_weights(spec: ModelSpec) -> list[str]:
-    others = {EMBEDDING, HEAD, *POSITION_TABLES}
-    return [n for n, shape in tensor_shapes(spec).items() if len(shape) == 2 and n not in others]
-
-
 def choose_rounded(config: Config, base: Source, replaced: Collection[str]) -> Rounded:
     """A 4-bit source keeps its own choice. `replaced` are the tensors that an adapter holds."""
     if not is_quantized(config, base.description):
@@ -52,7 +51,7 @@ def choose_rounded(config: Config, base: Source, replaced: Collection[str]) -> R
     names = [name for name in linear_weights(base.description.spec) if name not in replaced]
     if isinstance(base, FourBitSource):
         return {name: base.matrices[name].packing for name in names if name in base.matrices}
-    if is_four_bit(base.description):
+    if is_merged_into_four_bits(base.description):
         raise UserError(
             f"{config.checkpoint.path} is an adapter on a 4-bit base, and merging it into 4 bits "
             "would round it away. Give checkpoint.path=BASE lora.adapter=ADAPTER, or "

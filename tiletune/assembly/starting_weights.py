@@ -42,6 +42,15 @@ def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeig
     return StartingWeights(base, is_adapter(base_folder), location, fingerprint, adapter, source)
 
 
+def model_name(config: Config) -> str:
+    """checkpoint.path and lora.adapter, with a run's folder as the model that it stands for."""
+    names = filter(None, (config.checkpoint.path, config.lora.adapter))
+    return " + ".join(
+        str(find_folder(name, weights=False)) if Path(name).expanduser().is_dir() else name
+        for name in names
+    )
+
+
 def open_unmerged(config: Config) -> tuple[Source, Adapter | None, Source]:
     """Collective. As StartingWeights' base, adapter and source, whichever key names the adapter."""
     if config.lora.adapter:

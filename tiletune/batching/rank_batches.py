@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Self
 
 import torch
@@ -40,6 +41,8 @@ class MicroBatch:
     answer_tokens: Sequence[int]  # how many of the labels are each sample's
     canvases: Sequence[Canvas]  # of the images that it encodes, without the padding
     tokens: int  # of its samples
+    # The mean supervised tokens of a row's first side, over the whole step.
+    mean_answer_tokens: float = 1.0
 
 
 @dataclass
@@ -47,6 +50,7 @@ class RankBatch:
     micro_batches: list[MicroBatch] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)  # one message per bad row
+    image_contents: set[int] = field(default_factory=set)  # of the whole batch
     batch_digest: int = 0  # equal on all ranks, if they found the same samples in the batch
 
     def add_problem(self, error: BadRow) -> None:
@@ -118,19 +122,17 @@ class RankBatches(torch.utils.data.Dataset[RankBatch]):
         indices, rows = list(batch), list(batch.values())
         seen = [(len(side.tokens), side.canvases, side.contents) for row in rows for side in row]
         result.batch_digest = zlib.crc32(repr(seen).encode())
+        result.image_contents = {content for row in rows for content in row[0].contents}
+        mean = fmean([sum(row[0].supervised[1:]) for row in rows] or [1])
         for by_rank in deal(rows, processor.architecture, self.ranks, packing.limit):
             own = self._load({indices[row]: rows[row] for row in by_rank[self.rank]}, result)
             has_image = any(rows[row][0].images for members in by_rank for row in members)
             if own or packing.in_lockstep:
-                result.micro_batches.append(
-                    pack_micro_batch(
-                        own,
-                        self.spec,
-                        processor.normalization,
-                        packing,
-                        encoder_runs=has_image and packing.in_lockstep,
-                    )
+                runs = has_image and packing.in_lockstep
+                micro = pack_micro_batch(
+                    own, self.spec, processor.normalization, packing, encoder_runs=runs
                 )
+                result.micro_batches.append(replace(micro, mean_answer_tokens=mean))
         return result
 
     def _prepare(self, step: int, facts: ImageFacts, record: RankBatch) -> dict[int, Sides]:

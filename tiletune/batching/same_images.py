@@ -15,9 +15,6 @@ from tiletune.batching.order import Indices
 from tiletune.data.dataset import Dataset
 from tiletune.data.processing.image_files import content_of
 from tiletune.data.rows.conversation import BadRow, Excerpt, ImageRef, RowProblem
-from tiletune.errors import count
-
-_COMPARED_ROWS = 50_000  # of each side. A warning is not worth minutes at every launch
 
 _Content = tuple[int, int]  # a file's size and digest
 
@@ -62,22 +59,12 @@ def share_out(groups: list[list[int]], ranks: int) -> list[list[int]]:
     return shares
 
 
-def leak_notice(
-    training: tuple[Dataset, Indices], validation: tuple[Dataset, Indices], remedy: str
-) -> str | None:
-    """Collective."""
-    strides = [-(-len(samples) // _COMPARED_ROWS) for _, samples in (training, validation)]
-    held = _contents(validation[0], validation[1][:: strides[1]].tolist())
-    sizes = {size for _, (size, _) in held}
-    trained = {c for _, c in _contents(training[0], training[1][:: strides[0]].tolist(), sizes)}
-    if not (leaked := sorted({sample for sample, content in held if content in trained})):
-        return None
-    first = validation[0][leaked[0]].origin
-    return (
-        f"Warning: training sees the image of {'at least ' * (max(strides) > 1)}{len(leaked):,} of "
-        f"{count(len(validation[1]), 'validation sample')}, first {first}, "
-        f"so the scores may flatter. {remedy}"
-    )
+def trained_on(training: tuple[Dataset, Indices], validation: tuple[Dataset, Indices]) -> list[int]:
+    """Collective. The validation samples that show an image of a training sample."""
+    held = _contents(validation[0], validation[1].tolist())
+    sizes, rows = {size for _, (size, _) in held}, training[0].distinct(training[1].tolist())
+    trained = {content for _, content in _contents(training[0], rows, sizes)} if held else set()
+    return sorted({sample for sample, content in held if content in trained})
 
 
 def _shown(dataset: Dataset, samples: Sequence[int]) -> list[list[_Content]]:

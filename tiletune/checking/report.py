@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from checkpoint.errors import CheckpointError
+from checkpoint.families import family_of
 from checkpoint.spec import ModelSpec, VisionSpec
 from tiletune.checking.survey import Survey
 from tiletune.data.accounts import describe_columns
@@ -46,6 +47,8 @@ def print_report(
     if found.sizes:
         layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
         console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
+        if notice := _fit_notice(found, processor.architecture.spec):
+            console.print(notice, soft_wrap=True)
         console.print(*_resolution_tables(found, processor.architecture.spec, original))
     for sides in found.samples:
         names = ("",) if len(sides) == 1 else (", chosen", ", rejected")
@@ -75,6 +78,21 @@ def _overview(found: Survey, config: DataConfig) -> str:
         lines.append(f"What follows is measured on {measured:,} of them.")
     lines.append(f"At data.max_tokens={config.max_tokens}, {cut:,} cut and {dropped:,} dropped.")
     return "\n".join(lines)
+
+
+def _fit_notice(found: Survey, spec: ModelSpec) -> str | None:
+    if not (fit := family_of(spec).image_fit(spec)):
+        return None
+    if fit == "pad":
+        return "Images are padded to a square. data.image_fit=crop would cut out their middle."
+    lost = Counter[float]()
+    for size, times in found.sizes.items():
+        lost[1 - min(size) / max(size)] += times
+    return (
+        f"{lost.total() - lost[0]:,} of {lost.total():,} images are cut to their middle square. "
+        f"The median loses {_quantile(lost, 0.5):.0%} of its area, and the worst {max(lost):.0%}. "
+        "data.image_fit=pad keeps all of each."
+    )
 
 
 def _quantile(counts: Mapping[Number, int], fraction: float) -> Number:
@@ -119,6 +137,8 @@ def _resolution_tables(found: Survey, spec: ModelSpec, original: VisionSpec) -> 
         notes = {released: " (checkpoint)", own: " (this run)"}
         for value in sorted({*values, released, own}):
             with suppress(CheckpointError):
+                if key == "tile_size":
+                    target.check_new_size(value if value != released else own)
                 cells = _resolution_cells(found, spec.resized(**{key: value}))
                 style = "bold" if value == own else None
                 table.add_row(f"{value}{notes.get(value, '')}", *cells, style=style)

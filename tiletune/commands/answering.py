@@ -5,18 +5,25 @@ import argparse
 from tiletune.config import Config
 from tiletune.config_loading import load_config
 from tiletune.errors import MAX_NEW_TOKENS, check_flag
-from tiletune.launch import launch, ranks_to_start
+from tiletune.launch import launch, ranks_to_start, world_size
+
+
+def add_limit_argument(
+    parser: argparse.ArgumentParser,
+    default: str = "256, or more if the model's answers were longer",
+) -> None:
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help=f"(default: {default})")
 
 
 def config_or_launch(args: argparse.Namespace) -> Config | None:
     """None if the work was done by ranks that it started."""
     required = ("checkpoint.path", "data.path", "output_dir")
-    config = load_config(args, required=required)
+    config = load_config(args, required=required, infers=True)
     check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
     if not (ranks := ranks_to_start(args.nproc_per_node)):
         return config
     from tiletune.assembly.preflight import preflight
 
-    preflight(config, ranks, ranks)
+    preflight(config, *world_size(ranks))
     launch(args.command_line, ranks)
     return None

@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> None:
 
     from rich.console import Console
 
-    from checkpoint.opening import describe
-    from tiletune.assembly.preflight import describe_target
+    from tiletune.assembly.defaults import set_training_defaults
+    from tiletune.assembly.preflight import describe_source, target_of
     from tiletune.checking.grouping import grouping_notice
     from tiletune.checking.report import print_report
     from tiletune.checking.survey import survey
@@ -51,9 +51,12 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.training.checks.idleness import NO_IMAGES
 
     sources = open_row_files(config.data, kind=READERS[config.train.objective])
-    description = describe(config.checkpoint.path)
-    target = describe_target(config)
-    processor = Processor(target, config.data, today())
+    description = describe_source(config)
+    if config.model.tile_size:
+        description.spec.vision.check_new_size(config.model.tile_size)
+    set_training_defaults(config, description)
+    processor = Processor(target_of(description, config), config.data, today())
+    processor.check_endings()
 
     console = Console(highlight=False, markup=False, emoji=False)
     found = survey(sources, processor, args.measure, args.show)

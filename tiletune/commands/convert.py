@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--tile-size", type=int, metavar="N", help="resize the position tables to N-pixel tiles")
     add("--max-tiles", type=int, metavar="N", help="resize them to at most N tiles per image")
     add(
-        "--resize", choices=get_args(ResizeRule), help="the rule for the tables (default: bilinear)"
+        "--resize", choices=get_args(ResizeRule), help="the rule for the tables (default: the best)"
     )
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of SRC")
     add("--numerics", choices=get_args(Numerics), help="what to record; no weight changes")
@@ -96,9 +96,11 @@ def _check_request(args: Namespace) -> None:
     described = describe(args.source, args.base)
     if not args.destination:
         return
+    if args.tile_size is not None:
+        described.spec.vision.check_new_size(args.tile_size)
     spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
     check_format(spec, args.to, args.meta_shards)
-    family_of(spec).resize_rule(args.resize or "bilinear")
+    family_of(spec).resize_rule(args.resize, described.spec, spec)
     if args.average_rows and not family_of(spec).relaid_tables:
         raise UserError(f"{args.source} has no rows to average. Leave the flag out.")
     for source in (find_folder(args.source, weights=False), described.folder):  # adapter and base
@@ -112,6 +114,8 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
     from checkpoint.exporting import compatibility_notice
     from checkpoint.families import family_of
     from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
+    from checkpoint.locations import find_folder
+    from tiletune.assembly.defaults import prompts_notice
 
     with display.bar("Converting", len(source.dtypes)) as advance:
         spec = convert(
@@ -120,7 +124,7 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
             args.to,
             tile_size=args.tile_size,
             max_tiles=args.max_tiles,
-            resize=args.resize or "bilinear",
+            resize=args.resize,
             dtype=args.dtype and getattr(torch, args.dtype),
             numerics=args.numerics,
             average_rows=args.average_rows,
@@ -128,11 +132,14 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
             overwrite=args.overwrite,
             progress=lambda done: advance(done, "tensors"),
         )
-    vision = spec.vision
+    vision, is_local = spec.vision, Path(args.source).expanduser().is_dir()
+    origin = find_folder(args.source, weights=False) if is_local else args.source
     display.say(
         f"Wrote {args.destination}: {args.to} format, "
-        f"up to {vision.max_tiles} tiles of {vision.tile_size} px."
+        f"up to {vision.max_tiles} tiles of {vision.tile_size} px, from {origin}."
     )
+    if args.to != "gguf" and (notice := prompts_notice(source.description, Path(args.destination))):
+        display.say(notice)
     if args.to == "gguf":
         model, encoder = (str(Path(args.destination, n)) for n in (DECODER_FILE, ENCODER_FILE))
         display.say(f"Serve it: {shlex.join(['llama-server', '-m', model, '--mmproj', encoder])}")

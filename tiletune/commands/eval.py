@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tiletune.commands.answering import config_or_launch
+from tiletune.commands.answering import add_limit_argument, config_or_launch
 from tiletune.config_loading import add_config_arguments
 from tiletune.launch import add_ranks_argument
 
@@ -23,9 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N,N",
         help="compare these sizes, resizing the checkpoint to each (default: model.tile_size)",
     )
-    parser.add_argument(
-        "--max-new-tokens", type=int, default=64, metavar="N", help="(default: %(default)s)"
-    )
+    add_limit_argument(parser, "twice the length of each row's answer, and at least 64")
     parser.add_argument(
         "--turns",
         choices=("last", "all"),

@@ -3,21 +3,20 @@
 import argparse
 import sys
 
+from tiletune.commands.answering import add_limit_argument
 from tiletune.config_loading import add_config_arguments, load_config
 from tiletune.errors import MAX_NEW_TOKENS, UserError, check_flag, printable
-from tiletune.launch import launch, ranks_to_start
+from tiletune.launch import launch, ranks_to_start, world_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the user's message")
+    parser.add_argument("--prompt", metavar="TEXT", help="the question (default: data.prompt)")
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="an image; repeat for more"
     )
     parser.add_argument("--system", metavar="TEXT", help="a system prompt (default: data.system)")
-    parser.add_argument(
-        "--max-new-tokens", type=int, default=256, metavar="N", help="(default: %(default)s)"
-    )
+    add_limit_argument(parser)
     parser.add_argument(
         "--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy"
     )
@@ -31,23 +30,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args, required=("checkpoint.path",))
+    config = load_config(args, required=("checkpoint.path",), infers=True)
     check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
     if not args.temperature >= 0 or not 0 < args.top_p <= 1:
         raise UserError("--temperature takes 0 or more, and --top-p above 0 and at most 1.")
     if ranks := ranks_to_start(None, default=config.mesh.tp):
         from tiletune.assembly.preflight import preflight
 
-        preflight(config, ranks, ranks)
+        preflight(config, *world_size(ranks))
         launch(args.command_line, ranks)
         return
 
-    from tiletune.data.rows.conversation import Conversation
     from tiletune.inference.decoding.generation import Sampling
-    from tiletune.inference.streaming import stream_answer
+    from tiletune.inference.streaming import Question, stream_answer
 
-    system = config.data.system if args.system is None else args.system
-    question = Conversation.from_prompt(args.prompt, args.image, system)
-    sampling = Sampling(args.max_new_tokens, args.temperature, args.top_p, config.train.seed)
+    question = Question(args.prompt, args.image, args.system, args.max_new_tokens)
+    sampling = Sampling(temperature=args.temperature, top_p=args.top_p, seed=config.train.seed)
     for piece in stream_answer(config, question, sampling):
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)

@@ -3,16 +3,14 @@
 import argparse
 from pathlib import Path
 
-from tiletune.commands.answering import config_or_launch
+from tiletune.commands.answering import add_limit_argument, config_or_launch
 from tiletune.config_loading import add_config_arguments
 from tiletune.launch import add_ranks_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument(
-        "--max-new-tokens", type=int, default=256, metavar="N", help="(default: %(default)s)"
-    )
+    add_limit_argument(parser)
     add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
     parser.epilog = (
         "checkpoint.path, data.path and output_dir are required. data.prompt is the question for "

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from tiletune.config_loading import add_config_arguments, config_yaml, load_config
 from tiletune.errors import UserError
-from tiletune.launch import add_ranks_argument, launch, ranks_to_start, run_finetune_here
+from tiletune.launch import (
+    add_ranks_argument,
+    launch,
+    ranks_to_start,
+    run_finetune_here,
+    world_size,
+)
 
 _REQUIRED = ("checkpoint.path", "data.path", "output_dir")
 _KILLED_BY_A_SIGNAL = 128  # plus its number
@@ -41,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if ranks := ranks_to_start(args.nproc_per_node):
         from tiletune.assembly.preflight import preflight
 
-        preflight(config, ranks, ranks, trains=True)
+        preflight(config, *world_size(ranks), trains=True)
     _train([f"--config={args.config}", *args.overrides], ranks)
 
 
@@ -77,7 +83,7 @@ def _sweep(args: argparse.Namespace) -> None:
         for key, source in swept.config.data.sources().items():
             if not is_hub_id(source.path):
                 find_files(key, source)
-        preflight(swept.config, *((ranks, ranks) if ranks else launched_ranks()), trains=True)
+        preflight(swept.config, *(world_size(ranks) if ranks else launched_ranks()), trains=True)
     display, failed = Display.of_rank(), []
     for number, (swept, folder) in enumerate(zip(runs, folders, strict=True), start=1):
         display.say(f"Run {number} of {len(runs)}: {folder.name}")
@@ -86,7 +92,7 @@ def _sweep(args: argparse.Namespace) -> None:
         except SystemExit as ending:
             # One size that runs out of memory should not cost the others their night.
             is_stop = isinstance(ending.code, int) and ending.code > _KILLED_BY_A_SIGNAL
-            if is_stop or "RANK" in os.environ:
+            if is_stop or launched_ranks()[0] > 1:
                 raise
             display.say(ending.code if isinstance(ending.code, str) else f"{folder.name} failed.")
             failed.append(folder)

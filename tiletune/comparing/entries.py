@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from checkpoint.run_layout import BEST, CONFIG, COST, FINAL, RECORD, exported_step
-from tiletune.config import flattened
+from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
+from tiletune.assembly.defaults import stored_settings
 from tiletune.data.files.tables.same_name import natural_order
 from tiletune.errors import UserError
 from tiletune.inference.evaluating.results import SCORES
 from tiletune.training.outputs.metrics import read_metrics
+from tiletune.training.validating.best import stated_validation
 
-_FIGURES = ("loss", "exact_match", "anls", "json_valid")
+_FIGURES = ("loss", "exact_match", "anls", "json_valid", "accuracy")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,6 @@ def read_entries(folders: Sequence[Path]) -> list[Entry]:
             LookupError,
             TypeError,
             AttributeError,
-            yaml.YAMLError,
         ) as error:
             raise UserError(
                 f"The results in {folder} are damaged, or not tiletune's ({error!r}). "
@@ -58,10 +56,11 @@ def _within(folder: Path) -> list[Path]:
 
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the output_dir of train or of eval.")
-    if has_results(folder):
+    if os.path.isfile(folder / RECORD):
         return [folder]
-    if inner := sorted(filter(has_results, folder.glob("*")), key=natural_order):
-        return inner
+    inner = sorted(folder.glob("*"), key=natural_order)
+    if found := list(filter(has_results, (folder, *inner))):
+        return found
     raise UserError(f"{folder} holds no run and no evaluation. Give the output_dir of one.")
 
 
@@ -69,6 +68,7 @@ def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
     for scores in json.loads((folder / SCORES).read_bytes()):
         settings = {"model.tile_size": scores["tile_size"], **scores.get("settings", {})}
         fingerprint = settings.pop("fingerprint", None)
+        settings.pop("model", None)  # which checkpoint.path tells apart
         figures = {key: scores.get(key) for key in (*_FIGURES, "gflop_per_image")}
         yield Entry(
             name, settings, _known(figures), fingerprint and (fingerprint, scores["replies"])
@@ -79,7 +79,7 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
     """By its last validation, and best/ by its own."""
     record = json.loads((folder / RECORD).read_bytes())
     identity = record["identity"]
-    settings = record.get("settings") or flattened(yaml.safe_load((folder / CONFIG).read_bytes()))
+    settings = stored_settings(folder)
     settings |= {
         key: identity[key] for key in ("model.tile_size", "model.max_tiles", "model.numerics")
     }
@@ -90,19 +90,25 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
 
     def entry(title: str, step: Any) -> Entry:
         figures = {key: step.get(f"val_{key}") for key in _FIGURES}
-        return Entry(
-            title, settings, _known({"step": step.get("step"), **figures, **cost}), scored_on
-        )
+        known = _known({"step": step.get("step"), **figures, **cost})
+        return Entry(title, settings, known, (scored_on, step.get("val_samples")))
 
     steps = read_metrics(folder)
     validated = [step for step in steps if step.get("val_loss") is not None]
     is_finished = (exported_step(folder) or len(steps) * (folder / FINAL).is_dir()) == len(steps)
-    yield entry(name + " (unfinished)" * (not is_finished), (validated or steps or [{}])[-1])
+    last, unfinished = (validated or steps or [{}])[-1], " (unfinished)" * (not is_finished)
+    if best := stated_validation(folder):
+        yield entry(f"{name}/{BEST}", best)
+        if best["step"] != last.get("step") or unfinished:
+            yield entry(name + (unfinished or f"/{FINAL}"), last)
+        return
+    yield entry(name + unfinished, last)
+    # The best/ of a run of version 1 does not state its scores.
     metric = f"val_{settings.get('validation.metric', 'loss')}"
     scored = [step for step in validated if metric in step]
     if scored and settings["validation.keep_best"] and (folder / BEST).is_dir():
         best = (min if metric == "val_loss" else max)(scored, key=lambda step: step[metric] or 0)
-        if best is not validated[-1]:
+        if best is not last:
             yield entry(f"{name}/{BEST}", best)
 
 

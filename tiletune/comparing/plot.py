@@ -17,7 +17,7 @@ _COST, _AUTHOR = "gflop_per_image", "tiletune compare"
 
 def plottable(entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
     """Those with a cost and a score, and the scores to plot. The loss stands in for accuracy."""
-    for measures in (["exact_match", "anls"], ["loss"]):
+    for measures in (["exact_match", "anls"], ["accuracy"], ["loss"]):
         if points := [entry for entry in entries if entry.figures.keys() >= {_COST, *measures}]:
             return points, measures
     return [], []
@@ -46,7 +46,7 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
         axes.set_xlim(0, 1.12 * points[-1][0])
         axes.set_ylim(0, 1.12 * (max(score for _, score in points) or 1))
         axes.grid(alpha=0.3)
-        if measure == "exact_match":
+        if measure in ("exact_match", "accuracy"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     labels = [printable(entry.name).replace("$", r"\$") for entry in entries]
     figure.legend(marks, labels, loc="outside lower left", frameon=False)

@@ -11,6 +11,7 @@ FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "loss": ("loss", "{:.4f}".format),
     "exact_match": ("exact match", "{:.1%}".format),
     "anls": ("ANLS", "{:.3f}".format),
+    "accuracy": ("preference accuracy", "{:.1%}".format),
     "json_valid": ("valid JSON", "{:.1%}".format),
     "gflop_per_image": ("GFLOP per image", gflop_text),
 }
@@ -39,7 +40,7 @@ def show_comparison(entries: Sequence[Entry], display: Display) -> None:
     display.table(["", *keys, *(title for title, _ in shown.values())], rows)
     if len({entry.scored_on for entry in entries} - {None}) > 1:
         display.say("Warning: these were not all scored on the same rows.")
-    if any("anls" not in entry.figures for entry in entries):
+    if any(entry.figures.keys().isdisjoint(("anls", "accuracy")) for entry in entries):
         display.say(
             "A run shows its validation scores, and its accuracy only with validation.metric. "
             "`tiletune eval` scores one that has finished."

@@ -9,11 +9,19 @@ from omegaconf import MISSING
 from tiletune.data.rows.columns import plain_name
 from tiletune.errors import UserError
 
-CHOICES = {
+CHOICES: dict[str, tuple[str | None, ...]] = {
     "supervise": ("all", "last"),
     "overlong": ("cut", "drop"),
     "bad_rows": ("stop", "skip"),
+    "image_fit": (None, "pad", "crop"),
 }
+CAPTION_PROMPT = "Describe this image."
+
+
+class RowsInMemory(str):
+    """A dataset's path, for rows that were given to the Python API and saved in `file`."""
+
+    file: str
 
 
 @dataclass
@@ -42,7 +50,7 @@ class SourceConfig:
     ignore_columns: list[str] = field(default_factory=list)  # whatever their names suggest
     prompt: str | None = None  # the question of rows that have none
     system: str | None = None  # the system prompt of rows that have none
-    caption_prompt: str = "Describe this image."  # the question for captions, without `prompt`
+    caption_prompt: str = CAPTION_PROMPT  # the question for captions, without `prompt`
     weight: float | None = None  # relative share of a mix; 1 if only other datasets state one
 
 
@@ -54,10 +62,17 @@ class DataConfig(SourceConfig):
     workers: int | str = "auto"
     supervise: str = "all"  # assistant turns, or only the "last"
     max_tokens: int = 4096
-    overlong: str = "cut"  # a longer sample loses its end, or "drop" leaves it out
+    overlong: str = "cut"  # a longer sample loses its last turns, or "drop" leaves it out
     bad_rows: str = "stop"  # before the first step, or "skip" them
     allow_urls: bool = False
     chat_template: str | None = None  # a jinja file or a template's name, for the checkpoint's
+    image_fit: str | None = None
+
+    # These two are unannotated, so they are not keys.
+    # Set where the columns are those of a run, and the file may have others.
+    columns_are_optional = False
+    # Set for a run of version 1, whose answers may be cut midway or end with no stop token.
+    allows_open_endings = False
 
     def sources(self) -> dict[str, SourceConfig]:
         """Every dataset, by the prefix of its keys."""
@@ -66,9 +81,8 @@ class DataConfig(SourceConfig):
     def validate(self) -> None:
         for key, choices in CHOICES.items():
             if getattr(self, key) not in choices:
-                raise UserError(
-                    f"data.{key} is {getattr(self, key)!r}. Use {' or '.join(choices)}."
-                )
+                known = " or ".join(filter(None, choices))
+                raise UserError(f"data.{key} is {getattr(self, key)!r}. Use {known}.")
         if self.max_tokens < 2:
             raise UserError(f"data.max_tokens is {self.max_tokens}. Use 2 or more.")
         for key, source in self.sources().items():

@@ -19,6 +19,7 @@ from unittest.mock import patch
 from checkpoint.ranks.agreement import shareable
 from checkpoint.ranks.pulse import PULSE, beat
 from tiletune.errors import UserError
+from tiletune.exiting import STOP_SIGNALS
 
 _MOST_PROCESSES = 8
 _LONGEST_SOCKET_FOLDER = 70  # bytes. The path of a socket has at most 107
@@ -66,9 +67,10 @@ def start_fork_server() -> None:
         "PYTHONWARNINGS": "ignore:resource_tracker",  # which follows a killed rank's last words
     }
     with _environment(environment):
-        resource_tracker.ensure_running()  # first, since it unblocks these signals
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        resource_tracker.ensure_running()  # which unblocks two of them
         # The server and its workers inherit the mask, so they outlast a stop signal.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
         try:
             with nullcontext() if is_short else patch.object(tempfile, "tempdir", "/tmp"):

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tiletune.data.config import DataConfig
+from tiletune.data.config import DataConfig, RowsInMemory
 from tiletune.data.files.finding import container_of, find_files, is_hub_id
 from tiletune.data.files.llama_factory import renames
 from tiletune.data.files.opening import Table, open_table
@@ -71,8 +71,13 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
         prompt = config.prompt if source.prompt is None else source.prompt
         system = config.system if source.system is None else source.system
         ignored = frozenset(map(plain_name, source.ignore_columns))
-        settings = Settings(prompt, system, source.caption_prompt, ignored)
+        optional = stated.keys() if source is config and config.columns_are_optional else ()
+        settings = Settings(prompt, system, source.caption_prompt, ignored, frozenset(optional))
         return kind(columns | stated, tags, images, settings)
+
+    if isinstance(source.path, RowsInMemory):  # whose relative paths start where the caller's do
+        file, rows = Path(source.path.file), reader([Path.cwd()], {}, {})
+        return [RowFile(file.name, open_table(file, file.name, None, rows.header_problem), rows)]
 
     if is_hub_id(source.path):
         from tiletune.data.files.hub import open_hub  # `datasets` takes seconds to import
@@ -80,7 +85,7 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
         return [RowFile(source.path, open_hub(key, source), reader([Path.cwd()], {}, {}))]
 
     try:
-        if not kind.needs_answers and (bare := ImageList.at(source.path)):
+        if not kind.needs_answers and (bare := ImageList.at(key, source)):
             return [RowFile(bare.folder.name, bare, reader([bare.folder], {}, {}))]
         folder, files = find_files(key, source)
         if len(files) > 1 and container_of(files[0].name) is None:

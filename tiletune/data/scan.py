@@ -123,8 +123,12 @@ class RowCheck:
         try:
             self.processor.check(row)
             if numbered[0] % stride:
+                if self.processor.may_be_refused_as_long(row):  # now, and not hours into the run
+                    self.processor.prepare_sides(row)
                 return row, None
             sides = self.processor.prepare_sides(row)
+            if not sides and self.processor.for_inference:  # which may need only its prompt
+                return row, None
             images = sides[0].images if sides and self.decodes else []
             return row, Measured(sides, [decode(image).size for image in images])
         except RowProblem as problem:

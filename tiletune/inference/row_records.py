@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -53,10 +53,12 @@ def record_of(row: Conversation, cells: Any) -> Record:
     return record | {"question": question}
 
 
-def with_results(record: Record, results: Mapping[str, Any]) -> Record:
-    """A column of the row's that has a result's name stays, as row.NAME."""
+def with_results(
+    record: Record, results: Mapping[str, Any], reserved: Container[str] = ()
+) -> Record:
+    """A column of the row's that has a result's name, or a reserved one, stays, as row.NAME."""
     own = {
-        f"row.{name}" if results.get(name, cell) != cell else name: cell
+        f"row.{name}" if results.get(name, cell) != cell or name in reserved else name: cell
         for name, cell in record.items()
     }
     return own | dict(results)

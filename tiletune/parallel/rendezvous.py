@@ -16,7 +16,7 @@ def fresh_store() -> tuple[dist.Store, int, int]:
     torchrun keeps its store over a restart, with the old workers' addresses in it, and its nodes
     count restarts differently. So rank 0 draws a new prefix, and hands it to each living rank.
     """
-    if "RANK" not in os.environ:
+    if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return dist.HashStore(), 0, 1
     store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
     token = uuid.uuid4().hex

@@ -35,7 +35,7 @@ def make_plan(
         raise UserError("A plan cannot read lora.adapter. Give its lora.rank and lora.targets.")
     source = _describe(config)
     check_trainable(config, source)
-    target = target_of(source, config.model)
+    target = target_of(source, config)
     spec, ranks = target.spec, (gpus, min(gpus, gpus_per_node))
     check_mesh(config.mesh, spec, *ranks)
     workload = choose_workload(config, target, tokens, images)

@@ -102,7 +102,7 @@ def simulate(
     micro = pack_micro_batch(rows, spec, ((1,) * 3, (0,) * 3), setting.packing, encoder_runs=False)
     loss = SUPERVISED
     if train.objective == "dpo":
-        loss = preference_loss(config.dpo, lambda pairs: torch.zeros(len(pairs), 2))
+        loss = preference_loss(config, lambda pairs: torch.zeros(len(pairs), 2))
 
     trace = Trace()
     with _fake_world(config, ranks) as world, ExitStack() as modes:

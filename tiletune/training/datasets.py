@@ -10,12 +10,13 @@ from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.batching.order import BatchOrder, Indices, hold_out
 from tiletune.batching.rank_batches import Packing, RankBatches
-from tiletune.batching.same_images import alike_groups, image_groups, leak_notice
+from tiletune.batching.same_images import alike_groups, image_groups, trained_on
 from tiletune.config import Config
 from tiletune.data.dataset import Dataset, reopen_dataset
+from tiletune.data.files.finding import held_out_split
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.readers.by_objective import READERS
-from tiletune.errors import UserError
+from tiletune.errors import UserError, count
 from tiletune.parallel.world import World
 
 
@@ -35,6 +36,18 @@ class RunData:
     training: Split
     validation: Split | None
     steps: int
+    # Validation rows that show an image which is trained on: those left out, and those scored.
+    left_out: int = 0
+    leaked: int = 0
+
+    def validation_samples(self) -> str:
+        assert self.validation
+        text = count(len(self.validation.order.samples), "sample")
+        if self.left_out:
+            text += f", without {self.left_out:,} more whose images are trained on"
+        if self.leaked:
+            text += f", of which {self.leaked:,} show images that are trained on"
+        return text
 
 
 def open_run_data(
@@ -47,6 +60,8 @@ def open_run_data(
     recorded = list((previous or {}).values())
     reader = READERS[config.train.objective]
     processor = Processor(description, config.data, date)
+    if config.train.steps != 0:
+        processor.check_endings()
     dataset = reopen_dataset(config.data, processor, recorded, reader)
     samples = np.arange(len(dataset))
     settings, validation = config.validation, None
@@ -55,14 +70,29 @@ def open_run_data(
         groups = alike_groups(rows, chosen) if config.data.group_by_image else None
         return Split(rows, BatchOrder(chosen, config.train.batch_size, seed, groups), processor)
 
-    if settings.path:
-        keys = replace(config.data, path=settings.path, split=settings.split, mix=[], weight=None)
+    # In version 1, validation.split alone had no effect, and a folder gave its training split.
+    path = settings.path or (config.data.path if settings.split and not config.is_version_1 else "")
+    if path and settings.fraction:
+        raise UserError("Give validation.split or validation.fraction, not both.")
+    left_out = 0
+    if path:
+        keys = replace(config.data, path=path, split=settings.split, mix=[], weight=None)
         try:
+            if not (keys.split or config.is_version_1):
+                keys.split = held_out_split("data", keys, ("validation", "test"))
             rows = reopen_dataset(keys, processor, recorded, reader)
         except UserError as error:
             message = re.sub(r"\bdata\.(path|split)\b", r"validation.\1", str(error))
             raise UserError(message) from error
-        validation = split(rows, np.arange(len(rows)))
+        held_out = np.arange(len(rows))
+        if settings.by == "image":
+            held_out = np.setdiff1d(held_out, trained_on((dataset, samples), (rows, held_out)))
+        if not len(held_out):
+            raise UserError(
+                f"Every row of {path} shows an image that is trained on, so none is left to "
+                "validate on. Give other images, or set validation.by=row to score them anyway."
+            )
+        validation, left_out = split(rows, held_out), len(rows) - len(held_out)
     elif settings.fraction:
         row_ids = np.fromiter(map(dataset.row_id, range(len(dataset))), np.int64)
         groups = image_groups(dataset, row_ids) if settings.by == "image" else row_ids
@@ -78,17 +108,7 @@ def open_run_data(
     steps = config.train.steps
     if steps is None:
         steps = config.train.epochs * training.order.steps_per_epoch
-    return RunData(training, validation, steps)
-
-
-def overlap_notice(config: Config, data: RunData) -> str | None:
-    """Collective. What to tell the user if an image is on both sides."""
-    if data.validation is None or config.validation.by == "image":
-        return None
-    training, held = (
-        (side.dataset, side.order.samples) for side in (data.training, data.validation)
-    )
-    apart = (
-        "Remove such rows from one side." if config.validation.path else "Set validation.by=image."
-    )
-    return leak_notice(training, held, apart)
+    leaked = 0
+    if validation and settings.by == "row":
+        leaked = len(trained_on((dataset, samples), (validation.dataset, validation.order.samples)))
+    return RunData(training, validation, steps, left_out, leaked)

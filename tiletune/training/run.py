@@ -9,11 +9,13 @@ from pathlib import Path
 import torch
 
 from checkpoint.loading import load_weights
+from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.pulse import begin
 from checkpoint.source import Description
 from tiletune.assembly.building import ShardedModel, build_model
+from tiletune.assembly.defaults import set_training_defaults
 from tiletune.assembly.lora_plan import LoraPlan, initialize_factors, plan_lora
-from tiletune.assembly.preflight import start_job, target_of
+from tiletune.assembly.preflight import describe_source, start_job, target_of
 from tiletune.assembly.quantizing import Rounded, choose_rounded, load_rounded, unrounded
 from tiletune.assembly.starting_weights import StartingWeights, open_weights
 from tiletune.config import Config
@@ -23,9 +25,11 @@ from tiletune.parallel.world import World
 from tiletune.training.auto import start_tuner
 from tiletune.training.checks.identity import identify
 from tiletune.training.checks.idleness import idle_key_notices, refuse_idle_run
-from tiletune.training.checks.untrained_tokens import untrained_notice
-from tiletune.training.datasets import RunData, open_run_data, overlap_notice
+from tiletune.training.checks.untrained_tokens import refuse_untrained_tokens
+from tiletune.training.datasets import RunData, open_run_data
+from tiletune.training.outputs.prompts import with_prompts
 from tiletune.training.resuming.run_folder import Identity, RunFolder, claim_folder
+from tiletune.training.resuming.version_1 import keep_rules
 from tiletune.training.stepping.stop_request import StopRequest
 from tiletune.tuning.tuner import Tuner
 
@@ -53,30 +57,36 @@ def open_run(config: Config) -> Iterator[Run]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     with (
-        start_job(config, trains=True) as (world, planned),
+        start_job(config, trains=True) as (world, _),
         claim_folder(Path(config.output_dir).expanduser()) as folder,
     ):
         if folder.previous:
             folder.history.keep_defaults(config)
+        described = describe_source(config)
+        if folder.format_version == 1:
+            keep_rules(config, folder.history.settings)
+        else:
+            set_training_defaults(config, described)
         if config.data.workers and world.device.type == "cuda":
             start_fork_server()
         begin("reading the data")
-        data = open_run_data(config, planned, folder.date, folder.previous)
+        data = open_run_data(config, target_of(described, config), folder.date, folder.previous)
         start = open_weights(config)
         processor = data.training.processor
-        target = target_of(processor.as_trained(start.source.description), config.model)
+        target = target_of(processor.as_trained(start.source.description), config)
+        target = with_prompts(target, config, data.training)
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
         rounded = choose_rounded(config, start.base, lora.whole if lora else ())
         refuse_idle_run(config, target.spec, data, lora)
         identity = identify(config, start, target.spec, data, lora)
-        folder.refuse_another_run(identity)
+        folder.refuse_another_run(identity, config)
         display = Display(speaks=world.rank == 0)
         learns = lora is None and "decoder" in config.train.trainable
-        if world.rank == 0 and not learns and (notice := untrained_notice(start.source, processor)):
+        with all_or_none():
+            if world.rank == 0 and data.steps and not (learns or config.is_version_1):
+                refuse_untrained_tokens(start.source, processor)
+        for notice in idle_key_notices(config, target.spec, lora):
             display.say(notice)
-        for notice in (overlap_notice(config, data), *idle_key_notices(config, target.spec, lora)):
-            if notice:
-                display.say(notice)
         earlier = folder.saved.memory_budget
         tuner = start_tuner(
             config, data.training, start.source, target, lora, rounded, world, earlier

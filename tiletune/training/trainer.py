@@ -53,6 +53,7 @@ class Trainer:
                     self.saver.save()
             self.saver.wait()
         self._stepper.release_graphs()
+        self._stepper.stop_if_idle()
 
     def close(self) -> None:
         self.saver.close()

@@ -40,6 +40,7 @@ class Idefics3(Family[Idefics3Spec]):
     formats = ("hf", "dcp", "gguf")
     position_tables = table_modules = (TABLE,)
     resize_rules = ("bilinear", "crop")
+    shrinking_rule = "crop"
     usual_image_settings = settings.IMAGE_SETTINGS
     fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
 
@@ -48,6 +49,9 @@ class Idefics3(Family[Idefics3Spec]):
 
     def restated(self, assets: Assets, spec: Idefics3Spec) -> Assets:
         return settings.restated_assets(assets, spec)
+
+    def image_fields(self, assets: Assets, tile_size: int) -> dict[str, Any]:
+        return settings.tiling(assets, tile_size)
 
     def tensor_shapes(self, spec: Idefics3Spec) -> dict[str, Shape]:
         text, vision = spec.text, spec.vision

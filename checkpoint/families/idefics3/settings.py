@@ -28,13 +28,13 @@ def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:
     text = read_llama(config)
     sizes = read_fields(config["vision_config"], _VISION_FIELDS)
     vision = Idefics3Vision(
-        **sizes, **_tiling(assets, sizes["tile_size"]), scale_factor=config.get("scale_factor", 2)
+        **sizes, **tiling(assets, sizes["tile_size"]), scale_factor=config.get("scale_factor", 2)
     )
     tied = bool(config.get("tie_word_embeddings"))
     return Idefics3Spec(text, vision, config.get("image_token_id", 128257), "transformers", tied)
 
 
-def _tiling(assets: Assets, tile_size: int) -> dict[str, int]:
+def tiling(assets: Assets, tile_size: int) -> dict[str, int]:
     """Only the image processor knows how many tiles an image gets."""
     images = assets.image_settings()
     path = assets.image_settings_path()

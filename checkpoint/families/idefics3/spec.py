@@ -19,6 +19,10 @@ _MISNUMBERED_GRIDS = frozenset(
     | {111, 113, 115, 116, 118, 121, 122, 123, 124, 127}
     | {20, 36}  # under torch 2.16, whose arange rounds otherwise
 )
+# vLLM computes the fractions otherwise, and goes wrong at these too.
+_MISNUMBERED_BY_VLLM = frozenset(
+    {23, 27, 37, 46, 52, 56, 60, 69, 75, 79, 88, 92, 95, 96, 104, 112, 114, 120, 125}
+)
 _LARGEST_GRID = 128
 
 
@@ -55,6 +59,11 @@ class Idefics3Vision(VisionSpec):
                 "other runtimes do not"
             )
         return None
+
+    def serving_fault(self, size: int) -> str | None:
+        if (grid := size // self.patch_size) not in _MISNUMBERED_BY_VLLM:
+            return None
+        return f"gives {grid} patches a side, at which vLLM rounds positions wrongly"
 
     def resized(self, tile_size: int, max_tiles: int) -> Self:
         resized = super().resized(tile_size, max_tiles)

@@ -44,6 +44,7 @@ class Llava(Family[LlavaSpec]):
     model_types = ("llava",)
     position_tables = table_modules = (TABLE,)
     usual_image_settings = settings.IMAGE_SETTINGS
+    image_fits = settings.IMAGE_FITS
     fingerprinted = ("vision.used_layers", "vision.pad_colour", "tied_head")
 
     def read_spec(self, config: dict[str, Any], assets: Assets) -> LlavaSpec:
@@ -54,6 +55,12 @@ class Llava(Family[LlavaSpec]):
 
     def image_settings(self, assets: Assets) -> dict[str, Any]:
         return self.usual_image_settings | assets.image_settings()  # as CLIP's processor does
+
+    def image_fields(self, assets: Assets, tile_size: int) -> dict[str, Any]:
+        return {"pad_colour": settings.pad_colour(assets, tile_size)}
+
+    def image_fit(self, spec: LlavaSpec) -> str:
+        return "pad" if spec.vision.pad_colour else "crop"
 
     def tensor_shapes(self, spec: LlavaSpec) -> dict[str, Shape]:
         vision, width = spec.vision, spec.text.width
@@ -99,8 +106,14 @@ class Llava(Family[LlavaSpec]):
     def known_keys(self, name: str, spec: LlavaSpec) -> tuple[str, ...]:
         """transformers 5 took a level out of CLIP. Either layout is found with and without it."""
         file, module = super().known_keys(name, spec)
-        nested = module.replace("vision_tower", _CLIP)
-        return file, module, file.replace(_CLIP, "vision_tower"), nested
+        return file, module, file.replace(_CLIP, "vision_tower"), self.adapter_keys(module)[1]
+
+    def adapter_keys(self, key: str) -> tuple[str, ...]:
+        """PEFT would go on without the encoder's adapters, were they in the other layout alone."""
+        return key, key.replace("vision_tower", _CLIP)
+
+    def peft_module(self, name: str, spec: LlavaSpec) -> str:
+        return super().peft_module(name, spec).removeprefix("model.vision_tower.")
 
     def facts(self, spec: LlavaSpec) -> dict[str, str]:
         vision = spec.vision

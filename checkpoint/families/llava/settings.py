@@ -11,6 +11,11 @@ IMAGE_SETTINGS: Settings = {
     "image_std": [0.26862954, 0.26130258, 0.27577711],
     "resample": 3,
 }
+# LLaVA 1.5 was trained on padded images, though its release in transformers crops them.
+IMAGE_FITS: dict[str, Settings] = {
+    "pad": {"image_processor_type": "LlavaImageProcessor", "do_pad": True},
+    "crop": {"do_pad": False},
+}
 _VISION_FIELDS: FieldTable = {
     "width": ("hidden_size", 768),
     "mlp_width": ("intermediate_size", 3072),
@@ -38,14 +43,14 @@ def read_spec(config: Settings, assets: Assets) -> LlavaSpec:
         **sizes,
         max_tiles=1,
         used_layers=layer if layer >= 0 else sizes["layers"] + 1 + layer,
-        pad_colour=_pad_colour(assets, sizes["tile_size"]),
+        pad_colour=pad_colour(assets, sizes["tile_size"]),
     )
     tied = any(section.get("tie_word_embeddings") for section in (config, config["text_config"]))
     token = int(config.get("image_token_id") or config.get("image_token_index", 32000))
     return LlavaSpec(read_llama(config), vision, token, "transformers", tied)
 
 
-def _pad_colour(assets: Assets, side: int) -> tuple[int, ...]:
+def pad_colour(assets: Assets, side: int) -> tuple[int, ...]:
     """Refuses a processor that does anything but fit an image to the table."""
     images = IMAGE_SETTINGS | assets.image_settings()
     wanted = _sizes(side) | {"do_resize": True, "do_center_crop": True}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from checkpoint.assets.bundle import Assets
+from checkpoint.assets.bundle import GENERATION_FILE, Assets
 from checkpoint.formats.gguf.layout import Layout, Stored
 from checkpoint.formats.gguf.vocabulary import vocabulary_settings
 from checkpoint.formats.key_table import KeyTable, renamed
@@ -50,10 +50,17 @@ def decoder_layout(
     return Layout(
         "llama",
         {f"llama.{key}": size for key, size in sizes.items()}
-        | vocabulary_settings(assets, text.vocab_size, image_token_id, turn_end),
+        | vocabulary_settings(assets, text.vocab_size, image_token_id, turn_end)
+        | {"general.sampling.temp": _temperature(assets)},
         {name: _stored(name, text) for name in names},
         {"rope_freqs.weight": _rope_divisors(text, scaling)} if scaling else {},
     )
+
+
+def _temperature(assets: Assets) -> float:
+    """As transformers would decode. Left unsaid, llama.cpp samples at 0.8."""
+    stated = assets.settings(GENERATION_FILE)
+    return float(stated.get("temperature", 1) if stated.get("do_sample") else 0)
 
 
 def _stored(name: str, text: TextSpec) -> Stored:

@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoProcessor
 
+import tiletune
 from checkpoint.assets.exported import exported_assets
 from checkpoint.converting import convert
 from checkpoint.errors import CheckpointError
 from checkpoint.opening import describe, open_source
-from tests.support.comparing import check_model, check_samples
+from tests.support.comparing import check_model, check_samples, their_loss
+from tests.support.oracle import load_transformers
 from tests.support.runs import (
     IMAGE,
     ROWS,
@@ -90,10 +93,34 @@ def test_the_curve_is_the_same_on_every_mesh(ranks, smolvlm, tmp_path):
         ((640,), "Use 512 or 704"),
         ((224,), "Use 192 or 256"),
         ((16,), "Use 64 or 128"),
-        ((1152,), "Use 1024 or 1408"),
+        ((1152,), "Use 1024 or 2048"),
         ((1408,), "one of: 1, 4."),
     ],
 )
 def test_a_size_that_runtimes_cannot_take_is_refused_with_its_neighbours(smolvlm, geometry, remedy):
     with pytest.raises(CheckpointError, match=remedy):
         describe(str(smolvlm)).spec.resized(*geometry)
+
+
+def test_final_keeps_a_short_lora_fine_tune_and_is_the_same_on_another_mesh(
+    ranks, smolvlm, tmp_path
+):
+    rows = [chat([IMAGE, text("What?")], "A dog.", images=["1x1.png"])] * 2
+    data, run = write_dataset(tmp_path, rows, tile_size=64), tmp_path / "run"
+    keys = ("model.tile_size=64", "model.max_tiles=1", "train.steps=20", "optimizer.lr=2e-5")
+    keys += ("lora.rank=16", "train.trainable=[encoder,fusion,decoder]", f"validation.path={data}")
+    pairs = overrides(smolvlm, data, run, *keys)
+    run_recipe(pairs)
+    [validated] = metrics(run, "val_loss")
+    assert validated < 0.8 * metrics(run, "loss")[0]
+    assert their_loss(*load_transformers(run / "final"), data) == pytest.approx(validated, rel=0.01)
+    first = (run / "final").rename(tmp_path / "first")
+    ranks(3).run(run_recipe, [*pairs, "mesh.tp=3"], timeout=900)
+    torch.testing.assert_close(stored_tensors(run / "final"), stored_tensors(first), atol=0, rtol=0)
+
+
+def test_a_full_stop_does_not_make_a_right_reply_wrong(smolvlm):
+    question = "Is this image red? Answer yes or no."
+    rows = [{"image": Image.new("RGB", (64, 64), "red"), "question": question, "answer": "yes"}]
+    result = tiletune.evaluate(smolvlm, "model.max_tiles=1", data=rows)
+    assert (result.predictions[0]["prediction"], result.scores[0].exact_match) == (" Yes.", 1)

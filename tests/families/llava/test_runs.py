@@ -135,7 +135,7 @@ def test_check_data_draws_the_middle_that_the_model_sees(llava, tmp_path):
     image.paste("blue", (100, 0, 200, 60))
     image.save(tmp_path / "wide.png")
     data = write_rows(tmp_path / "a.jsonl", [{"image": "wide.png", "question": "?", "answer": "A"}])
-    main(["check-data", *overrides(llava(), data, tmp_path)])
+    main(["check-data", *overrides(llava(), data, tmp_path, "data.image_fit=crop")])
     colours = {colour for _, colour in Image.open(tmp_path / "tiling.png").getcolors(10**6)}
     assert (0, 0, 255) in colours and (255, 0, 0) not in colours
 

@@ -4,7 +4,9 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tiletune.data.config import SourceConfig
@@ -65,6 +67,26 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
     return folder, _in_split(key, config.split, folder.parent, paths) if config.split else paths
 
 
+def held_out_split(key: str, config: SourceConfig, preferred: Sequence[str]) -> str | None:
+    """The first of these splits that a folder or a hub dataset has, under any of its names."""
+    if is_hub_id(config.path):
+        from tiletune.data.files.hub import split_names  # `datasets` takes seconds to import
+
+        names = split_names(key, config)
+        return next((n for split in preferred for n in names if n.lower() in _SPLITS[split]), None)
+    for split in preferred if os.path.isdir(os.path.expanduser(config.path)) else ():
+        with suppress(UserError):
+            find_files(key, replace(config, split=split))
+            return split
+    return None
+
+
+def in_split_folders(key: str, split: str | None, folder: Path, files: list[Path]) -> list[Path]:
+    """Among images, only folders mark splits: train_station.jpg is not the whole training set."""
+    chosen = set(_in_split(key, split, folder, list({file.parent for file in files})))
+    return [file for file in files if file.parent in chosen]
+
+
 def _why_missing(path: str) -> str:
     if glob.has_magic(path):
         return f"matches no data file ({', '.join(CONTAINERS)})."
@@ -104,9 +126,8 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
                 f"{folder} holds no data file ({', '.join(CONTAINERS)}). Give each image a .txt "
                 "of the same name, or add a metadata.csv with file_name and text columns."
             )
-        # Only folders mark splits here: train_station.jpg is not the whole training set.
-        chosen = set(_in_split(key, config.split, folder, list({file.parent for file in files})))
-        return [file for file in files if file.parent in chosen and not container_of(file.name)]
+        chosen = in_split_folders(key, config.split, folder, files)
+        return [file for file in chosen if not container_of(file.name)]
     if listed:
         return _in_split(key, config.split, folder, files) if config.split else files
     metadata = [file for file in files if file.name.lower().startswith("metadata.")]

@@ -1,17 +1,30 @@
 """Datasets on the Hugging Face Hub, which `datasets` downloads and keeps as Arrow files."""
 
+from typing import Any
+
 import datasets
 from datasets.exceptions import DatasetNotFoundError
 
+from checkpoint.ranks.pulse import unhurried
 from tiletune.data.config import SourceConfig
 from tiletune.data.files.tables.arrow import ArrowTable
 from tiletune.errors import UserError
 
 
 def open_hub(key: str, config: SourceConfig) -> ArrowTable:
+    # `data` pickles as the names of its files, where its table would pickle whole.
+    return ArrowTable(_load(key, config, config.split or "train").data.to_batches)
+
+
+def split_names(key: str, config: SourceConfig) -> list[str]:
+    with unhurried():
+        return list(_load(key, config, None))
+
+
+def _load(key: str, config: SourceConfig, split: str | None) -> Any:
     missing = f"{key}.path is {config.path!r}, which is no file or folder here"
     try:
-        dataset = datasets.load_dataset(config.path, config.subset, split=config.split or "train")
+        return datasets.load_dataset(config.path, config.subset, split=split)
     except DatasetNotFoundError as error:
         raise UserError(
             f"{missing}, and no dataset that you can read on the Hugging Face Hub. {error}\n"
@@ -27,5 +40,3 @@ def open_hub(key: str, config: SourceConfig) -> ArrowTable:
             f"Cannot load {config.path} from the Hugging Face Hub: {error.__cause__ or error}\n"
             f"{key}.subset chooses a configuration, and {key}.split a split."
         ) from error
-    # `data` pickles as the names of its files, where its table would pickle whole.
-    return ArrowTable(dataset.data.to_batches)

@@ -49,14 +49,15 @@ class ChatTokenizer:
         self._keep_special_tokens_as_text()
 
         exchange: list[int] = []
-        ending: list[int] = []
+        answer: list[int] = []
         with suppress(RowProblem):  # the check of each row reports it
             exchange, supervised = self.encode(EXCHANGE, generation_prompt=False)
-            ending = list(compress(exchange, supervised))[-1:]
+            answer = list(compress(exchange, supervised))
         # The added tokens that the template writes around every question and answer.
         self.turn_markers = sorted(added.keys() & exchange)
         stops = (self._special[name] for name in conventions.stop_tokens if name in self._special)
-        self.stop_tokens = frozenset((*assets.stop_tokens(), *stops, *added.keys() & ending))
+        self.stop_tokens = frozenset((*assets.stop_tokens(), *stops, *added.keys() & answer[-1:]))
+        self.ends_answers = not answer or not self.stop_tokens.isdisjoint(answer)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -105,6 +106,9 @@ class ChatTokenizer:
             )
         pairs = zip(tokens, places, strict=True)
         return tokens, [bool(trained[at]) and token != self._image_token for token, at in pairs]
+
+    def count(self, text: str) -> int:
+        return len(self._continuing.encode(text, add_special_tokens=False))
 
     def encode_markup(self, text: str) -> list[int]:
         """For text of our own, whose special tokens are meant."""

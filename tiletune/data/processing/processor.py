@@ -26,6 +26,7 @@ Size = tuple[int, int]  # width, height
 
 REMEMBERED_IMAGES = 8
 _REMEMBERED_OUTLINES = 10_000
+_TOKENS_AROUND_A_TURN = 32
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,14 @@ class Prepared:
 
 
 class Processor:
-    def __init__(self, description: Description, config: DataConfig, date: str) -> None:
+    def __init__(
+        self,
+        description: Description,
+        config: DataConfig,
+        date: str,
+        *,
+        for_inference: bool = False,
+    ) -> None:
         given, description = description, with_chosen_template(description, config)
         self._replaces_template = description is not given
         spec = description.spec
@@ -62,22 +70,53 @@ class Processor:
         self._word_beyond_head = re.compile("|".join(beyond), re.IGNORECASE) if beyond else None
         self._max_tokens = min(config.max_tokens, spec.text.max_positions)
         self._drops_overlong = config.overlong == "drop"
+        self._allows_open_endings, self.for_inference = config.allows_open_endings, for_inference
+        # Skipped rows are dropped at their step, so that every tile size holds out the same ones.
+        goes_on = self._drops_overlong or config.bad_rows == "skip" or config.allows_open_endings
+        self._refuses_overlong = not (goes_on or for_inference)
+        fullest = self.architecture.image_text(self.architecture.fullest_canvas())
+        self._most_image_tokens = len(self._tokenizer.encode_markup(fullest))
         self._last_turn_only = config.supervise == "last"
         self._checked_outlines: set[tuple[object, ...]] = set()
         self._image_tokens: dict[tuple[int, int], list[int]] = {}
         family = family_of(spec)
         settings, usual = family.image_settings(description.assets), family.usual_image_settings
-        self._resample = Image.Resampling(settings.get("resample", usual["resample"]))
+        self.resample = Image.Resampling(settings.get("resample", usual["resample"]))
         self.normalization = _normalization(settings)  # input = uint8 * scale + shift
         self.stop_tokens = self._tokenizer.stop_tokens
         self.turn_markers = self._tokenizer.turn_markers
 
     def as_trained(self, description: Description) -> Description:
-        """With the chat template and the stop tokens in use here, which a base model lacks."""
-        assets = description.assets.with_stop_tokens(self.stop_tokens)
+        """With the chat template, the stop tokens and the greedy decoding in use here."""
+        assets = description.assets.with_greedy_decoding(self.stop_tokens)
         if self._replaces_template or not assets.chat_template():
             assets = assets.with_chat_template(self._tokenizer.template_source)
         return replace(description, assets=assets)
+
+    def check_endings(self) -> None:
+        if not (self._tokenizer.ends_answers or self._allows_open_endings):
+            raise UserError(
+                "The chat template ends an answer with no stop token, so the model would never "
+                "learn to stop. Give one as data.chat_template that writes {{ eos_token }} there."
+            )
+
+    def longest(self, texts: Sequence[str]) -> int:
+        """In tokens."""
+        return max(map(self._tokenizer.count, texts), default=0)
+
+    def may_be_refused_as_long(self, row: Conversation) -> bool:
+        """A quick guess, which takes a token for every two bytes."""
+        if not self._refuses_overlong:
+            return False
+        tokens = len(row.tools) // 2
+        for turn in row.turns + row.rejected:
+            tokens += _TOKENS_AROUND_A_TURN + len(turn.tool_use) // 2
+            for part in turn.parts:
+                if isinstance(part, str):
+                    tokens += len(part) // 2 if part.isascii() else len(part) * 3 // 2
+                else:
+                    tokens += self._most_image_tokens
+        return tokens > self._max_tokens
 
     def check(self, conversation: Conversation) -> None:
         """Raise BadRow if the template refuses such turns. Cheap: each outline is tried once."""
@@ -119,7 +158,7 @@ class Processor:
     ) -> Prepared | None:
         """Tokenize, and read the header of each image whose size is not given.
 
-        None if it is too long. A prompt is never cut.
+        A sample that is too long is cut after an answer, or is None. A prompt is never cut.
         """
         origin = conversation.origin
         tokens, supervised = self._encode(conversation, generation_prompt)
@@ -136,6 +175,11 @@ class Processor:
         truncated = len(tokens) > limit
         if truncated:
             kept = [index for index in range(limit) if supervised[index]]
+            if not self._allows_open_endings:
+                kept = [index for index in kept if tokens[index] in self.stop_tokens]
+            if self._refuses_overlong and not kept and not generation_prompt:
+                cause = f"its first answer does not end within {self._limit_and_remedy()}"
+                raise BadRow(origin, f"{cause}, or set data.overlong=drop")
             if self._drops_overlong or not kept:
                 return None
             tokens, supervised = tokens[: kept[-1] + 1], supervised[: kept[-1] + 1]
@@ -147,13 +191,12 @@ class Processor:
         """For a question that cannot be left out."""
         if prepared := self.prepare(question, generation_prompt=True):
             return prepared
-        context = self._spec.text.max_positions
-        raise BadRow(
-            question.origin,
-            f"it is longer than data.max_tokens={self._max_tokens}. Shorten it, or raise that limit"
-            if self._max_tokens < context
-            else f"it fills the model's context of {context:,} tokens. Shorten it",
-        )
+        raise BadRow(question.origin, f"it does not fit {self._limit_and_remedy()}")
+
+    def _limit_and_remedy(self) -> str:
+        if self._max_tokens < (context := self._spec.text.max_positions):
+            return f"data.max_tokens={self._max_tokens}. Raise that limit"
+        return f"the model's context of {context:,} tokens. Shorten it"
 
     def load(self, prepared: Prepared) -> Sample:
         """Decode and tile the images."""
@@ -247,7 +290,7 @@ class Processor:
         image = decode(reference)
         if self.architecture.canvas(*image.size) != canvas:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
-        tiles = self.architecture.tiles(pixels_of(image), canvas, self._resample)
+        tiles = self.architecture.tiles(pixels_of(image), canvas, self.resample)
         return TiledImage(tiles, canvas.rows, canvas.columns, content)
 
 

@@ -87,7 +87,7 @@ class MessageReader:
             return Turn(role, (content,) if content else (), trained)
         if not isinstance(content, list | dict):
             return self.turn(role, as_text(content, "content"), ignored, trained)
-        if role != "user" and role != "system" and _is_structure(content):
+        if role != "user" and role != "system" and is_json_answer(content):
             return Turn(role, (as_json(content),), trained)
         return Turn(role, self._parts(content, ignored, trained), trained)
 
@@ -231,7 +231,7 @@ def _kind(part: dict[Any, Any]) -> str:
     return str(_lowercased(part).get("type")).strip().lower()
 
 
-def _is_structure(content: list[Any] | dict[Any, Any]) -> bool:
+def is_json_answer(content: list[Any] | dict[Any, Any]) -> bool:
     """Whether an answer is an object or list to be written as JSON, rather than content parts."""
     items = content if isinstance(content, list) else [content]
     if any(isinstance(item, dict) for item in items):

@@ -8,21 +8,38 @@ from torch import Tensor
 
 from checkpoint.ranks.pulse import beat
 from tiletune.data.processing.sample import Normalization, Sample
+from tiletune.errors import UserError
 from tiletune.inference.decoding.slots import Slots
 from tiletune.model.whole import Model
 
 
+def greedy_tokens(logits: Tensor) -> list[int]:
+    highest, tokens = logits.max(dim=1)
+    chosen = torch.where(highest.isfinite(), tokens, -1).tolist()
+    if -1 in chosen:
+        raise overflow_error()
+    return chosen
+
+
+def overflow_error() -> UserError:
+    return UserError(
+        "The model's output is not finite, as when its activations overflow fp16. Set "
+        "train.precision=bf16 or fp32, or look for damage with `tiletune convert PATH --verify`."
+    )
+
+
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int
+    max_new_tokens: int = 1
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> list[int]:
         """Draws on the CPU, so that the ranks of a TP group draw alike."""
+        likeliest = greedy_tokens(logits)
         if self.temperature == 0:
-            return logits.argmax(dim=1).tolist()
+            return likeliest
         probabilities = (logits.float() / self.temperature).softmax(dim=1)
         ranked, tokens = probabilities.sort(dim=1, descending=True)
         nucleus = ranked * (ranked.cumsum(dim=1) - ranked < self.top_p)

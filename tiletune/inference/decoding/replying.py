@@ -1,5 +1,6 @@
 """Greedy replies to a stream of prompts. Neighbours that show the same image encode it once."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +14,7 @@ from checkpoint.ranks.pulse import beat
 from tiletune.data.processing.processor import REMEMBERED_IMAGES, Processor
 from tiletune.data.processing.sample import Sample, TiledImage, distinct_images
 from tiletune.families import architecture_of
+from tiletune.inference.decoding.generation import greedy_tokens, overflow_error
 from tiletune.inference.decoding.slots import Slots
 from tiletune.model.packed_batch import to_device
 from tiletune.model.whole import Model
@@ -29,6 +31,7 @@ _REFILLED_SHARE = 4
 class Request(Generic[Key]):
     key: Key
     prompt: Sample
+    max_new_tokens: int
     scored: Sequence[Sample] = ()  # whose loss is wanted too
 
     @property
@@ -42,9 +45,8 @@ class Reply(NamedTuple):
 
 
 class Replier:
-    def __init__(self, model: Model, processor: Processor, slots: int, max_new_tokens: int) -> None:
+    def __init__(self, model: Model, processor: Processor, slots: int) -> None:
         self._model, self._processor, self._count = model, processor, slots
-        self._max_new_tokens = max_new_tokens
         # Not the processor's, which may date from before the tables' layout was known.
         self._architecture = architecture_of(model.spec)
         self._device = model.decoder.norm.scale.device
@@ -55,7 +57,7 @@ class Replier:
         """As they end."""
         slots = Slots(self._model, self._count, self._processor.normalization, self._device)
         encode = lru_cache(REMEMBERED_IMAGES)(self._encode)
-        running: dict[int, tuple[Key, list[int]]] = {}  # by slot
+        running: dict[int, tuple[Request[Key], list[int]]] = {}  # by slot
 
         def image_states(samples: Sequence[Sample]) -> Tensor | None:
             images, _ = distinct_images(samples)
@@ -64,13 +66,13 @@ class Replier:
 
         def take(asked: list[int], logits: Tensor) -> Iterator[tuple[Key, Reply]]:
             beat()
-            for slot, token in zip(asked, logits.argmax(dim=1).tolist(), strict=True):
-                key, tokens = running[slot]
+            for slot, token in zip(asked, greedy_tokens(logits), strict=True):
+                request, tokens = running[slot]
                 tokens.append(token)
                 goes_on = token not in self._processor.stop_tokens
-                if not goes_on or len(tokens) == self._max_new_tokens:
+                if not goes_on or len(tokens) == request.max_new_tokens:
                     del running[slot]
-                    yield key, Reply(self._processor.decode(tokens), is_cut=goes_on)
+                    yield request.key, Reply(self._processor.decode(tokens), is_cut=goes_on)
 
         def advance(until: int) -> Iterator[tuple[Key, Reply]]:
             while len(running) > until:
@@ -82,11 +84,13 @@ class Replier:
                 yield from advance(until=self._count - len(group))
                 free = (slot for slot in range(self._count) if slot not in running)
                 placed = dict(zip(free, group, strict=False))
-                running |= {slot: (request.key, []) for slot, request in placed.items()}
+                running |= {slot: (request, []) for slot, request in placed.items()}
                 prompts = {slot: request.prompt for slot, request in placed.items()}
                 scored = [sample for request in group for sample in request.scored]
                 logits, loss = slots.start(prompts, scored, image_states)
                 self.loss += float(loss)
+                if not math.isfinite(self.loss):
+                    raise overflow_error()
                 yield from take(list(placed), logits)
             yield from advance(until=0)
 
@@ -94,13 +98,6 @@ class Replier:
         packed = self._architecture.pack_images([image], self._processor.normalization)
         beat()
         return self._model.encode(to_device(packed, self._device))
-
-
-def cut_notice(replies: int, max_new_tokens: int) -> str:
-    return (
-        f"Warning: {replies:,} of the replies had not ended after {max_new_tokens:,} tokens. "
-        "If answers are that long, raise --max-new-tokens."
-    )
 
 
 def _passes(requests: Iterable[Request[Key]], slots: int) -> Iterator[list[Request[Key]]]:

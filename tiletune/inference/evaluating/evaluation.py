@@ -3,16 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from checkpoint.families import family_of
 from checkpoint.ranks.agreement import all_or_none
 from checkpoint.ranks.pulse import beat, begin
+from checkpoint.run_layout import RECORD
 from checkpoint.spec import ModelSpec
+from tiletune.assembly.defaults import run_behind
 from tiletune.assembly.preflight import start_job, target_of
-from tiletune.assembly.starting_weights import open_weights
+from tiletune.assembly.starting_weights import model_name, open_weights
 from tiletune.config import Config
-from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.dataset import Dataset
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import RowProblem
@@ -26,6 +30,7 @@ from tiletune.inference.evaluating.report.page import Page
 from tiletune.inference.evaluating.results import Scores, claim_output, write_results
 from tiletune.inference.evaluating.score_tables import score_notices, score_tables
 from tiletune.inference.evaluating.scorer import Scorer, Tally, Turns, up_to_turn
+from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.loading import load_for_inference
 from tiletune.inference.row_records import (
     Record,
@@ -33,14 +38,16 @@ from tiletune.inference.row_records import (
     record_of,
     with_results,
 )
+from tiletune.inference.trained_images import is_training_data, trained_among
 
+_OF_JSON = ("json_valid", "fields")  # results that only some replies have
 _PRINTED_ROWS = 40  # of a table. The report has all
 
 
 def evaluate(
     config: Config,
     tile_sizes: Sequence[int] | None,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     *,
     turns: Turns = "last",
     group_by: str | None = None,
@@ -55,29 +62,35 @@ def evaluate(
         display = Display(speaks=world.rank == 0 and not quiet)
         begin("reading the data")
         reader = READERS[config.train.objective]
-        dataset = open_dataset(config.data, Processor(planned, config.data, date), reader)
-        rows = dataset.distinct()
+        processor = Processor(planned, config.data, date, for_inference=True)
+        dataset = open_held_out(config, processor, reader)
+        rows, run = dataset.distinct(), run_behind(config)
         with all_or_none():
             groups = _groups(dataset, rows, group_by) if group_by else {}
             if world.rank == 0:
+                _refuse_other_run(output, run)
                 claim_output(output)
+        display.facts(input_facts(config, planned, dataset))
         source = open_weights(config, merge_adapter=True).source
         scores: list[Scores] = []
         predictions: list[Record] = []
-        page = Page()
+        page, answers_past_limit = Page(), 0
         for size in sizes:
-            target = target_of(source.description, replace(config.model, tile_size=size))
-            processor = Processor(target, config.data, date)
+            sized = replace(config, model=replace(config.model, tile_size=size))
+            target = target_of(source.description, sized)
+            processor = Processor(target, config.data, date, for_inference=True)
             model = load_for_inference(config, source, target.spec, world)
             begin(f"scoring at {size} px")
             scorer = Scorer(model, processor, config, max_new_tokens, turns)
             tally = scorer.score_all(dataset, rows, world, display)
             del model, scorer  # before the next one is loaded
-            settings = _settings(config, target.spec, dataset)
+            settings = _settings(config, source.description.spec, target.spec, dataset)
             settings |= {"--turns": turns, "--max-new-tokens": max_new_tokens}
             cost = gflop_per_image(dataset, rows, processor)
-            scores.append(_summarize(tally, len(rows) + dataset.skipped, groups, cost, settings))
-            tables, notices = score_tables(scores, group_by), score_notices(scores, max_new_tokens)
+            scores.append(_summarize(tally, dataset, run, groups, cost, settings))
+            answers_past_limit += tally.answers_past_limit
+            tables = score_tables(scores, group_by)
+            notices = score_notices(scores, answers_past_limit)
             begin("writing the report")
             with all_or_none():  # after each size, so that a failure costs only its own
                 if world.rank == 0:
@@ -94,6 +107,24 @@ def evaluate(
         for notice in notices:
             display.say(notice)
     return scores
+
+
+def _refuse_other_run(output: Path, run: Path | None) -> None:
+    if (output / RECORD).exists() and output.resolve() != run:
+        raise UserError(
+            f"output_dir is the run {output}, and checkpoint.path is not its model. To score the "
+            f"run, give checkpoint.path={output}. For the other model, choose another output_dir."
+        )
+
+
+def _trained_on(tally: Tally, dataset: Dataset, run: Path) -> int:
+    """How many of the scored rows."""
+    trained = trained_among(run, chain.from_iterable(tally.images.values()))
+    is_same = is_training_data(run, dataset.fingerprint)
+    return sum(
+        not trained.isdisjoint(images) if images and trained else is_same
+        for images in tally.images.values()
+    )
 
 
 def _groups(dataset: Dataset, rows: Sequence[int], column: str) -> dict[int, str]:
@@ -116,9 +147,10 @@ def _cell_text(cell: Any) -> str:
     return str(cell) if isinstance(cell, str) else as_json(cell)
 
 
-def _settings(config: Config, spec: ModelSpec, dataset: Dataset) -> dict[str, Any]:
+def _settings(config: Config, old: ModelSpec, spec: ModelSpec, dataset: Dataset) -> dict[str, Any]:
     """What `tiletune compare` tells evaluations apart by."""
     return {
+        "model": model_name(config),
         "checkpoint.path": config.checkpoint.path,
         "lora.adapter": config.lora.adapter,
         "data.path": config.data.path,
@@ -128,7 +160,8 @@ def _settings(config: Config, spec: ModelSpec, dataset: Dataset) -> dict[str, An
         "data.chat_template": config.data.chat_template,
         "model.tile_size": spec.vision.tile_size,
         "model.max_tiles": spec.vision.max_tiles,
-        "model.resize": config.model.resize,
+        "data.image_fit": family_of(spec).image_fit(spec),
+        "model.resize": family_of(spec).resize_rule(config.model.resize, old, spec),
         "model.numerics": spec.numerics,
         "model.quantize": config.model.quantize,
         "train.precision": config.train.precision,
@@ -137,10 +170,18 @@ def _settings(config: Config, spec: ModelSpec, dataset: Dataset) -> dict[str, An
 
 
 def _summarize(
-    tally: Tally, rows: int, groups: dict[int, str], cost: float | None, settings: dict[str, Any]
+    tally: Tally,
+    dataset: Dataset,
+    run: Path | None,
+    groups: dict[int, str],
+    cost: float | None,
+    settings: dict[str, Any],
 ) -> Scores:
-    if not tally.replies:
-        raise UserError("Every row was skipped or too long. See `tiletune check-data`.")
+    if not tally.tokens:
+        raise UserError(
+            f"At {settings['model.tile_size']} px, every row was skipped or is too long. Raise "
+            "data.max_tokens, or see `tiletune check-data`."
+        )
     by_group = defaultdict(list)
     for (row, _), reply in tally.replies.items() if groups else ():
         by_group[groups[row]].append(reply)
@@ -148,11 +189,13 @@ def _summarize(
     return Scores(
         tile_size=settings["model.tile_size"],
         samples=scored,
-        skipped=rows - scored,
+        skipped=len(dataset.distinct()) + dataset.skipped - scored,
         loss=tally.loss / tally.tokens,
         replies=len(tally.replies),
         turns_left_out=tally.turns_left_out,
-        cut_replies=tally.cut_replies,
+        cut_replies=sum(reply["cut"] for reply in tally.replies.values()),
+        too_long=tally.too_long,
+        trained_on=_trained_on(tally, dataset, run) if run else None,
         gflop_per_image=cost,
         settings=settings,
         groups={g: {"replies": len(own), **mean_scores(own)} for g, own in by_group.items()}
@@ -173,6 +216,6 @@ def _records(tile_size: int, tally: Tally, dataset: Dataset, output: Path) -> li
             "images": [image_path(image, output) for image in conversation.prompt().images],
             **reply,
         }
-        record = with_results(record_of(conversation, dataset.cells(row)), results)
+        record = with_results(record_of(conversation, dataset.cells(row)), results, _OF_JSON)
         records.append({"tile_size": tile_size, "row": conversation.origin} | record)
     return records

@@ -1,4 +1,4 @@
-"""How close a prediction is to the accepted answers. Letter case and spacing do not count."""
+"""How close a prediction is to the accepted answers."""
 
 import json
 from collections import defaultdict
@@ -8,14 +8,22 @@ from typing import Any, NoReturn
 
 from rapidfuzz.distance import Levenshtein
 
+from tiletune.inference.evaluating.normalizing import normalized
+
 MEASURES = ("exact_match", "anls")
 _ANLS_THRESHOLD = 0.5
+_LEAST_NEW_TOKENS = 64
 
 _Place = tuple[str | int, ...]  # of a value within a JSON object
 
 
+def reply_limit(answer_tokens: int) -> int:
+    """At twice the answer's length, a reply is too far from it to score."""
+    return max(2 * (answer_tokens + 1), _LEAST_NEW_TOKENS)
+
+
 def exact_match(prediction: str, answers: Iterable[str]) -> float:
-    return float(_plain(prediction) in map(_plain, answers))
+    return float(normalized(prediction) in map(normalized, answers))
 
 
 def anls(prediction: str, answers: Iterable[str]) -> float:
@@ -32,6 +40,11 @@ def score_reply(prediction: str, answers: Sequence[str]) -> dict[str, Any]:
         for answer, wanted in zip(answers, map(_values_of, answers), strict=True)
     )
     return max(scores, key=lambda score: [score[measure] for measure in MEASURES])
+
+
+def score_no_reply(answers: Sequence[str]) -> dict[str, Any]:
+    """For a row whose prompt is too long. It is wrong, whatever its answers."""
+    return score_reply("", answers) | dict.fromkeys(MEASURES, 0.0)
 
 
 def mean_scores(replies: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

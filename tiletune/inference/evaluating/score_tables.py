@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tiletune.errors import count, gflop_text
-from tiletune.inference.decoding.replying import cut_notice
 from tiletune.inference.evaluating.results import Scores
 
 
@@ -32,14 +31,32 @@ def score_tables(scores: Sequence[Scores], group_by: str | None) -> list[TextTab
     return [_table(rows) for rows in (overall, fields, groups) if rows]
 
 
-def score_notices(scores: Sequence[Scores], max_new_tokens: int) -> list[str]:
-    notices = []
-    if left_out := scores[-1].turns_left_out:
+def score_notices(scores: Sequence[Scores], answers_past_limit: int) -> list[str]:
+    notices, last = [], scores[-1]
+    if last.trained_on:
+        notices.append(
+            f"Warning: the run trained on {last.trained_on:,} of these {last.samples:,} samples, "
+            "or on their images, so the scores flatter it. Score it on data that was held out."
+        )
+    if left_out := last.turns_left_out:
         notices.append(
             f"Left out {count(left_out, 'earlier assistant turn')}. --turns all scores every turn."
         )
-    if cut := sum(entry.cut_replies for entry in scores):
-        notices.append(cut_notice(cut, max_new_tokens))
+    for entry in (entry for entry in scores if entry.too_long):
+        notices.append(
+            f"At {entry.tile_size} px, {entry.too_long:,} of the prompts do not fit, and count as "
+            "wrong. Raise data.max_tokens, which the model's context caps."
+        )
+    if answers_past_limit:
+        notices.append(
+            f"Warning: {answers_past_limit:,} of the replies were cut at --max-new-tokens, which "
+            "their answers are longer than. Leave the flag out."
+        )
+    if running_on := sum(entry.cut_replies for entry in scores) - answers_past_limit:
+        notices.append(
+            f"{running_on:,} of the replies ran on past the length of their answers, and were cut. "
+            "The model is wordy, repeats itself or has not learned to stop."
+        )
     return notices
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, Literal
 
 from checkpoint.ranks.agreement import from_every_rank
@@ -14,8 +15,8 @@ from tiletune.data.rows.conversation import BadRow, Conversation
 from tiletune.display import Display
 from tiletune.errors import UserError
 from tiletune.inference.decoding.batch_size import slots_for
-from tiletune.inference.decoding.replying import Replier, Request
-from tiletune.inference.evaluating.measures import score_reply
+from tiletune.inference.decoding.replying import Replier, Reply, Request
+from tiletune.inference.evaluating.measures import reply_limit, score_no_reply, score_reply
 from tiletune.model.whole import Model
 from tiletune.parallel.world import World
 
@@ -28,8 +29,26 @@ class Tally:
     loss: float = 0.0
     tokens: int = 0
     turns_left_out: int = 0
-    cut_replies: int = 0
+    too_long: int = 0  # prompts, which count as wrong
+    answers_past_limit: int = 0  # of the cut replies, those whose answer would not have fitted
     replies: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)  # by row and turn
+    images: dict[int, tuple[int, ...]] = field(default_factory=dict)  # their contents, by row
+
+    @classmethod
+    def merged(cls, parts: Sequence["Tally"]) -> "Tally":
+        whole = cls()
+        for part, (name, total) in product(parts, list(vars(whole).items())):
+            if isinstance(total, dict):
+                total.update(getattr(part, name))
+            else:
+                setattr(whole, name, getattr(whole, name) + getattr(part, name))
+        whole.replies = dict(sorted(whole.replies.items()))
+        return whole
+
+    def add(self, place: _Place, reply: Reply, scores: dict[str, Any]) -> None:
+        row, turn, answers = place
+        texts = {"prediction": reply.text, "cut": reply.is_cut, "answers": [*map(str, answers)]}
+        self.replies[row, turn] = texts | scores
 
 
 def up_to_turn(conversation: Conversation, turn: int) -> Conversation:
@@ -44,7 +63,7 @@ class Scorer:
     model: Model
     processor: Processor
     config: Config
-    max_new_tokens: int
+    max_new_tokens: int | None  # by default, each reply gets what its answers need
     turns: Turns
 
     def score_all(
@@ -52,61 +71,58 @@ class Scorer:
     ) -> Tally:
         """Collective."""
         own = share_out(linked_by_images(dataset, rows), world.data_size)[world.data_rank]
-        slots = slots_for(self.config, self.model, world.device, self.max_new_tokens)
-        replier = Replier(self.model, self.processor, slots, self.max_new_tokens)
+        longest = self.max_new_tokens or reply_limit(0)  # data.max_tokens covers most answers
+        slots = slots_for(self.config, self.model, world.device, longest)
+        replier = Replier(self.model, self.processor, slots)
         tally, load = Tally(), self.processor.loader()
         requests = (request for row in own for request in self._requests(dataset, row, load, tally))
         title, answered = f"tile size {self.model.spec.vision.tile_size}", set()
         with display.bar(title, len(rows), transient=True) as advance:
-            for (row, turn, answers), reply in replier.replies(requests):
-                scores = score_reply(reply.text, answers)
-                tally.replies[row, turn] = {
-                    "prediction": reply.text,
-                    "answers": [*answers],
-                    **scores,
-                }
-                tally.cut_replies += reply.is_cut
+            for place, reply in replier.replies(requests):
+                row, _, answers = place
+                tally.add(place, reply, score_reply(reply.text, answers))
+                if reply.is_cut and self.max_new_tokens:
+                    needed = self.processor.longest(answers) + 1
+                    tally.answers_past_limit += needed > self.max_new_tokens
                 answered.add(row)
                 advance(min(len(answered) * world.data_size, len(rows)), "scored")
         tally.loss = replier.loss
         # A rank that fails must exit, not wait here: its TP group may be in another collective.
-        parts = from_every_rank(tally)[:: world.tp]
-        return Tally(
-            loss=sum(part.loss for part in parts),
-            tokens=sum(part.tokens for part in parts),
-            turns_left_out=sum(part.turns_left_out for part in parts),
-            cut_replies=sum(part.cut_replies for part in parts),
-            replies=dict(sorted(pair for part in parts for pair in part.replies.items())),
-        )
+        return Tally.merged(from_every_rank(tally)[:: world.tp])
 
     def _requests(
         self, dataset: Dataset, row: int, load: Callable[[Prepared], Sample], tally: Tally
     ) -> list[Request[_Place]]:
-        """Empty if the row is dropped or skipped. The last one carries the row, for its loss."""
+        """Empty if the row is skipped. The last one carries the row, for its loss."""
+        requests, too_long = list[Request[_Place]](), list[_Place]()
         try:
-            conversation, requests = dataset[row], []
-            if (whole := self.processor.prepare(conversation)) is None:
-                return []
-            turns, scored = _answer_turns(conversation), load(whole)
+            conversation = dataset[row]
+            whole = self.processor.prepare(conversation)
+            turns, scored = _answer_turns(conversation), [load(whole)] if whole else []
+            images = scored[0].images if scored else []
             for turn in turns[-1 if self.turns == "last" else 0 :]:
                 asked = up_to_turn(conversation, turn)
                 prompt = self.processor.prepare(asked.prompt(), generation_prompt=True)
                 if prompt is None:
-                    return []
-                sample = Sample(
-                    prompt.tokens, prompt.supervised, scored.images[: len(prompt.images)]
-                )
-                if len(sample.images) < len(prompt.images):  # the row was cut before them
-                    sample = load(prompt)
-                requests.append(
-                    Request((row, turn, asked.answers), sample, [scored] * (turn == turns[-1]))
-                )
+                    too_long.append((row, turn, asked.answers))
+                    continue
+                if len(images) < len(prompt.images):  # the row was cut before them
+                    images = load(prompt).images
+                sample = Sample(prompt.tokens, prompt.supervised, images[: len(prompt.images)])
+                limit = self.max_new_tokens or reply_limit(self.processor.longest(asked.answers))
+                requests.append(Request((row, turn, asked.answers), sample, limit))
         except BadRow as error:
             if self.config.data.bad_rows == "skip":
                 return []
             raise UserError(f"{error}. Repair it, or set data.bad_rows=skip.") from error
-        tally.tokens += sum(scored.supervised[1:])
-        tally.turns_left_out += len(turns) - len(requests)
+        for place in too_long:
+            tally.add(place, Reply("", is_cut=False), score_no_reply(place[2]))
+        tally.too_long += len(too_long)
+        tally.turns_left_out += len(turns) - len(requests) - len(too_long)
+        tally.images[row] = tuple(image.content or 0 for image in images)
+        if requests and scored:
+            requests[-1] = replace(requests[-1], scored=scored)
+            tally.tokens += sum(scored[0].supervised[1:])
         return requests
 
 

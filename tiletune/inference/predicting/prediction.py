@@ -4,21 +4,23 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from checkpoint.families import family_of
 from checkpoint.opening import weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.pulse import begin
 from checkpoint.source import Description, Source
+from tiletune.assembly.defaults import default_max_new_tokens
 from tiletune.assembly.preflight import start_job, target_of
 from tiletune.assembly.starting_weights import open_weights
 from tiletune.batching.same_images import linked_by_images, share_out
 from tiletune.config import Config
-from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.dataset import Dataset
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import BadRow
@@ -26,55 +28,57 @@ from tiletune.data.rows.readers.unanswered import UnansweredReader
 from tiletune.display import Display
 from tiletune.errors import UserError, count
 from tiletune.inference.decoding.batch_size import slots_for
-from tiletune.inference.decoding.replying import Replier, Reply, Request, cut_notice
+from tiletune.inference.decoding.replying import Replier, Reply, Request
+from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.loading import load_for_inference
-from tiletune.inference.predicting.prediction_file import PredictionFile, open_predictions
-from tiletune.inference.row_records import Record, as_line, image_path, record_of, with_results
+from tiletune.inference.predicting.prediction_file import LIMIT, PredictionFile, claim_predictions
+from tiletune.inference.predicting.row_digests import RowDigests
+from tiletune.inference.row_records import Record, image_path, record_of, with_results
 from tiletune.model.whole import Model
 from tiletune.parallel.world import World
 
-# A reply waits in memory for those before it, so a kill can lose up to so many.
-_ROWS_SHARING_IMAGES = 4096
+_FORMAT_VERSION = 2
+_ROWS_SHARING_IMAGES = 4096  # within which those that show an image are answered together
+
+Outcomes = dict[int, Reply | BadRow]  # by row
 
 
-def predict(config: Config, max_new_tokens: int) -> None:
+def predict(config: Config, max_new_tokens: int | None) -> None:
     """Collective. Writes predictions.jsonl to output_dir, or goes on with the one there."""
     output = Path(config.output_dir).expanduser()
     _refuse_output_among_data(config, output)
     with start_job(config) as (world, planned), ExitStack() as stack:
-        display = Display(speaks=world.rank == 0)
+        display, limit = Display(world.rank == 0), max_new_tokens or default_max_new_tokens(planned)
         begin("reading the data")
-        processor = Processor(planned, config.data, today())
-        dataset = open_dataset(config.data, processor, UnansweredReader)
+        processor = Processor(planned, config.data, today(), for_inference=True)
+        dataset = open_held_out(config, processor, UnansweredReader)
         rows = dataset.distinct()
         source = open_weights(config, merge_adapter=True).source
-        target = target_of(source.description, config.model)
-        file = None
+        target = target_of(source.description, config)
+        writer, left = None, list[int]()
         with all_or_none():
             if world.rank == 0:
-                file = stack.enter_context(open_predictions(output))
-                identity = _identity(config, source, processor.as_trained(target), max_new_tokens)
-                file.resume(identity, (_origin_and_digest(dataset, row) for row in rows))
-        done = from_every_rank(file.written + file.skipped if file else 0)[0]
-        display.facts(_facts(dataset, done))
-        cut = 0
-        if done < len(rows):
+                stack.enter_context(claim_predictions(output))
+                identity = _identity(config, source, target, processor, limit)
+                file = PredictionFile(output, identity, RowDigests(dataset, rows, processor))
+                writer = _Writer(config, dataset, rows, file, display)
+                left = writer.resume()
+        left = from_every_rank(left)[0]
+        done = len(rows) - len(left)
+        resumed = {"resumed": f"after {count(done, 'row')}"} if done else {}
+        display.facts(input_facts(config, planned, dataset) | resumed)
+        if left:
             model = load_for_inference(config, source, target.spec, world)
             begin("predicting")
-            job = _Job(config, world, dataset, processor, model, max_new_tokens)
+            job = _Job(config, world, dataset, processor, model, limit)
             with display.bar("row", len(rows), done, transient=True) as advance:
-                for replies in job.rounds(rows[done:]):
+                for outcomes in job.rounds(left):
                     with all_or_none():
-                        if file:
-                            job.write(replies, file, display)
-                    cut += sum(isinstance(r, Reply) and r.is_cut for r in replies.values())
-                    advance(done := done + len(replies), "answered")
-        if cut:
-            display.say(cut_notice(cut, max_new_tokens))
-        if file:
-            skipped = file.skipped + dataset.skipped
-            left_out = f", and left out {count(skipped, 'bad row')}" * bool(skipped)
-            display.say(f"Answered {count(file.written, 'row')}{left_out}.")
+                        if writer:
+                            writer.write(outcomes)
+                    advance(done := done + len(outcomes), "answered")
+        if writer:
+            writer.summarize(limit)
 
 
 @dataclass(frozen=True)
@@ -86,43 +90,23 @@ class _Job:
     model: Model
     max_new_tokens: int
 
-    def rounds(self, rows: Sequence[int]) -> Iterator[dict[int, Reply | BadRow]]:
-        """Collective. The rows in order, some at a time, once all before them are answered."""
+    def rounds(self, rows: Sequence[int]) -> Iterator[Outcomes]:
+        """Collective. Some rows at a time, as their replies end."""
         world = self.world
         slots = slots_for(self.config, self.model, world.device, self.max_new_tokens)
-        replier = Replier(self.model, self.processor, slots, self.max_new_tokens)
+        replier = Replier(self.model, self.processor, slots)
         for start in range(0, len(rows), _ROWS_SHARING_IMAGES):
-            left = deque(rows[start : start + _ROWS_SHARING_IMAGES])
-            own = share_out(linked_by_images(self.dataset, list(left)), world.data_size)
-            ready: dict[int, Reply | BadRow] = {}
+            window = rows[start : start + _ROWS_SHARING_IMAGES]
+            own = share_out(linked_by_images(self.dataset, window), world.data_size)
             with closing(self._answer(own[world.data_rank], replier)) as outcomes:
+                left = len(window)
                 while left:
                     # Ranks wait for each other here, so they do not meet after every reply.
                     found = dict(islice(outcomes, slots if world.data_size > 1 else 1))
                     for part in from_every_rank(found)[:: world.tp]:
-                        ready |= part
-                    in_order = list(takewhile(ready.__contains__, left))
-                    if in_order:
-                        yield {left.popleft(): ready.pop(row) for row in in_order}
-
-    def write(
-        self, replies: dict[int, Reply | BadRow], file: PredictionFile, display: Display
-    ) -> None:
-        done: list[tuple[str, Record | None]] = []
-        for row, reply in replies.items():
-            record = None
-            if isinstance(reply, Reply):
-                conversation = self.dataset[row]
-                images = [image_path(i, file.path.parent) for i in conversation.prompt().images]
-                own = record_of(conversation, self.dataset.cells(row))
-                record = with_results(own, {"images": images, "prediction": reply.text})
-            elif self.config.data.bad_rows == "skip":
-                display.say(f"Skipped {reply}")
-            else:
-                file.add(done)
-                raise UserError(f"{reply}. Repair it, or set data.bad_rows=skip, and run it again.")
-            done.append((_origin_and_digest(self.dataset, row)[1], record))
-        file.add(done)
+                        found |= part
+                    left -= len(found)
+                    yield found
 
     def _answer(
         self, rows: Sequence[int], replier: Replier
@@ -132,9 +116,8 @@ class _Job:
         def requests() -> Iterator[Request[int]]:
             for row in rows:
                 try:
-                    yield Request(
-                        row, load(self.processor.prepare_prompt(self.dataset[row].prompt()))
-                    )
+                    prompt = load(self.processor.prepare_prompt(self.dataset[row].prompt()))
+                    yield Request(row, prompt, self.max_new_tokens)
                 except BadRow as error:
                     faults.append((row, error))
 
@@ -145,37 +128,89 @@ class _Job:
         yield from faults
 
 
-def _origin_and_digest(dataset: Dataset, row: int) -> tuple[str, str]:
-    try:
-        conversation = dataset[row]
-    except BadRow as error:
-        return error.origin, "bad"
-    images = [image.identity for image in conversation.images]
-    content = as_line(record_of(conversation, dataset.cells(row)) | {"images": images})
-    return conversation.origin, xxhash.xxh3_64_hexdigest(content)
+class _Writer:
+    """On rank 0. It puts the outcomes in the order of the rows."""
+
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        rows: Sequence[int],
+        file: PredictionFile,
+        display: Display,
+    ) -> None:
+        self._config, self._dataset, self._rows = config, dataset, rows
+        self._file, self._display = file, display
+        self._positions = {row: position for position, row in enumerate(rows)}
+        self._waiting: Outcomes = {}
+
+    def resume(self) -> list[int]:
+        """Returns the rows that are left to answer."""
+        self._waiting = {self._rows[at]: reply for at, reply in self._file.resume().items()}
+        self.write({})
+        return [row for row in self._rows[self._file.done :] if row not in self._waiting]
+
+    def write(self, outcomes: Outcomes) -> None:
+        self._waiting |= outcomes
+        records, fault = list[Record | None](), None
+        for position in range(self._file.done, len(self._rows)):
+            outcome = self._waiting.pop(row := self._rows[position], None)
+            if isinstance(outcome, Reply):
+                records.append(self._record(row, outcome))
+            elif outcome and self._config.data.bad_rows == "skip":
+                self._display.say(f"Skipped {outcome}")
+                records.append(None)
+            else:
+                fault = outcome
+                break
+        early = {row: reply for row, reply in outcomes.items() if row in self._waiting}
+        self._file.hold({self._positions[r]: o for r, o in early.items() if isinstance(o, Reply)})
+        if records:
+            self._file.add(records)
+        if fault:
+            raise UserError(f"{fault}. Repair it, or set data.bad_rows=skip, and run it again.")
+
+    def summarize(self, max_new_tokens: int) -> None:
+        file, skipped = self._file, self._file.skipped + self._dataset.skipped
+        if file.cut:
+            self._display.say(
+                f"{file.cut:,} of the replies had not ended after {max_new_tokens:,} tokens, and "
+                f'have "cut": true. A higher {LIMIT} answers only those again.'
+            )
+        left_out = f", and left out {count(skipped, 'bad row')}" * bool(skipped)
+        self._display.say(f"Answered {count(file.written, 'row')}{left_out}.")
+
+    def _record(self, row: int, reply: Reply) -> Record:
+        conversation = self._dataset[row]
+        images = [image_path(i, self._file.path.parent) for i in conversation.prompt().images]
+        results = {"images": images, "prediction": reply.text, "cut": reply.is_cut}
+        return with_results(record_of(conversation, self._dataset.cells(row)), results)
 
 
 def _identity(
-    config: Config, source: Source, target: Description, max_new_tokens: int
+    config: Config, source: Source, target: Description, processor: Processor, max_new_tokens: int
 ) -> dict[str, Any]:
     """What a reply depends on, apart from its row. The mesh and the batch size do not count."""
-    template = repr(target.assets.chat_template()).encode()
+
+    def digest(value: object) -> str:
+        return xxhash.xxh3_64_hexdigest(repr(value).encode())
+
+    spec, family = target.spec, family_of(target.spec)
+    rule = family.resize_rule(config.model.resize, source.description.spec, spec)
     return {
+        "format_version": _FORMAT_VERSION,
         "the model (checkpoint.path)": weights_fingerprint(source),
-        "the chat template": xxhash.xxh3_64_hexdigest(template),
-        "model.tile_size": target.spec.vision.tile_size,
-        "model.max_tiles": target.spec.vision.max_tiles,
-        "model.resize": config.model.resize,
-        "model.numerics": target.spec.numerics,
+        "the chat template": digest(processor.as_trained(target).assets.chat_template()),
+        "the model's image normalization": digest((processor.normalization, processor.resample)),
+        "the model's set of stop tokens": digest(sorted(processor.stop_tokens)),
+        "model.tile_size": spec.vision.tile_size,
+        "model.max_tiles": spec.vision.max_tiles,
+        **({"model.resize": rule} if rule else {}),
+        "model.numerics": spec.numerics,
         "model.quantize": config.model.quantize,
-        "--max-new-tokens": max_new_tokens,
+        "data.image_fit": family.image_fit(spec),
+        LIMIT: max_new_tokens,
     }
-
-
-def _facts(dataset: Dataset, done: int) -> dict[str, str]:
-    first = dataset[0].prompt().turns[-1].text
-    facts = {"data": dataset.summary(), "columns": dataset.columns, "question": f"{first!r:.200}"}
-    return facts | ({"resumed": f"after {count(done, 'row')}"} if done else {})
 
 
 def _refuse_output_among_data(config: Config, output: Path) -> None:

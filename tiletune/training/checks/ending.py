@@ -11,18 +11,21 @@ from checkpoint.run_layout import BASE, BEST, CHECKPOINTS, FINAL
 from tiletune.assembly.building import ShardedModel
 from tiletune.errors import UserError
 from tiletune.training.outputs.export import needs_own_base
+from tiletune.training.resuming.progress import Progress
 from tiletune.training.run import Run
+from tiletune.training.validating.best import refuse_outdating_best
 
 _BYTES_PER_TRAINED_VALUE = 12  # the fp32 weight, and Adam's two moments
 
 
-def check_ending(run: Run, model: ShardedModel, step: int) -> None:
+def check_ending(run: Run, model: ShardedModel, saved: Progress) -> None:
     """Collective."""
     with all_or_none():
         if run.world.rank == 0:
             _refuse_stale_final(run)
+            refuse_outdating_best(run.folder.path, run.config.validation, saved)
             exported_assets(run.target, run.start.source.dtypes, "hf")
-            _check_room(run, model, step)
+            _check_room(run, model, saved.step)
 
 
 def _refuse_stale_final(run: Run) -> None:
@@ -39,7 +42,7 @@ def _check_room(run: Run, model: ShardedModel, step: int) -> None:
     shapes = tensor_shapes(run.target.spec)
     export = sum(prod(shape) * dtypes[name].itemsize for name, shape in shapes.items())
     second = BASE if run.lora else BEST
-    has_second = needs_own_base(run) if run.lora else config.validation.keep_best
+    has_second = needs_own_base(run) if run.lora else config.validation.keeps_best
     exports = export * (config.lora.merge + (has_second and not (folder / second).exists()))
 
     every, keep, steps = config.checkpoint.every, config.checkpoint.keep, run.data.steps

@@ -4,7 +4,7 @@ import hashlib
 import json
 from itertools import groupby
 
-from checkpoint.families import tensor_shapes
+from checkpoint.families import family_of, tensor_shapes
 from checkpoint.families.layers import EMBEDDING, HEAD
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
@@ -29,7 +29,14 @@ def identify(
     """Keys are stored with the run and shown to the user. Later ones may be added, none changed."""
     assets = with_chosen_template(start.base.description, config.data).assets
     images, quantized = assets.image_settings(), is_quantized(config, start.base.description)
-    return {
+    family, base = family_of(spec), start.base.description.spec
+    # Only where they matter, so that the identity of a run of version 1 stays as it was.
+    optional: Identity = {}
+    if family.image_fit(spec) != family.image_fit(base):
+        optional["data.image_fit"] = family.image_fit(spec)
+    if data.left_out:
+        optional["validation.by"] = config.validation.by
+    return optional | {
         "the model (checkpoint.path)": start.fingerprint,
         "the model's chat template": _digest(assets.chat_template()),
         "the model's tokenizer": _digest(
@@ -46,7 +53,7 @@ def identify(
         "the dataset's sample count": len(data.training.order.samples),
         "the validation data": data.validation and data.validation.dataset.fingerprint,
         "validation.fraction": config.validation.fraction
-        if config.validation.by == "row"
+        if config.validation.by == "row" or not config.validation.fraction
         else f"{config.validation.fraction} with validation.by={config.validation.by}",
         "data.shuffle": f"{config.data.shuffle} with data.group_by_image=true"
         if config.data.group_by_image

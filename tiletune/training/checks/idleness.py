@@ -31,8 +31,6 @@ def idle_key_notices(config: Config, spec: ModelSpec, lora: LoraPlan | None) -> 
         if getattr(config.optimizer, f"{part}_lr"):
             key = "lora.train_tables" if lora and part == "table" else "train.trainable"
             yield f"Warning: optimizer.{part}_lr has no effect on what is frozen. See {key}."
-    if config.validation.split and not config.validation.path:
-        yield "Warning: validation.split has no effect without validation.path. Set that too."
 
 
 def refuse_idle_run(config: Config, spec: ModelSpec, data: RunData, lora: LoraPlan | None) -> None:

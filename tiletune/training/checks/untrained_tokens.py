@@ -3,13 +3,14 @@
 from checkpoint.families.layers import EMBEDDING
 from checkpoint.source import Source
 from tiletune.data.processing.processor import Processor
+from tiletune.errors import UserError
 
 _SAMPLED_ROWS = 32
 # Weight decay takes a row that no gradient reaches many orders of magnitude below the others.
 _UNTRAINED_BELOW = 0.01
 
 
-def untrained_notice(source: Source, processor: Processor) -> str | None:
+def refuse_untrained_tokens(source: Source, processor: Processor) -> None:
     """For a run that leaves the embedding as it is. Reads a few of its rows."""
     text = source.description.spec.text
 
@@ -21,10 +22,10 @@ def untrained_notice(source: Source, processor: Processor) -> str | None:
     floor = _UNTRAINED_BELOW * sampled[-_SAMPLED_ROWS // 4]
     untrained = [token for token in processor.turn_markers if norm(token) < floor]
     if not untrained:
-        return None
+        return
     names = ", ".join(processor.decode([token], keep_special=True) for token in untrained)
-    return (
-        f"Warning: the embeddings of {names} are untrained, as in a base model, and this run "
-        "leaves them so. The model may not learn to end its turn. Start from the Instruct "
+    raise UserError(
+        f"The embeddings of {names} are untrained, as in a base model, and this run "
+        "would leave them so. The model may not learn to end its turn. Start from the Instruct "
         "release, or train without LoRA and with decoder in train.trainable."
     )

@@ -36,7 +36,7 @@ class Preference(Objective):
         self._reference.complete(model, feed)
 
     def loss_on(self, split: Split) -> Loss:
-        return preference_loss(self._run.config.dpo, partial(self._reference.of_rows, split))
+        return preference_loss(self._run.config, partial(self._reference.of_rows, split))
 
 
 def open_objective(run: Run) -> Objective:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiletune.batching.rank_batches import MicroBatch
-from tiletune.config import DpoConfig
+from tiletune.config import Config
 from tiletune.model.attention_metadata import padded_sequences
 from tiletune.parallel.loss import cross_entropies
 from tiletune.training.objectives.loss import Loss
@@ -24,6 +24,7 @@ class Pairs:
     labels: Tensor
     answer_tokens: Tensor  # [pairs, 2] how many of the labels are the chosen and the rejected one's
     reference: Tensor  # [pairs, 2] the starting model's log-probabilities
+    mean_tokens: Tensor  # of a chosen answer, over the whole step
 
     @classmethod
     def of(cls, micro: MicroBatch, reference: Tensor | None = None) -> Self:
@@ -33,7 +34,7 @@ class Pairs:
         tokens[:real] = torch.tensor(micro.answer_tokens[: 2 * real]).view(real, 2)
         if reference is not None:
             start[:real] = reference
-        return cls(micro.batch.labels, tokens, start)
+        return cls(micro.batch.labels, tokens, start, torch.tensor(micro.mean_answer_tokens))
 
     def log_probabilities(self, states: Tensor, head: Tensor) -> Tensor:
         """[pairs, 2], of the chosen and the rejected answer."""
@@ -45,15 +46,17 @@ class Pairs:
         return -torch.where(is_own, losses, 0).sum(1).view(-1, 2)
 
 
-def preference_loss(config: DpoConfig, reference: Callable[[Sequence[int]], Tensor]) -> Loss:
+def preference_loss(config: Config, reference: Callable[[Sequence[int]], Tensor]) -> Loss:
     """`reference` gives the starting model's `log_probabilities` of a dataset's rows."""
 
     def sums(pairs: Pairs, states: Tensor, head: Tensor) -> Tensor:
         own, tokens = pairs.log_probabilities(states, head), pairs.answer_tokens[:, 0]
-        chosen, rejected = (config.beta * (own - pairs.reference)).unbind(1)
+        chosen, rejected = (config.dpo.beta * (own - pairs.reference)).unbind(1)
         loss = -F.logsigmoid(chosen - rejected)
-        if config.sft_weight:
-            loss = loss - config.sft_weight * own[:, 0] / tokens.clamp(min=1)
+        if config.dpo.sft_weight:
+            # A mean over the step's tokens, as in TRL. Version 1 took each pair's own mean.
+            divisor = tokens.clamp(min=1) if config.is_version_1 else pairs.mean_tokens
+            loss = loss - config.dpo.sft_weight * own[:, 0] / divisor
         figures = torch.stack([loss, chosen, rejected, chosen - rejected, chosen > rejected])
         return (figures * (tokens > 0)).sum(1)
 

@@ -1,5 +1,7 @@
 """What a run leaves for other tools: a Hugging Face folder and, for LoRA, a PEFT adapter."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -8,12 +10,15 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_ext
-from checkpoint.adapter.files import write_adapter
+from checkpoint.adapter.files import is_adapter, write_adapter
 from checkpoint.adapter.lora import LoraLayers, factor_names, merge
 from checkpoint.adapter.merging import Adapter, AdapterOrigin
-from checkpoint.assets.bundle import TEMPLATE_FILE
+from checkpoint.assets.bundle import DEFAULTS_FILE
+from checkpoint.assets.provenance import CARD
 from checkpoint.exporting import LazyTensors, save_checkpoint
 from checkpoint.families import POSITION_TABLES, family_of, tensor_shapes
+from checkpoint.four_bit.loading import as_nf4, marked_as_merged
+from checkpoint.four_bit.stored import FourBitSource
 from checkpoint.opening import open_source, weights_fingerprint
 from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from checkpoint.ranks.boxes import (
@@ -25,14 +30,25 @@ from checkpoint.ranks.boxes import (
     sharded_like,
 )
 from checkpoint.ranks.pulse import begin, waiting
-from checkpoint.run_layout import ADAPTER, BASE, BEST, EXPORTED_STEP, FINAL, UNMERGED_STEP
+from checkpoint.run_layout import (
+    ADAPTER,
+    BASE,
+    BASE_LOCATION,
+    BEST,
+    EXPORTED_STEP,
+    FINAL,
+    UNMERGED_STEP,
+)
+from checkpoint.source import Source
 from checkpoint.storage.durable import staged, write_whole
 from tiletune.assembly.building import ShardedModel
+from tiletune.assembly.defaults import prompts_notice
 from tiletune.assembly.preflight import is_resized
 from tiletune.training.outputs.metrics import Metrics
 from tiletune.training.outputs.model_card import hub_base, papers
 from tiletune.training.run import Run
 from tiletune.training.stepping.stop_request import stop_for
+from tiletune.training.validating.best import stated_validation
 
 
 def export(run: Run, model: ShardedModel, step: int) -> None:
@@ -47,8 +63,13 @@ def export(run: Run, model: ShardedModel, step: int) -> None:
             write_whole(folder / (EXPORTED_STEP if merges else UNMERGED_STEP), str(step))
             if merges:
                 (folder / UNMERGED_STEP).unlink(missing_ok=True)
-    written = (folder / name for name in (FINAL, ADAPTER, BEST))
-    run.display.say("Wrote " + " and ".join(str(path) for path in written if path.is_dir()))
+    rewrite_prompts(run, [BEST])
+    written = [folder / name for name in (FINAL, ADAPTER, BEST) if (folder / name).is_dir()]
+    run.display.say("Wrote " + " and ".join(map(str, written)))
+    if stated_validation(folder):
+        run.display.say(f"checkpoint.path={folder} now means {folder / BEST}.")
+    if notice := prompts_notice(run.target, *written):
+        run.display.say(notice)
     if notice := family_of(run.target.spec).numerics_notice(run.target.spec, "hf"):
         run.display.say(notice)
 
@@ -60,10 +81,23 @@ def export_best(run: Run, model: ShardedModel, latest: Metrics) -> None:
         _write_model(run, model, BEST, {}, latest)
 
 
+def rewrite_prompts(run: Run, names: Sequence[str] = (FINAL, ADAPTER, BEST)) -> None:
+    """Collective. In exports that are there already, as checkpoint.save_prompts now says."""
+    with all_or_none():
+        for name in names if run.world.rank == 0 else ():
+            if ((folder := run.folder.path / name) / DEFAULTS_FILE).exists():
+                latest = stated_validation(run.folder.path) if name == BEST else None
+                files = papers(run, name, is_adapter(folder), latest)
+                files[DEFAULTS_FILE] = run.target.assets.files[DEFAULTS_FILE]
+                for file in files.keys() & {CARD, DEFAULTS_FILE}:
+                    write_whole(folder / file, files[file].decode())
+
+
 def adapter_origin(run: Run) -> AdapterOrigin:
     spec = run.target.spec
     geometry = spec.vision.tile_size, spec.vision.max_tiles
-    return AdapterOrigin(run.start.location, (run.start.fingerprint,), *geometry, spec.numerics)
+    settings = *geometry, spec.numerics, "nf4" if run.rounded else None
+    return AdapterOrigin(run.start.location, (run.start.fingerprint,), *settings)
 
 
 def needs_own_base(run: Run) -> bool:
@@ -78,8 +112,16 @@ def _write_model(
     with all_or_none():
         files = {**run.target.assets.files, **papers(run, name, False, latest)}
     target = replace(run.target, assets=replace(run.target.assets, files=files))
-    dtypes = run.start.source.dtypes
-    tensors = LazyTensors(dtypes, partial(_merged, run, model, merged))
+    source, dtypes = run.start.source, run.start.source.dtypes
+    if name == BASE:
+        del files[DEFAULTS_FILE]
+    elif run.rounded:  # the adapter was trained, and validated, on the rounded weights
+        target = marked_as_merged(target)
+        if not isinstance(run.start.base, FourBitSource):
+            source = as_nf4(source, dtypes.keys() - run.rounded.keys(), run.world.device)
+    elif not run.lora and run.data.steps:
+        target = marked_as_merged(target, False)
+    tensors = LazyTensors(dtypes, partial(_merged, run, model, source, merged))
     begin(f"writing {name}/")
     with run.display.bar(f"write {name}", len(tensors), transient=True) as advance:
 
@@ -93,7 +135,8 @@ def _write_model(
 
 def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | None = None) -> None:
     assert run.lora is not None
-    origin = adapter_origin(run)
+    # A local path means nothing to whoever downloads the adapter, and may be private.
+    origin = replace(adapter_origin(run), base=hub_base(run) or "")
     if needs_own_base(run):
         base = (run.folder.path / BASE).resolve()
         # Once is enough: what training changes, the adapter replaces. Only rank 0 looks, since NFS
@@ -101,9 +144,7 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
         if from_every_rank(run.world.rank == 0 and not base.exists())[0]:
             _write_model(run, model, BASE, {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
-        origin = replace(origin, base=str(base), fingerprints=fingerprints)
-    else:  # a path means nothing to whoever downloads the adapter
-        origin = replace(origin, base=hub_base(run) or origin.base)
+        origin = replace(origin, fingerprints=fingerprints)
     begin(f"writing {name}/")
     factors, whole = (
         {key: _gathered(model.weights[key], run.world.device).cpu() for key in keys}
@@ -112,12 +153,10 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
     with staged(run.folder.path / name, overwrite=True) as folder:
         if run.world.rank == 0:
             adapter = Adapter(folder, origin, run.lora.layers, factors, whole)
-            write_adapter(adapter, run.target, run.config.lora.dropout)
+            write_adapter(adapter, run.target, run.config.lora.dropout, needs_own_base(run))
+            (run.folder.path / BASE_LOCATION).write_bytes(os.fsencode(run.start.location))
             for file, content in papers(run, name, True, latest).items():
                 (folder / file).write_bytes(content)
-            template = run.target.assets.chat_template()
-            if template and template != run.start.base.description.assets.chat_template():
-                (folder / TEMPLATE_FILE).write_bytes(template.encode())
 
 
 def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -129,9 +168,9 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return dtensor_ext.redistribute(on_device, whole).to_local()
 
 
-def _at_source_precision(run: Run, model: ShardedModel, name: str) -> torch.Tensor:
+def _at_source_precision(run: Run, model: ShardedModel, source: Source, name: str) -> torch.Tensor:
     """Where the model holds fewer bits than its source, this rank's box is read again."""
-    weight, source = model.weights[name], run.start.source
+    weight = model.weights[name]
     if name in POSITION_TABLES:  # shards of its channels would be written a few bytes at a time
         return _gathered(weight, run.world.device)
     if name not in run.rounded and weight.dtype in (torch.float32, source.dtypes[name]):
@@ -146,13 +185,29 @@ def _at_source_precision(run: Run, model: ShardedModel, name: str) -> torch.Tens
     return as_shard(local, shape, mesh, placements)
 
 
-def _merged(run: Run, model: ShardedModel, layers: LoraLayers, name: str) -> torch.Tensor:
+def _as_computed(run: Run, model: ShardedModel, name: str, weight: torch.Tensor) -> torch.Tensor:
+    """Rounded to nearest where that is what the model computed with, or loses no update.
+
+    The export rounds any other weight stochastically.
+    """
+    dtype = run.start.source.dtypes[name]
+    is_trained = name in model.trainable and run.data.steps > 0
+    is_interpolated = name in POSITION_TABLES and not is_trained and not run.start.is_merged
+    if (is_trained and model.compute_dtype == dtype) or is_interpolated:
+        return sharded_like(weight, local_part(weight).to(dtype))
+    return weight
+
+
+def _merged(
+    run: Run, model: ShardedModel, source: Source, layers: LoraLayers, name: str
+) -> torch.Tensor:
     """A tensor with its LoRA update added, still sharded."""
     layer = name.removesuffix(".weight")
     if layer not in layers:
-        return _at_source_precision(run, model, name)
+        weight = _at_source_precision(run, model, source, name)
+        return _as_computed(run, model, name, weight)
     # The collectives come first, since the read may fail on one rank alone.
     a, b = (_gathered(model.weights[n], run.world.device) for n in factor_names(layer))
-    weight = _at_source_precision(run, model, name)
+    weight = _at_source_precision(run, model, source, name)
     values = merge(local_part(weight), local_box(weight), a, b, layers[layer].scale)
     return sharded_like(weight, values)

@@ -10,8 +10,10 @@ import yaml
 
 from checkpoint.assets.provenance import CARD, Provenance, hub_location
 from checkpoint.families import family_of
-from checkpoint.run_layout import BASE
+from checkpoint.run_layout import BASE, BEST, VALIDATION
 from checkpoint.spec import VisionSpec
+from checkpoint.storage.files import settings_bytes
+from tiletune.assembly.defaults import default_max_new_tokens, saved_prompts
 from tiletune.assembly.preflight import is_resized
 from tiletune.config import PARTS, Config
 from tiletune.errors import count, printable
@@ -25,6 +27,7 @@ VALIDATION_SCORES = {
     "val_anls": "validation ANLS",
     "val_accuracy": "validation preference accuracy",
 }
+_FITS: dict[str | None, str] = {"pad": ", padded to a square", "crop": ", cut to a square"}
 _OURS = "<!-- tiletune writes this card anew with the weights. To keep edits, delete this line. -->"
 # An underscore within a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<|&~$#\n]|(?<![^\W_])_|_(?![^\W_])")
@@ -42,6 +45,8 @@ def papers(
     files = {
         file: text for file, text in source.licence_files.items() if not (folder / file).exists()
     }
+    if name == BEST and latest:
+        files[VALIDATION] = settings_bytes({"metric": run.config.validation.metric, **latest})
     if not (folder / CARD).exists() or _OURS.encode() in (folder / CARD).read_bytes():
         latest = latest or next(reversed(read_metrics(run.folder.path)), {})
         files[CARD] = _card(run, name, is_adapter, source, latest).encode()
@@ -57,6 +62,7 @@ def hub_base(run: Run) -> str | None:
 def step_facts(config: Config) -> str:
     rows = (
         f"pairs, DPO with beta {config.dpo.beta:g}"
+        + " and no dropout" * ("lora.dropout" not in config.defaulted and not config.lora.dropout)
         if config.train.objective == "dpo"
         else "samples"
     )
@@ -115,29 +121,47 @@ def _facts(run: Run, latest: Metrics) -> dict[str, str]:
     config, spec, data = run.config, run.target.spec, run.data
     before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
     parts = trained_parts(config, spec, run.lora)
+    scored = latest.get("val_samples")
+    is_partial = data.validation and scored != len(data.validation.order.samples)
+    fit = _FITS.get(family_of(spec).image_fit(spec), "")
     facts = {
-        "images": f"up to {after}" + f", resized from {before}" * (before != after),
+        "images": f"up to {after}" + f", resized from {before}" * (before != after) + fit,
         "runtimes": family_of(spec).runtimes(spec),
-        "trained": "LoRA on " * bool(run.lora) + ", ".join(part for part in PARTS if part in parts),
+        "trained": "LoRA on " * bool(run.lora)
+        + ", ".join(part for part in PARTS if part in parts)
+        + ", with the base's linear weights rounded to 4 bits" * bool(run.rounded),
         "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {step_facts(config)}",
-        "question": config.data.prompt,
-        "system prompt": config.data.system,
+        **saved_prompts(run.target),
         "training samples": f"{len(data.training.order.samples):,}",
-        "validation samples": data.validation and f"{len(data.validation.order.samples):,}",
+        "validation": data.validation and data.validation_samples(),
+        "the validation loss covers": scored and is_partial and count(int(scored), "sample"),
         "last loss": (loss := latest.get("loss")) and f"{loss:.4f}",
     }
     return {name: str(value) for name, value in facts.items() if value}
 
 
 def _usage(run: Run, is_adapter: bool) -> str:
+    decoding = (
+        "The scores are of greedy decoding: send `temperature` 0 to a server, and allow "
+        f"{default_max_new_tokens(run.target):,} new tokens."
+    )
     if not is_adapter:
-        return "It loads with `AutoModelForImageTextToText` and `AutoProcessor`."
-    if not is_resized(run.start.base.description.spec, run.target.spec):
-        return "It loads with `PeftModel.from_pretrained`, onto the model that it was trained on."
+        loading = "It loads with `AutoModelForImageTextToText` and `AutoProcessor`."
+        if run.rounded:
+            loading += " Do not load it in NF4, which would round the fine-tune away."
+        return f"{loading} {decoding}"
+    if is_resized(run.start.base.description.spec, run.target.spec):
+        loading = "It was trained on a resized model, and PEFT cannot resize one."
+    else:
+        rounded = ", loaded in 4 bits" * bool(run.rounded)
+        loading = (
+            f"It loads with `PeftModel.from_pretrained`, onto the model that it was trained on"
+            f"{rounded}. Its chat template, image settings and stop tokens are in this folder."
+        )
     return (
-        "It was trained on a resized model, and PEFT cannot resize one. "
-        "`tiletune convert THIS_ADAPTER MERGED --to hf --base BASE_MODEL` makes a model that "
-        "transformers loads."
+        f"{loading} `tiletune convert THIS_ADAPTER MERGED --to hf --base BASE_MODEL` makes the "
+        "merged model. Serve that one: vLLM and SGLang may leave out the adapters of the encoder "
+        f"and the projector. {decoding}"
     )
 
 

@@ -12,17 +12,22 @@ from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import COST, PLOT
 from checkpoint.storage.durable import write_whole
 from tiletune.assembly.building import ShardedModel
+from tiletune.assembly.starting_weights import model_name
 from tiletune.inference.cost import gflop_per_image
+from tiletune.inference.inputs import crop_facts
 from tiletune.training.outputs.export import needs_own_base
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 from tiletune.training.outputs.model_card import (
     VALIDATION_SCORES,
     as_text,
     geometry,
+    hub_base,
     markdown_table,
     step_facts,
 )
 from tiletune.training.run import Run
+
+_PRIVATE_KEYS = ("path", "image_root", "adapter", "chat_template", "mix", "prompt", "system")
 
 
 def summary(run: Run, model: ShardedModel) -> dict[str, str]:
@@ -36,7 +41,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         what = f"LoRA on {len(run.lora.layers)} layers" + " and the tables" * run.lora.train_tables
         total += sum(model.weights[name].numel() for name in run.lora.factors)
     facts = {
-        "checkpoint": f"{config.checkpoint.path} ({run.target.format}, {spec.numerics} numerics)",
+        "checkpoint": f"{model_name(config)} ({run.target.format}, {spec.numerics} numerics)",
         "runtimes": family_of(spec).runtimes(spec),
         "geometry": after if before == after else f"{before} -> {after}",
         "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
@@ -49,8 +54,10 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
     }
     facts["output"] = f"{run.folder.path} ({'continued' if run.folder.previous else 'a new run'})"
     if run.data.validation:
-        facts["validation"] = f"{len(run.data.validation.order.samples):,} samples"
-    return facts
+        facts["validation"] = run.data.validation_samples()
+        if (rows := run.data.validation.dataset) is not run.data.training.dataset:
+            facts["validation data"] = rows.summary()
+    return facts | crop_facts(run.target)
 
 
 def write_report(run: Run, model: ShardedModel) -> None:
@@ -97,12 +104,17 @@ def _losses_of_data(history: list[Metrics]) -> list[str]:
 
 def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     facts = summary(run, model)
-    del facts["output"]
+    # This file may be uploaded with the rest, so it names no local path.
+    parent = (hub_base(run) or "a local checkpoint").partition("@")[0]
+    facts["checkpoint"] = facts["checkpoint"].replace(model_name(run.config), parent)
+    del facts["output"], facts["columns"]
     for key, name in {"loss": "loss", **VALIDATION_SCORES}.items():
         if values := [row[key] for row in history if row.get(key) is not None]:
             facts[f"last {name}"] = f"{values[-1]:.4f}"
     for step, changes in groupby(run.folder.history.changes, lambda change: change.after_step):
-        facts[f"changed after step {step}"] = "; ".join(map(str, changes))
+        facts[f"changed after step {step}"] = "; ".join(
+            change.key if change.key.endswith(_PRIVATE_KEYS) else str(change) for change in changes
+        )
     lines = [
         "---\nlibrary_name: transformers\npipeline_tag: image-text-to-text",
         f"tags: [{run.target.spec.family}, tiletune]\n---\n",
@@ -117,7 +129,7 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
         *_losses_of_data(history),
     ]
     if run.lora:
-        base = "`base/`" if needs_own_base(run) else as_text(run.start.location)
+        base = "`base/`" if needs_own_base(run) else as_text(parent)
         lines.append(f"`adapter/` loads with PEFT onto {base}, and onto no other model.")
     if (run.folder.path / PLOT).exists():
         lines.append("\n![Loss per step](loss.png)")

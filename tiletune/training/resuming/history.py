@@ -6,11 +6,9 @@ from functools import reduce
 from typing import Any, NamedTuple, Self
 
 from tiletune.config import Config
+from tiletune.training.resuming.version_1 import CHANGED_DEFAULTS
 
 Settings = dict[str, Any]
-
-# Records of release 002c9a1 and earlier do not say which keys were defaults. These have changed.
-_CHANGED_DEFAULTS = ("train.micro_batch_size", "train.activation_checkpointing", "data.workers")
 
 
 class Change(NamedTuple):
@@ -27,12 +25,12 @@ class Change(NamedTuple):
 class History:
     settings: Settings = field(default_factory=dict)  # the latest
     changes: list[Change] = field(default_factory=list)
-    defaulted: Sequence[str] = _CHANGED_DEFAULTS  # the settings that the user did not give
+    defaulted: Sequence[str] = CHANGED_DEFAULTS  # the settings that the user did not give
 
     @classmethod
     def from_json(cls, stated: Mapping[str, Any]) -> Self:
         changes = [Change(**change) for change in stated["changes"]]
-        return cls(stated["settings"], changes, stated.get("defaulted", _CHANGED_DEFAULTS))
+        return cls(stated["settings"], changes, stated.get("defaulted", CHANGED_DEFAULTS))
 
     def to_json(self) -> dict[str, Any]:
         changes = [change._asdict() for change in self.changes]

@@ -11,6 +11,7 @@ class Progress:
     # The step's metrics, if the run stopped before its validation was over.
     unlogged: dict[str, float | None] | None = None
     skipped_in_a_row: int = 0
+    idle_steps: int = 0  # those that changed no weight
     # The settings under which too many were skipped. An automatic restart must not try again.
     diverged_with: str | None = None
     best_metric: str = "loss"

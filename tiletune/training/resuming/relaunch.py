@@ -3,10 +3,11 @@
 from dataclasses import asdict
 
 from checkpoint.ranks.agreement import from_every_rank
-from checkpoint.run_layout import ADAPTER, FINAL
+from checkpoint.run_layout import ADAPTER, FINAL, latest_model
 from tiletune.config import flattened
 from tiletune.config_loading import config_yaml
 from tiletune.errors import UserError
+from tiletune.training.outputs.export import rewrite_prompts
 from tiletune.training.outputs.metrics import read_metrics
 from tiletune.training.resuming.progress import Progress
 from tiletune.training.run import Run
@@ -49,7 +50,12 @@ def is_finished(run: Run) -> bool:
             f"{finding} It kept no checkpoint to merge from. Run `tiletune convert "
             f"{folder.path / ADAPTER} DESTINATION --to hf`."
         )
-    run.display.say(f"{finding} Its model is in {folder.path / wanted[0]}.")
+    if any(change.key == "checkpoint.save_prompts" for change in changes):
+        rewrite_prompts(run)
+        folder.history.settings["checkpoint.save_prompts"] = run.config.checkpoint.save_prompts
+        folder.write_record(run.identity, config_yaml(run.config))
+        finding = f"Already finished: {folder.path}. Its prompts and cards were written anew."
+    run.display.say(f"{finding} Its model is in {latest_model(folder.path)}.")
     return True
 
 

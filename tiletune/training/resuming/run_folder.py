@@ -6,11 +6,9 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from checkpoint.errors import CheckpointError
 from checkpoint.locations import holds_model
@@ -26,19 +24,28 @@ from checkpoint.run_layout import (
     PLOT,
     RECORD,
     REFERENCE,
+    TRAINED_IMAGES,
     exported_step,
     saved_steps,
 )
 from checkpoint.storage import durable
 from checkpoint.storage.locking import locked
-from tiletune.config import flattened
+from tiletune.assembly.defaults import stored_settings
+from tiletune.config import Config, flattened
 from tiletune.data.processing.chat_template import today
 from tiletune.errors import UserError
-from tiletune.training.resuming.history import History
+from tiletune.training.resuming.history import Change, History
 from tiletune.training.resuming.progress import Progress
 
-FORMAT_VERSION = 1
-_REPORTS = ("README.md", CONFIG, METRICS, COST, REFERENCE, PLOT)
+FORMAT_VERSION = 2
+_REPORTS = ("README.md", CONFIG, METRICS, COST, REFERENCE, PLOT, TRAINED_IMAGES)
+_OPTIONAL_IN_IDENTITY = ("data.image_fit", "validation.by")
+_DIGESTS_OF_ROWS = ("the dataset (data.path)", "the validation data")
+# The keys that change those digests, though the files stay the same.
+_SHAPING_ROWS = (
+    *("data.prompt", "data.system", "data.caption_prompt", "data.columns.", "data.ignore_columns"),
+    *("data.split", "data.subset", "data.weight", "data.mix", "validation.split"),
+)
 # NFS may take this long to show a new file to another node.
 _SHARING_SECONDS = 10.0
 
@@ -56,22 +63,33 @@ class RunFolder:
     history: History = field(default_factory=History)
     saved: Progress = field(default_factory=Progress)  # of the newest checkpoint, not yet verified
     exported_step: int | None = None
+    format_version: int = FORMAT_VERSION  # of its beginning, whose rules it keeps
 
     def record(self, identity: Identity) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             "run_id": self.run_id,
             "date": self.date,
             "identity": identity,
             **self.history.to_json(),
         }
 
-    def refuse_another_run(self, identity: Identity) -> None:
-        differences = [
-            f"{key} was {was} and is now {identity.get(key)}"
-            for key, was in (self.previous or {}).items()
-            if identity.get(key) != was
-        ]
+    def refuse_another_run(self, identity: Identity, config: Config) -> None:
+        if self.previous is None:
+            return
+        stored = dict.fromkeys(_OPTIONAL_IN_IDENTITY) | self.previous
+        changed = {key: was for key, was in stored.items() if identity.get(key) != was}
+        keys = self.history.differences(flattened(asdict(config)), 0)
+        causes = {c.key: c for c in keys if c.key in changed or c.key.startswith(_SHAPING_ROWS)}
+        differences = []
+        for key, was in changed.items():
+            if key in _DIGESTS_OF_ROWS and causes.keys() - changed.keys():
+                continue  # the keys that follow are the cause
+            is_digest = key.startswith("the ") and isinstance(was, str)
+            change = causes.pop(key, None) or Change(0, key, was, identity.get(key))
+            differences.append(f"{key} has changed" if is_digest else _was_and_now(change))
+        if not changed.keys().isdisjoint(_DIGESTS_OF_ROWS):
+            differences += map(_was_and_now, causes.values())
         if differences:
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(differences)}. "
@@ -86,6 +104,13 @@ class RunFolder:
                 durable.write_whole(self.path / CONFIG, config_yaml)
 
 
+def _was_and_now(change: Change) -> str:
+    was, now = (
+        repr(value) if change.key.startswith(_SHAPING_ROWS) else value for value in change[2:]
+    )
+    return f"{change.key} was {was} and is now {now}"
+
+
 @contextmanager
 def claim_folder(path: Path) -> Iterator[RunFolder]:
     """Collective."""
@@ -95,6 +120,7 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
             if rank_and_size()[0] == 0:
                 _refuse_nesting(path.resolve())
                 _refuse_model_folder(path)
+                _refuse_sweep_folder(path)
                 path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(locked(path))
                 folder = _inspect(path)
@@ -119,6 +145,14 @@ def _refuse_model_folder(path: Path) -> None:
         raise CheckpointError(
             f"{path} holds a model, and with a run in it too, its name would mean both. "
             f"Choose another output_dir, such as {path.resolve()}-tuned."
+        )
+
+
+def _refuse_sweep_folder(path: Path) -> None:
+    if not (path / RECORD).exists() and (inner := next(path.glob(f"*/{RECORD}"), None)):
+        raise CheckpointError(
+            f"{path} holds other runs, such as {inner.parent.name}, and one in the folder itself "
+            "would hide them. Add --multirun to resume a sweep, or choose another output_dir."
         )
 
 
@@ -153,6 +187,7 @@ def _inspect(path: Path) -> RunFolder:
         history=_read_history(path, own or record),
         saved=Progress(**newest.get("trainer", {})),
         exported_step=exported,
+        format_version=record["format_version"] if results else FORMAT_VERSION,
     )
 
 
@@ -171,11 +206,7 @@ def _newest_progress(steps: list[Path]) -> dict[str, Any]:
 
 
 def _read_history(path: Path, record: dict[str, Any]) -> History:
-    if "settings" in record:
-        return History.from_json(record)
-    with suppress(OSError, yaml.YAMLError, AttributeError):  # the first release had only this
-        return History(flattened(yaml.safe_load((path / CONFIG).read_bytes())))
-    return History()
+    return History.from_json(record) if "settings" in record else History(stored_settings(path))
 
 
 def _check_shared(marker: Path) -> None:

@@ -12,6 +12,7 @@ from tiletune.assembly.seeds import derived_seed
 from tiletune.batching.rank_batches import RankBatch
 from tiletune.display import Display
 from tiletune.errors import UserError
+from tiletune.inference.trained_images import record_images
 from tiletune.parallel.failures import out_of_memory, out_of_memory_line
 from tiletune.training.objectives.loss import Loss
 from tiletune.training.outputs.metrics import Metrics, finite_or_none
@@ -41,6 +42,8 @@ class Stepper:
         while (figures := self._attempt(step, rank_batch, loss, counts[loss.count], scale)) is None:
             self._go_leaner(step)
             rank_batch, counts = batches.send(AGAIN)
+        if self.world.rank == 0 and step <= self.run.data.training.order.steps_per_epoch:
+            record_images(self.run.folder.path, rank_batch.image_contents)
         finite = math.isfinite(figures["loss"] + figures["grad_norm"])
         with self.saver.changing():
             if finite:
@@ -49,6 +52,7 @@ class Stepper:
             self.optimizer.zero_grad()
             skipped = counts[loss.count] > 0 and not finite
             self._count_step(skipped)
+            self.progress.idle_steps += not (finite and figures["grad_norm"])
             self.progress.memory_budget = self.run.tuner.budget
             seconds = time.perf_counter() - began
             self.progress.unlogged = {
@@ -139,6 +143,16 @@ class Stepper:
                 f"{self.progress.skipped_in_a_row} steps in a row had a non-finite loss or "
                 "gradient, and none of them changed the weights. Lower optimizer.lr, try "
                 "train.precision=fp32, or raise train.max_skipped_steps."
+            )
+
+    def stop_if_idle(self) -> None:
+        """At the end."""
+        if 0 < self.progress.step == self.progress.idle_steps:
+            raise UserError(
+                f"None of the run's {self.progress.step:,} steps changed a weight, so nothing "
+                "is exported. Each had a non-finite loss or gradient, no row that fits, or no "
+                "image while the decoder is frozen: see metrics.jsonl. Try train.precision=fp32 "
+                "in another output_dir."
             )
 
     def _stability_settings(self) -> str:

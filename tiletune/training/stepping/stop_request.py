@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request that the run honours where all ranks agree."""
+"""Turns SIGTERM, SIGHUP and Ctrl-C into a request that the run honours where all ranks agree."""
 
 import signal
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from threading import current_thread, main_thread
 
 from checkpoint.errors import ExpectedError
 from tiletune.display import Display
+from tiletune.exiting import STOP_SIGNALS
 
 
 class _Stopped(ExpectedError):
@@ -30,7 +31,9 @@ def catch_stop_signals(request: StopRequest) -> Iterator[None]:
         request.signal_number = number
 
     # Python hands signals to the main thread alone.
-    caught = (signal.SIGTERM, signal.SIGINT) if current_thread() is main_thread() else ()
+    caught = list(STOP_SIGNALS) if current_thread() is main_thread() else []
+    if caught and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        caught.remove(signal.SIGHUP)
     previous = {number: signal.signal(number, remember) for number in caught}
     try:
         yield

@@ -26,14 +26,18 @@ def evaluating(model: ShardedModel) -> Iterator[None]:
 def mean_figures(
     model: ShardedModel, loss: Loss, rank_batches: Iterable[RankBatch], world: World, step: int
 ) -> dict[str, float]:
-    """Collective."""
-    totals = torch.zeros(len(loss.figures) + 1, dtype=torch.float64, device=world.device)
+    """Collective. With them, `samples`: how many they cover. The others are too long, or bad."""
+    totals = torch.zeros(len(loss.figures) + 3, dtype=torch.float64, device=world.device)
     with evaluating(model):
         for rank_batch in rank_batches:
-            totals[-1] += rank_batch.counts[loss.count]
+            counts = [rank_batch.counts[name] for name in ("samples", "dropped", loss.count)]
+            totals[-3:] += totals.new_tensor(counts)
             for micro in rank_batch.micro_batches:
                 begin(f"step {step}, validation")
                 batch, targets = to_device((micro.batch, loss.targets(micro)), world.device)
-                totals[:-1] += summed_loss(model, loss, batch, targets)
-    totals = world.sum_over_data(totals)
-    return dict(zip(loss.figures, (totals[:-1] / totals[-1]).tolist(), strict=True))
+                totals[:-3] += summed_loss(model, loss, batch, targets)
+    *sums, samples, dropped, count = world.sum_over_data(totals)
+    figures = {name: float(total / count) for name, total in zip(loss.figures, sums, strict=True)}
+    if "accuracy" in figures:  # a pair that is too long counts as wrong
+        figures["accuracy"] *= float(samples / (samples + dropped))
+    return figures | {"samples": int(samples)}

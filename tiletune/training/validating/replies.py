@@ -14,11 +14,15 @@ from tiletune.data.processing.processor import Processor
 from tiletune.data.processing.sample import Sample
 from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef
 from tiletune.inference.decoding.generation import Sampling, generate
-from tiletune.inference.evaluating.measures import MEASURES, mean_scores, score_reply
+from tiletune.inference.evaluating.measures import (
+    MEASURES,
+    mean_scores,
+    reply_limit,
+    score_no_reply,
+    score_reply,
+)
 from tiletune.parallel.world import World
 from tiletune.training.datasets import Split
-
-_LEAST_NEW_TOKENS = 64  # eval's default
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,9 @@ def reply_scores(
     for start in range(0, len(rows), size * world.data_size):
         check_in()
         own = rows[start : start + size * world.data_size][world.data_rank :: world.data_size]
-        questions = [question for row in own if (question := _question(split, row))]
+        asked = [_question(split, row) for row in own]
+        questions = [question for question in asked if isinstance(question, _Question)]
+        scores += (score_no_reply(answers) for answers in asked if isinstance(answers, tuple))
         # FSDP needs every rank to run the same modules, and an image decides which run.
         has_image = any(question.prompt.images for question in questions)
         needs_image = any(from_every_rank(has_image))
@@ -47,7 +53,7 @@ def reply_scores(
         replies = _replies(model, questions, split.processor, world)
         model.release()
         pairs = zip(replies, questions, strict=True)
-        scores += (score_reply(reply, asked.answers) for reply, asked in pairs if asked.answers)
+        scores += (score_reply(reply, one.answers) for reply, one in pairs if one.answers)
     model.module.train()
     scores = [score for part in from_every_rank(scores)[:: world.tp] for score in part]
     means = mean_scores(scores) if scores else dict.fromkeys(MEASURES, 0.0)
@@ -77,17 +83,17 @@ def _replies(
     return list(map(processor.decode, replies))
 
 
-def _question(split: Split, row: int) -> _Question | None:
-    """None for a row that is too long, or bad. The pass for the loss has reported those."""
+def _question(split: Split, row: int) -> _Question | tuple[str, ...] | None:
+    """Only the answers if its prompt is too long. None for a bad row, which has been reported."""
     processor = split.processor
     with suppress(BadRow):
         conversation = split.dataset[row]
-        whole = processor.prepare(conversation)
-        prompt = processor.prepare(conversation.prompt(), generation_prompt=True)
-        if whole and prompt:
-            # At twice the answer's length, a reply is too far from it to score.
-            limit = max(2 * (len(whole.tokens) - len(prompt.tokens)), _LEAST_NEW_TOKENS)
-            return _Question(processor.load(prompt), conversation.answers, limit)
+        answers = conversation.answers
+        if prompt := processor.prepare(conversation.prompt(), generation_prompt=True):
+            return _Question(
+                processor.load(prompt), answers, reply_limit(processor.longest(answers))
+            )
+        return answers
     return None
 
 

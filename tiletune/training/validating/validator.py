@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from checkpoint.ranks.agreement import all_or_none, from_every_rank
 from tiletune.assembly.building import ShardedModel
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.loss import Loss
@@ -11,6 +12,7 @@ from tiletune.training.outputs.metrics import Metrics, finite_or_none
 from tiletune.training.resuming.saver import Saver
 from tiletune.training.run import Run
 from tiletune.training.stepping.feed import Feed
+from tiletune.training.validating.best import cost_of, kept_best
 from tiletune.training.validating.losses import mean_figures
 from tiletune.training.validating.replies import reply_scores
 
@@ -29,10 +31,10 @@ class Validator:
         progress, settings = self.saver.progress, self.run.config.validation
         scores, metric = self._scores(split, loss), settings.metric
         logged = {f"val_{name}": finite_or_none(score) for name, score in scores.items()}
-        cost = scores[metric] if metric == "loss" else -scores[metric]
+        cost = cost_of(metric, scores[metric])
         best = progress.best_loss if metric == progress.best_metric else None
         is_best = cost < (math.inf if best is None else best)
-        if is_best and settings.keep_best:
+        if settings.keeps_best and cost < self._kept_cost():
             # First, so that a resume does it again if it fails.
             export_best(self.run, self.model, {"step": progress.step, **metrics, **logged})
         with self.saver.changing():
@@ -41,8 +43,21 @@ class Validator:
             if is_best:
                 progress.best_metric, progress.best_loss = metric, cost
                 progress.validations_since_best = 0
+        scored, all_rows = int(scores.pop("samples")), len(split.order.samples)
         figures = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
+        if scored < all_rows:
+            figures += (
+                f". The loss is of {scored:,} of {all_rows:,} samples: the rest are too long or bad"
+            )
         self.run.display.say(f"Step {progress.step}: validation {figures}")
+
+    def _kept_cost(self) -> float:
+        """That of the weights in best/, which rank 0 reads."""
+        cost = math.inf
+        with all_or_none():
+            if self.run.world.rank == 0:
+                _, cost = kept_best(self.run.folder.path, self.saver.progress)
+        return from_every_rank(cost)[0]
 
     def _scores(self, split: Split, loss: Loss) -> dict[str, float]:
         config, world, step = self.run.config, self.run.world, self.saver.progress.step

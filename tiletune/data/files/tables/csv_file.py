@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +15,7 @@ from tiletune.errors import UserError
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
+_COLUMN_NAME = re.compile(r"([^\W\d][\w ()-]{0,40})?")  # and no file name, number or sentence
 HeaderCheck = Callable[[Sequence[str]], str | None]  # why these cannot be the columns
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -83,8 +85,9 @@ def _find_header(file: BinaryIO, name: str, header_problem: HeaderCheck) -> tupl
             elif len(widest) < min(len(dialect.header), 2):
                 widest = dialect.header
     if not usable:
-        problem = f"{header_problem(widest)}. The file needs a header line" if widest else "no rows"
-        raise UserError(f"{name}: {problem}.")
+        is_header = len(widest) > 1 and all(map(_COLUMN_NAME.fullmatch, widest))
+        advice = "" if is_header else ". The file needs a header line"
+        raise UserError(f"{name}: {f'{header_problem(widest)}{advice}' if widest else 'no rows'}.")
     # A single word that names a column is more likely a title, if a wider header follows.
     number, end, dialect = min(usable, key=lambda found: len(found[2].header) == 1)
     for column in filter(None, dialect.header):

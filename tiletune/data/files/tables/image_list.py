@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tiletune.data.files.finding import holds_rows, walk
+from tiletune.data.config import SourceConfig
+from tiletune.data.files.finding import holds_rows, in_split_folders, walk
 from tiletune.data.files.tables.same_name import natural_order, suffix_of
 from tiletune.data.rows.image_finder import IMAGE_SUFFIXES
 from tiletune.errors import UserError
@@ -22,9 +23,9 @@ class ImageList:
     names: list[str]
 
     @classmethod
-    def at(cls, location: str) -> Self | None:
+    def at(cls, key: str, config: SourceConfig) -> Self | None:
         """None if there is a file of rows, which then says what the images are for."""
-        path = os.path.abspath(os.path.expanduser(location))
+        path = os.path.abspath(os.path.expanduser(config.path))
         if os.path.isdir(path):
             files = walk(Path(path), lambda name: not os.path.basename(name).startswith("."))
         else:
@@ -38,6 +39,8 @@ class ImageList:
         if not images:
             return None
         folder = path if os.path.isdir(path) else os.path.commonpath([i.parent for i in images])
+        if config.split:
+            images = in_split_folders(key, config.split, Path(folder), images)
         return cls(Path(folder), [str(image.relative_to(folder)) for image in images])
 
     def __len__(self) -> int:

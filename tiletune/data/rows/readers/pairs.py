@@ -130,7 +130,7 @@ class PairReader(RowReader):
 
     def _columns(self, names: Sequence[str] | Cells, purpose: str) -> list[str]:
         plain = {name: plain_name(name) for name in names}
-        if purpose in self._named:
+        if purpose in self._settings.applicable(self._named, names):
             return [name for name in names if plain[name] == plain_name(self._named[purpose])]
         unfree = self._settings.ignored | set(map(plain_name, self._named.values()))
         free = (name for name in names if plain[name] not in unfree)

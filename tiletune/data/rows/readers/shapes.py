@@ -1,7 +1,7 @@
 """A row of any shape as a Conversation."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tiletune.data.rows import label_studio
@@ -19,7 +19,8 @@ from tiletune.data.rows.conversation import (
 )
 from tiletune.data.rows.ignored_columns import account_for, refuse_other_tasks
 from tiletune.data.rows.image_finder import ImageFinder, holds_no_image, looks_like_image
-from tiletune.data.rows.messages import MessageReader, is_chat, is_parts
+from tiletune.data.rows.json_text import as_json
+from tiletune.data.rows.messages import MessageReader, is_chat, is_json_answer, is_parts
 from tiletune.data.rows.placing import place_images
 from tiletune.data.rows.tools import tool_definitions
 
@@ -34,6 +35,18 @@ class Settings(NamedTuple):
     system: str | None  # likewise
     caption_prompt: str
     ignored: frozenset[str]  # the plain names of columns
+    optional: frozenset[str] = frozenset()  # purposes whose stated column a row may lack
+
+    def applicable(self, columns: Mapping[str, str], names: Iterable[str]) -> Mapping[str, str]:
+        """Of the stated columns, those that hold for a row with these."""
+        if not self.optional:
+            return columns
+        present = set(map(plain_name, names))
+        return {
+            purpose: name
+            for purpose, name in columns.items()
+            if purpose not in self.optional or plain_name(name) in present
+        }
 
 
 class _Row:
@@ -148,7 +161,8 @@ class RowReader:
                         "row's own text into a column"
                     )
         considered = [name for name in names if plain_name(name) not in self._settings.ignored]
-        return assign_columns(considered, self._stated, self._key, bool(self._settings.prompt))
+        stated = self._settings.applicable(self._stated, names)
+        return assign_columns(considered, stated, self._key, bool(self._settings.prompt))
 
     def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
         if names not in self._roles:
@@ -219,6 +233,11 @@ class RowReader:
         """The answer to train on, and all accepted ones if the row lists them."""
         roles = row.roles
         answer = row.only(roles.answer, "answer")
+        if "prediction" in roles.answer and str(row.cells.get("cut")).lower() == "true":
+            raise RowProblem(
+                "the prediction was cut before its end. Run `tiletune predict` again with a higher "
+                '--max-new-tokens, or complete it and set "cut" to false'
+            )
         if isinstance(answer, str) and not roles.answers:
             return answer, ()
         accepted = accepted_texts(unpacked(row.only(roles.answers, "answer")))
@@ -228,6 +247,8 @@ class RowReader:
         if name in roles.caption:
             row.read.append(name)
             answer = cell = unpacked(cell) if plain_name(name) == "captions" else cell
+        if isinstance(answer, dict) and accepted and is_json_answer(answer):
+            answer = as_json(answer)  # as in the predictions of `eval`
         if not isinstance(cell, list) or is_chat(cell) or (cell and is_parts(cell)):
             return with_accepted(answer, accepted)
         if self.lists_are_answers or is_structure(cell, name, stated):

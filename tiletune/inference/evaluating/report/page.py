@@ -14,7 +14,7 @@ from tiletune.inference.row_records import Record
 
 _SHOWN_APART = (
     *("tile_size", "row", "turn", "images", "question", "answer", "answers", "prediction"),
-    *("exact_match", "anls", "json_valid", "fields"),
+    *("cut", "exact_match", "anls", "json_valid", "fields"),
 )
 _SHOWN_IMAGES, _LONGEST_CELL = 4, 200
 
@@ -26,7 +26,7 @@ class Page:
 
     def add(self, records: Sequence[Record], groups: Sequence[str | None]) -> None:
         self._rows += map(_row, records, groups)
-        self._rows.sort(key=lambda row: (row["anls"], row["exact"]))
+        self._rows.sort(key=lambda row: (row["exact"], row["anls"]))
 
     def html(
         self,
@@ -37,10 +37,8 @@ class Page:
     ) -> str:
         paths = [path for row in self._rows for path in row["images"][:_SHOWN_IMAGES]]
         content = {
-            "model": " + ".join(
-                filter(None, map(settings.get, ("checkpoint.path", "lora.adapter")))
-            ),
-            "data": settings["data.path"],
+            "model": settings["model"],
+            "data": ", split ".join(filter(None, map(settings.get, ("data.path", "data.split")))),
             "tables": [table._asdict() for table in tables],
             "notices": notices,
             "groupBy": group_by,
@@ -55,7 +53,7 @@ class Page:
 
 def _row(record: Record, group: str | None) -> dict[str, Any]:
     reply, answers = record["prediction"], record["answers"]
-    closest = max(answers, key=lambda answer: score_reply(reply, [answer])["anls"])
+    closest = max(answers, key=lambda answer: _closeness(reply, answer))
     is_exact = bool(record["exact_match"])
     answer_pieces, reply_pieces = ([closest], [reply]) if is_exact else marked(closest, reply)
     fields = record["fields"] if "json_valid" in record else {}
@@ -78,6 +76,11 @@ def _row(record: Record, group: str | None) -> dict[str, Any]:
             if name not in _SHOWN_APART
         ],
     }
+
+
+def _closeness(reply: str, answer: str) -> tuple[float, float]:
+    score = score_reply(reply, [answer])
+    return score["exact_match"], score["anls"]
 
 
 def _question_text(question: str | list[dict[str, Any]]) -> str:

@@ -1,0 +1,46 @@
+"""fp32 weights to 16 bits, by stochastic rounding.
+
+A fine-tune moves most weights by less than half a bf16 step. Rounding to nearest would put those
+back where they started. Rounding up with a probability keeps the update on average.
+"""
+
+import zlib
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checkpoint.ranks.boxes import Box
+
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+_VALUES_AT_ONCE = 2**20
+_MULTIPLIER = -0x61C88647  # Knuth's multiplicative hash, as an int32
+
+
+def rounded(values: Tensor, dtype: torch.dtype, name: str, box: Box) -> Tensor:
+    """One box of the tensor `name`. The draws depend on the position, so every mesh agrees."""
+    if values.dtype != torch.float32 or dtype not in _DROPPED_BITS or not values.numel():
+        return values.to(dtype)
+    bits, result = _DROPPED_BITS[dtype], torch.empty_like(values, dtype=dtype)
+    row_keys, *others = (key.to(values.device) for key in _keys(name, box))
+    column_keys = reduce(torch.bitwise_xor, others, row_keys.new_zeros(()))
+    step = max(_VALUES_AT_ONCE // column_keys.numel(), 1)
+    for start in range(0, len(values), step):
+        rows = slice(start, start + step)
+        draws = (row_keys[rows] ^ column_keys).mul_(_MULTIPLIER)
+        draws.bitwise_right_shift_(32 - bits).bitwise_and_(2**bits - 1)
+        # Adding to the dropped bits carries into the kept ones as often as they are near the next.
+        sums = draws.add_(values[rows].view(torch.int32)).bitwise_and_(-(2**bits))
+        result[rows] = sums.view(torch.float32)
+    return result
+
+
+def _keys(name: str, box: Box) -> list[Tensor]:
+    """For each dim, a random int32 per index, shaped to broadcast over the box."""
+    keys = []
+    for dim, span in enumerate(box):
+        stream = np.random.RandomState([zlib.crc32(name.encode()), dim])  # the same in every numpy
+        key = torch.from_numpy(stream.randint(-(2**31), 2**31, (span.stop,), np.int32)[span])
+        keys.append(key.view(-1, *[1] * (len(box) - dim - 1)))
+    return keys

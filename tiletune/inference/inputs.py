@@ -1,0 +1,36 @@
+"""The rows that `eval` and `predict` read, and what they say of those and of the model."""
+
+from checkpoint.families import family_of
+from checkpoint.source import Description
+from tiletune.assembly.starting_weights import model_name
+from tiletune.config import Config
+from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.files.finding import held_out_split
+from tiletune.data.processing.processor import Processor
+from tiletune.data.rows.readers.shapes import RowReader
+
+
+def open_held_out(config: Config, processor: Processor, reader: type[RowReader]) -> Dataset:
+    """Collective. Of a dataset with splits, the test split, or else the validation split."""
+    for key, source in config.data.sources().items():
+        source.split = source.split or held_out_split(key, source, ("test", "validation"))
+    return open_dataset(config.data, processor, reader)
+
+
+def input_facts(config: Config, model: Description, dataset: Dataset) -> dict[str, str]:
+    turns, data = dataset[0].prompt().turns, config.data
+    facts = {
+        "model": model_name(config),
+        "data": data.path + f", split {data.split}" * bool(data.split) + f": {dataset.summary()}",
+        "columns": dataset.columns,
+        "question": f"{turns[-1].text!r:.200}",
+    }
+    if turns[0].role == "system":
+        facts["system prompt"] = f"{turns[0].text!r:.200}"
+    return facts | crop_facts(model)
+
+
+def crop_facts(model: Description) -> dict[str, str]:
+    if family_of(model.spec).image_fit(model.spec) != "crop":
+        return {}
+    return {"images": "cut to their middle square. data.image_fit=pad would keep all of each"}

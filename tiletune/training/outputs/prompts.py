@@ -1,0 +1,42 @@
+"""How a run asked its model, for whoever asks it later."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from checkpoint.assets.bundle import DEFAULTS_FILE
+from checkpoint.ranks.pulse import beat
+from checkpoint.source import Description
+from tiletune.config import Config
+from tiletune.data.config import CAPTION_PROMPT
+from tiletune.data.rows.conversation import BadRow, Conversation
+from tiletune.inference.evaluating.measures import reply_limit
+from tiletune.training.datasets import Split
+
+_SAMPLED_ROWS = 200
+
+
+def with_prompts(model: Description, config: Config, split: Split) -> Description:
+    """The keys' prompts, or else any that all of the sampled rows share."""
+    rows, samples = list[Conversation](), split.order.samples
+    for index in samples[:: -(-len(samples) // _SAMPLED_ROWS)]:
+        beat()
+        with suppress(BadRow):
+            rows.append(split.dataset[index])
+    stated: dict[str, Any] = {
+        "prompt": config.data.prompt or _shared(rows, "user"),
+        "system": config.data.system or _shared(rows, "system"),
+    }
+    if stated["prompt"] == CAPTION_PROMPT and not config.data.prompt:
+        del stated["prompt"]
+    stated = {
+        name: text for name, text in stated.items() if text and config.checkpoint.save_prompts
+    }
+    limits = (reply_limit(split.processor.longest(row.answers)) for row in rows)
+    stated["max_new_tokens"] = max(limits, default=0)
+    return replace(model, assets=model.assets.with_settings({DEFAULTS_FILE: stated}))
+
+
+def _shared(rows: list[Conversation], role: str) -> str | None:
+    texts = {next((turn.text for turn in row.turns if turn.role == role), None) for row in rows}
+    return texts.pop() if len(texts) == 1 and len(rows) > 1 else None
