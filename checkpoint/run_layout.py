@@ -43,9 +43,9 @@ def latest_model(run: Path) -> Path | None:
 
 
 def run_of(folder: Path) -> Path | None:
-    """The run that a folder is, or is an export or a checkpoint of."""
+    """The run that a folder is, or is a trained export or a checkpoint of."""
     folder = folder.resolve()
-    if folder.name in EXPORTS and not (folder / RECORD).is_file():
+    if folder.name in (FINAL, ADAPTER, BEST) and not (folder / RECORD).is_file():
         folder = folder.parent
     elif STEP.fullmatch(folder.name) and folder.parent.name == CHECKPOINTS:
         folder = folder.parent.parent

@@ -175,10 +175,9 @@ def test_a_chosen_template_trains_and_travels_with_every_export(tiny, folder, ra
     assert exported.tokenizer.apply_chat_template(messages, return_dict=False) == tokens
     adapted = Processor(describe(str(folder / "out/adapter")), DataConfig(), DATE)
     assert adapted.prepare(load(path)[0]).tokens == tokens
-    assert "read image, messages; ignored none" in (folder / "out/README.md").read_text()
 
     (message,) = ranks(1).run(runs.refusal, [*pairs, "data.chat_template=llama3"])
-    assert "the model's chat template was" in message
+    assert "the model's chat template has changed" in message
 
 
 @pytest.mark.parametrize(

@@ -196,3 +196,17 @@ def test_a_prompt_that_travels_is_named_and_one_key_leaves_it_out(train, capsys)
     assert files_with("Our secret", *folders) == []
     [row] = tiletune.predict("run", data=["scans/0.png"], max_new_tokens=1)
     assert row["system"] == "Our secret."
+
+
+def test_the_file_stays_whole_until_its_cut_replies_are_made_again(model, scans):
+    keys, file = {"data": scans, "output_dir": "out"}, Path("out/predictions.jsonl")
+    tiletune.predict(model, max_new_tokens=1, **keys)
+    before = file.read_bytes()
+    with patch.object(Slots, "advance", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+        tiletune.predict(model, max_new_tokens=3, **keys)
+    assert file.read_bytes() == before
+    tiletune.predict(model, max_new_tokens=1, **keys)
+    again = tiletune.predict(model, max_new_tokens=3, **keys)
+    assert list(again) == list(
+        tiletune.predict(model, max_new_tokens=3, data=scans, output_dir="new")
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import tiletune
+from checkpoint.locations import find_folder
 from tests.support.runs import metrics
 from tiletune.cli import main
 
@@ -57,3 +58,13 @@ def test_its_evaluation_is_compared_and_replaced(stored, capsys):
     assert f"{stored['eval']['loss']:.4f}" in capsys.readouterr().out
     [scores] = tiletune.evaluate(*stored["eval"]["overrides"], max_new_tokens=4).scores
     assert scores.loss == pytest.approx(stored["eval"]["loss"], abs=1e-5)
+
+
+def test_its_predictions_take_no_prompt_from_the_model_and_no_higher_limit(stored):
+    keys = stored["predict"]["overrides"]
+    [model] = [key.partition("=")[2] for key in keys if key.startswith("checkpoint.path=")]
+    (find_folder(model, weights=False) / "tiletune_defaults.json").write_text('{"system": "Hm"}')
+    rows = tiletune.predict(*keys, max_new_tokens=4)
+    assert [row["prediction"] for row in rows] == stored["predict"]["predictions"]
+    with pytest.raises(tiletune.Error, match="--max-new-tokens was 4"):
+        tiletune.predict(*keys, max_new_tokens=8)

@@ -224,3 +224,19 @@ def test_rank_without_local_rank_names_a_node_whose_ranks_are_started(model, tmp
             agent.terminate()
     assert [agent.returncode for agent in agents] == [0] * nodes
     assert f"FSDP {2 * nodes} x TP 1" in said and len(metrics("run")) == 1
+
+
+@pytest.mark.parametrize("key", ["checkpoint.path", "lora.adapter"])
+def test_training_on_keeps_the_fit_and_the_system_prompt(llava, train, receipts, key, capsys):
+    given = {"checkpoint": llava(), "data": receipts}
+    first = train("lora.rank=2", "data.image_fit=crop", "data.system=Be brief", **given)
+    capsys.readouterr()
+    second = train(
+        {key: str(first.adapter), "output_dir": "second"},
+        "lora.rank=2",
+        data=receipts,
+        **({"checkpoint": llava()} if key == "lora.adapter" else {}),
+    )
+    said = capsys.readouterr().out
+    assert "Be brief" in said and "middle square" in said
+    assert "Be brief" in (second.final / "tiletune_defaults.json").read_text()

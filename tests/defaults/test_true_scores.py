@@ -140,6 +140,7 @@ SAME = [
     *((" Yes.", "yes"), ("à midi , mon", "à midi, mon"), ("The dog!", "dog"), ("two", "2")),
     *(("T-shirt", "t shirt"), ("don't", "dont"), ('"Paris"', "paris"), ("[1,2]", "[1, 2]")),
     *(("12.50.", "12.50"), ("東京。", "東 京"), ("$ 5", "$5"), ("?", " ?")),
+    ("x = A + 1.", "x=a+1"),
 ]
 DIFFERENT = [
     *(("12.50", "1250"), ("12.50", "12,50"), ("-5", "5"), (".5", "5"), ("A", ""), ("A+", "A-")),
@@ -151,6 +152,8 @@ DIFFERENT = [
         ("?", "!"),
         ("1 2", "12"),
     ),
+    *((r"\frac{a}{b}+c", r"\frac{a}{b+c}"), ("(a+b)*c", "a+b*c"), ("a != b", "a = b")),
+    *(("(500)", "500"), ("5'", '5"'), ("j.smith@a.com", "j-smith@a.com"), ("a.png", "a png")),
 ]
 
 
@@ -172,3 +175,21 @@ def test_compare_shows_the_accuracy_of_preference_runs(train, command):
     train(*keys, data=pairs("red"), validation=pairs("blue"))
     said = command("compare", "run")[1]
     assert "preference accuracy" in said and "100.0%" in said and "validation.metric" not in said
+
+
+def test_a_name_that_may_be_no_split_is_refused(model, scans, command):
+    for name in ("xray", "blood_test"):
+        shutil.copy(scans, scans.with_name(f"{name}.jsonl"))
+    scans.unlink()
+    keys = (f"checkpoint.path={model}", f"data.path={scans.parent}", "output_dir=out")
+    status, said = command("predict", *keys, "--max-new-tokens=1")
+    assert status and "blood_test.jsonl beside xray.jsonl" in said
+    assert "4 rows" in command("predict", *keys, "data.split=test", "--max-new-tokens=1")[1]
+
+
+def test_a_runs_untrained_base_is_not_the_runs_model(train, scans, command):
+    run = train("lora.rank=2", "model.tile_size=8")
+    keys = (f"checkpoint.path={run.final.with_name('base')}", f"data.path={scans}")
+    assert command("eval", *keys, "output_dir=run", "--max-new-tokens=1")[0]
+    status, said = command("eval", *keys, "output_dir=out", "--max-new-tokens=1")
+    assert not status and "trained on" not in said

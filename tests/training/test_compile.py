@@ -57,7 +57,7 @@ def test_compiled_blocks_match_eager_and_new_shapes_add_no_graph(ranks, tiny, tm
     )
     for counts in ranks(2).run(graphs_after_each, [eager, short, long], timeout=900):
         assert counts[0] == 0 < counts[1] == counts[2]
-    assert metrics(tmp_path / "long", "supervised_tokens")[-1] == 1
+    assert metrics(tmp_path / "long", "supervised_tokens")[-1] == 2  # "A" and its stop token
     for key in ("loss", "grad_norm"):
         expected = metrics(tmp_path / "eager", key)
         assert metrics(tmp_path / "long", key) == pytest.approx(expected, abs=1e-4, rel=0)

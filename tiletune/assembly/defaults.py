@@ -28,7 +28,15 @@ def set_training_defaults(config: Config, source: Description) -> None:
         config.lora.dropout = 0.0  # as in TRL: the reference has none
     if config.train.steps == 0:  # it only exports
         return
-    config.data.image_fit = config.data.image_fit or next(iter(family.image_fits), None)
+    data, is_fine_tune = config.data, DEFAULTS_FILE in source.assets.files
+    fit = family.image_fit(source.spec) if is_fine_tune else next(iter(family.image_fits), None)
+    data.image_fit = data.image_fit or fit
+    # A supervised run may teach another task, so only DPO keeps the question.
+    for name in ("system", "prompt") if config.train.objective == "dpo" else ("system",):
+        if f"data.{name}" in config.defaulted:
+            setattr(
+                data, name, getattr(data, name) or source.assets.settings(DEFAULTS_FILE).get(name)
+            )
     if source.spec.numerics == "meta" and not config.lora.adapter:
         model.numerics = model.numerics or "transformers"  # for which final/ is written
 

@@ -53,7 +53,7 @@ def choose_rounded(config: Config, base: Source, replaced: Collection[str]) -> R
         return {name: base.matrices[name].packing for name in names if name in base.matrices}
     if is_merged_into_four_bits(base.description):
         raise UserError(
-            f"{config.checkpoint.path} is an adapter on a 4-bit base, and merging it into 4 bits "
+            f"{config.checkpoint.path} holds an update to a 4-bit base, and quantizing the sum "
             "would round it away. Give checkpoint.path=BASE lora.adapter=ADAPTER, or "
             "model.quantize=none."
         )

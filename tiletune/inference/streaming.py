@@ -33,7 +33,7 @@ class Question:
     def conversation(self, config: Config) -> Conversation:
         prompt = config.data.prompt if self.prompt is None else self.prompt
         if prompt is None:
-            raise UserError("Give a prompt. This model was not trained on one question alone.")
+            raise UserError("Give a prompt. This model does not state a question of its own.")
         system = config.data.system if self.system is None else self.system
         return Conversation.from_prompt(prompt, self.images, system)
 

@@ -74,7 +74,8 @@ def open_run(config: Config) -> Iterator[Run]:
         start = open_weights(config)
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config)
-        target = with_prompts(target, config, data.training)
+        if data.steps:
+            target = with_prompts(target, config, data.training)
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
         rounded = choose_rounded(config, start.base, lora.whole if lora else ())
         refuse_idle_run(config, target.spec, data, lora)

@@ -75,10 +75,28 @@ def held_out_split(key: str, config: SourceConfig, preferred: Sequence[str]) -> 
         names = split_names(key, config)
         return next((n for split in preferred for n in names if n.lower() in _SPLITS[split]), None)
     for split in preferred if os.path.isdir(os.path.expanduser(config.path)) else ():
-        with suppress(UserError):
-            find_files(key, replace(config, split=split))
+        if files := _files_of_split(key, config, split):
+            _refuse_doubtful_split(key, config, split, files)
             return split
     return None
+
+
+def _files_of_split(key: str, config: SourceConfig, split: str) -> list[str]:
+    with suppress(UserError):
+        folder, files = find_files(key, replace(config, split=split))
+        return [str(file.relative_to(folder)).lower() for file in files]
+    return []
+
+
+def _refuse_doubtful_split(key: str, config: SourceConfig, split: str, files: list[str]) -> None:
+    """blood_test.jsonl beside xray.jsonl may be no split at all."""
+    others = _files_of_split(key, config, "train")
+    starts_a_name = re.compile(rf"(^|/)({'|'.join(_SPLITS[split])})")
+    if others and "train" not in others[0] and not starts_a_name.search(files[0]):
+        raise UserError(
+            f"{config.path} holds {files[0]} beside {others[0]}, and it may or may not be a "
+            f"{split} split. Set {key}.split={split}, or read every file by a glob as {key}.path."
+        )
 
 
 def in_split_folders(key: str, split: str | None, folder: Path, files: list[Path]) -> list[Path]:

@@ -105,15 +105,15 @@ class Processor:
         return max(map(self._tokenizer.count, texts), default=0)
 
     def may_be_refused_as_long(self, row: Conversation) -> bool:
-        """A quick guess, which takes a token for every two bytes."""
+        """A quick bound, which takes a token for every byte."""
         if not self._refuses_overlong:
             return False
-        tokens = len(row.tools) // 2
+        tokens = len(row.tools)
         for turn in row.turns + row.rejected:
-            tokens += _TOKENS_AROUND_A_TURN + len(turn.tool_use) // 2
+            tokens += _TOKENS_AROUND_A_TURN + len(turn.tool_use)
             for part in turn.parts:
                 if isinstance(part, str):
-                    tokens += len(part) // 2 if part.isascii() else len(part) * 3 // 2
+                    tokens += len(part.encode(errors="replace"))
                 else:
                     tokens += self._most_image_tokens
         return tokens > self._max_tokens

@@ -20,7 +20,7 @@ from tiletune.assembly.preflight import start_job, target_of
 from tiletune.assembly.starting_weights import open_weights
 from tiletune.batching.same_images import linked_by_images, share_out
 from tiletune.config import Config
-from tiletune.data.dataset import Dataset
+from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.processing.chat_template import today
 from tiletune.data.processing.processor import Processor
 from tiletune.data.rows.conversation import BadRow
@@ -31,7 +31,12 @@ from tiletune.inference.decoding.batch_size import slots_for
 from tiletune.inference.decoding.replying import Replier, Reply, Request
 from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.loading import load_for_inference
-from tiletune.inference.predicting.prediction_file import LIMIT, PredictionFile, claim_predictions
+from tiletune.inference.predicting.prediction_file import (
+    LIMIT,
+    PredictionFile,
+    claim_predictions,
+    is_version_1,
+)
 from tiletune.inference.predicting.row_digests import RowDigests
 from tiletune.inference.row_records import Record, image_path, record_of, with_results
 from tiletune.model.whole import Model
@@ -47,11 +52,16 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
     """Collective. Writes predictions.jsonl to output_dir, or goes on with the one there."""
     output = Path(config.output_dir).expanduser()
     _refuse_output_among_data(config, output)
+    if is_old := is_version_1(output):
+        _keep_defaults_of_version_1(config)
     with start_job(config) as (world, planned), ExitStack() as stack:
         display, limit = Display(world.rank == 0), max_new_tokens or default_max_new_tokens(planned)
         begin("reading the data")
         processor = Processor(planned, config.data, today(), for_inference=True)
-        dataset = open_held_out(config, processor, UnansweredReader)
+        if is_old:
+            dataset = open_dataset(config.data, processor, UnansweredReader)
+        else:
+            dataset = open_held_out(config, processor, UnansweredReader)
         rows = dataset.distinct()
         source = open_weights(config, merge_adapter=True).source
         target = target_of(source.description, config)
@@ -60,6 +70,8 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
             if world.rank == 0:
                 stack.enter_context(claim_predictions(output))
                 identity = _identity(config, source, target, processor, limit)
+                if is_old:
+                    del identity["format_version"]
                 file = PredictionFile(output, identity, RowDigests(dataset, rows, processor))
                 writer = _Writer(config, dataset, rows, file, display)
                 left = writer.resume()
@@ -143,17 +155,20 @@ class _Writer:
         self._file, self._display = file, display
         self._positions = {row: position for position, row in enumerate(rows)}
         self._waiting: Outcomes = {}
+        self._to_redo: set[int] = set()  # until these are answered, the file stays as it is
 
     def resume(self) -> list[int]:
         """Returns the rows that are left to answer."""
         self._waiting = {self._rows[at]: reply for at, reply in self._file.resume().items()}
+        self._to_redo = {*self._rows[self._file.done : self._file.recorded]} - {*self._waiting}
         self.write({})
         return [row for row in self._rows[self._file.done :] if row not in self._waiting]
 
     def write(self, outcomes: Outcomes) -> None:
         self._waiting |= outcomes
+        self._to_redo.difference_update(outcomes)
         records, fault = list[Record | None](), None
-        for position in range(self._file.done, len(self._rows)):
+        for position in () if self._to_redo else range(self._file.done, len(self._rows)):
             outcome = self._waiting.pop(row := self._rows[position], None)
             if isinstance(outcome, Reply):
                 records.append(self._record(row, outcome))
@@ -211,6 +226,12 @@ def _identity(
         "data.image_fit": family.image_fit(spec),
         LIMIT: max_new_tokens,
     }
+
+
+def _keep_defaults_of_version_1(config: Config) -> None:
+    """Release 002c9a1 took nothing from the model's training, and had one resize rule."""
+    config.defaulted = frozenset(key for key in config.defaulted if not key.startswith("data."))
+    config.model.resize = config.model.resize or "bilinear"
 
 
 def _refuse_output_among_data(config: Config, output: Path) -> None:

@@ -36,6 +36,8 @@ class PredictionFile:
         self.path, self._journal = folder / PREDICTIONS, folder / JOURNAL
         self._pending, self._identity, self._rows = folder / PENDING, identity, rows
         self.written = self.skipped = self.cut = 0
+        self.recorded = 0  # rows that the journal held at the start
+        self._kept: tuple[list[str], int] | None = None
 
     @property
     def done(self) -> int:
@@ -48,14 +50,22 @@ class PredictionFile:
             self._pending.unlink(missing_ok=True)
         elif self.path.stat().st_size or self._pending.exists():
             kept, size = self._check_lines()
-        if self.path.exists():
-            os.truncate(self.path, size)
-        write_whole(self._journal, as_line(dict(self._identity)).decode() + "".join(kept))
-        self.path.touch()
+        self._kept = kept, size
+        if self.done >= self.recorded:
+            self._cut_back()
         return self._pending_replies()
+
+    def _cut_back(self) -> None:
+        if self._kept:
+            (entries, size), self._kept = self._kept, None
+            if self.path.exists():
+                os.truncate(self.path, size)
+            write_whole(self._journal, as_line(dict(self._identity)).decode() + "".join(entries))
+            self.path.touch()
 
     def add(self, records: Sequence[Record | None]) -> None:
         """The next rows' records. None stands for one that is skipped."""
+        self._cut_back()
         lines = [as_line(record) if record else b"" for record in records]
         entries = []
         for position, line in enumerate(lines, self.done):
@@ -113,6 +123,7 @@ class PredictionFile:
                 "going on could lose that. Choose another output_dir, or move the file elsewhere."
             )
         self.hold(later or {}, durably=True)
+        self.recorded = self.done if later is None else min(len(entries), len(self._rows))
         return entries[: self.done], size
 
     def _check_identity(self, stored: Mapping[str, Any]) -> bool:
@@ -158,6 +169,13 @@ class PredictionFile:
             f"{self.path} holds other predictions: {difference}. Restore that to resume, "
             "or choose another output_dir."
         )
+
+
+def is_version_1(folder: Path) -> bool:
+    """Whether release 002c9a1 began the predictions that are there."""
+    with suppress(OSError), (folder / JOURNAL).open("rb") as journal:
+        return (folder / PREDICTIONS).exists() and b"format_version" not in journal.readline()
+    return False
 
 
 @contextmanager

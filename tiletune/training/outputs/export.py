@@ -85,7 +85,7 @@ def rewrite_prompts(run: Run, names: Sequence[str] = (FINAL, ADAPTER, BEST)) -> 
     """Collective. In exports that are there already, as checkpoint.save_prompts now says."""
     with all_or_none():
         for name in names if run.world.rank == 0 else ():
-            if ((folder := run.folder.path / name) / DEFAULTS_FILE).exists():
+            if run.data.steps and ((folder := run.folder.path / name) / DEFAULTS_FILE).exists():
                 latest = stated_validation(run.folder.path) if name == BEST else None
                 files = papers(run, name, is_adapter(folder), latest)
                 files[DEFAULTS_FILE] = run.target.assets.files[DEFAULTS_FILE]
@@ -114,7 +114,7 @@ def _write_model(
     target = replace(run.target, assets=replace(run.target.assets, files=files))
     source, dtypes = run.start.source, run.start.source.dtypes
     if name == BASE:
-        del files[DEFAULTS_FILE]
+        files.pop(DEFAULTS_FILE, None)
     elif run.rounded:  # the adapter was trained, and validated, on the rounded weights
         target = marked_as_merged(target)
         if not isinstance(run.start.base, FourBitSource):

@@ -53,6 +53,8 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         "schedule": f"{run.data.steps:,} steps of {step_facts(config)}",
     }
     facts["output"] = f"{run.folder.path} ({'continued' if run.folder.previous else 'a new run'})"
+    if config.data.system:
+        facts["system prompt"] = f"{config.data.system!r:.200}"
     if run.data.validation:
         facts["validation"] = run.data.validation_samples()
         if (rows := run.data.validation.dataset) is not run.data.training.dataset:
@@ -107,7 +109,8 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     # This file may be uploaded with the rest, so it names no local path.
     parent = (hub_base(run) or "a local checkpoint").partition("@")[0]
     facts["checkpoint"] = facts["checkpoint"].replace(model_name(run.config), parent)
-    del facts["output"], facts["columns"]
+    for private in ("output", "columns", "system prompt"):
+        facts.pop(private, None)
     for key, name in {"loss": "loss", **VALIDATION_SCORES}.items():
         if values := [row[key] for row in history if row.get(key) is not None]:
             facts[f"last {name}"] = f"{values[-1]:.4f}"

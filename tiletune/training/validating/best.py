@@ -39,7 +39,9 @@ def refuse_outdating_best(run: Path, config: ValidationConfig, progress: Progres
     if config.keeps_best and metric not in (None, config.metric):
         change = f"validation.metric={config.metric} could replace it with a worse one"
     elif stated_validation(run) and not config.keeps_best:
-        change = "without validation.keep_best the run would still stand for it"
+        change = (
+            "without validation.keep_best or validation.patience the run would still stand for it"
+        )
     else:
         return
     raise UserError(
