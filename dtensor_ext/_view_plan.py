@@ -8,11 +8,7 @@ from typing import NamedTuple
 
 from torch.distributed.tensor import Placement, Replicate
 
-from dtensor_ext._layout import (
-    cuts,
-    is_interleaved,
-    sharded_dims,
-)
+from dtensor_ext._layout import cuts, is_interleaved, sharded_dims
 from dtensor_ext._torch_internals import (
     HAS_INTERLEAVED_SHARDS,
     is_known,

@@ -7,7 +7,6 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- 2.11.0 2.14.1 newest
-export TILETUNE_TEST_SHARE_PLANS=0  # each release plans every DTensor op itself
 
 report="" status=0
 for version in "$@"; do

@@ -2,7 +2,6 @@ import os
 import shutil
 import time
 from functools import cache
-from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -13,14 +12,11 @@ if not os.environ.get("TILETUNE_TEST_GPUS"):
 import pytest
 
 from tests.support.ranks import Ranks
-from tests.support.startup.sitecustomize import imports_are_done
 
 
 def pytest_configure():
     # Ranks outnumber the cores, and collectives take less CPU if a woken thread preempts no other.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    paths = [str(Path(__file__).parent / "support" / "startup"), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def pytest_collection_modifyitems(items):
@@ -38,10 +34,6 @@ def pytest_runtest_logreport(report):
         print(f"\n{report.longreprtext}", flush=True)
 
 
-def pytest_collection_finish():
-    imports_are_done()
-
-
 @pytest.fixture(scope="session")
 def rank_groups():
     groups = {}
@@ -51,22 +43,11 @@ def rank_groups():
 
 
 @pytest.fixture(scope="session")
-def stock_plans(tmp_path_factory, worker_id):
-    """One folder for all workers. See tests.support.stock_plans."""
-    if os.environ.get("TILETUNE_TEST_SHARE_PLANS") == "0":
-        return None
-    own = tmp_path_factory.getbasetemp()
-    folder = (own if worker_id == "master" else own.parent) / "plans"
-    folder.mkdir(exist_ok=True)
-    return folder
-
-
-@pytest.fixture(scope="session")
-def ranks(rank_groups, stock_plans):
+def ranks(rank_groups):
     """`ranks(2).run(function, *args)` calls the function on a shared group of two ranks."""
 
     def group(size, gpus=False):
-        new = Ranks(size, gpus, stock_plans)
+        new = Ranks(size, gpus)
         return rank_groups.setdefault((size, new.use_gpus), new)
 
     return group

@@ -4,14 +4,7 @@ import torch
 from torch.distributed.tensor import Replicate
 
 from dtensor_ext._torch_internals import Placements, is_known
-from dtensor_ext.strategies._choice import (
-    LINEAR,
-    Choice,
-    Operand,
-    alike,
-    renumbered,
-    replicating,
-)
+from dtensor_ext.strategies._choice import LINEAR, Choice, Operand, alike, renumbered, replicating
 
 
 def scale(in_place: bool, left: Operand, right: object) -> Choice:

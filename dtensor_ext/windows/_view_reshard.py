@@ -9,22 +9,8 @@ from typing import NamedTuple
 from torch.distributed.tensor import Placement, Replicate
 
 from dtensor_ext._exchange import Window
-from dtensor_ext._layout import (
-    Box,
-    Layout,
-    Runs,
-    box_shape,
-    is_interleaved,
-    join,
-    length,
-    overlaps,
-)
-from dtensor_ext._torch_internals import (
-    HAS_INTERLEAVED_SHARDS,
-    shard,
-    sharded_dim,
-    split_factor,
-)
+from dtensor_ext._layout import Box, Layout, Runs, box_shape, is_interleaved, join, length, overlaps
+from dtensor_ext._torch_internals import HAS_INTERLEAVED_SHARDS, shard, sharded_dim, split_factor
 from dtensor_ext._view_plan import elements_before
 
 

@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.support.stock_plans import share_stock_plans
 from tiletune.parallel import world
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +48,7 @@ def _take_gpu(rank, size):
     torch.cuda.set_device(device)
 
 
-def _serve(rank, size, store, plans, use_gpus, pipe):
+def _serve(rank, size, store, use_gpus, pipe):
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )
@@ -57,8 +56,6 @@ def _serve(rank, size, store, plans, use_gpus, pipe):
         _take_gpu(rank, size)
     torch.set_num_threads(1)
     world.init_device_mesh = shared_mesh
-    if plans:
-        share_stock_plans(plans)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if use_gpus else "gloo",
         init_method=f"file://{store}",
@@ -84,10 +81,9 @@ def _serve(rank, size, store, plans, use_gpus, pipe):
 class Ranks:
     """`size` processes in one process group: NCCL if asked and there is a GPU, otherwise gloo."""
 
-    def __init__(self, size, gpus=False, plans=None):
+    def __init__(self, size, gpus=False):
         self.size = size
         self.use_gpus = gpus and torch.cuda.is_available()
-        self._plans = None if self.use_gpus else plans
         self.last_used = time.monotonic()
         self._processes = {}
 
@@ -111,7 +107,7 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.size, store, self._plans, self.use_gpus, theirs)
+                target=_serve, args=(rank, self.size, store, self.use_gpus, theirs)
             )
             process.start()
             theirs.close()

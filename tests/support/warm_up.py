@@ -3,8 +3,6 @@
 import sys
 from importlib import import_module
 
-from tests.support.startup.sitecustomize import imports_are_done
-
 if "tiletune.recipes.finetune" in sys.modules:
     from PIL import Image
 
@@ -15,4 +13,3 @@ if "tiletune.recipes.finetune" in sys.modules:
     import_module("matplotlib.backends.backend_agg")
     Image.init()
     compose_config([])
-imports_are_done()

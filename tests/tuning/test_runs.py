@@ -10,14 +10,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.support.runs import (
-    ROWS,
-    metrics,
-    overrides,
-    run_recipe,
-    stored_tensors,
-    write_dataset,
-)
+from tests.support.runs import ROWS, metrics, overrides, run_recipe, stored_tensors, write_dataset
 from tiletune.config_loading import compose_config
 from tiletune.tuning import device, tuner
 

@@ -11,12 +11,7 @@ from torch import Tensor
 from checkpoint.families.layers import UNUSED
 from checkpoint.spec import ModelSpec
 from tiletune.data.processing.chat_template import ChatConventions
-from tiletune.data.processing.sample import (
-    Canvas,
-    Normalization,
-    Sample,
-    TiledImage,
-)
+from tiletune.data.processing.sample import Canvas, Normalization, Sample, TiledImage
 from tiletune.model.flops import Extent
 from tiletune.model.packed_batch import PackedBatch
 from tiletune.model.padding import Padding

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from checkpoint.families import family_of, tensor_shapes
+from checkpoint.four_bit.loading import linear_weights
 from checkpoint.four_bit.packing import NF4, nf4_of
 from checkpoint.loading import load_weights
 from checkpoint.ranks.boxes import Box, box_shape, local_part
@@ -19,7 +20,7 @@ from checkpoint.source import Description
 from dtensor_ext._torch_internals import FakeTensorMode
 from tiletune.assembly.building import PRECISIONS, allocate, outline_model
 from tiletune.assembly.lora_plan import plan_lora
-from tiletune.assembly.quantizing import Rounded, is_quantized, linear_weights, unrounded
+from tiletune.assembly.quantizing import Rounded, is_quantized, unrounded
 from tiletune.batching.rank_batches import pack_micro_batch
 from tiletune.config import Config
 from tiletune.data.processing.sample import Sample

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 
 from checkpoint.families.idefics3.spec import Idefics3Spec
 from tiletune.data.processing.chat_template import ChatConventions
-from tiletune.data.processing.sample import (
-    Canvas,
-)
+from tiletune.data.processing.sample import Canvas
 from tiletune.data.processing.tiling import cut_up, scaled
 from tiletune.families.idefics3.canvas import choose_canvas, scaled_size
 from tiletune.families.idefics3.encoder import Encoder

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from checkpoint.assets.tokenizer_files import SPECIAL_TOKENS
 from checkpoint.families.mllama.settings import CHAT_TEMPLATE, STOP_TOKENS
-from checkpoint.families.mllama.spec import (
-    MllamaSpec,
-)
+from checkpoint.families.mllama.spec import MllamaSpec
 from tiletune.data.processing.chat_template import ChatConventions
 from tiletune.data.processing.sample import (
     Canvas,

@@ -2,9 +2,7 @@
 
 import math
 
-from checkpoint.families.mllama.spec import (
-    aspect_ratios,
-)
+from checkpoint.families.mllama.spec import aspect_ratios
 from tiletune.data.processing.sample import Canvas
 
 

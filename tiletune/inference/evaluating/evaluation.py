@@ -32,12 +32,7 @@ from tiletune.inference.evaluating.score_tables import score_notices, score_tabl
 from tiletune.inference.evaluating.scorer import Scorer, Tally, Turns, up_to_turn
 from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.loading import load_for_inference
-from tiletune.inference.row_records import (
-    Record,
-    image_path,
-    record_of,
-    with_results,
-)
+from tiletune.inference.row_records import Record, image_path, record_of, with_results
 from tiletune.inference.trained_images import is_training_data, trained_among
 
 _OF_JSON = ("json_valid", "fields")  # results that only some replies have
