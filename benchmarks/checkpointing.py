@@ -36,17 +36,16 @@ from torchtune import training
 
 from benchmarks.stock_torchtune import stock_model
 from checkpoint.assets.bundle import Assets
-from checkpoint.exporting import save_checkpoint
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama.hf_config import parse_config
-from checkpoint.families.mllama.spec import MllamaSpec
-from checkpoint.loading import load_weights
-from checkpoint.opening import open_source
-from checkpoint.ranks.agreement import from_every_rank
-from checkpoint.ranks.boxes import local_part
-from checkpoint.resumable.store import CheckpointStore
+from checkpoint.export import save_checkpoint
+from checkpoint.load import load_weights
+from checkpoint.open import open_source
+from checkpoint.resume.store import CheckpointStore
 from checkpoint.source import Description
 from checkpoint.storage import durable
+from tiletune.distributed.collectives import from_every_rank
+from tiletune.distributed.shards import local_part
+from tiletune.models.mllama.config import MllamaSpec, parse_config
+from tiletune.models.registry import tensor_shapes
 
 Tensors = dict[str, torch.Tensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -21,13 +21,12 @@ from pathlib import Path
 import torch
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.converting import convert
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama.hf_config import parse_config
-from checkpoint.families.mllama.spec import MllamaSpec
-from checkpoint.opening import open_source
-from checkpoint.ranks.boxes import Box, box_shape
+from checkpoint.convert import convert
+from checkpoint.open import open_source
 from checkpoint.source import Description, Format
+from tiletune.distributed.shards import Box, box_shape
+from tiletune.models.mllama.config import MllamaSpec, parse_config
+from tiletune.models.registry import tensor_shapes
 
 # Each step reads what the one before wrote: format, tile size, Meta shards.
 CHAIN: tuple[tuple[Format, int | None, int | None], ...] = (

@@ -16,21 +16,21 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.measuring import seconds_of
-from checkpoint.opening import open_source
-from tiletune.assembly.building import compute_dtype
-from tiletune.assembly.preflight import target_of
-from tiletune.config import MeshConfig
-from tiletune.config_loading import compose_config
+from checkpoint.open import open_source
+from tiletune.builder.model import compute_dtype
+from tiletune.builder.preflight import target_of
+from tiletune.config.load import compose_config
+from tiletune.config.schema import MeshConfig
+from tiletune.data.chat.template import today
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processing.chat_template import today
-from tiletune.data.processing.processor import Processor
-from tiletune.data.processing.sample import Sample
-from tiletune.demo.receipts import draw_receipts
+from tiletune.data.processor import Processor
+from tiletune.data.sample import Sample
 from tiletune.display import Display
-from tiletune.inference.decoding.generation import Sampling, generate
-from tiletune.inference.evaluating.scorer import Scorer
-from tiletune.inference.loading import load_for_inference
-from tiletune.parallel.world import World, join_world
+from tiletune.distributed.mesh import World, join_world
+from tiletune.inference.decoding import Sampling, generate
+from tiletune.inference.evaluate.scorer import Scorer
+from tiletune.inference.load import load_for_inference
+from tiletune.tools.demo.datasets import draw_receipts
 
 _QUESTIONS = (
     "What is the total?",

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from benchmarks.gpu.inputs import write_dataset
 from benchmarks.gpu.workloads import BATCH_SIZE
-from tiletune.assembly.preflight import describe_target
-from tiletune.batching.dataloader import prefetch
-from tiletune.batching.rank_batches import Packing
-from tiletune.config_loading import compose_config
-from tiletune.data.forks import cores_of_rank
-from tiletune.data.processing.chat_template import today
-from tiletune.parallel.world import join_world
+from tiletune.autotune.step_config import GRAPH_PADDING
+from tiletune.builder.preflight import describe_target
+from tiletune.config.load import compose_config
+from tiletune.data.batching.dataloader import prefetch
+from tiletune.data.batching.micro_batches import Packing
+from tiletune.data.chat.template import today
+from tiletune.data.workers import cores_of_rank
+from tiletune.distributed.mesh import join_world
 from tiletune.training.datasets import open_run_data
-from tiletune.tuning.setting import GRAPH_PADDING
 
 # The keys of smolvlm_lora, and the timed steps for each worker.
 _WORKLOADS = {"crops": (["model.tile_size=256", "model.max_tiles=1"], 60), "pages": ([], 6)}

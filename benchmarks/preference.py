@@ -23,8 +23,8 @@ from PIL import Image
 
 import tiletune
 from benchmarks.receipts import pair, write_rows
-from checkpoint.converting import convert
-from checkpoint.opening import open_source
+from checkpoint.convert import convert
+from checkpoint.open import open_source
 from tiletune.training.objectives.objective import Preference
 from tiletune.training.trainer import Trainer
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tiletune
-from tiletune.demo.receipts import draw_priced_receipts
+from tiletune.tools.demo.datasets import draw_priced_receipts
 
 Rows = Callable[[dict[str, str]], Iterable[dict[str, str]]]
 _KEYS = (

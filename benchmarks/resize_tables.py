@@ -28,14 +28,14 @@ from torchtune.models.clip import TiledTokenPositionalEmbedding, TilePositionalE
 import dtensor_ext
 from benchmarks.convert_memory import shortened_11b
 from benchmarks.traffic import Traffic
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama import tensors
-from checkpoint.families.mllama.spec import MllamaSpec
-from checkpoint.formats.native.torchtune import create_torchtune
-from checkpoint.loading import load_weights
-from checkpoint.opening import open_source
-from checkpoint.ranks.boxes import local_part, whole_box
-from checkpoint.storage.blocks import write_box
+from checkpoint.load import load_weights
+from checkpoint.open import open_source
+from checkpoint.storage.regions import write_box
+from tiletune.distributed.shards import local_part, whole_box
+from tiletune.models.mllama import keys as tensors
+from tiletune.models.mllama.config import MllamaSpec
+from tiletune.models.mllama.native.torchtune import create_torchtune
+from tiletune.models.registry import tensor_shapes
 
 RESIZES = [(448, 560), (560, 1120)]
 PEER = "torchtune's hook"

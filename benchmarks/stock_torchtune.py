@@ -5,7 +5,7 @@ from typing import Any
 from torchtune.models.llama3_2_vision import llama3_2_vision_decoder, llama3_2_vision_encoder
 from torchtune.modules.model_fusion import DeepFusionModel
 
-from checkpoint.families.mllama.spec import ADDED_TOKENS, MllamaSpec
+from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec
 
 
 def stock_model(spec: MllamaSpec) -> Any:

@@ -24,20 +24,20 @@ import torch
 from PIL import Image
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.converting import convert
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama.settings import completed_assets
-from checkpoint.families.mllama.spec import MllamaSpec
-from checkpoint.opening import describe_gated
-from checkpoint.ranks.boxes import Box, box_shape
+from checkpoint.convert import convert
+from checkpoint.open import describe_gated
 from checkpoint.source import Description
 from tests.support.tiny import PHOTOS, TOKENIZER_MODEL
-from tiletune.assembly.building import PRECISIONS, compute_dtype
-from tiletune.config import Config
-from tiletune.config_loading import compose_config
-from tiletune.planning.report import make_plan
+from tiletune.autotune.hardware import GPUS
+from tiletune.builder.model import PRECISIONS, compute_dtype
+from tiletune.config.load import compose_config
+from tiletune.config.schema import Config
+from tiletune.distributed.shards import Box, box_shape
+from tiletune.models.mllama.assets import completed_assets
+from tiletune.models.mllama.config import MllamaSpec
+from tiletune.models.registry import tensor_shapes
+from tiletune.tools.plan.report import make_plan
 from tiletune.training.outputs.metrics import Metrics, read_metrics
-from tiletune.tuning.hardware import GPUS
 
 _CONFIG = "11b_qlora"
 _TRAIN = [sys.executable, str(Path(__file__).parents[1] / "recipes" / "command.py"), "train"]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checkpoint.ranks.boxes import Box
+from tiletune.distributed.shards import Box
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _VALUES_AT_ONCE = 2**20

@@ -9,9 +9,9 @@ from typing import Literal, Protocol
 import torch
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.ranks.boxes import Box
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.blocks import Blocks, read_box, stored_dtype
+from checkpoint.storage.regions import Blocks, read_box, stored_dtype
+from tiletune.distributed.shards import Box
 
 Format = Literal["hf", "meta", "torchtune", "dcp", "gguf"]
 

@@ -10,18 +10,18 @@ from contextlib import closing
 
 from torch.distributed.elastic.multiprocessing.errors import record
 
-from tiletune.config import Config
-from tiletune.config_loading import add_config_arguments, load_config, parse_arguments
+from tiletune.config.load import add_config_arguments, load_config, parse_arguments
+from tiletune.config.schema import Config
+from tiletune.distributed.watchdog import rescued_by
 from tiletune.exiting import clean_exit
-from tiletune.parallel.watchdog import rescued_by
-from tiletune.training.checks.ending import check_ending
 from tiletune.training.objectives.objective import open_objective
 from tiletune.training.outputs.export import export
 from tiletune.training.outputs.metrics import open_log
+from tiletune.training.outputs.preflight import check_ending
 from tiletune.training.outputs.report import summary, write_report
-from tiletune.training.resuming.relaunch import is_finished, record_settings
+from tiletune.training.resume.relaunch import is_finished, record_settings
 from tiletune.training.run import build_run_model, load_starting_weights, open_run
-from tiletune.training.stepping.stop_request import catch_stop_signals, exit_when_stopped
+from tiletune.training.signals import catch_stop_signals, exit_when_stopped
 from tiletune.training.trainer import Trainer
 
 

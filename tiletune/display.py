@@ -14,7 +14,7 @@ from rich.constrain import Constrain
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
-from checkpoint.ranks.pulse import beat
+from tiletune.distributed.heartbeat import beat
 from tiletune.errors import printable
 from tiletune.exiting import abandon
 

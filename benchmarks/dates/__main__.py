@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.dates.plot import Figures, plot
 from benchmarks.dates.scoring import score
 from benchmarks.dates.task import write_task
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
 from tiletune.training.outputs.metrics import read_metrics
 
 _CONFIG = "smolvlm_lora"

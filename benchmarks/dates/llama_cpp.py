@@ -15,8 +15,8 @@ import psutil
 import tiletune
 from benchmarks.llama_server import serving
 from tiletune.cli import main as run_command
-from tiletune.config_loading import compose_config
-from tiletune.inference.evaluating.measures import exact_match
+from tiletune.config.load import compose_config
+from tiletune.inference.metrics import exact_match
 
 _LONGEST_REPLY = 24
 _FLAGS = ("--threads", "1", "--ctx-size", "2048", "--parallel", "1", "--flash-attn", "off")

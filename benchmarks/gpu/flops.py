@@ -2,12 +2,12 @@
 
 from benchmarks.gpu.inputs import Inputs
 from benchmarks.gpu.workloads import BATCH_SIZE
-from checkpoint.opening import describe
-from tiletune.data.config import DataConfig
+from checkpoint.open import describe
+from tiletune.autotune.hardware import GPUS
+from tiletune.config.data import DataConfig
+from tiletune.data.chat.template import today
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processing.chat_template import today
-from tiletune.data.processing.processor import Processor
-from tiletune.tuning.hardware import GPUS
+from tiletune.data.processor import Processor
 
 _COUNTED_ROWS = 24 * BATCH_SIZE
 

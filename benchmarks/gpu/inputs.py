@@ -12,9 +12,9 @@ from PIL import Image
 from benchmarks.gpu.workloads import BATCH_SIZE, Workload
 from benchmarks.throughput.workload import SMOLVLM
 from benchmarks.whole_11b import write_checkpoint, write_random_weights
-from checkpoint.converting import convert
-from checkpoint.locations import find_folder, holds_model
-from checkpoint.opening import describe, open_source
+from checkpoint.convert import convert
+from checkpoint.locate import find_folder, holds_model
+from checkpoint.open import describe, open_source
 from tests.support.tiny import PHOTOS
 
 _IMAGE_SIZES = {

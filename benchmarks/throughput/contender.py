@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from tiletune.parallel.world import World
+from tiletune.distributed.mesh import World
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from benchmarks.measuring import added_peak_bytes, seconds_of
 from benchmarks.throughput import ours, peers
 from benchmarks.throughput.contender import Contender, Settings, Step
 from benchmarks.throughput.workload import ANSWERS
-from checkpoint.ranks.boxes import local_part
-from tiletune.config import MeshConfig
-from tiletune.parallel.world import World, join_world
-from tiletune.planning.tracing import Trace
-from tiletune.training.stepping.train_step import update_weights
+from tiletune.config.schema import MeshConfig
+from tiletune.distributed.mesh import World, join_world
+from tiletune.distributed.shards import local_part
+from tiletune.tools.plan.tracing import Trace
+from tiletune.training.train_step import update_weights
 
 CONTENDERS: dict[str, Callable[[Settings], Contender]] = {
     "tiletune": ours.tiletune,

@@ -5,17 +5,17 @@ from pathlib import Path
 import torch
 
 from benchmarks.throughput.contender import Contender, Settings, Step
-from checkpoint.loading import load_weights
-from checkpoint.opening import open_source
-from tiletune.assembly.building import build_model
-from tiletune.config_loading import compose_config
-from tiletune.data.processing.chat_template import today
-from tiletune.model.packed_batch import to_device
-from tiletune.parallel.world import World
-from tiletune.training.auto import start_tuner
+from checkpoint.load import load_weights
+from checkpoint.open import open_source
+from tiletune.builder.model import build_model
+from tiletune.config.load import compose_config
+from tiletune.data.chat.template import today
+from tiletune.distributed.mesh import World
+from tiletune.models.common.sample_packing import to_device
+from tiletune.training import train_step
 from tiletune.training.datasets import open_run_data
-from tiletune.training.stepping import train_step
-from tiletune.training.stepping.optimizer import build_optimizer
+from tiletune.training.optimizer import build_optimizer
+from tiletune.training.run import start_tuner
 
 
 def tiletune(settings: Settings) -> Contender:

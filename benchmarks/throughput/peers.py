@@ -21,10 +21,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from benchmarks.stock_torchtune import stock_model
 from benchmarks.throughput.contender import Contender, Settings, Step
 from benchmarks.throughput.workload import TOKENIZER, Asked, rows_of
-from checkpoint.families.mllama.spec import MllamaSpec
-from checkpoint.opening import describe
-from tiletune.assembly.building import compute_dtype
-from tiletune.config import Config
+from checkpoint.open import describe
+from tiletune.builder.model import compute_dtype
+from tiletune.config.schema import Config
+from tiletune.models.mllama.config import MllamaSpec
 
 Batch = dict[str, Any]
 _IGNORED = -100

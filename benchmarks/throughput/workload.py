@@ -10,15 +10,15 @@ import torch
 from PIL import Image
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.converting import convert
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama.settings import completed_assets
-from checkpoint.families.mllama.spec import MllamaSpec, MllamaText
-from checkpoint.formats.native.conventions import RELEASED_VISION
-from checkpoint.opening import open_source
-from checkpoint.ranks.boxes import Box, box_shape
+from checkpoint.convert import convert
+from checkpoint.open import open_source
 from checkpoint.source import Description, Format
 from checkpoint.spec import RopeScaling
+from tiletune.distributed.shards import Box, box_shape
+from tiletune.models.mllama.assets import completed_assets
+from tiletune.models.mllama.config import MllamaSpec, MllamaText
+from tiletune.models.mllama.native.conventions import RELEASED_VISION
+from tiletune.models.registry import tensor_shapes
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # The images' rows x columns of tiles, and the questions about each.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from checkpoint.ranks.boxes import Box
+from tiletune.distributed.shards import Box
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.assets.tokenizer_files import TOKENIZER_CLASS, derive_tokenizer_model
-from checkpoint.families import family_of
 from checkpoint.formats.hf.config import with_dtype
 from checkpoint.source import Description, Format
 from checkpoint.storage.files import settings_bytes
+from tiletune.models.registry import family_of
 
 
 def exported_assets(

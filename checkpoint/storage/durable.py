@@ -8,18 +8,21 @@ Unfinished work lies beside its destination under a hidden name:
 """
 
 import ctypes
+import errno
+import fcntl
 import glob
 import os
 import secrets
 import shutil
+import socket
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from checkpoint.errors import CheckpointError
-from checkpoint.ranks.agreement import Group, all_or_none, from_every_rank, rank_and_size
-from checkpoint.ranks.pulse import beat, unhurried
+from tiletune.distributed.collectives import Group, all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.heartbeat import beat, unhurried
 
 _TOKEN_BYTES = 4
 _AT_FDCWD = -100
@@ -178,3 +181,22 @@ def _delete(path: Path) -> None:
     else:
         with suppress(FileNotFoundError):
             path.unlink()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    # A POSIX lock dies with its process, is not inherited by loader workers, and works on NFS.
+    with open(folder / ".lock", "a+") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                file.seek(0)
+                raise CheckpointError(
+                    f"Another run ({file.read()}) is using {folder}. "
+                    "Wait for it, stop it, or choose another output_dir."
+                ) from error
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from checkpoint.errors import CheckpointError
-from checkpoint.ranks.boxes import Shape
 from checkpoint.storage.files import read_file
 from checkpoint.storage.regions import Region, row_major_strides
+from tiletune.distributed.shards import Shape
 
 _DTYPES = {
     "BF16": torch.bfloat16,

@@ -14,10 +14,10 @@ from typing import BinaryIO
 import torch
 
 from checkpoint.errors import CheckpointError
-from checkpoint.ranks.boxes import Shape
-from checkpoint.ranks.pulse import beat
 from checkpoint.storage.files import read_file
 from checkpoint.storage.regions import Region
+from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.shards import Shape
 
 _CHUNK = 1 << 22
 

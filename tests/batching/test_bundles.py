@@ -5,13 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.support.released import write_released_config
-from tiletune.batching.bundles import Capacity, deal, linked
-from tiletune.config import Config, TrainConfig
-from tiletune.data.processing.processor import Prepared
-from tiletune.families import architecture_of
-from tiletune.tuning.activations import Activations, checkpointing_of
+from tiletune.autotune.memory import Activations, checkpointing_of
+from tiletune.config.schema import Config, TrainConfig
+from tiletune.data.batching.bin_packing import Capacity, deal, linked
+from tiletune.data.processor import Prepared
+from tiletune.models.registry import architecture_of
 
 
 @pytest.fixture(scope="module")

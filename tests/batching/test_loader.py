@@ -10,16 +10,16 @@ import pytest
 import torch
 from PIL import Image
 
-from checkpoint.opening import describe
-from checkpoint.ranks.agreement import rank_and_size
+from checkpoint.open import describe
 from tests.support.runs import ROWS, overrides, write_dataset
-from tiletune.batching.dataloader import prefetch
-from tiletune.batching.order import BatchOrder
-from tiletune.batching.rank_batches import Packing, RankBatches
-from tiletune.data.config import DataConfig
+from tiletune.config.data import DataConfig
+from tiletune.data.batching.dataloader import prefetch
+from tiletune.data.batching.micro_batches import Packing, RankBatches
+from tiletune.data.batching.sampler import BatchOrder
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processing.processor import Processor
-from tiletune.model.packed_batch import map_tensors
+from tiletune.data.processor import Processor
+from tiletune.distributed.collectives import rank_and_size
+from tiletune.models.common.sample_packing import map_tensors
 
 CPU = torch.device("cpu")
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tiletune.batching.order import BatchOrder, hold_out
+from tiletune.data.batching.sampler import BatchOrder, hold_out
 
 
 def test_each_epoch_holds_every_sample_once_in_a_new_order():

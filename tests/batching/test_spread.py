@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tiletune.batching.spread import spread
+from tiletune.data.batching.bin_packing import spread
 
 
 @settings(derandomize=True, database=None)

@@ -8,11 +8,11 @@ import pytest
 from benchmarks import inference
 from benchmarks.throughput import measure
 from benchmarks.throughput.workload import write_data
-from checkpoint.converting import convert
-from checkpoint.opening import open_source
+from checkpoint.convert import convert
+from checkpoint.open import open_source
 from tests.support.runs import DEVICE
-from tiletune.config import MeshConfig
-from tiletune.parallel.world import World, join_world
+from tiletune.config.schema import MeshConfig
+from tiletune.distributed.mesh import World, join_world
 
 
 def measured(job):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from benchmarks import whole_11b
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.support.oracle import load_transformers
 from tests.training.test_qlora import WIDE
-from tiletune.config_loading import compose_config
-from tiletune.planning.report import make_plan
+from tiletune.config.load import compose_config
+from tiletune.tools.plan.report import make_plan
 
 GIB = 2**30
 

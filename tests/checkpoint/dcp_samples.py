@@ -9,10 +9,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama.spec import MllamaSpec, MllamaText, MllamaVision
 from checkpoint.source import Description
 from checkpoint.spec import RopeScaling
+from tiletune.models.mllama.config import MllamaSpec, MllamaText, MllamaVision
+from tiletune.models.registry import tensor_shapes
 
 SPEC = MllamaSpec(
     MllamaText(11, 8, 6, 4, 2, 2, 1e-5, 500000.0, RopeScaling(), 64, cross_layers=(1,)),

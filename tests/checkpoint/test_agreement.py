@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from checkpoint.errors import CheckpointError
-from checkpoint.ranks.agreement import all_or_none, from_every_rank
+from tiletune.distributed.collectives import all_or_none, from_every_rank
 
 
 def fail_on_last_rank(error):

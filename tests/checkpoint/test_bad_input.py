@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.tensors import LOCAL_TABLE
-from checkpoint.loading import load_weights
-from checkpoint.opening import describe, open_source
-from checkpoint.verifying import verify
+from checkpoint.load import load_weights
+from checkpoint.open import describe, open_source
+from checkpoint.verify import verify
 from tests.checkpoint.weights import converted, edit_json, safetensors_in
+from tiletune.models.mllama.keys import LOCAL_TABLE
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 5000000000\n"
 HEAD = "language_model.lm_head.weight"
@@ -117,9 +117,7 @@ def test_missing_files(tiny, tmp_path):
 def test_a_mistyped_path_never_asks_the_hub(tmp_path, monkeypatch, location):
     (tmp_path / "models").mkdir()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "checkpoint.locations.download", lambda *_, **__: pytest.fail("asked the hub")
-    )
+    monkeypatch.setattr("checkpoint.locate.download", lambda *_, **__: pytest.fail("asked the hub"))
     assert f"{location!r} does not exist" in refusal(describe, location)
 
 

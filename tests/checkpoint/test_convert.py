@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from checkpoint.exporting import save_checkpoint
-from checkpoint.families import tensor_shapes
-from checkpoint.opening import open_source
-from checkpoint.ranks.boxes import whole_box
+from checkpoint.export import save_checkpoint
+from checkpoint.open import open_source
 from tests.checkpoint.weights import assert_same_bits, converted, loaded, safetensors_in
 from tests.support.ranks import process_context
 from tiletune.cli import main
+from tiletune.distributed.shards import whole_box
+from tiletune.models.registry import tensor_shapes
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "convert_checkpoint.py"
 

@@ -19,8 +19,7 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import describe_dcp, is_dcp, open_dcp, verify_dcp, write_dcp
 from checkpoint.formats.dcp.manifest import read_manifest
 from checkpoint.formats.dcp.reader import DcpReader
-from checkpoint.ranks.boxes import whole_box
-from checkpoint.resumable.store import CheckpointStore, Restored
+from checkpoint.resume.store import CheckpointStore, Restored
 from tests.checkpoint.dcp_samples import (
     ASSET_FILES,
     BF16,
@@ -34,6 +33,7 @@ from tests.checkpoint.dcp_samples import (
     known_weights,
     sharded,
 )
+from tiletune.distributed.shards import whole_box
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -13,7 +13,7 @@ from transformers import AutoProcessor, MllamaForConditionalGeneration
 from checkpoint.assets.bundle import ASSET_NAMES, Assets
 from checkpoint.assets.tokenizer_files import derive_tokenizer_model
 from checkpoint.errors import CheckpointError
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.checkpoint.weights import converted
 from tests.support.tiny import META_PACKAGE, PHOTOS, TOKENIZER_MODEL
 

@@ -7,11 +7,11 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoProcessor, MllamaForConditionalGeneration
 
-from checkpoint.families.mllama.runtimes import numerics_notice
 from checkpoint.formats.hf import folder as hf
-from checkpoint.opening import describe, open_source, weights_fingerprint
+from checkpoint.open import describe, open_source, weights_fingerprint
 from tests.checkpoint.weights import assert_same_bits, converted, edit_json, safetensors_in
 from tests.support.tiny import PHOTOS
+from tiletune.models.mllama.runtimes import numerics_notice
 
 TILED = "vision_model.gated_positional_embedding.tile_embedding.weight"
 

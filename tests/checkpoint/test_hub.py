@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from checkpoint.opening import open_source, weights_fingerprint
+from checkpoint.open import open_source, weights_fingerprint
 from tests.support.runs import RECIPE, torchrun_command
 
 FIRST, SECOND = "c" * 40, "d" * 40
@@ -23,7 +23,7 @@ CLIENT = """
 import sys, time
 from checkpoint import downloading
 from checkpoint.errors import CheckpointError
-from checkpoint.opening import describe, open_source, weights_fingerprint
+from checkpoint.open import describe, open_source, weights_fingerprint
 
 time.sleep = lambda _: None  # between the client's retries
 for line in sys.stdin:

@@ -16,11 +16,11 @@ from torchtune.models.llama3_2_vision._convert_weights import (
 from transformers import AutoProcessor, MllamaForConditionalGeneration
 
 from checkpoint.errors import CheckpointError
-from checkpoint.families.mllama.tensors import TILED_TABLE
-from checkpoint.opening import describe, open_source
+from checkpoint.open import describe, open_source
 from tests.checkpoint.weights import assert_same_bits, converted, edit_json, loaded, safetensors_in
 from tests.support.meta_reference import meta_logits, meta_model
 from tests.support.tiny import PHOTOS
+from tiletune.models.mllama.keys import TILED_TABLE
 
 TAPS = [1, 2]
 EIGHT_WAY = {

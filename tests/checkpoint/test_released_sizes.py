@@ -13,16 +13,16 @@ from safetensors import safe_open
 from torchtune.models.llama3_2_vision import llama3_2_vision_11b, llama3_2_vision_90b
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
-from checkpoint.exporting import compatibility_notice
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama.hf_keys import newer_key, released_key
+from checkpoint.export import compatibility_notice
 from checkpoint.formats.hf.folder import create_hf
-from checkpoint.formats.native.meta import create_meta, open_meta
-from checkpoint.formats.native.torchtune import create_torchtune, open_torchtune
-from checkpoint.opening import describe
-from checkpoint.storage.blocks import write_box
+from checkpoint.open import describe
+from checkpoint.storage.regions import write_box
 from tests.support.meta_reference import model_parallel_group
 from tests.support.released import TEXT_90B
+from tiletune.models.mllama.keys import newer_key, released_key
+from tiletune.models.mllama.native.meta import create_meta, open_meta
+from tiletune.models.mllama.native.torchtune import create_torchtune, open_torchtune
+from tiletune.models.registry import tensor_shapes
 
 ROPE = {
     "rope_type": "llama3",

@@ -6,8 +6,11 @@ from torchtune.models.clip._position_embeddings import (
     TilePositionalEmbedding,
 )
 
-from checkpoint.exporting import save_checkpoint
-from checkpoint.families.mllama.tensors import (
+from checkpoint.export import save_checkpoint
+from checkpoint.open import open_source
+from tests.checkpoint.weights import assert_same_bits, loaded
+from tests.support.tiny import ratios
+from tiletune.models.mllama.keys import (
     LOCAL_TABLE,
     POSITION_TABLES,
     POST_TILE_TABLE,
@@ -15,9 +18,6 @@ from checkpoint.families.mllama.tensors import (
     TILE_TABLES,
     TILED_TABLE,
 )
-from checkpoint.opening import open_source
-from tests.checkpoint.weights import assert_same_bits, loaded
-from tests.support.tiny import ratios
 
 GEOMETRIES = [(70, 4), (28, 4), (14, 4), (42, 2), (42, 1), (56, 6), (28, 9)]
 FP32_ROUNDING = {"atol": 1e-6, "rtol": 0}

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import open_dcp, read_weights
-from checkpoint.resumable.store import CheckpointStore, Restored, read_progress
+from checkpoint.resume.store import CheckpointStore, Restored, read_progress
 from tests.checkpoint.dcp_samples import BF16, DAMAGE, DESCRIPTION, assert_same, flip_bit
 from tests.checkpoint.test_durable import killed_at_operation
 from tests.support.ranks import shared_mesh

@@ -15,17 +15,17 @@ from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint.errors import CheckpointError
-from checkpoint.exporting import save_checkpoint
-from checkpoint.families import tensor_shapes
-from checkpoint.families.mllama.resizing import resize_table
-from checkpoint.families.mllama.tensors import TILED_TABLE
-from checkpoint.formats.native.conventions import RELEASED_VISION
-from checkpoint.loading import load_weights
-from checkpoint.opening import open_source
-from checkpoint.ranks.boxes import local_part
-from checkpoint.resizing import Channels
+from checkpoint.export import save_checkpoint
+from checkpoint.load import load_weights
+from checkpoint.open import open_source
+from checkpoint.resize import Channels
 from tests.checkpoint.weights import assert_same_bits, converted, loaded
 from tests.support.ranks import shared_mesh
+from tiletune.distributed.shards import local_part
+from tiletune.models.mllama.keys import TILED_TABLE
+from tiletune.models.mllama.native.conventions import RELEASED_VISION
+from tiletune.models.mllama.resize import resize_table
+from tiletune.models.registry import tensor_shapes
 
 MESHES = {"fsdp3": (1, 3, 1), "tp2": (1, 1, 2), "fsdp2xtp2": (1, 2, 2), "hsdp2x2": (2, 2, 1)}
 BY_ROWS = ("q_proj.weight", "k_proj.weight", "v_proj.weight", "w1.weight", "output.weight")

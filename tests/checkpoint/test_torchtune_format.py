@@ -11,8 +11,8 @@ from torchtune.modules.model_fusion import DeepFusionModel
 from torchtune.training import FullModelTorchTuneCheckpointer
 
 from checkpoint.errors import CheckpointError
-from checkpoint.exporting import compatibility_notice
-from checkpoint.opening import describe
+from checkpoint.export import compatibility_notice
+from checkpoint.open import describe
 from tests.checkpoint.weights import assert_same_bits, converted, safetensors_in
 from tests.support.tiny import ratios
 

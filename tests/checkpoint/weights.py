@@ -5,10 +5,10 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from checkpoint.converting import convert
-from checkpoint.families import tensor_shapes
-from checkpoint.loading import load_weights
-from checkpoint.opening import open_source
+from checkpoint.convert import convert
+from checkpoint.load import load_weights
+from checkpoint.open import open_source
+from tiletune.models.registry import tensor_shapes
 
 
 def converted(source, destination, format, **options):

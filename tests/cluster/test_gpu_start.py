@@ -13,9 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tiletune.distributed import mesh, process_group
+from tiletune.distributed.mesh import local_device
 from tiletune.errors import UserError
-from tiletune.parallel import gpus, world
-from tiletune.parallel.world import local_device
 
 
 @pytest.fixture
@@ -32,12 +32,12 @@ def cuda(monkeypatch):
 
 def test_a_card_older_than_the_wheel_is_refused(cuda):
     with pytest.raises(UserError, match=r"no kernels for the V100.*wheel for CUDA 12\.6"):
-        gpus.start_gpu(local_device())
+        process_group.start_gpu(local_device())
 
 
 def test_an_amd_card_that_the_wheel_cannot_see_is_refused(cuda, monkeypatch, tmp_path):
     cuda(is_available=False, device_count=0)
-    monkeypatch.setattr(gpus, "_AMD_DRIVER", tmp_path)
+    monkeypatch.setattr(process_group, "_AMD_DRIVER", tmp_path)
     with pytest.raises(UserError, match="ROCm wheel"):
         local_device()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -63,8 +63,8 @@ def test_the_recipes_imports_start_no_library_that_starts_cuda():
 def test_a_failure_on_one_gpu_leaves_no_process_group_behind(monkeypatch):
     join = dist.init_process_group
     monkeypatch.setattr(dist, "init_process_group", lambda _, **options: join("gloo", **options))
-    monkeypatch.setattr(world, "start_gpu", lambda _: None)
-    with pytest.raises(UserError), world.join_ranks(torch.device("cuda", 0), 60):
+    monkeypatch.setattr(mesh, "start_gpu", lambda _: None)
+    with pytest.raises(UserError), mesh.join_ranks(torch.device("cuda", 0), 60):
         raise UserError("A mistake in a notebook")
     assert not dist.is_initialized()
 

@@ -6,12 +6,12 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.run import parse_args
 
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.support.runs import refusal, write_dataset
-from tiletune.config import MeshConfig
+from tiletune.config.schema import MeshConfig
+from tiletune.distributed.mesh import check_mesh, local_device
 from tiletune.errors import UserError
-from tiletune.parallel.world import check_mesh, local_device
-from tiletune.training.resuming import run_folder
+from tiletune.training.resume import run_folder
 
 SLURM_SCRIPT = Path(__file__).parents[2] / "scripts" / "slurm.sh"
 

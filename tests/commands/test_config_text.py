@@ -2,7 +2,7 @@
 
 import pytest
 
-from tiletune.config_loading import compose_config, config_yaml
+from tiletune.config.load import compose_config, config_yaml
 from tiletune.errors import UserError
 
 TYPED = [

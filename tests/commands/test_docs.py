@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from benchmarks.llama_server import free_port
 from tests.support.receipts import read_lines
 from tests.support.runs import run_command, stored_tensors
-from tiletune.config import Config
-from tiletune.demo.receipts import draw_receipts
+from tiletune.config.schema import Config
+from tiletune.tools.demo.datasets import draw_receipts
 
 DOCS = Path(__file__).parents[2] / "docs"
 

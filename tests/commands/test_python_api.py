@@ -13,7 +13,7 @@ import tiletune
 from tests.support.oracle import load_transformers
 from tests.support.receipts import asking, read_lines, their_reply, write_receipts
 from tests.support.runs import metrics, run_command
-from tiletune.training.stepping import stepper
+from tiletune.training import step_runner
 
 QUESTION = "Shop's name, 'total' in ${euros}\\"
 
@@ -63,7 +63,7 @@ def test_an_interrupt_saves_and_is_raised_and_a_thread_can_resume(
     keys = {"checkpoint": idefics3("smolvlm"), "output_dir": tmp_path / "run", "train.steps": 3}
     keys |= {"data": {"path": rows, "prompt": "?", "workers": 0}}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stepper, "_peak_memory", lambda _: os.kill(os.getpid(), signal.SIGINT))
+        patch.setattr(step_runner, "_peak_memory", lambda _: os.kill(os.getpid(), signal.SIGINT))
         tiletune.train(keys)
     [first] = metrics(tmp_path / "run")
     with ThreadPoolExecutor() as pool:

@@ -20,8 +20,8 @@ from tests.support.runs import (
     write_dataset,
 )
 from tiletune.cli import main
-from tiletune.config_loading import compose_config
-from tiletune.training.stepping import train_step
+from tiletune.config.load import compose_config
+from tiletune.training import train_step
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +171,7 @@ def test_wandb_without_a_login_is_refused_before_the_load(tiny, tmp_path):
 
 
 def test_a_torchtune_that_cannot_be_imported_is_explained(tiny, tmp_path, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("tiletune.families.mllama.mod")]:
+    for name in [name for name in sys.modules if name.startswith("tiletune.models.mllama.model")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "torchtune.modules", None)
     assert "torchao before 0.16" in refusal(overrides(tiny(), write_dataset(tmp_path), tmp_path))
@@ -179,7 +179,7 @@ def test_a_torchtune_that_cannot_be_imported_is_explained(tiny, tmp_path, monkey
 
 def test_generate_explains_running_out_of_memory(tiny, monkeypatch, capsys):
     monkeypatch.setattr(
-        "tiletune.inference.streaming.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        "tiletune.inference.generate.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8)
     )
     with pytest.raises(SystemExit, match="1"):
         main(["generate", f"checkpoint.path={tiny()}", "--prompt=Hi"])

@@ -11,10 +11,10 @@ from PIL import Image
 from tests.support.receipts import write_receipts
 from tests.support.runs import metrics, overrides
 from tiletune.cli import main
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
 from tiletune.errors import UserError
-from tiletune.sweep import plan_sweep
-from tiletune.training.stepping import train_step
+from tiletune.tools.sweep import plan_sweep
+from tiletune.training import train_step
 
 
 def table(said):

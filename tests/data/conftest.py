@@ -5,11 +5,11 @@ from functools import cache
 import pytest
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.data.rows import ACCENTED, DATE
 from tests.support.tiny import PHOTOS
-from tiletune.data.config import DataConfig
-from tiletune.data.processing.processor import Processor
+from tiletune.config.data import DataConfig
+from tiletune.data.processor import Processor
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import our_samples
 from tests.support.tiny import PHOTOS
 from tiletune.cli import main
-from tiletune.planning.tracing import Trace
+from tiletune.tools.plan.tracing import Trace
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_it_can_measure_a_sample_of_the_rows(check):
 
 
 def test_its_help_needs_no_torch():
-    program = "import sys, tiletune.commands.check_data; sys.exit('torch' in sys.modules)"
+    program = "import sys, tiletune.cli.check_data; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -13,14 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from checkpoint.ranks.pulse import PULSE
 from tests.data.rows import FLAT, chat, facts, jsonl, load, outline, refusal, seeded, write
-from tiletune.config_loading import compose_config
+from tiletune.config.data import Columns, SourceConfig
+from tiletune.config.load import compose_config
 from tiletune.data import scan
-from tiletune.data.config import Columns, SourceConfig
-from tiletune.data.dataset import open_dataset
-from tiletune.data.forks import in_processes
-from tiletune.data.mixture import Mixture
+from tiletune.data.dataset import Mixture, open_dataset
+from tiletune.data.workers import in_processes
+from tiletune.distributed.heartbeat import PULSE
 from tiletune.errors import UserError
 
 BAD = {0, 1, 40, 1023, 1024, 2999, *range(2000, 2030)}
@@ -91,7 +90,8 @@ def test_a_killed_fork_is_reported():
 @pytest.mark.parametrize("advances", [True, False])
 def test_a_forks_progress_is_its_ranks_and_a_stuck_fork_makes_none(advances):
     # As code, since the fork server would take seconds to import this file.
-    code = f"import time, checkpoint.ranks.pulse as p; {advances} and p.beat(); time.sleep(0.5)"
+    code = f"import time, tiletune.distributed.heartbeat as p; {advances} and p.beat()"
+    code += "; time.sleep(0.5)"
     before = PULSE.beats
     assert in_processes([int, partial(exec, code)]) == [0, None]
     assert PULSE.beats == before + advances

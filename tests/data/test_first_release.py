@@ -5,7 +5,7 @@ import pytest
 from tests.data.rows import load, write
 from tests.data.test_accounting import BAD_ROWS, DOG, IMAGE, PASTA, answered, chat, flat, text
 from tests.data.test_templates import CALLS, TOOLS, conversation
-from tiletune.data.config import DataConfig
+from tiletune.config.data import DataConfig
 from tiletune.data.dataset import reopen_dataset
 from tiletune.errors import UserError
 

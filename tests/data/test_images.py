@@ -15,12 +15,12 @@ from transformers.models.mllama.image_processing_mllama import (
     get_optimal_tiled_canvas,
 )
 
-from checkpoint.families.mllama.spec import aspect_ratios
 from tests.data.rows import chat, load, refusal, seeded, write
 from tests.support.tiny import PHOTOS
-from tiletune.data.processing.image_files import decode, upright_size
-from tiletune.data.rows.conversation import BadRow, Conversation, ImageRef
-from tiletune.families.mllama.canvas import choose_canvas
+from tiletune.data.conversation import BadRow, Conversation, ImageRef
+from tiletune.data.images import decode, upright_size
+from tiletune.models.mllama.config import aspect_ratios
+from tiletune.models.mllama.images import choose_canvas
 
 TILE = 56
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.data.rows import write
 from tests.data.test_check_data import check as check
-from tiletune.data.config import Columns, DataConfig
+from tiletune.config.data import Columns, DataConfig
+from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.conversation import BadRow
-from tiletune.data.rows.readers.pairs import PairReader
+from tiletune.data.formats.preference import PairReader
+from tiletune.data.processor import Processor
 from tiletune.errors import UserError
 
 

@@ -25,7 +25,7 @@ from tests.data.rows import (
     table,
     write,
 )
-from tiletune.data.files.tables import line_index
+from tiletune.data.files import line_index
 from tiletune.errors import UserError
 
 CLEAN = {

@@ -23,7 +23,7 @@ from tests.data.rows import (
     table,
     write,
 )
-from tiletune.data.config import Columns
+from tiletune.config.data import Columns
 
 DOG = "img/dog.jpg"
 

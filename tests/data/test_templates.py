@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from checkpoint.opening import describe, open_source
+from checkpoint.open import describe, open_source
 from tests.data.rows import DATE, REFUSING_TEMPLATE, chat, load, refusal, write
 from tests.support import runs
 from tests.support.tiny import CHAT_TEMPLATE
-from tiletune.data.config import DataConfig
-from tiletune.data.processing.processor import Processor
+from tiletune.config.data import DataConfig
+from tiletune.data.processor import Processor
 from tiletune.errors import UserError
-from tiletune.training.checks.untrained_tokens import refuse_untrained_tokens
+from tiletune.training.checks import refuse_untrained_tokens
 
 # In the manner of Llama 3.1's: definitions in a system turn, and JSON for calls and results.
 TOOL_TEMPLATE = """\

@@ -20,7 +20,7 @@ from tests.data.rows import (
     write,
 )
 from tests.support.tiny import CHAT_TEMPLATE, PHOTOS, TOKENIZER_MODEL
-from tiletune.data.rows.conversation import BadRow, Conversation, Turn
+from tiletune.data.conversation import BadRow, Conversation, Turn
 from tiletune.errors import UserError
 
 BOS, END_OF_TURN, IMAGE = 128000, 128009, 128256

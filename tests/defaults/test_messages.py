@@ -136,7 +136,7 @@ def test_nf4_asks_the_hub_for_no_kernel(tmp_path):
     (tmp_path / "kernels.py").write_text("print('asked')")
     script = (
         "import bitsandbytes",
-        "from checkpoint.four_bit.packing import *; kernels(); print('loaded'); import kernels",
+        "from checkpoint.quantization.nf4 import *; kernels(); print('loaded'); import kernels",
     )
     theirs, ours = (run_command([sys.executable, "-c", line]).stdout for line in script)
     if not theirs:

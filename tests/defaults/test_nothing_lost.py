@@ -15,12 +15,12 @@ from unittest.mock import patch
 import pytest
 
 import tiletune
-from checkpoint.opening import open_source, weights_fingerprint
+from checkpoint.open import open_source, weights_fingerprint
 from checkpoint.run_layout import saved_steps
 from tests.defaults.conftest import write_scans
 from tests.support.receipts import read_lines, write_rows
 from tests.support.runs import overrides
-from tiletune.inference.decoding.slots import Slots
+from tiletune.inference.decoding import Slots
 from tiletune.training.outputs.metrics import read_metrics
 
 

@@ -13,8 +13,7 @@ from transformers import AutoProcessor, GenerationConfig
 
 import tiletune
 from benchmarks.llama_server import serving
-from checkpoint.opening import describe, open_source
-from checkpoint.ranks.boxes import whole_box
+from checkpoint.open import describe, open_source
 from checkpoint.rounding import rounded
 from tests.defaults.conftest import EVERYTHING, write_scans
 from tests.families.mllama.test_runtimes import OLD_TRANSFORMERS
@@ -22,7 +21,8 @@ from tests.support.oracle import load_transformers
 from tests.support.receipts import asking, read_lines, their_reply, write_rows
 from tests.support.runs import metrics, overrides, run_command, run_recipe, stored_tensors
 from tiletune.cli import main
-from tiletune.training.validating import validator
+from tiletune.distributed.shards import whole_box
+from tiletune.training.validation import validator
 
 
 @pytest.fixture(scope="module")

@@ -21,8 +21,8 @@ from tests.defaults.conftest import EVERYTHING, write_scans
 from tests.support.comparing import check_samples
 from tests.support.receipts import read_lines, write_rows
 from tests.support.runs import IMAGE, chat, metrics, overrides, stored_tensors, text
-from tiletune.config_loading import compose_config
-from tiletune.inference.decoding.slots import Slots
+from tiletune.config.load import compose_config
+from tiletune.inference.decoding import Slots
 
 
 def test_an_answer_that_does_not_fit_is_a_bad_row_wherever_it_lies(train, tmp_path):

@@ -12,8 +12,8 @@ import tiletune
 from tests.defaults.conftest import EVERYTHING, write_scans
 from tests.support.receipts import read_lines, write_rows
 from tests.support.runs import stored_tensors
-from tiletune.inference.evaluating.measures import exact_match
-from tiletune.inference.evaluating.report.differences import marked
+from tiletune.inference.evaluate.report import marked
+from tiletune.inference.metrics import exact_match
 
 
 @pytest.fixture

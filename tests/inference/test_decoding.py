@@ -7,10 +7,9 @@ from tests.support.comparing import our_samples as prompts_of
 from tests.support.local_model import load_model
 from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
-from tiletune.inference.decoding.generation import Sampling, generate
-from tiletune.inference.decoding.replying import Replier, Request
-from tiletune.inference.decoding.slots import Slots
-from tiletune.model.attention import Attention
+from tiletune.inference.decoding import Sampling, Slots, generate
+from tiletune.inference.engine import Replier, Request
+from tiletune.models.common.attention import Attention
 
 
 def test_a_token_takes_one_call_per_layer_and_no_copy_of_the_cache(tiny, tmp_path):
@@ -43,7 +42,7 @@ def test_a_reply_does_not_depend_on_its_batch_or_on_the_caches_growth(tiny, tmp_
     stops = {replies(prompts[:1], ())[0][2]}
     alone = [replies([prompt], stops)[0] for prompt in prompts]
     assert len(set(map(len, alone))) > 1
-    with patch("tiletune.model.kv_cache._SPARE_TOKENS", 2):
+    with patch("tiletune.models.common.kv_cache._SPARE_TOKENS", 2):
         assert replies(prompts, stops) == alone
 
 

@@ -9,7 +9,7 @@ from tests.support.oracle import load_transformers
 from tests.support.receipts import read_lines, their_reply, write_receipts, write_rows
 from tests.support.runs import IMAGE, chat, overrides, text
 from tiletune.cli import main
-from tiletune.inference.evaluating.measures import mean_scores, score_reply
+from tiletune.inference.metrics import mean_scores, score_reply
 
 ANSWER = '{"shop": {"name": "Deli"}, "total": 12.50, "items": [{"n": "tea"}, {"n": "jam"}]}'
 FIELDS = ("shop.name", "total", "items[].n")

@@ -10,12 +10,12 @@ from torch.nn.modules.module import register_module_forward_hook
 from tests.support.oracle import encode, load_transformers, read_rows, token_mean_loss
 from tests.support.runs import IMAGE, ROWS, chat, overrides, run_recipe, text, write_dataset
 from tiletune.cli import main
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
 from tiletune.errors import UserError
-from tiletune.inference.decoding.generation import Sampling
-from tiletune.inference.evaluating.evaluation import evaluate
-from tiletune.inference.evaluating.measures import anls, exact_match
-from tiletune.inference.streaming import Question, stream_answer
+from tiletune.inference.decoding import Sampling
+from tiletune.inference.evaluate.job import evaluate
+from tiletune.inference.generate import Question, stream_answer
+from tiletune.inference.metrics import anls, exact_match
 
 NEW_TOKENS = 24
 

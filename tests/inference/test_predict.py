@@ -19,14 +19,14 @@ from tests.support.receipts import (
 )
 from tests.support.runs import IMAGE, chat, overrides, text
 from tiletune.cli import main
-from tiletune.config_loading import compose_config
-from tiletune.data.config import DataConfig
+from tiletune.config.data import DataConfig
+from tiletune.config.load import compose_config
 from tiletune.data.dataset import open_dataset
-from tiletune.data.rows.readers.shapes import RowReader
-from tiletune.data.rows.readers.unanswered import UnansweredReader
+from tiletune.data.formats.reader import RowReader
+from tiletune.data.formats.unanswered import UnansweredReader
 from tiletune.errors import UserError
-from tiletune.inference.decoding.slots import Slots
-from tiletune.inference.predicting import prediction
+from tiletune.inference.decoding import Slots
+from tiletune.inference.predict import job as prediction
 
 NEW_TOKENS = 6
 

@@ -10,9 +10,8 @@ from selenium.webdriver.support.select import Select
 from tests.support.receipts import QUESTION, write_receipts
 from tests.support.runs import overrides
 from tiletune.cli import main
-from tiletune.inference.evaluating.measures import score_reply
-from tiletune.inference.evaluating.report.differences import marked
-from tiletune.inference.evaluating.report.page import Page
+from tiletune.inference.evaluate.report import Page, marked
+from tiletune.inference.metrics import score_reply
 
 MARKUP = "</script><!--<img src=x onerror=document.title='owned'> &amp; {{content}}"
 

@@ -10,9 +10,9 @@ from tests.support.receipts import their_reply
 from tests.support.runs import write_dataset
 from tests.training.test_shared_images import ROWS, each_row_alone
 from tests.training.test_shared_images import model as model
-from tiletune.data.processing import processor
-from tiletune.inference.decoding.slots import Slots
-from tiletune.model.whole import Model
+from tiletune.data import processor
+from tiletune.inference.decoding import Slots
+from tiletune.models.common.model import Model
 
 NEW_TOKENS = 5
 

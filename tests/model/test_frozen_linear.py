@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from checkpoint.four_bit.packing import NF4, quantize
-from tiletune.model.frozen_linear import Operands, frozen_linear
+from checkpoint.quantization.nf4 import NF4, quantize
+from tiletune.models.common.frozen_linear import Operands, frozen_linear
 
 
 @pytest.mark.parametrize("ranks", [(), (2, 5, 3)], ids=["alone", "adapters"])
@@ -13,7 +13,7 @@ from tiletune.model.frozen_linear import Operands, frozen_linear
 def test_values_and_gradients_are_autograds_on_bitsandbytes_weights(
     monkeypatch, ranks, at_once, input_trains
 ):
-    monkeypatch.setattr("tiletune.model.frozen_linear.CPU_VALUES_AT_ONCE", at_once)
+    monkeypatch.setattr("tiletune.models.common.frozen_linear.CPU_VALUES_AT_ONCE", at_once)
     torch.manual_seed(0)
     x = torch.randn(5, 128, requires_grad=input_trains or not ranks)
     layers, plain, leaves = [], [], [x] * x.requires_grad

@@ -6,10 +6,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 
-from tiletune.parallel.loss import summed_cross_entropy
+from tiletune.distributed.loss_parallel import summed_cross_entropy
 
 # On three ranks the shards differ in size, and the last block of each has one token or none.
-small_pieces = patch.multiple("tiletune.parallel.loss", CHUNK_LOGITS=800, _MIN_BLOCK=11)
+small_pieces = patch.multiple("tiletune.distributed.loss_parallel", CHUNK_LOGITS=800, _MIN_BLOCK=11)
 
 
 def split_over_ranks(head):
@@ -74,7 +74,7 @@ def test_a_weight_that_is_not_finite_reaches_the_loss(head_trains):
     assert summed_cross_entropy(torch.ones(1, 2), head, torch.tensor([3])).isnan()
 
 
-@patch("tiletune.parallel.loss.CHUNK_LOGITS", 50)
+@patch("tiletune.distributed.loss_parallel.CHUNK_LOGITS", 50)
 def test_in_bf16_a_trained_heads_gradient_does_not_drift_over_many_chunks():
     states, labels = torch.ones(1000, 2).bfloat16(), torch.zeros(1000, dtype=torch.long)
     head = torch.zeros(50, 2).bfloat16().requires_grad_()

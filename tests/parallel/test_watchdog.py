@@ -10,10 +10,10 @@ import pytest
 
 from tests.support.jobs import Job, on_call
 from tests.support.runs import overrides, write_dataset
-from tiletune.parallel import world
+from tiletune.distributed import mesh
 
 TIMEOUT = 4
-WRITE, EVAL = "checkpoint.storage.regions.Region.write", "tiletune.inference.evaluating.evaluation"
+WRITE, EVAL = "checkpoint.storage.regions.Region.write", "tiletune.inference.evaluate.job"
 
 
 def freeze():
@@ -81,7 +81,7 @@ def test_a_link_that_does_not_open_ends_the_run_long_before_its_timeout(shallow,
 
 
 def hurry(then=lambda: None):
-    world._SECONDS_TO_CONNECT = TIMEOUT
+    mesh._SECONDS_TO_CONNECT = TIMEOUT
     then()
 
 
@@ -99,7 +99,7 @@ def test_a_slow_rank_is_waited_for(start):
 def test_one_ranks_failure_ends_an_eval_on_all(start, tp):
     job = start(
         "eval",
-        partial(on_call, "tiletune.inference.decoding.slots.Slots.start", 1, fail),
+        partial(on_call, "tiletune.inference.decoding.Slots.start", 1, fail),
         f"mesh.tp={tp}",
     )
     assert (job.exit_code(0), job.exit_code(1)) == (1, 1)
@@ -112,9 +112,7 @@ def exhaust_memory():
 
 
 def test_a_failure_on_one_rank_in_mid_step_saves_the_last_step_on_all(start, tmp_path):
-    trouble = partial(
-        on_call, "tiletune.training.stepping.train_step.summed_loss", 3, exhaust_memory
-    )
+    trouble = partial(on_call, "tiletune.training.train_step.summed_loss", 3, exhaust_memory)
     job = start("train", trouble, "checkpoint.every=0", "mesh.timeout=900")
     assert (job.exit_code(0), job.exit_code(1)) == (1, 1)
     assert "Out of memory in step 3" in job.output() and "saved up to step 2" in job.output()

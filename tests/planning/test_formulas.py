@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from checkpoint.opening import describe_gated
-from tiletune.config_loading import compose_config
-from tiletune.planning.job import Job
-from tiletune.planning.simulation import SHARDED_STATE
-from tiletune.tuning.device import usable_bytes
-from tiletune.tuning.hardware import GPUS
-from tiletune.tuning.workload import choose_workload
+from checkpoint.open import describe_gated
+from tiletune.autotune.device import usable_bytes
+from tiletune.autotune.hardware import GPUS
+from tiletune.autotune.workload import choose_workload
+from tiletune.config.load import compose_config
+from tiletune.tools.plan.search import Job
+from tiletune.tools.plan.simulation import SHARDED_STATE
 
 FULL, SELECTIVE = (f"train.activation_checkpointing={mode}" for mode in ("full", "selective"))
 CASES = {
@@ -42,8 +42,8 @@ def job_of(config, ranks, shallow=True):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_memory_counts_a_lone_ranks_16_bit_copies(monkeypatch, stored):
-    for module in ("job", "simulation"):
-        monkeypatch.setattr(f"tiletune.planning.{module}.stored_dtype", lambda _: stored)
+    for module in ("search", "simulation"):
+        monkeypatch.setattr(f"tiletune.tools.plan.{module}.stored_dtype", lambda _: stored)
     keys = ["train.trainable=[fusion]", "mesh.reshard_after_forward=false"]
     config = compose_config([*keys, "train.micro_batch_size=1"], "11b_full")
     job = job_of(config, 1)

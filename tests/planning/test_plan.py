@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.measuring import added_peak_bytes
 from tests.support.receipts import write_rows
 from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
-from tiletune.batching import rank_batches
 from tiletune.cli import main
-from tiletune.config_loading import compose_config
-from tiletune.planning.report import make_plan
+from tiletune.config.load import compose_config
+from tiletune.data.batching import micro_batches
+from tiletune.tools.plan.report import make_plan
 
 ALL = "train.trainable=[encoder,fusion,decoder]"
 TWO_AT_A_TIME = "train.micro_batch_size=2", "train.activation_checkpointing=selective"
@@ -122,8 +122,10 @@ def test_a_run_that_does_not_fit_gets_settings_that_do(shallow, capsys):
 def run_on_a_small_device(pairs, budget):
     """How many samples each micro-batch held, and the peak."""
     with (
-        patch("tiletune.tuning.tuner.free_bytes", lambda _: budget),
-        patch.object(rank_batches, "pack_micro_batch", wraps=rank_batches.pack_micro_batch) as pack,
+        patch("tiletune.autotune.tuner.free_bytes", lambda _: budget),
+        patch.object(
+            micro_batches, "pack_micro_batch", wraps=micro_batches.pack_micro_batch
+        ) as pack,
     ):
         peak = real_peak(pairs)
     return [len(call.args[0]) for call in pack.call_args_list], peak

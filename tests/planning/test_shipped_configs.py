@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
-from checkpoint.opening import describe, describe_gated
+from checkpoint.open import describe, describe_gated
 from tests.support.released import write_released_config
 from tests.support.slow import slow
-from tiletune.config_loading import compose_config
-from tiletune.planning.report import make_plan
+from tiletune.config.load import compose_config
+from tiletune.tools.plan.report import make_plan
 
 CASES = [
     pytest.param(entry.name.removesuffix(".yaml"), int(gpus), int(gigabytes), marks=marks)

@@ -21,7 +21,7 @@ import tiletune
 from checkpoint.formats.dcp.folder import verify_dcp
 from tests.support.jobs import Job
 from tests.support.runs import metrics, overrides
-from tiletune.parallel import watchdog
+from tiletune.distributed import watchdog
 
 SEEDS = range(int(os.environ.get("TILETUNE_TEST_FAULTS", "2")))
 OURS = tuple(str(Path(package.__file__).parent) + os.sep for package in (checkpoint, tiletune))

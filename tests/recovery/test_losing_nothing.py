@@ -13,11 +13,11 @@ import torch.distributed as dist
 from checkpoint.run_layout import saved_steps
 from checkpoint.storage.regions import Region
 from tests.support.runs import metrics, overrides, refusal, run_recipe, write_dataset
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
 from tiletune.errors import UserError
-from tiletune.inference.evaluating import evaluation
+from tiletune.inference.evaluate import job
 from tiletune.scripts.kill_and_resume import check_identical
-from tiletune.training.stepping import train_step
+from tiletune.training import train_step
 
 Disk = namedtuple("Disk", "total used free")
 
@@ -111,19 +111,19 @@ def test_what_others_put_in_an_export_or_a_checkpoint_outlives_it(reference, ran
 
 def test_eval_keeps_the_sizes_it_finished_and_replaces_only_its_own_files(reference, tmp_path):
     config = compose_config(overrides(reference.model, reference.data, tmp_path))
-    load = evaluation.load_for_inference
+    load = job.load_for_inference
 
     def exhausted_by_large_tiles(config, source, spec, world):
         if spec.vision.tile_size == 56:
             raise MemoryError
         return load(config, source, spec, world)
 
-    with patch.object(evaluation, "load_for_inference", exhausted_by_large_tiles):
+    with patch.object(job, "load_for_inference", exhausted_by_large_tiles):
         for _ in range(2):
             with pytest.raises(UserError, match="Out of memory"):
-                evaluation.evaluate(config, [42, 56], 1)
+                job.evaluate(config, [42, 56], 1)
     assert [row["tile_size"] for row in json.loads((tmp_path / "scores.json").read_text())] == [42]
 
     (tmp_path / "predictions.jsonl").write_text('{"mine": true}')
     with pytest.raises(UserError, match="would replace"):
-        evaluation.evaluate(config, None, 1)
+        job.evaluate(config, None, 1)

@@ -9,11 +9,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.recovery.test_resuming import run_and_listen
 from tests.support.runs import chat, overrides, refusal, run_recipe, stored_tensors, write_dataset
 from tiletune.cli import main
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
 
 
 def records(folder):

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import MllamaForConditionalGeneration
 
-from checkpoint.resumable.store import CheckpointStore
+from checkpoint.resume.store import CheckpointStore
 from checkpoint.run_layout import saved_steps
 from tests.checkpoint.dcp_samples import assert_same, flip_bit, truncate
 from tests.checkpoint.test_resumable import whole

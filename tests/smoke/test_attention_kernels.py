@@ -13,11 +13,15 @@ from tests.support.graphs_on_cpu import varlen_on_cpu
 from tests.support.local_model import load_model
 from tests.support.oracle import our_samples
 from tests.support.runs import DEVICE, write_dataset
-from tiletune.families import architecture_of
-from tiletune.model import attention_kernels
-from tiletune.model.attention_kernels import attend
-from tiletune.model.attention_metadata import DenseMetadata, SequenceGroup, varlen_metadata
-from tiletune.model.packed_batch import to_device
+from tiletune.models.common import attention_kernels
+from tiletune.models.common.attention_kernels import (
+    DenseMetadata,
+    SequenceGroup,
+    attend,
+    varlen_metadata,
+)
+from tiletune.models.common.sample_packing import to_device
+from tiletune.models.registry import architecture_of
 
 needs_flash = pytest.mark.skipif(
     DEVICE.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False),

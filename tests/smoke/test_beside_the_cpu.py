@@ -10,7 +10,7 @@ from tests.smoke.test_whole_runs import CASES
 from tests.support.runs import RECIPE, metrics, overrides, run_command, run_recipe, write_dataset
 from tests.support.versions import shards_4_bits
 from tests.training.test_qlora import QLORA, WIDE
-from tiletune.assembly.building import PRECISIONS
+from tiletune.builder.model import PRECISIONS
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available(), reason="needs a GPU, and scripts/check_gpus.py runs it"

@@ -14,7 +14,7 @@ from tests.support.oracle import (
     read_rows,
 )
 from tests.support.runs import DEVICE, write_dataset
-from tiletune.families import architecture_of
+from tiletune.models.registry import architecture_of
 
 
 def transformers_results(checkpoint, data, dtype):

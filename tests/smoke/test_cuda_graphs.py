@@ -21,9 +21,9 @@ from tests.support.runs import (
     write_dataset,
 )
 from tests.training.test_qlora import WIDE
-from tiletune.model.attention_kernels import has_flash_attention
-from tiletune.training.stepping import cuda_graphs
-from tiletune.tuning import setting
+from tiletune.autotune import step_config
+from tiletune.models.common.attention_kernels import has_flash_attention
+from tiletune.training import cuda_graphs
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and not has_flash_attention(DEVICE), reason="graphs need varlen attention"
@@ -93,7 +93,7 @@ def run(pairs, most_graphs=8, fault=None):
             capture.side_effect = fault(capture.side_effect)
         stack.enter_context(patch.object(cuda_graphs.CudaGraphs, "replay", counted))
         stack.enter_context(patch.object(cuda_graphs, "MAX_GRAPHS", most_graphs))
-        stack.enter_context(patch.object(setting, "GRAPH_PADDING", 1.0))
+        stack.enter_context(patch.object(step_config, "GRAPH_PADDING", 1.0))
         said = stack.enter_context(redirect_stdout(io.StringIO()))
         gradients = {name: values.cpu() for name, values in last_gradients(pairs).items()}
     return gradients, (capture.call_count, sum(replayed)), said.getvalue()

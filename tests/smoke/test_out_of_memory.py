@@ -10,8 +10,8 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from tests.support.runs import ROWS, metrics, overrides, refusal, run_recipe, write_dataset
-from tiletune.model.decoder import GatedMlp
-from tiletune.training.stepping import train_step
+from tiletune.models.common.decoder import GatedMlp
+from tiletune.training import train_step
 
 RUN = (
     *("train.trainable=[encoder,fusion,decoder]", f"train.batch_size={len(ROWS)}"),

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils import get_total_norm
 
-from checkpoint.families import family_of
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.support.local_model import load_model
 from tests.support.oracle import load_transformers, read_rows
-from tiletune.data.config import DataConfig
+from tiletune.config.data import DataConfig
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processing.processor import Processor
-from tiletune.inference.decoding.generation import Sampling, generate
-from tiletune.parallel.loss import summed_cross_entropy
+from tiletune.data.processor import Processor
+from tiletune.distributed.loss_parallel import summed_cross_entropy
+from tiletune.inference.decoding import Sampling, generate
+from tiletune.models.registry import family_of
 
 
 def their_inputs(processor, messages, images, prompt=False):

@@ -11,15 +11,15 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import GraphExecGroup
 
-from checkpoint.families import tensor_shapes
 from dtensor_ext._torch_internals import FakeTensorMode, TorchDispatchMode
-from tiletune.assembly import building
-from tiletune.assembly.lora_plan import plan_lora
-from tiletune.model import attention_kernels
-from tiletune.model.packed_batch import map_tensors
-from tiletune.planning.simulation import planned_rounding
+from tiletune.builder import model as building
+from tiletune.builder.lora import plan_lora
+from tiletune.models.common import attention_kernels
+from tiletune.models.common.sample_packing import map_tensors
+from tiletune.models.registry import tensor_shapes
+from tiletune.tools.plan.simulation import planned_rounding
 from tiletune.training.objectives.loss import SUPERVISED
-from tiletune.training.stepping.train_step import forward_backward, step_inputs
+from tiletune.training.train_step import forward_backward, step_inputs
 
 GPU = torch.device("cuda:0")
 # What launches other than one kernel. Flash attention's backward sums grouped heads apart.

@@ -8,10 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tiletune.model import attention_kernels
-from tiletune.training import auto
-from tiletune.training.stepping import cuda_graphs
-from tiletune.tuning.hardware import GPUS
+from tiletune.autotune.hardware import GPUS
+from tiletune.models.common import attention_kernels
+from tiletune.training import cuda_graphs, run
 
 
 def _sequences(q, k, cu_q, cu_k, max_q, max_k, causal):
@@ -107,6 +106,6 @@ def graphs_on_cpu():
     """`auto` takes the CPU for an H100, beside which a tiny model is all launches."""
     with ExitStack() as stack:
         stack.enter_context(varlen_on_cpu())
-        stack.enter_context(patch.object(auto, "hardware_of", lambda _: GPUS["h100"]))
+        stack.enter_context(patch.object(run, "hardware_of", lambda _: GPUS["h100"]))
         stack.enter_context(patch.object(cuda_graphs, "GraphPool", RecordingPool))
         yield

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tests.support.ranks import process_context
 from tiletune import exiting
 from tiletune.cli import main
-from tiletune.parallel import watchdog
+from tiletune.distributed import watchdog
 
 
 def on_call(target, number, action):

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from checkpoint.loading import load_weights
-from checkpoint.opening import open_source
-from tiletune.families import architecture_of
-from tiletune.model.prefixes import sample_rows
+from checkpoint.load import load_weights
+from checkpoint.open import open_source
+from tiletune.models.common.sample_packing import sample_rows
+from tiletune.models.registry import architecture_of
 
 
 def load_model(folder, numerics=None):

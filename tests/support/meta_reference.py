@@ -18,10 +18,10 @@ from llama_models.llama3.args import ModelArgs
 from llama_models.llama3.chat_format import create_vision_mask
 from llama_models.llama3.multimodal import model as reference
 
-from checkpoint.converting import convert
-from checkpoint.formats.native.conventions import read_sidecar, self_layers_before
-from checkpoint.formats.native.meta import beyond_meta
-from checkpoint.opening import open_source
+from checkpoint.convert import convert
+from checkpoint.open import open_source
+from tiletune.models.mllama.native.conventions import read_sidecar, self_layers_before
+from tiletune.models.mllama.native.meta import beyond_meta
 
 
 def write_meta(source, folder, **options):

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from checkpoint.opening import describe
-from tiletune.data.config import DataConfig
+from checkpoint.open import describe
+from tiletune.config.data import DataConfig
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processing.processor import Processor
+from tiletune.data.processor import Processor
 
 
 def load_transformers(folder):

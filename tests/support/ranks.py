@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from tiletune.parallel import world
+from tiletune.distributed import mesh as world
 
 ROOT = Path(__file__).parents[2]
 

@@ -3,7 +3,7 @@
 import json
 
 from tests.support.comparing import their_inputs
-from tiletune.demo.receipts import draw_receipts
+from tiletune.tools.demo.datasets import draw_receipts
 
 QUESTION = "Shop, total?"
 

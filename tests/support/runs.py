@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 from checkpoint.errors import ExpectedError
-from checkpoint.ranks.agreement import from_every_rank, on_every_rank, rank_and_size
 from tests.support.tiny import PHOTOS
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
+from tiletune.distributed.collectives import from_every_rank, on_every_rank, rank_and_size
 from tiletune.recipes.finetune import finetune
+from tiletune.training import train_step
 from tiletune.training.outputs import report
-from tiletune.training.stepping import train_step
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "finetune.py"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

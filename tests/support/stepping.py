@@ -6,7 +6,7 @@ import torch
 
 from tests.support.runs import config_of, whole_gradients
 from tiletune.training.run import build_run_model, load_starting_weights, open_run
-from tiletune.training.stepping.train_step import accumulate_gradients
+from tiletune.training.train_step import accumulate_gradients
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from importlib import import_module
 if "tiletune.recipes.finetune" in sys.modules:
     from PIL import Image
 
-    from tiletune.config_loading import compose_config
+    from tiletune.config.load import compose_config
 
-    import_module("tiletune.families.mllama.module")
+    import_module("tiletune.models.mllama.model")
     import_module("matplotlib.figure")
     import_module("matplotlib.backends.backend_agg")
     Image.init()

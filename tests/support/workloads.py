@@ -4,19 +4,19 @@ import random
 from dataclasses import replace
 from unittest.mock import patch
 
-from checkpoint.opening import describe, describe_gated
-from tiletune.assembly.preflight import target_of
-from tiletune.batching.bundles import deal
-from tiletune.batching.rank_batches import pack_micro_batch
-from tiletune.config_loading import compose_config
-from tiletune.data.processing.processor import Prepared
-from tiletune.data.processing.sample import Canvas, Sample, TiledImage
-from tiletune.families import architecture_of
-from tiletune.model.flops import decoder_layer_weights
-from tiletune.planning.job import Job
-from tiletune.tuning.device import usable_bytes
-from tiletune.tuning.hardware import GPUS
-from tiletune.tuning.workload import workload_of
+from checkpoint.open import describe, describe_gated
+from tiletune.autotune.device import usable_bytes
+from tiletune.autotune.hardware import GPUS
+from tiletune.autotune.workload import workload_of
+from tiletune.builder.preflight import target_of
+from tiletune.config.load import compose_config
+from tiletune.data.batching.bin_packing import deal
+from tiletune.data.batching.micro_batches import pack_micro_batch
+from tiletune.data.processor import Prepared
+from tiletune.data.sample import Canvas, Sample, TiledImage
+from tiletune.models.common.flops import decoder_layer_weights
+from tiletune.models.registry import architecture_of
+from tiletune.tools.plan.search import Job
 
 PAGES = [(1240, 1754), (1700, 2200), (1654, 1240)]
 CROPS = [(512, 512), (400, 400), (300, 300)]

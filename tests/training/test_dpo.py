@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.support.runs import (
     IMAGE,
     chat,
@@ -23,8 +23,9 @@ from tests.support.trl import trl_step
 from tests.support.versions import shards_4_bits
 from tests.training.test_qlora import WIDE
 from tests.training.test_shared_images import assert_same_gradients
-from tiletune.training.objectives import reference, reference_file
-from tiletune.training.objectives.preference import FIGURES
+from tiletune.training.objectives import reference
+from tiletune.training.objectives import reference as reference_file
+from tiletune.training.objectives.dpo import FIGURES
 
 
 def pair(prompt, chosen, rejected, *images):

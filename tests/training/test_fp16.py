@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from tests.support.runs import metrics, overrides, run_recipe, stored_tensors, write_dataset
-from tiletune.assembly.building import compute_dtype
-from tiletune.config import Config
-from tiletune.training.resuming.progress import Progress
-from tiletune.training.stepping import loss_scale
+from tiletune.builder.model import compute_dtype
+from tiletune.config.schema import Config
+from tiletune.training import step_runner
+from tiletune.training.resume.state import Progress
 
 
 def run_with_an_overflowing_scale(pairs):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loss_scale, "_FIRST", 2.0**22)
+        patch.setattr(step_runner, "_FIRST", 2.0**22)
         run_recipe(pairs)
 
 
@@ -41,8 +41,8 @@ def test_fp16_loses_no_step_tracks_fp32_and_resumes_with_its_scale(ranks, tiny, 
 
 
 def test_the_scale_doubles_after_steady_steps_and_is_kept_when_the_loss_overflows():
-    progress = Progress(loss_scale=8.0, steps_at_loss_scale=1999)
-    scale = loss_scale.LossScale.of(progress, torch.float16)
+    progress = Progress(step_runner=8.0, steps_at_loss_scale=1999)
+    scale = step_runner.LossScale.of(progress, torch.float16)
     assert not scale.lower_after(loss=math.inf, grad_norm=math.nan)
     scale.record(progress)
     assert (progress.loss_scale, progress.steps_at_loss_scale) == (16, 0)

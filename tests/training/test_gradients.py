@@ -6,12 +6,11 @@ from functools import cache
 import pytest
 import torch
 
-from checkpoint.families.mllama.hf_keys import newer_key
-from checkpoint.families.mllama.tensors import TILE_TABLES
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import ROWS, overrides, write_dataset
 from tests.support.stepping import first_step
 from tests.support.tiny import ratios
+from tiletune.models.mllama.keys import TILE_TABLES, newer_key
 
 FROZEN_DECODER = "train.trainable=[encoder,fusion]"
 VISION_KEYS = r"vision_model|projector|language_model\.layers\.[02]\."

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.modules.module import register_module_forward_hook
 
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import (
     ROWS,
@@ -26,8 +26,8 @@ from tests.support.runs import (
     stored_tensors,
     write_dataset,
 )
-from tiletune.batching.rank_batches import RankBatches
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
+from tiletune.data.batching.micro_batches import RankBatches
 
 IN_ORDER = ("data.shuffle=false", "train.trainable=[encoder,fusion,decoder]")
 

@@ -10,10 +10,10 @@ import torch
 from peft import AutoPeftModel, LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForImageTextToText
 
-from checkpoint.adapter.files import read_adapter, read_origin, write_adapter
+from checkpoint.adapter.peft import read_adapter, read_origin, write_adapter
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import read_weights
-from checkpoint.opening import describe, open_source
+from checkpoint.open import describe, open_source
 from tests.checkpoint.weights import edit_json
 from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import encode, load_transformers, our_samples, read_rows, token_mean_loss

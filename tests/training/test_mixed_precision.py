@@ -10,14 +10,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from checkpoint.families.layers import EMBEDDING
-from checkpoint.families.mllama.tensors import POSITION_TABLES
+from checkpoint.keys import EMBEDDING
 from tests.support.runs import metrics, overrides, run_recipe, stored_tensors, write_dataset
 from tests.support.stepping import after_first_backward
 from tests.training.test_dpo import DPO, PAIRS
 from tests.training.test_qlora import QLORA, WIDE
-from tiletune.parallel import parallelize
-from tiletune.training.stepping.train_step import accumulate_gradients
+from tiletune.distributed import parallelize
+from tiletune.models.mllama.keys import POSITION_TABLES
+from tiletune.training.train_step import accumulate_gradients
 
 RUN = (
     *("train.trainable=[encoder,fusion,decoder]", "train.precision=bf16", "data.shuffle=false"),

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from huggingface_hub import ModelCard
 
-from checkpoint import downloading
-from checkpoint.opening import open_source, weights_fingerprint
+from checkpoint import hub
+from checkpoint.open import open_source, weights_fingerprint
 from tests.support.receipts import write_receipts
 from tests.support.runs import metrics, overrides, run_recipe
 from tiletune.cli import main
@@ -20,7 +20,7 @@ def release(idefics3, tmp_path, monkeypatch):
     folder = shutil.copytree(idefics3("smolvlm"), tmp_path / "models--org--tiny/snapshots" / COMMIT)
     (folder / "README.md").write_text("---\nlicense: llama3.2\nbase_model: org/parent\n---\n# Tiny")
     (folder / "LICENSE.txt").write_text("The terms.")
-    for known in (downloading._settings, downloading._whole):
+    for known in (hub._settings, hub._whole):
         for location in ("org/tiny", f"org/tiny@{COMMIT}"):
             monkeypatch.setitem(known, location, folder)
     return folder

@@ -13,9 +13,9 @@ from tests.training.test_shared_images import (
     assert_same_gradients,
     each_row_alone,
 )
-from tiletune.batching import rank_batches
-from tiletune.model import attention_kernels
-from tiletune.tuning import setting
+from tiletune.autotune import step_config
+from tiletune.data.batching import micro_batches
+from tiletune.models.common import attention_kernels
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def data(tmp_path_factory):
 
 def padded_step(pairs):
     """Also the most blank tiles and ignored labels in any micro-batch."""
-    blank, ignored, pack = [0], [0], rank_batches.pack_micro_batch
+    blank, ignored, pack = [0], [0], micro_batches.pack_micro_batch
 
     def counted(*args, **options):
         micro = pack(*args, **options)
@@ -37,8 +37,8 @@ def padded_step(pairs):
     with (
         varlen_on_cpu(),
         patch.object(attention_kernels, "suits_flash_attention", lambda *_: True),  # fp32 too
-        patch.object(setting, "EAGER_PADDING", 3.0),
-        patch.object(rank_batches, "pack_micro_batch", counted),
+        patch.object(step_config, "EAGER_PADDING", 3.0),
+        patch.object(micro_batches, "pack_micro_batch", counted),
     ):
         return *first_step(pairs), max(blank), max(ignored)
 

@@ -14,9 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
 from checkpoint.errors import CheckpointError
-from checkpoint.families import family_of
-from checkpoint.opening import open_source
-from checkpoint.ranks.boxes import local_part
+from checkpoint.open import open_source
 from tests.support import comparing
 from tests.support.idefics3 import write_idefics3
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
@@ -32,6 +30,8 @@ from tests.support.runs import (
 from tests.support.stepping import after_first_backward
 from tests.support.versions import shards_4_bits
 from tiletune.cli import main
+from tiletune.distributed.shards import local_part
+from tiletune.models.registry import family_of
 from tiletune.training.outputs import export
 
 QLORA = ("model.quantize=nf4", "lora.rank=2", "train.trainable=[encoder,fusion,decoder]")

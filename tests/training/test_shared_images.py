@@ -8,14 +8,14 @@ from functools import cache
 import pytest
 import torch
 
-from checkpoint.families import family_of
-from checkpoint.families.mllama.tensors import TILE_TABLES
 from tests.support.comparing import their_token_mean
 from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import IMAGE, chat, metrics, overrides, refusal, run_recipe, text
 from tests.support.runs import write_dataset as write_rows
 from tests.support.stepping import first_step
 from tests.training.test_gradients import summed_over_copies
+from tiletune.models.mllama.keys import TILE_TABLES
+from tiletune.models.registry import family_of
 
 ROWS = [
     chat([IMAGE, text("What is it?")], "A dog.", images=["1x2.png"]),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from checkpoint.opening import open_source, weights_fingerprint
+from checkpoint.open import open_source, weights_fingerprint
 from tests.support.runs import metrics, run_recipe
 
 ARCHIVE = Path(__file__).with_name("run_version_1.tar.xz")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.support.comparing import their_loss
 from tests.support.oracle import load_transformers
 from tests.support.receipts import read_lines, write_receipts, write_rows
@@ -19,11 +19,11 @@ from tests.support.runs import (
     text,
     write_dataset,
 )
-from tiletune.config_loading import compose_config
+from tiletune.config.load import compose_config
 from tiletune.errors import UserError
-from tiletune.inference.evaluating.evaluation import evaluate
+from tiletune.inference.evaluate.job import evaluate
 from tiletune.training.datasets import open_run_data
-from tiletune.training.validating import validator
+from tiletune.training.validation import validator
 
 LEARN = ("optimizer.lr=2e-2", "train.trainable=[encoder,fusion,decoder]", "checkpoint.every=0")
 

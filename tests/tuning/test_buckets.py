@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.workloads import MIXED, SMALL, Rows, executed_flops, without_pixels
-from tiletune.training.stepping.cuda_graphs import bucket_of
-from tiletune.tuning import setting as settings
+from tiletune.autotune import step_config as settings
+from tiletune.training.cuda_graphs import bucket_of
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests.support.runs import ROWS, metrics, overrides, run_recipe, stored_tensors, write_dataset
-from tiletune.config_loading import compose_config
-from tiletune.tuning import device, tuner
+from tiletune.autotune import device, tuner
+from tiletune.config.load import compose_config
 
 GIB = 2**30
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.workloads import WORKLOADS, Rows
-from tiletune.tuning.device import usable_bytes
-from tiletune.tuning.hardware import GPUS
+from tiletune.autotune.device import usable_bytes
+from tiletune.autotune.hardware import GPUS
 
 
 def rows_of(workload, *keys):

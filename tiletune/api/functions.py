@@ -17,8 +17,8 @@ from tiletune.exiting import quiet_dependencies
 
 if TYPE_CHECKING:
     from tiletune.api.loaded import LoadedModel
-    from tiletune.config import Config
-    from tiletune.inference.evaluating.results import Scores
+    from tiletune.config.schema import Config
+    from tiletune.inference.evaluate.results import Scores
 
 Keys = str | Mapping[str, Any]  # "KEY=VALUE", or values by dotted or nested keys
 ConfigName = str | os.PathLike[str]
@@ -75,11 +75,9 @@ def evaluate(
         tile_sizes = list(tile_sizes) if isinstance(tile_sizes, Iterable) else [tile_sizes]
         tile_sizes = [whole_number("tile_sizes", size, _LARGEST_SIZE) for size in tile_sizes]
     with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
-        from tiletune.inference.evaluating import evaluation, results
+        from tiletune.inference.evaluate import job, results
 
-        scores = evaluation.evaluate(
-            settings, tile_sizes, max_new_tokens, turns=turns, group_by=group_by
-        )
+        scores = job.evaluate(settings, tile_sizes, max_new_tokens, turns=turns, group_by=group_by)
         folder = Path(settings.output_dir).expanduser()
         report = None if folder.is_relative_to(scratch) else folder / results.REPORT
         return Evaluation(scores, report, _predictions(folder, scratch))
@@ -90,9 +88,9 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Each row with its `prediction`. With output_dir, they are kept there, and a call resumes."""
     with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
-        from tiletune.inference.predicting import prediction
+        from tiletune.inference.predict import job
 
-        prediction.predict(settings, max_new_tokens)
+        job.predict(settings, max_new_tokens)
         return _predictions(Path(settings.output_dir).expanduser(), scratch)
 
 
@@ -114,8 +112,8 @@ def _job(
     trains: bool = False,
 ) -> Iterator[tuple["Config", Path]]:
     """The config, and a folder for what is not to be kept."""
-    from tiletune.api.keys import IN_MEMORY, as_overrides
-    from tiletune.config_loading import compose_config, for_inference
+    from tiletune.api.inputs import IN_MEMORY, as_overrides
+    from tiletune.config.load import compose_config, for_inference
 
     if max_new_tokens is not None:
         whole_number("max_new_tokens", max_new_tokens, MAX_NEW_TOKENS)
@@ -133,7 +131,7 @@ def _job(
         config.output_dir = config.output_dir or os.path.join(scratch, "output")
 
         from tiletune.api.torch_state import own_torch_state
-        from tiletune.parallel.world import join_ranks, local_device
+        from tiletune.distributed.mesh import join_ranks, local_device
 
         # With no limit, since the watchdog's answer to a stall is to end the process.
         with own_torch_state(), join_ranks(local_device(), math.inf):
@@ -141,7 +139,7 @@ def _job(
 
 
 def _predictions(folder: Path, scratch: Path) -> list[dict[str, Any]]:
-    from tiletune.inference.row_records import PREDICTIONS
+    from tiletune.inference.records import PREDICTIONS
 
     rows = list(map(json.loads, (folder / PREDICTIONS).read_bytes().splitlines()))
     for row in rows:

@@ -8,18 +8,18 @@ from typing import Any
 
 from PIL import Image
 
-from tiletune.api.rows import image_bytes
+from tiletune.api.inputs import image_bytes
 from tiletune.api.torch_state import own_torch_state
-from tiletune.assembly.preflight import start_job, target_of
-from tiletune.assembly.starting_weights import open_weights
-from tiletune.config import Config
-from tiletune.data.processing.chat_template import today
-from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.conversation import ImageRef
+from tiletune.builder.preflight import start_job, target_of
+from tiletune.builder.weights import open_weights
+from tiletune.config.schema import Config
+from tiletune.data.chat.template import today
+from tiletune.data.conversation import ImageRef
+from tiletune.data.processor import Processor
 from tiletune.errors import MAX_NEW_TOKENS, UserError, whole_number
-from tiletune.inference.decoding.generation import Sampling, generate
-from tiletune.inference.loading import load_for_inference
-from tiletune.inference.streaming import Question, cut_notice
+from tiletune.inference.decoding import Sampling, generate
+from tiletune.inference.generate import Question, cut_notice
+from tiletune.inference.load import load_for_inference
 
 Picture = Image.Image | str | os.PathLike[str]
 

@@ -1,26 +1,70 @@
-"""The checked rows of a user's datasets, by index."""
+"""The checked rows of a user's datasets, mixed by weight, by index."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
 from itertools import accumulate, islice
+from typing import Self
 
 import xxhash
 
-from checkpoint.ranks.agreement import on_every_rank, rank_and_size
-from checkpoint.ranks.pulse import unhurried
-from tiletune.data.accounts import describe_columns
-from tiletune.data.config import DataConfig
-from tiletune.data.mixture import Mixture
-from tiletune.data.processing.processor import Processor
+from tiletune.config.data import DataConfig
+from tiletune.data.conversation import MAX_EPOCH_GROWTH, BadRow, Conversation
+from tiletune.data.formats.reader import RowReader
+from tiletune.data.processor import Processor
 from tiletune.data.row_file import RowFile, open_row_files
-from tiletune.data.rows.conversation import BadRow, Conversation
-from tiletune.data.rows.readers.first_release import FirstReleaseReader
-from tiletune.data.rows.readers.shapes import RowReader
 from tiletune.data.scan import Findings, blocks_of, scan
+from tiletune.data.scan_summary import describe_columns
+from tiletune.distributed.collectives import on_every_rank, rank_and_size
+from tiletune.distributed.heartbeat import unhurried
 from tiletune.errors import UserError, count
+from tiletune.migrations.rows_v1 import FirstReleaseReader
 
 _LISTED_FAULTS = 20
+
+
+@dataclass(frozen=True)
+class Mixture:
+    sizes: tuple[int, ...]
+    draws: tuple[int, ...]  # per epoch; a dataset with more draws than rows repeats
+    interleaved: bool
+
+    @classmethod
+    def of(cls, sizes: Sequence[int], weights: Sequence[float | None]) -> Self:
+        """With weights, the shortest epoch that has their proportions and holds every row."""
+        if all(weight is None for weight in weights):
+            return cls(tuple(sizes), tuple(sizes), interleaved=False)
+        shares = [Fraction(1 if weight is None else weight) for weight in weights]
+        scale = max(size / share for size, share in zip(sizes, shares, strict=True))
+        draws = tuple(round(scale * share) for share in shares)
+        if sum(draws) > MAX_EPOCH_GROWTH * sum(sizes):
+            raise UserError(
+                f"The weights in data.mix would repeat the {sum(sizes):,} rows over "
+                f"{MAX_EPOCH_GROWTH:,} times in one epoch. Raise the smallest weight."
+            )
+        return cls(tuple(sizes), draws, interleaved=True)
+
+    def __len__(self) -> int:
+        return sum(self.draws)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The dataset and its row."""
+        remaining = len(self)
+        if not 0 <= index < remaining:
+            raise IndexError(f"index {index} is outside an epoch of {remaining} samples")
+        for source, draws in enumerate(self.draws):
+            # Each dataset takes evenly spaced indices among those that the earlier ones left.
+            earlier, through = (
+                -(-stop * draws // remaining) if self.interleaved else min(stop, draws)
+                for stop in (index, index + 1)
+            )
+            if through > earlier:
+                return source, earlier % self.sizes[source]
+            index -= earlier
+            remaining -= draws
+        raise AssertionError("the last dataset takes every index that is left")
 
 
 class _GoodRows:

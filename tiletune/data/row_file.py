@@ -6,17 +6,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tiletune.data.config import DataConfig, RowsInMemory
-from tiletune.data.files.finding import container_of, find_files, is_hub_id
+from tiletune.config.data import DataConfig, RowsInMemory
+from tiletune.data.conversation import BadRow, Conversation, RowProblem
+from tiletune.data.files.discovery import container_of, find_files, is_hub_id
+from tiletune.data.files.image_list import ImageList
+from tiletune.data.files.json_file import image_folders
 from tiletune.data.files.llama_factory import renames
-from tiletune.data.files.opening import Table, open_table
-from tiletune.data.files.tables.caption_folder import CaptionFolder
-from tiletune.data.files.tables.coco import image_folders
-from tiletune.data.files.tables.image_list import ImageList
-from tiletune.data.rows.columns import plain_name
-from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
-from tiletune.data.rows.image_finder import ImageFinder
-from tiletune.data.rows.readers.shapes import RowReader, Settings
+from tiletune.data.files.same_name import CaptionFolder
+from tiletune.data.files.table import Table, open_table
+from tiletune.data.formats.columns import plain_name
+from tiletune.data.formats.image_finder import ImageFinder
+from tiletune.data.formats.reader import RowReader, Settings
 from tiletune.errors import UserError
 
 _ROWS_THAT_SHOW_LISTS = 256

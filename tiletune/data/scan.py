@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
-from checkpoint.ranks.pulse import beat
-from tiletune.data.accounts import Contents, Faults
-from tiletune.data.forks import in_processes, spare_cores
-from tiletune.data.processing.image_files import decode
-from tiletune.data.processing.processor import Prepared, Processor, Size
+from tiletune.data.conversation import BadRow, Conversation, RowProblem
+from tiletune.data.images import decode
+from tiletune.data.processor import Prepared, Processor, Size
 from tiletune.data.row_file import RowFile
-from tiletune.data.rows.conversation import BadRow, Conversation, RowProblem
+from tiletune.data.scan_summary import Contents, Faults
+from tiletune.data.workers import in_processes, spare_cores
+from tiletune.distributed.heartbeat import beat
 
 BLOCK_ROWS = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset

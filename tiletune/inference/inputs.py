@@ -1,13 +1,20 @@
 """The rows that `eval` and `predict` read, and what they say of those and of the model."""
 
-from checkpoint.families import family_of
+from collections.abc import Sequence
+from contextlib import suppress
+
 from checkpoint.source import Description
-from tiletune.assembly.starting_weights import model_name
-from tiletune.config import Config
+from tiletune.builder.weights import model_name
+from tiletune.config.schema import Config
+from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset, open_dataset
-from tiletune.data.files.finding import held_out_split
-from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.readers.shapes import RowReader
+from tiletune.data.files.discovery import held_out_split
+from tiletune.data.formats.reader import RowReader
+from tiletune.data.processor import Processor
+from tiletune.distributed.heartbeat import beat
+from tiletune.models.registry import family_of
+
+_MEASURED_ROWS = 200
 
 
 def open_held_out(config: Config, processor: Processor, reader: type[RowReader]) -> Dataset:
@@ -34,3 +41,16 @@ def crop_facts(model: Description) -> dict[str, str]:
     if family_of(model.spec).image_fit(model.spec) != "crop":
         return {}
     return {"images": "cut to their middle square. data.image_fit=pad would keep all of each"}
+
+
+def gflop_per_image(dataset: Dataset, rows: Sequence[int], processor: Processor) -> float | None:
+    """Over evenly spaced rows. None if they show no image."""
+    flops = images = 0
+    for row in rows[:: -(-len(rows) // _MEASURED_ROWS)]:
+        beat()
+        with suppress(BadRow):
+            prompt = processor.prepare(dataset[row].prompt(), generation_prompt=True)
+            if prompt and prompt.images:
+                flops += processor.architecture.forward_flops(len(prompt.tokens), prompt.canvases)
+                images += len(prompt.images)
+    return flops / images / 1e9 if images else None

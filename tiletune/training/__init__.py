@@ -1,1 +1,1 @@
-"""The training run: its stages, its loop and its folder."""
+"""Training. recipes/finetune.py calls its stages in order."""

@@ -8,16 +8,16 @@ import numpy as np
 
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
-from tiletune.batching.order import BatchOrder, Indices, hold_out
-from tiletune.batching.rank_batches import Packing, RankBatches
-from tiletune.batching.same_images import alike_groups, image_groups, trained_on
-from tiletune.config import Config
+from tiletune.config.schema import Config
+from tiletune.data.batching.micro_batches import Packing, RankBatches
+from tiletune.data.batching.sampler import BatchOrder, Indices, hold_out
+from tiletune.data.batching.shared_images import alike_groups, image_groups, trained_on
 from tiletune.data.dataset import Dataset, reopen_dataset
-from tiletune.data.files.finding import held_out_split
-from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.readers.by_objective import READERS
+from tiletune.data.files.discovery import held_out_split
+from tiletune.data.formats.preference import READERS
+from tiletune.data.processor import Processor
+from tiletune.distributed.mesh import World
 from tiletune.errors import UserError, count
-from tiletune.parallel.world import World
 
 
 @dataclass(frozen=True)

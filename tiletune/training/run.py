@@ -8,30 +8,35 @@ from pathlib import Path
 
 import torch
 
-from checkpoint.loading import load_weights
-from checkpoint.ranks.agreement import all_or_none
-from checkpoint.ranks.pulse import begin
-from checkpoint.source import Description
-from tiletune.assembly.building import ShardedModel, build_model
-from tiletune.assembly.defaults import set_training_defaults
-from tiletune.assembly.lora_plan import LoraPlan, initialize_factors, plan_lora
-from tiletune.assembly.preflight import describe_source, start_job, target_of
-from tiletune.assembly.quantizing import Rounded, choose_rounded, load_rounded, unrounded
-from tiletune.assembly.starting_weights import StartingWeights, open_weights
-from tiletune.config import Config
-from tiletune.data.forks import start_fork_server
+from checkpoint.keys import EMBEDDING
+from checkpoint.load import load_weights
+from checkpoint.source import Description, Source
+from tiletune.autotune.device import hardware_of
+from tiletune.autotune.memory import Footprint, Weights
+from tiletune.autotune.search import Search, layouts_of
+from tiletune.autotune.tuner import Tuner
+from tiletune.autotune.workload import Workload, choose_workload, sampled_workload
+from tiletune.builder.defaults import set_training_defaults
+from tiletune.builder.lora import LoraPlan, initialize_factors, plan_lora
+from tiletune.builder.model import ShardedModel, build_model, compute_dtype
+from tiletune.builder.preflight import describe_source, start_job, target_of
+from tiletune.builder.quantize import Rounded, choose_rounded, load_rounded, unrounded
+from tiletune.builder.weights import StartingWeights, open_weights
+from tiletune.config.schema import Config
+from tiletune.data.workers import start_fork_server
 from tiletune.display import Display
-from tiletune.parallel.world import World
-from tiletune.training.auto import start_tuner
-from tiletune.training.checks.identity import identify
-from tiletune.training.checks.idleness import idle_key_notices, refuse_idle_run
-from tiletune.training.checks.untrained_tokens import refuse_untrained_tokens
-from tiletune.training.datasets import RunData, open_run_data
+from tiletune.distributed.collectives import all_or_none, from_every_rank
+from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.mesh import World, launched_ranks
+from tiletune.migrations.run_v1 import keep_rules
+from tiletune.training.checks import idle_key_notices, refuse_idle_run, refuse_untrained_tokens
+from tiletune.training.datasets import RunData, Split, open_run_data
 from tiletune.training.outputs.prompts import with_prompts
-from tiletune.training.resuming.run_folder import Identity, RunFolder, claim_folder
-from tiletune.training.resuming.version_1 import keep_rules
-from tiletune.training.stepping.stop_request import StopRequest
-from tiletune.tuning.tuner import Tuner
+from tiletune.training.resume.identity import identify
+from tiletune.training.resume.run_folder import Identity, RunFolder, claim_folder
+from tiletune.training.signals import StopRequest
+
+_SAMPLED_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -115,3 +120,32 @@ def load_starting_weights(run: Run, model: ShardedModel) -> None:
         load_weights(run.start.source, run.target.spec, targets, advance, run.config.model.resize)
     if run.lora:
         initialize_factors(run.lora, model.weights, run.config.train.seed)
+
+
+def start_tuner(
+    config: Config,
+    split: Split,
+    source: Source,
+    target: Description,
+    lora: LoraPlan | None,
+    rounded: Rounded,
+    world: World,
+    earlier_budget: int | None = None,
+) -> Tuner:
+    """Collective, before the model takes any memory."""
+    dtype = compute_dtype(config, world.device)
+    weights = Weights.of(config, target.spec, lora, rounded, dtype, source.dtypes[EMBEDDING])
+    layouts = layouts_of(Footprint.of(config, target.spec, dtype, weights, world.size))
+    workload = _workload(split, world) or choose_workload(config, target, None, images=0)
+    search = Search(layouts, workload, hardware_of(world.device), launched_ranks()[1])
+    return Tuner.start(search, world.device, earlier_budget)
+
+
+def _workload(split: Split, world: World) -> Workload | None:
+    """Rank 0's, so that a read which fails on one rank cannot set the ranks apart."""
+    workload = None
+    with all_or_none():
+        if world.rank == 0:
+            rows = split.order.samples
+            workload = sampled_workload(split.dataset, rows, split.processor, _SAMPLED_ROWS)
+    return from_every_rank(workload)[0]

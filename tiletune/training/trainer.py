@@ -2,15 +2,15 @@
 
 from contextlib import closing
 
-from tiletune.assembly.building import ShardedModel
+from tiletune.builder.model import ShardedModel
+from tiletune.training.dataloader import Feed
 from tiletune.training.objectives.objective import Objective
+from tiletune.training.optimizer import build_optimizer
 from tiletune.training.outputs.metrics import Metrics, MetricsLog
-from tiletune.training.resuming.saver import Saver
+from tiletune.training.resume.checkpointer import Saver
 from tiletune.training.run import Run
-from tiletune.training.stepping.feed import Feed
-from tiletune.training.stepping.optimizer import build_optimizer
-from tiletune.training.stepping.stepper import Stepper
-from tiletune.training.validating.validator import Validator
+from tiletune.training.step_runner import Stepper
+from tiletune.training.validation.validator import Validator
 
 
 class Trainer:

@@ -12,7 +12,6 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
-from checkpoint.families import tensor_shapes
 from checkpoint.formats.dcp.index import INDEX
 from checkpoint.formats.dcp.manifest import Manifest, check_file, read_manifest, verified_manifest
 from checkpoint.formats.dcp.reader import DcpReader
@@ -23,9 +22,10 @@ from checkpoint.formats.dcp.writer import (
     complete_folder,
     piece_of,
 )
-from checkpoint.ranks.agreement import all_or_none, from_every_rank, rank_and_size
-from checkpoint.ranks.boxes import Box, Shape, local_part, whole_box
 from checkpoint.source import Description, Source
+from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.shards import Box, Shape, local_part, whole_box
+from tiletune.models.registry import tensor_shapes
 
 # A resumable checkpoint keeps the optimizer's tensors under this prefix.
 STATE_PREFIX = "state."

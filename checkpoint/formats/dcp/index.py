@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from checkpoint.errors import CheckpointError
-from checkpoint.ranks.boxes import Shape
+from tiletune.distributed.shards import Shape
 
 INDEX = ".metadata"
 _EXPECTED_PACKAGES = ("torch", "pathlib", "collections")

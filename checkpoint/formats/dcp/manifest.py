@@ -15,11 +15,11 @@ import torch
 import xxhash
 
 from checkpoint.errors import CheckpointError
-from checkpoint.families import spec_from_json
-from checkpoint.ranks.agreement import Group, all_or_none, from_every_rank, rank_and_size
-from checkpoint.ranks.pulse import beat
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import LFS_POINTER
+from tiletune.distributed.collectives import Group, all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.heartbeat import beat
+from tiletune.models.registry import spec_from_json
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1

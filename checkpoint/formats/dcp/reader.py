@@ -14,9 +14,9 @@ import torch
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.index import INDEX, Chunk, load_inert, read_index
 from checkpoint.formats.dcp.manifest import MANIFEST, Manifest
-from checkpoint.ranks.boxes import Box, box_shape, overlap, relative_box
-from checkpoint.ranks.pulse import beat
 from checkpoint.storage.torch_file import seek_record
+from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.shards import Box, box_shape, overlap, relative_box
 
 
 class DcpReader:

@@ -21,9 +21,9 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.index import INDEX, Chunk, StoredTensor, encode_index
 from checkpoint.formats.dcp.manifest import FileRecord, Manifest, write_manifest, write_recorded
-from checkpoint.ranks.agreement import Group, all_or_none, rank_and_size
-from checkpoint.ranks.boxes import Shape, box_shape, local_box
-from checkpoint.ranks.pulse import beat
+from tiletune.distributed.collectives import Group, all_or_none, rank_and_size
+from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.shards import Shape, box_shape, local_box
 
 ASSETS = "assets"
 

@@ -6,8 +6,8 @@ import torch
 
 from checkpoint.assets.bundle import GENERATION_FILE, Assets
 from checkpoint.formats.gguf.layout import Layout, Stored
-from checkpoint.formats.gguf.vocabulary import vocabulary_settings
-from checkpoint.formats.key_table import KeyTable, renamed
+from checkpoint.formats.gguf.tokenizer import vocabulary_settings
+from checkpoint.keys import KeyTable, renamed
 from checkpoint.spec import RopeScaling, TextSpec
 
 ATTENTION_KEYS: KeyTable = {

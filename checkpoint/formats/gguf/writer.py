@@ -12,9 +12,9 @@ from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 from torch.distributed.tensor import DTensor
 
 from checkpoint.formats.gguf.layout import Layout, Stored
-from checkpoint.ranks.agreement import all_or_none, rank_and_size
-from checkpoint.ranks.boxes import Shape
-from checkpoint.ranks.pulse import beat
+from tiletune.distributed.collectives import all_or_none, rank_and_size
+from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.shards import Shape
 
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 

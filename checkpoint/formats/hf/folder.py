@@ -8,18 +8,17 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
-from checkpoint.families import family_of, spec_from_config
-from checkpoint.families.layers import EMBEDDING, HEAD
-from checkpoint.four_bit.stored import FourBitSource, is_four_bit, take_matrices
-from checkpoint.ranks.agreement import all_or_none
-from checkpoint.ranks.boxes import Shape
+from checkpoint.keys import EMBEDDING, HEAD
+from checkpoint.quantization.bitsandbytes_folder import FourBitSource, is_four_bit, take_matrices
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.blocks import Blocks, check_tensors
 from checkpoint.storage.files import read_settings, settings_bytes
-from checkpoint.storage.regions import Region
+from checkpoint.storage.regions import Blocks, Region, check_tensors
 from checkpoint.storage.safetensors_file import create_safetensors, read_safetensors
 from checkpoint.storage.torch_file import read_torch_file
+from tiletune.distributed.collectives import all_or_none
+from tiletune.distributed.shards import Shape
+from tiletune.models.registry import family_of, spec_from_config
 
 SHARD_BYTES = 5_000_000_000
 _COMPARED_ROWS = 4096

@@ -11,17 +11,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor, Idefics3ImageProcessor, Idefics3VisionConfig
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddings
 
-from checkpoint.converting import convert
+from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
-from checkpoint.families.idefics3.spec import Idefics3Vision
-from checkpoint.opening import describe, open_source, weights_fingerprint
+from checkpoint.open import describe, open_source, weights_fingerprint
 from tests.support.comparing import check_model, check_samples, our_samples
 from tests.support.idefics3 import VARIANTS
 from tests.support.runs import IMAGE, chat, stored_tensors, text, write_dataset
-from tiletune.data.config import DataConfig
+from tiletune.config.data import DataConfig
 from tiletune.data.dataset import open_dataset
-from tiletune.data.processing.processor import Processor
-from tiletune.families import architecture_of
+from tiletune.data.processor import Processor
+from tiletune.models.idefics3.config import Idefics3Vision
+from tiletune.models.registry import architecture_of
 
 
 def edit(path, change):

@@ -7,9 +7,9 @@ from transformers import AutoProcessor
 
 import tiletune
 from checkpoint.assets.exported import exported_assets
-from checkpoint.converting import convert
+from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
-from checkpoint.opening import describe, open_source
+from checkpoint.open import describe, open_source
 from tests.support.comparing import check_model, check_samples, their_loss
 from tests.support.oracle import load_transformers
 from tests.support.runs import (

@@ -9,18 +9,17 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.converting import convert
+from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
-from checkpoint.families import family_of, spec_from_config, tensor_shapes
-from checkpoint.opening import describe, open_source, weights_fingerprint
+from checkpoint.open import describe, open_source, weights_fingerprint
 from tests.support.comparing import check_model, check_samples, our_samples, their_inputs
 from tests.support.llava import TEMPLATE, as_released
 from tests.support.oracle import read_rows
 from tests.support.runs import IMAGE, ROWS, chat, stored_tensors, text, write_dataset
-from tiletune.data.config import DataConfig
-from tiletune.data.processing.processor import Processor
-from tiletune.data.rows.conversation import BadRow
-from tiletune.families import architecture_of
+from tiletune.config.data import DataConfig
+from tiletune.data.conversation import BadRow
+from tiletune.data.processor import Processor
+from tiletune.models.registry import architecture_of, family_of, spec_from_config, tensor_shapes
 
 
 def as_trained(folder):

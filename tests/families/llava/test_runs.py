@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 
-from checkpoint.converting import convert
-from checkpoint.families import family_of
-from checkpoint.opening import describe, open_source
+from checkpoint.convert import convert
+from checkpoint.open import describe, open_source
 from tests.support.comparing import their_inputs, their_loss, their_token_mean
 from tests.support.llava import as_released, sentencepiece
 from tests.support.oracle import load_transformers, read_rows
@@ -25,6 +24,7 @@ from tests.support.runs import (
 )
 from tests.support.versions import shards_4_bits
 from tiletune.cli import main
+from tiletune.models.registry import family_of
 
 TABLE = "vision_tower.vision_model.embeddings.position_embedding.weight"
 RESIZED = ("model.tile_size=42", "train.trainable=[encoder,fusion,decoder]")
@@ -158,6 +158,6 @@ def test_what_the_family_cannot_take_is_refused(llava, tmp_path, capsys, flags, 
 def test_characters_that_are_spelled_in_bytes_stream_whole(llava, monkeypatch, capsys):
     tokens = sentencepiece(legacy=False).encode("é€😀!", add_special_tokens=False)
     steps = [{0: token} for token in tokens]
-    monkeypatch.setattr("tiletune.inference.streaming.generate", lambda *_: steps)
+    monkeypatch.setattr("tiletune.inference.generate.generate", lambda *_: steps)
     main(["generate", f"checkpoint.path={llava()}", "--prompt=Which?"])
     assert capsys.readouterr().out == "é€😀!\n"

@@ -8,10 +8,10 @@ from transformers.models.mllama.processing_mllama import (
     get_cross_attention_token_mask,
 )
 
-from checkpoint.opening import describe
-from tiletune.data.processing.sample import Sample, TiledImage
-from tiletune.families import architecture_of
-from tiletune.model.attention_kernels import attend
+from checkpoint.open import describe
+from tiletune.data.sample import Sample, TiledImage
+from tiletune.models.common.attention_kernels import attend
+from tiletune.models.registry import architecture_of
 
 PLAIN = ((1, 1, 1), (0, 0, 0))
 # A sample is BOS, then text tokens (None) and images (rows, columns).

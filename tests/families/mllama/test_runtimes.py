@@ -7,12 +7,12 @@ import pytest
 import torch
 from PIL import Image
 
-from checkpoint.families.mllama.runtimes import numerics_notice
-from checkpoint.opening import describe
+from checkpoint.open import describe
 from tests.checkpoint.weights import converted, edit_json
 from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import encode, load_transformers, our_samples, read_rows
 from tests.support.runs import run_command, write_dataset
+from tiletune.models.mllama.runtimes import numerics_notice
 
 OLD_TRANSFORMERS = Path(sys.prefix) / "transformers-4.54"
 PROGRAM = """

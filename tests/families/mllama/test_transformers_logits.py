@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from checkpoint.families import tensor_shapes
 from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import encode, load_transformers, our_samples, read_rows
 from tests.support.runs import IMAGE, ROWS, chat, text, write_dataset
+from tiletune.models.registry import tensor_shapes
 
 EVERY_LAYOUT = [
     chat([IMAGE, text("This?")], "Yes.", images=[f"{name}.png"])

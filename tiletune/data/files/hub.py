@@ -5,9 +5,9 @@ from typing import Any
 import datasets
 from datasets.exceptions import DatasetNotFoundError
 
-from checkpoint.ranks.pulse import unhurried
-from tiletune.data.config import SourceConfig
-from tiletune.data.files.tables.arrow import ArrowTable
+from tiletune.config.data import SourceConfig
+from tiletune.data.files.arrow import ArrowTable
+from tiletune.distributed.heartbeat import unhurried
 from tiletune.errors import UserError
 
 

@@ -1,1 +1,1 @@
-"""What a run minimizes. The trainer knows an objective by `Objective` and `Loss` alone."""
+"""What training minimizes: the SFT and DPO losses."""

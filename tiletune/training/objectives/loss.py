@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiletune.batching.rank_batches import MicroBatch
-from tiletune.parallel.loss import summed_cross_entropy
+from tiletune.data.batching.micro_batches import MicroBatch
+from tiletune.distributed.loss_parallel import summed_cross_entropy
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from tiletune.assembly.building import ShardedModel
+from tiletune.builder.model import ShardedModel
+from tiletune.training.dataloader import Feed
 from tiletune.training.datasets import Split
+from tiletune.training.objectives.dpo import preference_loss
 from tiletune.training.objectives.loss import SUPERVISED, Loss
-from tiletune.training.objectives.preference import preference_loss
 from tiletune.training.objectives.reference import Reference
 from tiletune.training.run import Run
-from tiletune.training.stepping.feed import Feed
 
 
 class Objective:

@@ -1,26 +1,29 @@
 """DPO's reference is the starting model. It reads every pair once, before the first step."""
 
+import json
 import math
+import zlib
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from checkpoint.ranks.agreement import all_or_none, from_every_rank
-from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import REFERENCE
-from tiletune.assembly.building import ShardedModel, compute_dtype
-from tiletune.batching.rank_batches import RankBatch
+from checkpoint.storage.durable import write_whole
+from tiletune.builder.model import ShardedModel, compute_dtype
+from tiletune.data.batching.micro_batches import RankBatch
+from tiletune.distributed.collectives import all_or_none, from_every_rank
+from tiletune.distributed.heartbeat import begin
 from tiletune.errors import UserError
-from tiletune.model.packed_batch import to_device
+from tiletune.models.common.sample_packing import to_device
+from tiletune.training.dataloader import Feed
 from tiletune.training.datasets import Split
-from tiletune.training.objectives import reference_file
-from tiletune.training.objectives.preference import Pairs
+from tiletune.training.objectives.dpo import Pairs
 from tiletune.training.run import Run
-from tiletune.training.stepping.feed import Feed
-from tiletune.training.validating.losses import evaluating
+from tiletune.training.validation.loss import evaluating
 
 _FORMAT_VERSION = 1
 
@@ -44,7 +47,7 @@ class Reference:
         records = []
         with all_or_none():
             if run.world.rank == 0:
-                records = reference_file.keep_sound_lines(self._path, header)
+                records = keep_sound_lines(self._path, header)
         for record in from_every_rank(records)[0]:
             if record["split"] in wanted:
                 self._learn(record)
@@ -77,7 +80,7 @@ class Reference:
                     }
                     with all_or_none():
                         if self._run.world.rank == 0:
-                            reference_file.append(self._path, record)
+                            append(self._path, record)
                     self._learn(record)
                     advance(done, "")
 
@@ -117,3 +120,27 @@ def _refuse_overflow(split: Split, rows: list[tuple[int, float, float]]) -> None
                 f"{split.dataset[row].origin}: the starting model gives it no finite "
                 "probability. Try train.precision=fp32, or check the checkpoint."
             )
+
+
+def keep_sound_lines(path: Path, header: dict[str, Any]) -> list[dict[str, Any]]:
+    """Drops what a kill or a fault has damaged, and all if it was written under another header."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    texts = (line.partition(b" ") for line in lines)
+    records = [json.loads(text) for check, _, text in texts if check == _checksum(text)]
+    kept = records[1:] if records[:1] == [json.loads(json.dumps(header))] else []
+    write_whole(path, "".join(map(_line, (header, *kept))))
+    return kept
+
+
+def append(path: Path, record: dict[str, Any]) -> None:
+    with path.open("a") as file:
+        file.write(_line(record))
+
+
+def _line(record: dict[str, Any]) -> str:
+    text = json.dumps(record)
+    return f"{_checksum(text.encode()).decode()} {text}\n"
+
+
+def _checksum(text: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(text)

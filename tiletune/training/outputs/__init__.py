@@ -1,1 +1,1 @@
-"""What a run leaves for people and for other tools."""
+"""What a run writes: exports, metrics and model cards."""

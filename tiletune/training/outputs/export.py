@@ -10,26 +10,15 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_ext
-from checkpoint.adapter.files import is_adapter, write_adapter
 from checkpoint.adapter.lora import LoraLayers, factor_names, merge
-from checkpoint.adapter.merging import Adapter, AdapterOrigin
+from checkpoint.adapter.merge import Adapter, AdapterOrigin
+from checkpoint.adapter.peft import is_adapter, write_adapter
 from checkpoint.assets.bundle import DEFAULTS_FILE
-from checkpoint.assets.provenance import CARD
-from checkpoint.exporting import LazyTensors, save_checkpoint
-from checkpoint.families import POSITION_TABLES, family_of, tensor_shapes
-from checkpoint.four_bit.loading import as_nf4, marked_as_merged
-from checkpoint.four_bit.stored import FourBitSource
-from checkpoint.opening import open_source, weights_fingerprint
-from checkpoint.ranks.agreement import all_or_none, from_every_rank
-from checkpoint.ranks.boxes import (
-    as_shard,
-    box_on_mesh,
-    box_shape,
-    local_box,
-    local_part,
-    sharded_like,
-)
-from checkpoint.ranks.pulse import begin, waiting
+from checkpoint.export import LazyTensors, save_checkpoint
+from checkpoint.hub import CARD
+from checkpoint.open import open_source, weights_fingerprint
+from checkpoint.quantization.bitsandbytes_folder import FourBitSource
+from checkpoint.quantization.load import as_nf4, marked_as_merged
 from checkpoint.run_layout import (
     ADAPTER,
     BASE,
@@ -41,14 +30,25 @@ from checkpoint.run_layout import (
 )
 from checkpoint.source import Source
 from checkpoint.storage.durable import staged, write_whole
-from tiletune.assembly.building import ShardedModel
-from tiletune.assembly.defaults import prompts_notice
-from tiletune.assembly.preflight import is_resized
+from tiletune.builder.defaults import prompts_notice
+from tiletune.builder.model import ShardedModel
+from tiletune.builder.preflight import is_resized
+from tiletune.distributed.collectives import all_or_none, from_every_rank
+from tiletune.distributed.heartbeat import begin, waiting
+from tiletune.distributed.shards import (
+    as_shard,
+    box_on_mesh,
+    box_shape,
+    local_box,
+    local_part,
+    sharded_like,
+)
+from tiletune.models.registry import POSITION_TABLES, family_of, tensor_shapes
 from tiletune.training.outputs.metrics import Metrics
 from tiletune.training.outputs.model_card import hub_base, papers
 from tiletune.training.run import Run
-from tiletune.training.stepping.stop_request import stop_for
-from tiletune.training.validating.best import stated_validation
+from tiletune.training.signals import stop_for
+from tiletune.training.validation.best import stated_validation
 
 
 def export(run: Run, model: ShardedModel, step: int) -> None:

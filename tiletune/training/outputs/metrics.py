@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from checkpoint.ranks.agreement import all_or_none, rank_and_size
-from checkpoint.ranks.pulse import unhurried
 from checkpoint.run_layout import METRICS
 from checkpoint.storage.durable import write_whole
-from tiletune.config import Config
+from tiletune.config.schema import Config
+from tiletune.distributed.collectives import all_or_none, rank_and_size
+from tiletune.distributed.heartbeat import unhurried
 from tiletune.errors import UserError
-from tiletune.training.resuming.run_folder import RunFolder
+from tiletune.training.resume.run_folder import RunFolder
 
 Metrics = dict[str, float | None]
 _Tracker = Callable[[int, dict[str, float]], None]

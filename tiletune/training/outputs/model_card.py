@@ -8,16 +8,16 @@ from typing import Any
 
 import yaml
 
-from checkpoint.assets.provenance import CARD, Provenance, hub_location
-from checkpoint.families import family_of
+from checkpoint.hub import CARD, Provenance, hub_location
 from checkpoint.run_layout import BASE, BEST, VALIDATION
 from checkpoint.spec import VisionSpec
 from checkpoint.storage.files import settings_bytes
-from tiletune.assembly.defaults import default_max_new_tokens, saved_prompts
-from tiletune.assembly.preflight import is_resized
-from tiletune.config import PARTS, Config
+from tiletune.builder.defaults import default_max_new_tokens, saved_prompts
+from tiletune.builder.preflight import is_resized
+from tiletune.config.schema import PARTS, Config
 from tiletune.errors import count, printable
-from tiletune.training.checks.idleness import trained_parts
+from tiletune.models.registry import family_of
+from tiletune.training.checks import trained_parts
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 from tiletune.training.run import Run
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from checkpoint.assets.bundle import DEFAULTS_FILE
-from checkpoint.ranks.pulse import beat
 from checkpoint.source import Description
-from tiletune.config import Config
-from tiletune.data.config import CAPTION_PROMPT
-from tiletune.data.rows.conversation import BadRow, Conversation
-from tiletune.inference.evaluating.measures import reply_limit
+from tiletune.config.data import CAPTION_PROMPT
+from tiletune.config.schema import Config
+from tiletune.data.conversation import BadRow, Conversation
+from tiletune.distributed.heartbeat import beat
+from tiletune.inference.metrics import reply_limit
 from tiletune.training.datasets import Split
 
 _SAMPLED_ROWS = 200

@@ -6,15 +6,14 @@ from itertools import groupby
 from math import prod
 from pathlib import Path
 
-from checkpoint.families import family_of, tensor_shapes
-from checkpoint.ranks.agreement import all_or_none
-from checkpoint.ranks.pulse import begin
 from checkpoint.run_layout import COST, PLOT
 from checkpoint.storage.durable import write_whole
-from tiletune.assembly.building import ShardedModel
-from tiletune.assembly.starting_weights import model_name
-from tiletune.inference.cost import gflop_per_image
-from tiletune.inference.inputs import crop_facts
+from tiletune.builder.model import ShardedModel
+from tiletune.builder.weights import model_name
+from tiletune.distributed.collectives import all_or_none
+from tiletune.distributed.heartbeat import begin
+from tiletune.inference.inputs import crop_facts, gflop_per_image
+from tiletune.models.registry import family_of, tensor_shapes
 from tiletune.training.outputs.export import needs_own_base
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 from tiletune.training.outputs.model_card import (

@@ -1,0 +1,147 @@
+"""An adapter in memory, and its base model with the adapter's weights and settings applied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from checkpoint.adapter.lora import LoraLayers, factor_names, merge
+from checkpoint.assets.bundle import DEFAULTS_FILE, GENERATION_FILE, TEMPLATE_FILE, Assets
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.dcp.folder import describe_dcp, is_dcp
+from checkpoint.quantization.bitsandbytes_folder import is_four_bit
+from checkpoint.quantization.load import as_nf4, marked_as_merged
+from checkpoint.source import Description, Source
+from checkpoint.spec import ModelSpec, Numerics
+from tiletune.distributed.shards import Box, whole_box
+from tiletune.models.registry import family_of, tensor_shapes
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_WRITTEN = (GENERATION_FILE, DEFAULTS_FILE, "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class AdapterOrigin:
+    """What an adapter was trained on. Other tools' adapters state only the location."""
+
+    base: str  # empty if it is not known
+    # Of each model that it fits: the run's source, and the resized copy if one was written.
+    fingerprints: tuple[str, ...] = ()
+    tile_size: int | None = None
+    max_tiles: int | None = None
+    numerics: Numerics | None = None
+    quantize: str | None = None  # "nf4" if the base's linear weights were held in 4 bits
+
+    @property
+    def own_base(self) -> str:
+        return "the adapter's own base" + (f", {self.base}" if self.base else "")
+
+    def applied_to(self, base: ModelSpec) -> ModelSpec:
+        return base.resized(self.tile_size, self.max_tiles, self.numerics)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    origin: AdapterOrigin
+    layers: LoraLayers
+    factors: Mapping[str, torch.Tensor] = field(repr=False)
+    # Tensors that replace the base's. Tables are in Hugging Face's layout.
+    whole: Mapping[str, torch.Tensor] = field(repr=False)
+
+
+def described_with(base: Description, folder: Path, origin: AdapterOrigin) -> Description:
+    """The base at the adapter's geometry, and with the settings that it was trained with."""
+    return with_own_settings(replace(base, spec=origin.applied_to(base.spec)), folder)
+
+
+def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -> Source:
+    """Collective. The base with the adapter's whole tensors and, if `merged`, its updates."""
+    if adapter.origin.fingerprints and fingerprint not in adapter.origin.fingerprints:
+        raise CheckpointError(
+            f"The adapter {adapter.folder} was not trained on {base.description.folder}. "
+            f"Use {adapter.origin.own_base}."
+        )
+    description = described_with(base.description, adapter.folder, adapter.origin)
+    spec = description.spec
+    whole, base_shapes = dict(adapter.whole), tensor_shapes(base.description.spec)
+    family = family_of(spec)
+    has_tables = any(name in whole for name in family.relaid_tables)
+    if has_tables:
+        spec = family.in_hf_layout(spec)
+        for name in set(family.relaid_tables) - set(whole):
+            whole[name] = family.to_hf_layout(base.read(name, whole_box(base_shapes[name])))
+    layers = adapter.layers if merged else {}
+    description = replace(description, spec=spec)
+    if merged and (adapter.origin.quantize or is_four_bit(description)):
+        description = marked_as_merged(description)
+    if merged and adapter.origin.quantize:
+        base = as_nf4(base, whole, torch.device("cpu"))
+    source = _Adapted(description, base, replace(adapter, whole=whole, layers=layers))
+    return family.compacted(source) if has_tables else source
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    description: Description
+    base: Source
+    adapter: Adapter
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return self.base.dtypes
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        whole = self.adapter.whole.get(name)
+        values = self.base.read(name, box) if whole is None else whole[box]
+        layer = name.removesuffix(".weight")
+        if layer not in self.adapter.layers:
+            return values
+        a, b = (self.adapter.factors[factor] for factor in factor_names(layer))
+        return merge(values, box, a, b, self.adapter.layers[layer].scale)
+
+
+def with_own_settings(model: Description, folder: Path) -> Description:
+    """`model` is the base at the adapter's geometry. The files in `folder` replace its own."""
+    own, assets = _assets_in(folder), model.assets
+    template = _template(own, assets)
+    names = [GENERATION_FILE, DEFAULTS_FILE]
+    if "tokenizer.json" in own.files and _added_tokens(own) != _added_tokens(assets):
+        names += _TOKENIZER_FILES
+    files = {name: own.files[name] for name in names if name in own.files}
+    assets = replace(assets, files={**assets.files, **files})
+    if template and template != assets.chat_template():
+        assets = assets.with_chat_template(template)
+    model = replace(model, assets=assets)
+    if images := own.image_settings():
+        return family_of(model.spec).with_image_settings(model, images, own.image_settings_path())
+    return model
+
+
+def write_settings(folder: Path, model: Description) -> None:
+    assets = family_of(model.spec).restated(model.assets, model.spec)
+    files = {name: assets.files[name] for name in _WRITTEN if name in assets.files}
+    if isinstance(template := assets.chat_template(), str):
+        files[TEMPLATE_FILE] = template.encode()
+    replace(assets, files=files).without_local_paths().write(folder)
+
+
+def _assets_in(folder: Path) -> Assets:
+    if not is_dcp(folder):
+        return Assets.read(folder)
+    stored = describe_dcp(folder)
+    return family_of(stored.spec).restated(stored.assets, stored.spec)
+
+
+def _template(own: Assets, base: Assets) -> str | None:
+    """A saved tokenizer repeats the base's template for text, which may not be its processor's."""
+    template = own.chat_template()
+    has_file = not own.files.keys().isdisjoint((TEMPLATE_FILE, "chat_template.json"))
+    for_text = base.settings("tokenizer_config.json").get("chat_template")
+    return template if has_file or template != for_text else base.chat_template()
+
+
+def _added_tokens(assets: Assets) -> dict[str, int]:
+    added = assets.settings("tokenizer.json").get("added_tokens", ())
+    return {token["content"]: token["id"] for token in added}

@@ -1,0 +1,148 @@
+"""Conversion: the trainer's load and export, joined one tensor at a time."""
+
+import glob
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DeviceMesh, Shard
+
+from checkpoint.assets.bundle import ASSET_NAMES
+from checkpoint.errors import CheckpointError
+from checkpoint.export import LazyTensors, save_checkpoint
+from checkpoint.formats.dcp.folder import is_dcp
+from checkpoint.formats.dcp.index import INDEX
+from checkpoint.formats.dcp.manifest import MANIFEST
+from checkpoint.formats.dcp.writer import ASSETS
+from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
+from checkpoint.load import load_weights
+from checkpoint.locate import detect_format
+from checkpoint.open import describe
+from checkpoint.source import Format, Source
+from checkpoint.spec import ModelSpec, Numerics
+from tiletune.distributed.collectives import all_or_none, rank_and_size
+from tiletune.distributed.shards import as_shard, box_on_mesh, box_shape, whole_box
+from tiletune.models.mllama.native.conventions import SIDECAR
+from tiletune.models.mllama.native.meta import CHECKLIST
+from tiletune.models.mllama.native.torchtune import weight_files
+from tiletune.models.registry import family_of, tensor_shapes
+
+_OWN_FILES = (
+    *ASSET_NAMES,
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
+    *("consolidated.pth", "consolidated.[0-9][0-9].pth", "params.json", CHECKLIST, SIDECAR),
+    *("*.distcp", INDEX, MANIFEST),
+)
+
+
+def convert(
+    source: Source,
+    destination: Path,
+    format: Format,
+    *,
+    tile_size: int | None = None,
+    max_tiles: int | None = None,
+    resize: str | None = None,
+    dtype: torch.dtype | None = None,
+    numerics: Numerics | None = None,
+    average_rows: bool = False,
+    meta_shards: int | None = None,
+    overwrite: bool = False,
+    progress: Callable[[int], None] | None = None,
+) -> ModelSpec:
+    """Collective if there is a process group, whose ranks each take a part of every tensor."""
+    with all_or_none():
+        check_destination(destination, source.description.folder, overwrite)
+        replaced = [glob.escape(path.name) for path in destination.glob("*")]  # none is foreign
+    source = family_of(source.description.spec).compacted(source, lossy=average_rows)
+    spec = source.description.spec.resized(tile_size, max_tiles, numerics)
+    dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
+    save_checkpoint(
+        LazyTensors(dtypes, _Loader(source, spec, dtypes, resize).load),
+        replace(source.description, spec=spec),
+        dtypes,
+        destination,
+        format,
+        overwrite=overwrite,
+        progress=progress,
+        meta_shards=meta_shards,
+        superseded=replaced,
+    )
+    return spec
+
+
+def check_destination(destination: Path, source: Path, overwrite: bool) -> None:
+    """Overwriting deletes a whole folder, so it may hold another checkpoint and nothing else."""
+    if source.resolve().is_relative_to(destination.resolve()):
+        raise CheckpointError(
+            f"Writing to {destination} would delete the source, {source}. Choose another folder."
+        )
+    if destination.is_file():
+        raise CheckpointError(f"{destination} is a file. Give the name of a new folder.")
+    if not destination.is_dir() or not any(destination.iterdir()):
+        return
+    if not overwrite:
+        raise CheckpointError(
+            f"{destination} already exists. Choose another folder, or pass --overwrite."
+        )
+    if {path.name for path in destination.iterdir()} == {DECODER_FILE, ENCODER_FILE}:
+        return
+    if not _is_checkpoint(destination):
+        raise CheckpointError(
+            f"{destination} is not a checkpoint, and --overwrite would delete all that is in it. "
+            "Choose another folder, or remove this one yourself."
+        )
+    if foreign := _foreign_entries(destination):
+        more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
+        raise CheckpointError(
+            f"--overwrite would delete {foreign[0]}{more}, which no checkpoint needs. "
+            "Move that out of the folder, or choose another one."
+        )
+
+
+def _foreign_entries(folder: Path) -> list[Path]:
+    """All that is not one of the checkpoint's own files."""
+    own = set(weight_files(folder)[:1] if detect_format(folder) == "torchtune" else ())
+    own.update(path for pattern in _OWN_FILES for path in folder.glob(pattern) if path.is_file())
+    entries = set(folder.iterdir())
+    if is_dcp(folder) and (folder / ASSETS).is_dir():
+        own.update((folder / ASSETS, *(folder / ASSETS / name for name in ASSET_NAMES)))
+        entries.update((folder / ASSETS).iterdir())
+    return sorted(entries - own)
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    try:
+        return describe(str(folder)).folder == folder  # a run's folder leads to one inside it
+    except CheckpointError:
+        return False
+
+
+class _Loader:
+    def __init__(
+        self,
+        source: Source,
+        spec: ModelSpec,
+        dtypes: Mapping[str, torch.dtype],
+        resize: str | None,
+    ) -> None:
+        self._source, self._spec, self._dtypes, self._resize = source, spec, dtypes, resize
+        self._shapes = tensor_shapes(spec)
+        self._stored_shapes = tensor_shapes(source.description.spec)
+        _, size = rank_and_size()
+        self._mesh = DeviceMesh("cpu", list(range(size))) if size > 1 else None
+
+    def load(self, name: str) -> torch.Tensor:
+        shape, dtype = self._shapes[name], self._dtypes[name]
+        box = whole_box(shape) if self._mesh is None else box_on_mesh(shape, self._mesh, [Shard(0)])
+        resized = shape != self._stored_shapes[name]
+        if resized or 0 in box_shape(box):
+            local = torch.empty(box_shape(box), dtype=dtype)
+        else:
+            local = self._source.read(name, box)
+        tensor = local if self._mesh is None else as_shard(local, shape, self._mesh, [Shard(0)])
+        if resized:
+            load_weights(self._source, self._spec, {name: tensor}, resize=self._resize)
+        return tensor

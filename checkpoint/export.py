@@ -1,0 +1,249 @@
+"""Exporting a sharded model. Rank 0 lays out the files, and every rank fills in what it holds."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from checkpoint.assets.bundle import DEFAULTS_FILE
+from checkpoint.assets.exported import exported_assets
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.dcp.folder import check_names, check_shape, write_dcp
+from checkpoint.formats.hf.folder import create_hf
+from checkpoint.rounding import rounded
+from checkpoint.source import Description, Format
+from checkpoint.spec import ModelSpec
+from checkpoint.storage.durable import staged, sync
+from checkpoint.storage.regions import Block, Blocks, write_box
+from checkpoint.storage.torch_file import seal_torch_file
+from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.shards import (
+    Shape,
+    box_shape,
+    local_box,
+    local_part,
+    relative_box,
+    sharded_like,
+    unshared_box,
+)
+from tiletune.models.mllama.native.conventions import native_spec
+from tiletune.models.mllama.native.meta import (
+    CHECKLIST,
+    beyond_meta,
+    checklist_line,
+    create_meta,
+    shard_count,
+)
+from tiletune.models.mllama.native.torchtune import beyond_torchtune, create_torchtune
+from tiletune.models.registry import family_of, tensor_shapes
+
+# Ranks that waited for each other after every tensor would all write at the pace of the slowest.
+_TENSORS_PER_AGREEMENT = 64
+
+
+@dataclass(frozen=True)
+class LazyTensors(Mapping[str, torch.Tensor]):
+    """Each is made when it is looked up, so that an export holds one at a time."""
+
+    names: Collection[str]
+    make: Callable[[str], torch.Tensor]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.make(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+@torch.no_grad()
+def save_checkpoint(
+    tensors: Mapping[str, torch.Tensor],
+    description: Description,
+    dtypes: Mapping[str, torch.dtype],
+    destination: Path,
+    format: Format,
+    *,
+    overwrite: bool = False,
+    progress: Callable[[int], None] | None = None,
+    meta_shards: int | None = None,
+    superseded: Collection[str] = ("model-*-of-*.safetensors", "model.safetensors.index.json"),
+) -> None:
+    """Collective if there is a process group. `destination` appears whole or not at all.
+
+    Every rank looks up every tensor once, in the same order, so a lookup may run collectives.
+    Ranks that hold the same box must hold the same values. By default Meta's format gets as many
+    shards as the release of that size.
+    """
+    spec = description.spec
+    shapes = tensor_shapes(spec)
+    with all_or_none():
+        check_format(spec, format, meta_shards)
+        family_of(spec).check_tables(spec, format)
+        check_names(f"The model to be written to {destination}", list(tensors), shapes)
+        if rank_and_size()[0] == 0 or format == "gguf":
+            description = replace(description, assets=exported_assets(description, dtypes, format))
+    tensors = LazyTensors(shapes, partial(_in_dtype, tensors, dtypes))
+    with staged(destination, overwrite, superseded=(*superseded, DEFAULTS_FILE)) as folder:
+        with all_or_none():
+            _check_disk(folder, sum(prod(shapes[n]) * dtypes[n].itemsize for n in shapes))
+        if format == "dcp":
+            write_dcp(folder, tensors, description, dtypes, progress)
+            return
+        if format == "gguf":
+            from checkpoint.formats.gguf.writer import write_gguf  # spares the others its imports
+
+            layouts = family_of(spec).gguf_layouts(spec, description.assets)
+            write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
+            return
+        blocks = _lay_out(folder, description, dtypes, format, meta_shards)
+        _write_tensors(tensors, shapes, blocks, progress)
+        files = {copy.path for parts in blocks.values() for part in parts for copy in part.copies}
+        _finish(folder, sorted(files), format)
+
+
+def check_format(spec: ModelSpec, format: Format, meta_shards: int | None = None) -> None:
+    """Refuse a family or a size that the format cannot hold."""
+    family = family_of(spec)
+    if format not in family.formats:
+        raise CheckpointError(
+            f"The {format} format cannot hold {family.title} models. "
+            f"Use {' or '.join(family.formats)}."
+        )
+    if format == "meta":
+        shard_count(native_spec(spec), meta_shards)
+
+
+def compatibility_notice(spec: ModelSpec, format: Format) -> str | None:
+    """What to tell the user if the format's own runtime cannot build this model."""
+    if format == "meta" and (fields := beyond_meta(native_spec(spec))):
+        runtime = "Meta's code"
+    elif format == "torchtune" and (fields := beyond_torchtune(native_spec(spec))):
+        runtime = "torchtune"
+    else:
+        return None
+    return (
+        f"{runtime} cannot load this model as it is, because it hard-codes other values for "
+        f"{', '.join(fields)}. tiletune reads them from tiletune.json. Keep that file with the "
+        "weights."
+    )
+
+
+def _in_dtype(
+    tensors: Mapping[str, torch.Tensor], dtypes: Mapping[str, torch.dtype], name: str
+) -> torch.Tensor:
+    tensor, dtype = tensors[name], dtypes[name]
+    if tensor.dtype == dtype:
+        return tensor
+    local = local_part(tensor)
+    check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(local_box(tensor)))
+    values = rounded(local, dtype, name, local_box(tensor))
+    ends = values.aminmax() if dtype == torch.float16 and values.numel() else ()
+    if any(end.isinf() for end in ends):
+        raise CheckpointError(
+            f"{name} has values too large for float16. Use `tiletune convert` with "
+            "--dtype bfloat16, on the source or on the run's folder."
+        )
+    return sharded_like(tensor, values)
+
+
+def _check_disk(folder: Path, needed: int) -> None:
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"Rank {rank_and_size()[0]} cannot see {folder.parent}. "
+            "Write to a file system that all nodes share."
+        )
+    disk = shutil.disk_usage(folder)
+    if disk.total and disk.free < needed:  # some network file systems report no size
+        raise CheckpointError(
+            f"The checkpoint needs {needed / 1e9:.1f} GB, and the disk of {folder.parent} has "
+            f"{disk.free / 1e9:.1f} GB free. Make room, or write elsewhere."
+        )
+
+
+def _lay_out(
+    folder: Path,
+    description: Description,
+    dtypes: Mapping[str, torch.dtype],
+    format: Format,
+    meta_shards: int | None,
+) -> Blocks:
+    rank, size = rank_and_size()
+    spec = description.spec
+    message: list[Blocks] = [{}]
+    with all_or_none():
+        if rank == 0:
+            description.assets.write(folder)
+            if format == "meta":
+                message = [create_meta(folder, native_spec(spec), dtypes, meta_shards)]
+            elif format == "torchtune":
+                message = [create_torchtune(folder, native_spec(spec), dtypes)]
+            else:
+                message = [create_hf(folder, spec, dtypes)]
+    if size > 1:
+        dist.broadcast_object_list(message, src=0)
+    return message[0]
+
+
+def _write_tensors(
+    tensors: Mapping[str, torch.Tensor],
+    shapes: Mapping[str, Shape],
+    blocks: Blocks,
+    progress: Callable[[int], None] | None,
+) -> None:
+    names = list(shapes)
+    for start in range(0, len(names), _TENSORS_PER_AGREEMENT):
+        batch = names[start : start + _TENSORS_PER_AGREEMENT]
+        written: dict[str, int] = {}
+        failures: list[Exception] = []
+        with all_or_none():
+            for done, name in enumerate(batch, start=start + 1):
+                try:
+                    written[name] = _write_share(name, tensors[name], shapes[name], blocks[name])
+                    if progress is not None:
+                        progress(done)
+                except Exception as error:  # go on, or the others hang in the next lookup
+                    failures.append(error.with_traceback(None) if failures else error)
+            if failures:
+                raise failures[0]
+        shares = from_every_rank(written)
+        for name in batch:
+            if sum(share[name] for share in shares) != prod(shapes[name]):
+                raise CheckpointError(f"The ranks' parts of {name} do not make up the whole.")
+
+
+def _write_share(name: str, tensor: torch.Tensor, shape: Shape, blocks: Sequence[Block]) -> int:
+    """Returns how many values this rank wrote."""
+    check_shape(name, tuple(tensor.shape), shape)
+    held, local = local_box(tensor), local_part(tensor)
+    check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(held))
+    share = unshared_box(tensor)
+    write_box(blocks, share, local[relative_box(share, held)])
+    return prod(box_shape(share))
+
+
+def _finish(folder: Path, files: list[Path], format: Format) -> None:
+    rank, size = rank_and_size()
+    with all_or_none():
+        for path in files:
+            sync(path)  # on a network file system, only the node that wrote can flush
+    if format == "hf":
+        return
+    with all_or_none():
+        for path in files[rank::size]:
+            seal_torch_file(path)
+            sync(path)
+    if format == "meta":
+        with all_or_none():
+            listed = [*files, folder / "params.json"][rank::size]
+            lines = {path: checklist_line(path) for path in listed}
+        lines = {path: line for part in from_every_rank(lines) for path, line in part.items()}
+        if rank == 0:
+            (folder / CHECKLIST).write_text("".join(lines[path] for path in sorted(lines)))

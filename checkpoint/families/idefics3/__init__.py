@@ -1,1 +1,0 @@
-"""SmolVLM, SmolVLM2, granite-docling and Idefics3-8B: sizes, tensors and settings."""

@@ -1,1 +1,0 @@
-"""Meta's and torchtune's formats, which hold Mllama alone."""

@@ -1,1 +1,0 @@
-"""Weights in 4 bits, as bitsandbytes packs them."""

@@ -1,0 +1,91 @@
+"""The names of a model's tensors, and the key tables that map them to a format's keys.
+
+Their order is part of a model's fingerprint.
+"""
+
+from collections.abc import Mapping
+
+from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
+from tiletune.distributed.shards import Shape
+
+KeyTable = Mapping[str, str]
+EMBEDDING, HEAD = "decoder.tok_embeddings.weight", "decoder.output.weight"
+# Holds what a checkpoint has and its model never runs. It is carried along, and never trains.
+UNUSED = "encoder.unused"
+# What Hugging Face's Llama calls them.
+LLAMA_MLP_KEYS: KeyTable = {
+    "mlp.w1": "mlp.gate_proj",
+    "mlp.w2": "mlp.down_proj",
+    "mlp.w3": "mlp.up_proj",
+    "mlp_norm.scale": "post_attention_layernorm.weight",
+}
+LLAMA_LAYER_KEYS: KeyTable = {
+    "attn.output_proj": "self_attn.o_proj",
+    "attn": "self_attn",
+    "sa_norm.scale": "input_layernorm.weight",
+    **LLAMA_MLP_KEYS,
+}
+# And its CLIP and SigLIP.
+VIT_LAYER_KEYS: KeyTable = {
+    "attn.output_proj": "self_attn.out_proj",
+    "attn": "self_attn",
+    "mlp.w1": "mlp.fc1",
+    "mlp.w2": "mlp.fc2",
+    "sa_norm": "layer_norm1",
+    "mlp_norm": "layer_norm2",
+}
+
+
+def renamed(name: str, table: KeyTable) -> str:
+    """Replace the longest run of leading parts that the table lists."""
+    prefix = name
+    while prefix not in table:
+        if not prefix:
+            raise KeyError(name)
+        prefix = prefix.rpartition(".")[0]
+    return table[prefix] + name[len(prefix) :]
+
+
+def under(prefix: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def encoder_layer_shapes(vision: VisionSpec, *, attention_bias: bool = False) -> dict[str, Shape]:
+    width = vision.width
+    norm: dict[str, Shape] = {"weight": (width,), "bias": (width,)}
+    projections = [f"attn.{name}_proj" for name in ("q", "k", "v", "output")]
+    return {
+        **{f"{name}.weight": (width, width) for name in projections},
+        **{f"{name}.bias": (width,) for name in projections if attention_bias},
+        "mlp.w1.weight": (vision.mlp_width, width),
+        "mlp.w1.bias": (vision.mlp_width,),
+        "mlp.w2.weight": (width, vision.mlp_width),
+        "mlp.w2.bias": (width,),
+        **under("sa_norm", norm),
+        **under("mlp_norm", norm),
+    }
+
+
+def decoder_layer_shapes(text: TextSpec) -> dict[str, Shape]:
+    width, kv_width = text.width, text.kv_heads * text.head_dim
+    return {
+        "attn.q_proj.weight": (width, width),
+        "attn.k_proj.weight": (kv_width, width),
+        "attn.v_proj.weight": (kv_width, width),
+        "attn.output_proj.weight": (width, width),
+        "mlp.w1.weight": (text.mlp_width, width),
+        "mlp.w2.weight": (width, text.mlp_width),
+        "mlp.w3.weight": (text.mlp_width, width),
+        "mlp_norm.scale": (width,),
+        "sa_norm.scale": (width,),
+    }
+
+
+def llama_shapes(spec: ModelSpec) -> dict[str, Shape]:
+    """A whole decoder with no cross layers."""
+    text = spec.text
+    shapes: dict[str, Shape] = {EMBEDDING: (text.vocab_size, text.width)}
+    for index in range(text.layers):
+        shapes |= under(f"decoder.layers.{index}", decoder_layer_shapes(text))
+    shapes["decoder.norm.scale"] = (text.width,)
+    return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}

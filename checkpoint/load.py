@@ -1,0 +1,90 @@
+"""Filling a sharded model from a source, with each rank reading only what it will hold."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from checkpoint.errors import CheckpointError
+from checkpoint.resize import Channels
+from checkpoint.rounding import rounded
+from checkpoint.source import Source
+from checkpoint.spec import ModelSpec, ResizeRule
+from tiletune.distributed.collectives import all_or_none
+from tiletune.distributed.shards import Shape, box_shape, local_box, local_part, whole_box
+from tiletune.models.registry import family_of, tensor_shapes
+
+
+@torch.no_grad()
+def load_weights(
+    source: Source,
+    spec: ModelSpec,
+    targets: Mapping[str, torch.Tensor],
+    progress: Callable[[int], None] | None = None,
+    resize: str | None = None,
+) -> None:
+    """Collective if there is a process group. `targets` are any of the tensors of `spec`."""
+    stored, wanted = tensor_shapes(source.description.spec), tensor_shapes(spec)
+    tables = family_of(spec).position_tables
+    rule = family_of(spec).resize_rule(resize, source.description.spec, spec)
+    resized = [n for n in tables if n in targets and stored[n] != wanted[n]]
+    direct = [name for name in targets if name not in resized]
+    with all_or_none():
+        _check_targets(source, spec, targets, wanted)
+        for done, name in enumerate(direct, start=1):
+            local = local_part(targets[name])
+            if local.numel():
+                box = local_box(targets[name])
+                values = source.read(name, box)
+                if values.dtype != source.dtypes[name]:  # a merged adapter, or a run's masters
+                    values = rounded(values, local.dtype, name, box)
+                local.copy_(values)
+            if progress is not None:
+                progress(done)
+    for done, name in enumerate(resized, start=len(direct) + 1):
+        assert rule
+        _load_resized(source, name, stored[name], spec, rule, targets[name])
+        if progress is not None:
+            progress(done)
+
+
+def _check_targets(
+    source: Source,
+    spec: ModelSpec,
+    targets: Mapping[str, torch.Tensor],
+    wanted: Mapping[str, Shape],
+) -> None:
+    folder, vision = source.description.folder, spec.vision
+    # The source's own layout of its tables, at the target's geometry.
+    held = tensor_shapes(source.description.spec.resized(vision.tile_size, vision.max_tiles))
+    asked = [*((name, tuple(target.shape)) for name, target in targets.items()), *wanted.items()]
+    for name, shape in asked:
+        if shape != held.get(name):
+            raise CheckpointError(
+                f"{folder} has no {name} of shape {list(shape)}. "
+                "Build the model from the spec of the opened source."
+            )
+    for name, target in targets.items():
+        local = local_part(target)
+        if local.is_meta:
+            raise CheckpointError(f"{name} is on the meta device. Allocate it before loading.")
+        if local.shape != box_shape(local_box(target)):
+            raise CheckpointError(f"{name} is not sharded as FSDP and TP shard their parameters.")
+
+
+def _load_resized(
+    source: Source, name: str, shape: Shape, spec: ModelSpec, rule: ResizeRule, target: torch.Tensor
+) -> None:
+    channels = Channels(shape[-1], target.device_mesh if isinstance(target, DTensor) else None)
+    box = (*whole_box(shape[:-1]), channels.span)
+    # One block for the table's many canvases, because leaving it empties DTensor's caches.
+    with all_or_none(), channels.strategies():
+        table = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
+        if table.numel():
+            table.copy_(source.read(name, box))
+        table = family_of(spec).resize_table(
+            name, table, source.description.spec, spec, rule, channels
+        )
+    if isinstance(target, DTensor):
+        table = channels.redistribute(table, target.placements)
+    local_part(target).copy_(table)

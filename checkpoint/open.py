@@ -1,0 +1,142 @@
+"""Opening a checkpoint of any format, from a folder or the hub."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+
+from checkpoint.adapter.merge import Adapter, adapted, described_with
+from checkpoint.adapter.peft import is_adapter, read_adapter, read_origin
+from checkpoint.assets.bundle import Assets
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.dcp.folder import describe_dcp, open_dcp
+from checkpoint.formats.hf.folder import describe_hf, has_hf_weights, open_hf
+from checkpoint.hub import once_per_node
+from checkpoint.locate import detect_format, find_folder
+from checkpoint.source import Description, Source
+from checkpoint.storage.regions import raw_bytes
+from tiletune.distributed.collectives import all_or_none
+from tiletune.models.mllama.native.conventions import with_known_cells
+from tiletune.models.mllama.native.meta import describe_meta, open_meta
+from tiletune.models.mllama.native.torchtune import describe_torchtune, open_torchtune
+from tiletune.models.registry import (
+    GATED_CONFIGS,
+    fingerprinted_sizes,
+    spec_from_config,
+    tensor_shapes,
+)
+
+_DESCRIBE = {
+    "hf": describe_hf,
+    "meta": describe_meta,
+    "torchtune": describe_torchtune,
+    "dcp": describe_dcp,
+}
+_SAMPLED_VALUES = 32
+
+
+def describe(location: str, base: str | None = None) -> Description:
+    """Reads no weights and needs no other rank. Only open_source settles the table layout.
+
+    `base` stands in for the one that an adapter names.
+    """
+    folder = find_folder(location, weights=False)
+    if is_adapter(folder):
+        return described_with(_describe_base(folder, base), folder, read_origin(folder))
+    if base:
+        raise CheckpointError(f"{location} is no adapter, so it takes no base. Leave --base out.")
+    return _describe(folder)
+
+
+def describe_gated(location: str) -> Description | None:
+    """A gated release's sizes, with no network and none of its files."""
+    if location not in GATED_CONFIGS or Path(location).exists():
+        return None
+    config, folder = GATED_CONFIGS[location], Path(location)
+    assets = Assets(folder, {}).with_settings({"config.json": config})
+    return Description(folder, "hf", spec_from_config(config, assets), assets)
+
+
+def open_source(location: str, base: str | None = None) -> Source:
+    """Collective if there is a process group. An adapter opens as its base with it merged in."""
+    folder = once_per_node(lambda: find_folder(location, weights=True))
+    return _open_merged(folder, base) if is_adapter(folder) else _open(folder)
+
+
+def open_apart(location: str) -> tuple[Source, Adapter | None]:
+    """Collective. As `open_source`, with an adapter beside its base."""
+    folder = once_per_node(lambda: find_folder(location, weights=True))
+    return _open_pair(folder, None) if is_adapter(folder) else (_open(folder), None)
+
+
+def _open(folder: Path) -> Source:
+    with all_or_none():
+        description = _describe(folder)
+    if description.format == "dcp":
+        return open_dcp(description.folder)
+    if description.format == "hf":
+        return open_hf(description)
+    with all_or_none():
+        source = (open_meta if description.format == "meta" else open_torchtune)(description)
+    return with_known_cells(source)
+
+
+def weights_fingerprint(source: Source) -> str:
+    """Tells models apart by a few values of every tensor. It is not a checksum."""
+    spec = source.description.spec
+    digest = hashlib.sha256(json.dumps(fingerprinted_sizes(spec), sort_keys=True).encode())
+    for name, (*leading, last) in tensor_shapes(spec).items():
+        count = min(last, _SAMPLED_VALUES)
+        for halves in range(3):  # the start, the middle and the end
+            rows = [(size - 1) * halves // 2 for size in leading]
+            start = (last - count) * halves // 2
+            box = (*(slice(row, row + 1) for row in rows), slice(start, start + count))
+            digest.update(raw_bytes(source.read(name, box).to(torch.float64).contiguous()))
+    return digest.hexdigest()[:32]
+
+
+def _describe(folder: Path) -> Description:
+    format = detect_format(folder)
+    if format is None:
+        raise CheckpointError(
+            f"{folder} holds no checkpoint. Give a folder with config.json (Hugging Face), "
+            "params.json (Meta), a torchtune state dict or .distcp files, or a run's output_dir."
+        )
+    return _DESCRIBE[format](folder)
+
+
+def _base_of(adapter: Path, given: str | None) -> str | None:
+    """None for the weights in the adapter's own folder, which transformers too would use."""
+    return given or (None if has_hf_weights(adapter) else read_origin(adapter).base)
+
+
+def _describe_base(adapter: Path, given: str | None) -> Description:
+    base = _base_of(adapter, given)
+    try:
+        if base == "":
+            raise CheckpointError("It does not name one.")
+        if base and Path(base).resolve() == adapter.resolve():
+            raise CheckpointError("It names its own folder.")
+        return _describe(adapter) if base is None else describe(base)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{adapter} is an adapter, and its base model cannot be opened. {error} "
+            f"To use another copy, give checkpoint.path=BASE lora.adapter={adapter}, "
+            "or --base BASE to convert."
+        ) from error
+
+
+def _open_pair(folder: Path, given: str | None) -> tuple[Source, Adapter]:
+    once_per_node(lambda: _describe_base(folder, given))
+    location = _base_of(folder, given)
+    base = _open(folder) if location is None else open_source(location)
+    with all_or_none():
+        return base, read_adapter(folder, base.description.spec)
+
+
+def _open_merged(folder: Path, given: str | None) -> Source:
+    base, adapter = _open_pair(folder, given)
+    with all_or_none():
+        fingerprint = weights_fingerprint(base)
+    return adapted(base, fingerprint, adapter, merged=True)

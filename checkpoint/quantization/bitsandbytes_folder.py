@@ -1,0 +1,117 @@
+"""Hugging Face folders that were saved with `load_in_4bit`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from checkpoint.errors import CheckpointError
+from checkpoint.quantization.nf4 import Packed, Packing, covering_blocks, restore_box
+from checkpoint.source import Description, Source
+from checkpoint.storage.regions import Region, row_major_strides
+from tiletune.distributed.shards import Box, Shape
+
+_STATE = ".quant_state.bitsandbytes__"
+
+
+def states_four_bits(config: Mapping[str, Any]) -> bool:
+    settings = config.get("quantization_config")
+    return isinstance(settings, dict) and bool(settings.get("load_in_4bit"))
+
+
+def is_four_bit(description: Description) -> bool:
+    config = description.assets.settings("config.json")
+    return description.format == "hf" and states_four_bits(config)
+
+
+@dataclass(frozen=True)
+class _NestedScales:
+    """Double quantization: a scale is an 8-bit level of its group's own, plus an offset."""
+
+    levels: Region
+    scales: Region
+    group: int
+    offset: float
+
+    def restore(self, codes: torch.Tensor, blocks: slice) -> torch.Tensor:
+        groups = torch.arange(blocks.start, blocks.stop) // self.group
+        return self.levels.read()[codes.long()] * self.scales.read()[groups] + self.offset
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    shape: Shape
+    dtype: torch.dtype  # before it was quantized
+    packing: Packing
+    codes: Region
+    scales: Region
+    nested: _NestedScales | None
+
+    def read(self, blocks: slice) -> Packed:
+        size, count = self.packing.block // 2, blocks.stop - blocks.start
+        codes = self.codes[(slice(blocks.start * size, blocks.stop * size),)].read()
+        scales = self.scales[(blocks,)].read()
+        return Packed(
+            F.pad(codes, (0, count * size - len(codes))).view(count, size),
+            self.nested.restore(scales, blocks) if self.nested else scales.float(),
+        )
+
+
+@dataclass(frozen=True)
+class FourBitSource:
+    """Reads as the model with its weights restored."""
+
+    others: Source
+    matrices: Mapping[str, StoredMatrix]
+
+    @property
+    def description(self) -> Description:
+        return self.others.description
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return self.others.dtypes
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        if name not in self.matrices:
+            return self.others.read(name, box)
+        matrix = self.matrices[name]
+        width, packing = matrix.shape[1], matrix.packing
+        covering = matrix.read(covering_blocks(box, width, packing))
+        return restore_box(covering, box, width, packing, matrix.dtype).contiguous()
+
+
+def take_matrices(stored: dict[str, Region]) -> dict[str, StoredMatrix]:
+    """By key. In `stored`, each one's tensors give way to a region that only states its shape."""
+    matrices = {}
+    for state in [key for key in stored if _STATE in key]:
+        key, path = state.partition(_STATE)[0], stored[state].path
+        try:
+            matrix = matrices[key] = _take_matrix(stored, key, stored.pop(state))
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            raise CheckpointError(
+                f"The 4-bit state of {key} in {path} is damaged ({error!r}). Download it again."
+            ) from error
+        strides = row_major_strides(matrix.shape)
+        stored[key] = replace(matrix.codes, dtype=matrix.dtype, shape=matrix.shape, strides=strides)
+    return matrices
+
+
+def _take_matrix(stored: dict[str, Region], key: str, state: Region) -> StoredMatrix:
+    stated = json.loads(state.read().numpy().tobytes())
+    shape, packing = tuple(stated["shape"]), Packing(stated["quant_type"], stated["blocksize"])
+    # With bnb_4bit_quant_storage, the same bytes are stored under another dtype.
+    size = stored[key].end - stored[key].offset
+    codes = replace(stored[key], dtype=torch.uint8, shape=(size,), strides=(1,))
+    scales, nested = stored.pop(f"{key}.absmax"), None
+    del stored[f"{key}.quant_map"]  # the kernels know their own
+    if "nested_blocksize" in stated:
+        levels, outer = (stored.pop(f"{key}.nested_{name}") for name in ("quant_map", "absmax"))
+        nested = _NestedScales(levels, outer, stated["nested_blocksize"], stated["nested_offset"])
+    if (size, scales.shape) != (-(-prod(shape) // 2), (-(-prod(shape) // packing.block),)):
+        raise ValueError(f"its codes or scales are not those of shape {list(shape)}")
+    return StoredMatrix(shape, getattr(torch, stated["dtype"]), packing, codes, scales, nested)

@@ -1,0 +1,116 @@
+"""One rank's box of a matrix in 4 bits: those that the source holds, or else rounded now.
+
+Blocks are always those of the whole matrix, so every mesh gets the same values.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from checkpoint.keys import EMBEDDING, HEAD
+from checkpoint.quantization.bitsandbytes_folder import FourBitSource
+from checkpoint.quantization.nf4 import NF4, Packed, Packing, covering_blocks, quantize, restore_box
+from checkpoint.source import Description, Source
+from checkpoint.spec import ModelSpec
+from tiletune.distributed.shards import Box, Shape, box_shape
+from tiletune.models.registry import POSITION_TABLES, tensor_shapes
+
+_VALUES_AT_ONCE = 2**22
+# In config.json. Most of such a model's update would round back to the 4-bit values beneath it.
+_MERGED_INTO_FOUR_BITS = "merged_into_4bit"
+
+
+def linear_weights(spec: ModelSpec) -> dict[str, Shape]:
+    others = {EMBEDDING, HEAD, *POSITION_TABLES}
+    return {n: s for n, s in tensor_shapes(spec).items() if len(s) == 2 and n not in others}
+
+
+def is_merged_into_four_bits(model: Description) -> bool:
+    return bool(model.assets.settings("config.json").get(_MERGED_INTO_FOUR_BITS))
+
+
+def marked_as_merged(model: Description, is_merged: bool = True) -> Description:
+    if is_merged == is_merged_into_four_bits(model):
+        return model
+    config = model.assets.settings("config.json") | {_MERGED_INTO_FOUR_BITS: is_merged}
+    return replace(model, assets=model.assets.with_settings({"config.json": config}))
+
+
+def as_nf4(base: Source, kept: Collection[str], device: torch.device) -> Source:
+    """The base as QLoRA trains on it. The tensors in `kept` are not rounded."""
+    if isinstance(base, FourBitSource):
+        return base
+    shapes = {n: s for n, s in linear_weights(base.description.spec).items() if n not in kept}
+    return _Restored(base, shapes, device)
+
+
+@dataclass(frozen=True)
+class _Restored:
+    base: Source
+    shapes: Mapping[str, Shape]
+    device: torch.device
+
+    @property
+    def description(self) -> Description:
+        return self.base.description
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return self.base.dtypes
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        if name not in self.shapes:
+            return self.base.read(name, box)
+        values = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
+        load_restored(self.base, name, self.shapes[name], box, values, self.device)
+        return values
+
+
+def load_packed(
+    source: Source, name: str, shape: Shape, box: Box, into: Packed, device: torch.device
+) -> None:
+    """The box's columns are whole blocks. `into` is [rows, columns / 2] and [rows, blocks]."""
+    for own, part in _pieces(box, shape):
+        if isinstance(source, FourBitSource):
+            block = source.matrices[name].packing.block
+            blocks = slice(part[1].start // block, part[1].stop // block)
+            rows = _covering(source, name, shape, part, device)[0]
+            packed = Packed(*(x.unflatten(0, (-1, shape[1] // block))[:, blocks] for x in rows))
+        else:
+            packed = quantize(source.read(name, part).to(device, source.dtypes[name]))
+        for target, values in zip(into, packed, strict=True):
+            target[own].copy_(values.reshape(target[own].shape))
+
+
+def load_restored(
+    source: Source, name: str, shape: Shape, box: Box, into: torch.Tensor, device: torch.device
+) -> None:
+    """Any box, rounded to 4 bits and restored."""
+    for own, part in _pieces(box, shape):
+        covering, packing = _covering(source, name, shape, part, device)
+        into[own].copy_(restore_box(covering, part, shape[1], packing, into.dtype))
+
+
+def _pieces(box: Box, shape: Shape) -> Iterator[tuple[slice, Box]]:
+    """A few rows at a time: counted within the box, and as a box."""
+    (rows, columns), step = box, max(_VALUES_AT_ONCE // shape[1], 1)
+    for start in range(rows.start, rows.stop if columns.start < columns.stop else 0, step):
+        stop = min(start + step, rows.stop)
+        yield slice(start - rows.start, stop - rows.start), (slice(start, stop), columns)
+
+
+def _covering(
+    source: Source, name: str, shape: Shape, box: Box, device: torch.device
+) -> tuple[Packed, Packing]:
+    height, width = shape
+    if isinstance(source, FourBitSource):
+        matrix = source.matrices[name]
+        return matrix.read(covering_blocks(box, width, matrix.packing)), matrix.packing
+    blocks = covering_blocks(box, width, NF4)
+    start, stop = blocks.start * NF4.block, blocks.stop * NF4.block
+    rows = slice(start // width, min(-(-stop // width), height))
+    flat = source.read(name, (rows, slice(0, width))).flatten()[start % width :][: stop - start]
+    padded = F.pad(flat, (0, stop - start - len(flat)))
+    return quantize(padded.to(device, source.dtypes[name])), NF4

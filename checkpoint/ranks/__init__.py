@@ -1,1 +1,0 @@
-"""What each rank holds, and how ranks fail together."""

@@ -1,1 +1,0 @@
-"""A run's checkpoints, saved in the background."""

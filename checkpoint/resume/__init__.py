@@ -1,0 +1,1 @@
+"""A run's resumable checkpoints."""

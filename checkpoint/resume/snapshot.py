@@ -1,0 +1,101 @@
+"""This rank's share of a checkpoint, held still while training goes on."""
+
+import os
+from collections import deque
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.dcp.manifest import check_file
+from checkpoint.formats.dcp.writer import DataFile, Piece, WrittenFile, assign_writers, piece_of
+from tiletune.distributed.collectives import Group, all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.shards import local_part
+
+
+class Snapshot:
+    """`changing` holds copies in reused host buffers, and `frozen` the live tensors themselves."""
+
+    def __init__(self, group: Group) -> None:
+        self.changing: dict[Piece, torch.Tensor] = {}
+        self.frozen: dict[Piece, torch.Tensor] = {}
+        self._group = group
+        self._held: list[Piece] = []
+        self._mine: list[Piece] = []
+
+    def take(self, tensors: Mapping[str, torch.Tensor], frozen: Collection[str]) -> None:
+        """Collective. The tensors not named in `frozen` may change once this returns."""
+        frozen = set(frozen)
+        with all_or_none(self._group):
+            parts = {name: local_part(tensor) for name, tensor in tensors.items()}
+            held = [piece_of(name, tensors[name], part) for name, part in parts.items()]
+        if any(from_every_rank(held != self._held, self._group)):
+            # Shared out apart, because most saves write only the part that changes.
+            self._mine = self._share([piece for piece in held if piece.name not in frozen])
+            self._mine += self._share([piece for piece in held if piece.name in frozen])
+            self._held = held
+        with all_or_none(self._group):
+            self._copy(parts, frozen)
+
+    def _share(self, held: list[Piece]) -> list[Piece]:
+        rank, ranks = rank_and_size(self._group)
+        writers = assign_writers(from_every_rank(held, self._group), [0] * ranks)
+        return [piece for piece in held if writers[piece] == rank]
+
+    def _copy(self, parts: Mapping[str, torch.Tensor], frozen: set[str]) -> None:
+        buffers, self.changing, self.frozen = self.changing, {}, {}
+        for piece in self._mine:
+            part = parts[piece.name]
+            if piece.name in frozen:
+                self.frozen[piece] = part
+                continue
+            if piece not in buffers:
+                buffers[piece] = torch.empty(
+                    part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda
+                )
+            self.changing[piece] = buffers[piece].copy_(part, non_blocking=part.is_cuda)
+        for device in {part.device for part in parts.values() if part.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+
+
+class RankFiles:
+    """Writes what changes at every save, and frozen weights only twice per run.
+
+    Later saves hard-link the frozen file of the save before last. Consecutive checkpoints thus
+    share no bytes, and one flipped bit cannot ruin both. A file is checked before it is linked,
+    so damage is not handed on.
+    """
+
+    def __init__(self, rank: int, keep: int) -> None:
+        self._rank = rank
+        self._earlier: deque[tuple[Path, WrittenFile]] = deque(maxlen=min(keep, 2))
+
+    def write(self, staging: Path, destination: Path, snapshot: Snapshot) -> list[WrittenFile]:
+        files = [self._write(staging, 0, snapshot.changing)]
+        if snapshot.frozen:
+            frozen = self._link(staging, list(snapshot.frozen))
+            frozen = frozen or self._write(staging, 1, snapshot.frozen)
+            self._earlier.append((destination, frozen))
+            files.append(frozen)
+        return files
+
+    def _write(self, folder: Path, number: int, parts: Mapping[Piece, torch.Tensor]) -> WrittenFile:
+        with closing(DataFile(folder, self._rank, number)) as file:
+            for piece, values in parts.items():
+                file.append(piece, values)
+            return file.finish()
+
+    def _link(self, staging: Path, pieces: list[Piece]) -> WrittenFile | None:
+        if len(self._earlier) != self._earlier.maxlen:
+            return None
+        folder, file = self._earlier[0]
+        if [piece for piece, _, _ in file.contents] != pieces:
+            return None
+        try:
+            check_file(folder / file.name, file.record)
+            os.link(folder / file.name, staging / file.name)
+        except (CheckpointError, OSError):  # damaged or gone, or the file system has no links
+            return None
+        return file

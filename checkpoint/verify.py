@@ -1,0 +1,53 @@
+"""Reading a whole checkpoint to find damage that its headers do not show."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from checkpoint.errors import CheckpointError
+from checkpoint.source import BlockSource, Source
+from checkpoint.storage.regions import Block
+from checkpoint.storage.torch_file import verify_torch_file
+from tiletune.distributed.collectives import all_or_none, rank_and_size
+from tiletune.distributed.shards import whole_box
+from tiletune.models.mllama.native.meta import CHECKLIST, verify_checklist
+from tiletune.models.registry import tensor_shapes
+
+
+def verify(source: Source, progress: Callable[[int], None] | None = None) -> bool:
+    """Collective. Raises on damage, and returns whether the format had checksums to compare."""
+    description = source.description
+    rank, size = rank_and_size()
+    blocks = source.blocks if isinstance(source, BlockSource) else {}
+    files = {copy.path for parts in blocks.values() for part in parts for copy in part.copies}
+    archives = sorted(path for path in files if path.suffix != ".safetensors")
+    with all_or_none():
+        for name in description.assets.files:
+            if name.endswith(".json"):
+                description.assets.settings(name)
+        for path in archives[rank::size]:
+            verify_torch_file(path)
+        if description.format == "meta" and (description.folder / CHECKLIST).exists():
+            verify_checklist(description.folder, slice(rank, None, size))
+        for index, (name, shape) in enumerate(tensor_shapes(description.spec).items()):
+            if index % size == rank:
+                if not all(end.isfinite() for end in source.read(name, whole_box(shape)).aminmax()):
+                    raise CheckpointError(
+                        f"{name} in {description.folder} holds NaN or infinity. "
+                        "Copy the checkpoint again, or go back to an earlier one."
+                    )
+                _check_copies(name, blocks.get(name, ()))
+            if progress is not None:
+                progress(index + 1)
+    return bool(archives) or description.format == "dcp"  # whose checksums open_source compares
+
+
+def _check_copies(name: str, blocks: Sequence[Block]) -> None:
+    for first, *others in (block.copies for block in blocks if len(block.copies) > 1):
+        values = first.read()
+        for other in others:
+            if not torch.equal(values, other.read()):
+                raise CheckpointError(
+                    f"{name} differs between {first.path} and {other.path}, which should both hold "
+                    "all of it. Use shards from one save."
+                )

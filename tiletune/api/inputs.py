@@ -1,0 +1,108 @@
+"""Python values as what the commands take: KEY=VALUE pairs, and rows and images in files."""
+
+import base64
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from tiletune.config.data import RowsInMemory
+from tiletune.config.overrides import kind_of, override_of
+from tiletune.errors import UserError
+
+IN_MEMORY = "(rows in memory)"
+_PAIR = re.compile(r"[+~]*[\w./]+=")
+_DATA_PATHS = ("data.path", "validation.path")
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+
+
+def as_overrides(
+    given: Sequence[str | Mapping[str, Any]], scratch: Path
+) -> tuple[list[str], dict[str, RowsInMemory]]:
+    """With the rows that are in memory, saved in `scratch`. A bare path is the checkpoint's."""
+    overrides, in_memory = [], {}
+    for keys in given:
+        if isinstance(keys, str) and _PAIR.match(keys) and not os.path.exists(keys):
+            overrides.append(keys)
+            continue
+        for key, value in _flat(keys if isinstance(keys, Mapping) else {"checkpoint": keys}, ""):
+            if key in _DATA_PATHS and not isinstance(value, str | os.PathLike | None):
+                file, value = save_rows(key, value, scratch), RowsInMemory(IN_MEMORY)
+                value.file, in_memory[key] = str(file), value
+            overrides.append(override_of(key, value))
+    return overrides, in_memory
+
+
+def _flat(keys: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in keys.items():
+        key = f"{prefix}{name}"
+        is_splits = type(value).__name__.endswith("DatasetDict")
+        if isinstance(value, Mapping) and is_dataclass(kind_of(key)) and not is_splits:
+            yield from _flat(value, f"{key}.")
+        else:
+            yield f"{key}.path" if kind_of(f"{key}.path") else key, value
+
+
+def save_rows(key: str, rows: Any, folder: Path) -> Path:
+    """A datasets.Dataset, or any iterable of rows, of PIL images or of their paths."""
+    stem = folder / key.removesuffix(".path")
+    datasets = sys.modules.get("datasets")  # whoever has such a dataset has imported it
+    if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
+        return _save_arrow(rows, stem.with_suffix(".arrow"))
+    if isinstance(rows, Mapping):
+        raise UserError(f"{key} has the parts {', '.join(map(str, rows))}. Give one of them.")
+    if hasattr(rows, "itertuples"):  # a DataFrame would give the names of its columns
+        rows = rows.to_dict("records")
+    if not isinstance(rows, Iterable | Image.Image):
+        raise UserError(
+            f"{key} is {rows!r:.60}. Give a path, a datasets.Dataset or a list of rows."
+        )
+    path = stem.with_suffix(".jsonl")
+    with path.open("w") as file:
+        for number, row in enumerate([rows] if isinstance(rows, Image.Image) else rows, start=1):
+            is_image = isinstance(row, Image.Image | str | os.PathLike)
+            try:
+                print(json.dumps({"image": row} if is_image else row, default=_plain), file=file)
+            except (TypeError, ValueError, OSError) as error:
+                raise UserError(f"Row {number} of {key} cannot be read: {error}.") from error
+    return path
+
+
+def image_bytes(image: Image.Image) -> bytes:
+    """Without loss, and upright as its file would be read."""
+    content = io.BytesIO()
+    image = ImageOps.exif_transpose(image) or image
+    if image.mode in _PNG_MODES:
+        image.save(content, "PNG", compress_level=1)
+    else:
+        (image if image.mode[0] in "IF" else image.convert("RGBA")).save(content, "TIFF")
+    return content.getvalue()
+
+
+def _save_arrow(dataset: Any, path: Path) -> Path:
+    import pyarrow as pa
+
+    with pa.ipc.new_stream(str(path), dataset.features.arrow_schema) as writer:
+        for table in dataset.with_format("arrow").iter(batch_size=256):
+            writer.write_table(table)
+    return path
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, Image.Image | bytes):
+        content = cell if isinstance(cell, bytes) else image_bytes(cell)
+        return f"data:image/*;base64,{base64.b64encode(content).decode()}"
+    if isinstance(cell, os.PathLike):
+        return os.path.abspath(cell)
+    if hasattr(cell, "isoformat"):
+        return str(cell)
+    if hasattr(cell, "tolist"):
+        return cell.tolist()
+    raise TypeError(f"it holds a {type(cell).__name__}. Give text, numbers, lists or PIL images")

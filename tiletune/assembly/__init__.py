@@ -1,1 +1,0 @@
-"""From a config to a model with its weights, for training and inference alike."""

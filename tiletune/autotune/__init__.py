@@ -1,0 +1,1 @@
+"""Chooses the keys that are `auto`, from models of memory and step time."""

@@ -1,0 +1,70 @@
+"""The device of a run: its speed, and the memory that is really free on it."""
+
+import gc
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from tiletune.autotune.hardware import CPU, GPUS, Gpu
+from tiletune.distributed.mesh import launched_ranks
+from tiletune.models.common import attention_kernels
+
+# No tensor accounts for these. The libraries are cuBLAS, cuDNN and the kernels' code.
+_CONTEXT_BYTES, _LIBRARY_BYTES, _NCCL_BYTES = 2**29, 2**30, 2**29
+_FRAGMENTATION = 0.05
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, its statistics and the one that cannot be reclaimed, in cgroup v2 and v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def hardware_of(device: torch.device) -> Gpu:
+    """The nearest of the known GPUs, scaled to this one's multiprocessors."""
+    has_flash = attention_kernels.has_flash_attention(device)
+    if device.type != "cuda":
+        return CPU._replace(has_flash_attention=has_flash)
+    own = torch.cuda.get_device_properties(device)
+    capability, multiprocessors = own.major + own.minor / 10, own.multi_processor_count
+    gpu = min(
+        GPUS.values(),
+        key=lambda g: (abs(g.capability - capability), abs(g.multiprocessors - multiprocessors)),
+    )
+    teraflops = gpu.teraflops * multiprocessors / gpu.multiprocessors
+    return gpu._replace(teraflops=teraflops, has_flash_attention=has_flash)
+
+
+def usable_bytes(gpu_bytes: float, ranks: int) -> int:
+    """Of a card that runs nothing else."""
+    overhead = _CONTEXT_BYTES + _LIBRARY_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
+    return int(gpu_bytes * (1 - _FRAGMENTATION) - overhead)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this rank's new tensors may take."""
+    if device.type != "cuda":
+        # Half is left to the data workers, the saves and the heap's fragmentation.
+        return free_host_bytes() // 2
+    release_cached_memory(device)
+    free, _ = torch.cuda.mem_get_info(device)  # which the context has taken its part of
+    return usable_bytes(free + _CONTEXT_BYTES, launched_ranks()[0])
+
+
+def free_host_bytes() -> int:
+    """This rank's part of it."""
+    free = int(psutil.virtual_memory().available)
+    for limit, statistics, held in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
+            used = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
+            free = min(free, int((_CGROUP / limit).read_text()) - int(used[held]))
+    return free // launched_ranks()[1]
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Of an earlier run in this process, or of a step that failed."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

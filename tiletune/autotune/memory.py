@@ -1,0 +1,215 @@
+"""A run's device memory by a formula, which is instant and errs on the high side.
+
+It sizes `auto` micro-batches and sorts the planner's candidates. The planner's own figures are
+simulated, and the tests hold the two together.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Self
+
+import torch
+
+from checkpoint.keys import EMBEDDING, HEAD
+from checkpoint.spec import ModelSpec
+from tiletune.autotune.workload import Row
+from tiletune.builder.lora import LoraPlan
+from tiletune.builder.quantize import Rounded
+from tiletune.config.schema import Config
+from tiletune.data.batching.micro_batches import MicroBatch
+from tiletune.data.sample import Canvas
+from tiletune.distributed.activation_checkpoint import Checkpointing, Mode
+from tiletune.distributed.loss_parallel import BLOCK_LOGITS, CHUNK_LOGITS, vocabulary_block
+from tiletune.distributed.parallelize import gathers_once, uses_fsdp
+from tiletune.models.registry import architecture_of, family_of, tensor_shapes
+
+# What lies outside of the layers keeps as much as so many more of their inputs.
+_OTHER_STATES = 6
+
+
+def checkpointing_of(config: Config, spec: ModelSpec) -> Checkpointing:
+    """What the key names, in every layer. `auto` starts from none."""
+    key = config.train.activation_checkpointing
+    modes: dict[object, Mode] = {"auto": "none", False: "none", True: "full"}
+    mode: Mode = modes.get(key, key)  # type: ignore[arg-type]
+    encoder = (mode,) * architecture_of(spec).extent([]).encoder_layers
+    return Checkpointing(encoder, (mode,) * spec.text.layers, config.lora.dropout > 0)
+
+
+@dataclass(frozen=True)
+class Activations:
+    config: Config
+    spec: ModelSpec
+    dtype: torch.dtype
+    checkpointing: Checkpointing
+    encoder_trains: bool
+
+    def sample_bytes(self, tokens: int, canvases: Sequence[Canvas]) -> float:
+        """What backward needs of every layer, and the work on one of them."""
+        text, vision = self.spec.text, self.spec.vision
+        extent = architecture_of(self.spec).extent(canvases)
+        (encoder_kept, encoder_work), (decoder_kept, decoder_work) = self._values_per_token
+        values = extent.encoder_rows * encoder_kept + tokens * decoder_kept
+        values += extent.image_states * (extent.state_width + 2 * text.width)
+        # Keys and values, before their norm and gathered.
+        cross_kv = extent.image_states * 4 * text.kv_heads * text.head_dim / self.config.mesh.tp
+        if {"none", "selective"} & set(self.checkpointing.decoder):
+            values += extent.cross_layers * cross_kv
+        values += max(
+            extent.encoder_rows * encoder_work,
+            extent.image_states * 2 * extent.state_width,
+            tokens * decoder_work,
+            # The loss's logits, in fp32 and twice in 16 bits, if every token is a label.
+            4 * min(tokens * min(vocabulary_block(text.width), text.vocab_size), CHUNK_LOGITS),
+        )
+        pixels = sum(canvas.tiles for canvas in canvases) * 3 * vision.tile_size**2
+        return self.dtype.itemsize * (values + pixels) + pixels
+
+    def bytes_of(self, rows: Row | MicroBatch) -> float:
+        return self.sample_bytes(rows.tokens, rows.canvases)
+
+    @cached_property
+    def _values_per_token(self) -> list[tuple[float, float]]:
+        """For the encoder and the decoder: those that all layers keep, and one layer's work."""
+        text, vision, tp = self.spec.text, self.spec.vision, self.config.mesh.tp
+        kv_width, checkpointing = text.kv_heads * text.head_dim, self.checkpointing
+        parts = (
+            (checkpointing.encoder, vision.width, 5.4 * vision.width, 2 * vision.mlp_width),
+            (checkpointing.decoder, text.width, 3 * text.width + 2 * kv_width, 4 * text.mlp_width),
+        )
+        found = []
+        for modes, width, attention, mlp in parts:
+            layers = [
+                (count, *self._layer(mode, width, attention / tp, mlp / tp))
+                for mode, count in Counter(modes).items()
+            ]
+            kept = _OTHER_STATES * width + sum(count * own for count, own, _ in layers)
+            found.append((kept, max(work for *_, work in layers)))
+        if not self.encoder_trains:
+            found[0] = 0, (_OTHER_STATES + 6) * vision.width + 2 * vision.mlp_width / tp
+        return found
+
+    def _layer(self, mode: Mode, width: int, attention: float, mlp: float) -> tuple[float, float]:
+        """Values per token: those that are kept, and those of its recomputation and backward."""
+        dropped = 1.5 * (4 * width + attention / 4 + mlp / 4) * self.checkpointing.has_dropout
+        without_mlp = 4 * width + attention + dropped
+        if mode == "none":
+            return without_mlp + mlp, mlp / 2 + width
+        if mode == "selective":
+            return without_mlp, 1.5 * mlp + width
+        output = 1.2 * width / self.config.mesh.tp  # of attention, whose heads may be widened
+        return width + (output if mode == "keep_attention" else 0), without_mlp + 1.5 * mlp
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of the whole model."""
+
+    frozen_bytes: float  # as they are held on the device
+    frozen_in_fp32: int
+    trained: int
+    packed: int
+    trained_in: Counter[str]  # of the base's own values: encoder.layers and decoder.layers
+    largest_layer: int
+    head: int
+    head_trains: bool
+    encoder_trains: bool
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        spec: ModelSpec,
+        lora: LoraPlan | None,
+        rounded: Rounded,
+        dtype: torch.dtype,
+        stored: torch.dtype,
+    ) -> "Weights":
+        held = dtype.itemsize if lora or stored == dtype else 4  # of a frozen value, if not packed
+        shapes, part_of = tensor_shapes(spec), architecture_of(spec).part_of
+        sizes = {name: prod(shape) for name, shape in shapes.items()}
+        if lora:
+            trained = set(family_of(spec).table_modules if lora.train_tables else ())
+            factors = sum(u.rank * sum(shapes[f"{n}.weight"]) for n, u in lora.layers.items())
+        else:
+            trained, factors = {n for n in sizes if part_of(n) in config.train.trainable}, 0
+        on_host = {EMBEDDING} if rounded and not spec.tied_head else set()
+        plain = sizes.keys() - trained - rounded.keys() - on_host
+        packed, head = sum(map(sizes.__getitem__, rounded)), EMBEDDING if spec.tied_head else HEAD
+        frozen = sum(map(sizes.__getitem__, plain))
+        layers, trained_in = Counter[str](), Counter[str]()
+        for name, size in sizes.items():
+            if "layers." in name:
+                layers[".".join(name.split(".")[:3])] += size
+                trained_in[f"{name.partition('.')[0]}.layers"] += size * (name in trained)
+        return cls(
+            frozen_bytes=held * frozen
+            + sum(sizes[name] * packing.bytes_per_value for name, packing in rounded.items()),
+            frozen_in_fp32=frozen * (held == 4),
+            trained=sum(map(sizes.__getitem__, trained)) + factors,
+            packed=packed,
+            trained_in=trained_in,
+            largest_layer=max(layers.values()),
+            head=sizes[head],
+            head_trains=head in trained,
+            encoder_trains=any(
+                name.startswith("encoder.") for name in (*trained, *(lora.layers if lora else ()))
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class Footprint(Activations):
+    """Of one rank."""
+
+    weights: Weights
+    ranks: int
+
+    @classmethod
+    def of(
+        cls, config: Config, spec: ModelSpec, dtype: torch.dtype, weights: Weights, ranks: int
+    ) -> Self:
+        checkpointing = checkpointing_of(config, spec)
+        return cls(config, spec, dtype, checkpointing, weights.encoder_trains, weights, ranks)
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return uses_fsdp(self.config, self.ranks, self.dtype)
+
+    @property
+    def shards(self) -> int:
+        return self.ranks // (self.config.mesh.replicate * self.config.mesh.tp)
+
+    @property
+    def gathered_bytes(self) -> float:
+        """The whole model as it computes, less what the other ranks of a TP group hold."""
+        weights = self.weights
+        return (weights.frozen_bytes + self.dtype.itemsize * weights.trained) / self.config.mesh.tp
+
+    def state_bytes(self) -> float:
+        """Weights, gradients and Adam's moments."""
+        mesh, weights = self.config.mesh, self.weights
+        whole = 0 if mesh.cpu_offload else weights.frozen_bytes + 16 * weights.trained
+        return whole / (self.shards * mesh.tp)
+
+    def fixed_bytes(self) -> float:
+        """All that does not grow with the micro-batch."""
+        mesh, weights, size = self.config.mesh, self.weights, self.dtype.itemsize
+        layer, head = weights.largest_layer / mesh.tp, weights.head / mesh.tp
+        moves_frozen = self.shards > 1 or mesh.cpu_offload
+        passing = size * layer / 3 * bool(weights.packed)
+        if gathers_once(self.config, self.shards):
+            cast = weights.trained + weights.frozen_in_fp32 * (size < 4)
+            passing += self.gathered_bytes if moves_frozen else size * cast / mesh.tp
+        if moves_frozen or (self.uses_fsdp and not self.config.lora.is_on):
+            # Two layers and a gather's buffer, or the head and its buffer.
+            passing += size * (2 * layer + max(layer, head) + head / 2)
+        if not self.config.lora.is_on:
+            # A gradient in the compute dtype, and twice in fp32 where FSDP or the loss sums it.
+            summed = max(layer * self.uses_fsdp, head * weights.head_trains)
+            passing += max((size + 4 + 4 / self.shards) * summed, size * layer)
+        logits = CHUNK_LOGITS if weights.head_trains else BLOCK_LOGITS
+        return self.state_bytes() + passing + 8 * min(logits, head)

@@ -1,0 +1,177 @@
+"""The rows that a plan is made for, and that `auto` tunes for."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from checkpoint.errors import ExpectedError
+from checkpoint.source import Description
+from tiletune.config.schema import Config
+from tiletune.data.batching.bin_packing import Sides, shared_flops
+from tiletune.data.batching.sampler import Indices
+from tiletune.data.chat.template import today
+from tiletune.data.conversation import MAX_IMAGES, BadRow
+from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.formats.preference import READERS
+from tiletune.data.processor import Prepared, Processor
+from tiletune.data.sample import Canvas, Sample, TiledImage
+from tiletune.distributed.heartbeat import beat
+from tiletune.errors import UserError, check_flag
+from tiletune.models.common.flops import decoder_layer_weights, encoder_layer_products
+from tiletune.models.family import Architecture
+from tiletune.models.registry import architecture_of
+
+_SAMPLED_ROWS, _TIMED_ROWS = 2000, 25
+
+
+class Row(NamedTuple):
+    """Of a pair, the sums over both sides."""
+
+    tokens: int
+    supervised: int
+    canvases: Sequence[Canvas]
+    forward_flops: int
+
+    @classmethod
+    def of(cls, sides: Sides, architecture: Architecture[Any]) -> "Row":
+        tokens = sum(len(side.tokens) for side in sides)
+        supervised = sum(sum(side.supervised) for side in sides)
+        return cls(tokens, supervised, sides[0].canvases, shared_flops(sides, architecture))
+
+
+class Work(NamedTuple):
+    """A row's tokens, and the FLOPs of its forward pass."""
+
+    tokens: float
+    supervised: float
+    encoder_tokens: float
+    encoder_matmuls: float
+    encoder_attention: float
+    decoder_matmuls: float  # with those that bring the images in
+    decoder_attention: float
+
+    @property
+    def forward_flops(self) -> float:
+        return sum(self[3:])
+
+    @classmethod
+    def mean_of(cls, rows: Sequence[Row], architecture: Architecture[Any]) -> "Work":
+        each = (cls._of(row, architecture) for row in rows)
+        return cls(*map(fmean, zip(*each, strict=True)))
+
+    @classmethod
+    def _of(cls, row: Row, architecture: Architecture[Any]) -> "Work":
+        text, extent = architecture.spec.text, architecture.extent(row.canvases)
+        kv_weights, other_weights = decoder_layer_weights(text)
+        images = architecture.forward_flops(0, row.canvases)
+        layer_tokens = extent.encoder_rows * extent.encoder_layers
+        encoder = 2 * encoder_layer_products(architecture.spec.vision, layer_tokens, 0)
+        state = extent.state_width * text.width + extent.cross_layers * kv_weights
+        fusion = 2 * extent.image_states * state
+        # A pair's FLOPs count its prompt once.
+        words = row.forward_flops - images
+        decoder = min(2 * row.tokens * text.layers * (kv_weights + other_weights), words)
+        return cls(
+            *(row.tokens, row.supervised, extent.encoder_rows),
+            *(encoder, images - encoder - fusion, decoder + fusion, words - decoder),
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    dearest_sides: Sides  # decide the memory
+    dearest: Row
+    typical: Sequence[Row]  # decide the setting
+    work: Work  # their mean, which decides the time
+    explanation: str  # of the dearest
+    dataset_rows: int | None = None
+    large_sides: Sides | None = None  # of the last typical row, which `auto` makes room for
+
+    def without_outliers(self) -> "Workload":
+        sides = self.large_sides or self.dearest_sides
+        explanation = f"{sides[0].origin}, a large row among those sampled"
+        return replace(self, dearest_sides=sides, dearest=self.typical[-1], explanation=explanation)
+
+    def micro_batch(self, rows: int, tile_size: int) -> dict[int, list[Sample]]:
+        """Of the dearest row, with other images in each copy."""
+
+        def sample(row: int, side: Prepared) -> Sample:
+            blanks = (TiledImage.blank(tile_size, canvas) for canvas in side.canvases)
+            images = [replace(i, content=row * MAX_IMAGES + n) for n, i in enumerate(blanks)]
+            return Sample(side.tokens, side.supervised, images)
+
+        return {row: [sample(row, side) for side in self.dearest_sides] for row in range(rows)}
+
+
+def samples_per_rank(batch_size: int, ranks: int, tp: int) -> int:
+    """In one step. The ranks of a TP group hold the same ones."""
+    return -(-batch_size * tp // ranks)
+
+
+def choose_workload(
+    config: Config, target: Description, tokens: int | None, images: int | None
+) -> Workload:
+    """The dataset's rows if they are at hand, or else the dearest that the limits allow."""
+    note = ""
+    if config.data.path and tokens is None and images is None:
+        try:
+            return _of_dataset(config, target)
+        except ExpectedError as error:
+            note = f". data.path was not used: {str(error).splitlines()[0]}"
+    tokens, images = tokens or config.data.max_tokens, 1 if images is None else images
+    check_flag("--tokens, or else data.max_tokens,", tokens, 2**20)
+    spec, architecture = target.spec, architecture_of(target.spec)
+    canvas = architecture.fullest_canvas()
+    image_tokens = images * architecture.image_text(canvas).count(architecture.chat.image_token)
+    if images < 0 or tokens < image_tokens + 2:
+        raise UserError(
+            "--images takes 0 or more, and --tokens at least two more than the images take: "
+            f"{max(image_tokens, 0) + 2:,}."
+        )
+    ids = [0, *[spec.image_token_id] * image_tokens, *[0] * (tokens - image_tokens - 1)]
+    supervised = [position > image_tokens for position in range(tokens)]
+    sample = Prepared("", ids, supervised, [], [canvas] * images, False, tuple(range(images)))
+    sides = [sample] * (2 if config.train.objective == "dpo" else 1)
+    row, answers = Row.of(sides, architecture), "2 answers of " * (len(sides) > 1)
+    explanation = f"({answers}{tokens:,} tokens, {images} x {canvas.tiles} tiles){note}"
+    return Workload(sides, row, [row], Work.mean_of([row], architecture), explanation)
+
+
+def _of_dataset(config: Config, target: Description) -> Workload:
+    processor = Processor(target, config.data, today())
+    dataset = open_dataset(config.data, processor, READERS[config.train.objective])
+    workload = sampled_workload(dataset, range(len(dataset)), processor, _SAMPLED_ROWS)
+    if workload is None:
+        raise UserError("every sampled row is too long.")
+    return workload
+
+
+def sampled_workload(
+    dataset: Dataset, indices: Sequence[int] | Indices, processor: Processor, count: int
+) -> Workload | None:
+    """Of so many evenly spaced rows. None if none of them can be trained on."""
+    found = []
+    for index in indices[:: -(-len(indices) // count)]:
+        beat()
+        with suppress(BadRow):  # which is reported when its step comes
+            if sides := processor.prepare_sides(dataset[index]):
+                found.append([replace(s, contents=tuple(range(len(s.images)))) for s in sides])
+    return workload_of(found, processor.architecture, len(dataset)) if found else None
+
+
+def workload_of(
+    sampled: Sequence[Sides], architecture: Architecture[Any], dataset_rows: int | None = None
+) -> Workload:
+    found = sorted(sampled, key=lambda sides: shared_flops(sides, architecture))
+    rows = [Row.of(sides, architecture) for sides in found]
+    step = -(-len(rows) // _TIMED_ROWS)
+    typical, explanation = (
+        rows[step // 2 :: step],
+        f"{found[-1][0].origin}, the dearest row sampled",
+    )
+    work = Work.mean_of(typical, architecture)
+    return Workload(
+        found[-1], rows[-1], typical, work, explanation, dataset_rows, found[step // 2 :: step][-1]
+    )

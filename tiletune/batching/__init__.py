@@ -1,1 +1,0 @@
-"""Which samples make each step, and which rank takes which."""

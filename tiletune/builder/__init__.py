@@ -1,0 +1,1 @@
+"""From a config to a model with its weights, for training and for inference."""

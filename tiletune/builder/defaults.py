@@ -1,0 +1,94 @@
+"""Defaults that follow from the checkpoint: how it is best trained, and how it was trained."""
+
+import json
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from checkpoint.assets.bundle import DEFAULTS_FILE
+from checkpoint.locate import find_folder
+from checkpoint.run_layout import CONFIG, RECORD, run_of
+from checkpoint.source import Description
+from tiletune.config.data import Columns
+from tiletune.config.schema import Config, flattened
+from tiletune.models.registry import family_of
+
+_LEAST_NEW_TOKENS = 256
+
+
+def set_training_defaults(config: Config, source: Description) -> None:
+    """In place, so that the run records what it had."""
+    model, family = config.model, family_of(source.spec)
+    resized = source.spec.resized(model.tile_size, model.max_tiles)
+    model.resize = model.resize or family.resize_rule(None, source.spec, resized)
+    if config.train.objective == "dpo":
+        config.lora.dropout = 0.0  # as in TRL: the reference has none
+    if config.train.steps == 0:  # it only exports
+        return
+    data, is_fine_tune = config.data, DEFAULTS_FILE in source.assets.files
+    fit = family.image_fit(source.spec) if is_fine_tune else next(iter(family.image_fits), None)
+    data.image_fit = data.image_fit or fit
+    # A supervised run may teach another task, so only DPO keeps the question.
+    for name in ("system", "prompt") if config.train.objective == "dpo" else ("system",):
+        if f"data.{name}" in config.defaulted:
+            setattr(
+                data, name, getattr(data, name) or source.assets.settings(DEFAULTS_FILE).get(name)
+            )
+    if source.spec.numerics == "meta" and not config.lora.adapter:
+        model.numerics = model.numerics or "transformers"  # for which final/ is written
+
+
+def set_inference_defaults(config: Config, model: Description) -> None:
+    """In place. A fine-tuned model is asked as it was in training."""
+    data, run = config.data, run_behind(config)
+    trained = stored_settings(run) if run else {}
+    exported = model.assets.settings(DEFAULTS_FILE)
+    for name in ("prompt", "system", "caption_prompt"):
+        value = exported.get(name) or trained.get(f"data.{name}")
+        is_outranked = name == "prompt" and "data.caption_prompt" not in config.defaulted
+        if value and f"data.{name}" in config.defaulted and not is_outranked:
+            setattr(data, name, value)
+    if data.columns == Columns() and "data.ignore_columns" in config.defaulted:
+        columns = {f.name: trained.get(f"data.columns.{f.name}") or None for f in fields(Columns)}
+        data.columns, data.columns_are_optional = Columns(**columns), True
+        data.ignore_columns = trained.get("data.ignore_columns", [])
+
+
+def default_max_new_tokens(model: Description) -> int:
+    """Enough for the answers that the model was trained on."""
+    stated = model.assets.settings(DEFAULTS_FILE).get("max_new_tokens", 0)
+    return max(int(stated), _LEAST_NEW_TOKENS)
+
+
+def saved_prompts(model: Description) -> dict[str, str]:
+    """Those that travel with the model, by what a reader calls each."""
+    stated = model.assets.settings(DEFAULTS_FILE)
+    titles = {"prompt": "question", "system": "system prompt"}
+    return {title: stated[name] for name, title in titles.items() if name in stated}
+
+
+def prompts_notice(model: Description, *folders: Path) -> str | None:
+    if not (prompts := saved_prompts(model)):
+        return None
+    named = " and ".join(f"the {title} {text!r:.200}" for title, text in prompts.items())
+    return (
+        f"{DEFAULTS_FILE} in {', '.join(map(str, folders))} holds {named}. To publish without "
+        "that, run the training command with checkpoint.save_prompts=false."
+    )
+
+
+def run_behind(config: Config) -> Path | None:
+    """The run that trained the model, if the model still lies in its folder."""
+    return run_of(find_folder(config.lora.adapter or config.checkpoint.path, weights=False))
+
+
+def stored_settings(run: Path) -> dict[str, Any]:
+    """Every key of a run, by dotted names. The first release kept them in config.yaml alone."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return dict(json.loads((run / RECORD).read_bytes())["settings"])
+    with suppress(OSError, yaml.YAMLError, AttributeError):
+        return flattened(yaml.safe_load((run / CONFIG).read_bytes()))
+    return {}

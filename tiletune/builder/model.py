@@ -1,0 +1,135 @@
+"""From a config to a sharded model whose weights are not yet filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from checkpoint.keys import EMBEDDING, UNUSED
+from checkpoint.spec import ModelSpec
+from tiletune.builder.lora import LoraPlan
+from tiletune.builder.quantize import Rounded, keep_embedding_on_host, pack_layers
+from tiletune.config.schema import Config
+from tiletune.distributed.ddp import GradientBuffer, MixedPrecision
+from tiletune.distributed.mesh import World
+from tiletune.distributed.parallelize import defers_all_reduce, gathers_once, parallelize, reshard
+from tiletune.models.common.lora import add_adapters
+from tiletune.models.common.model import Model
+from tiletune.models.registry import POSITION_TABLES, architecture_of, family_of
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    module: Model
+    # The shards. The module may show other tensors: those that FSDP gathered, or 16-bit copies.
+    weights: dict[str, nn.Parameter]
+    compute_dtype: torch.dtype
+    defers_all_reduce: bool
+    gathers_once: bool = False
+    # Without FSDP, which does the work of both.
+    mixed_precision: MixedPrecision | None = None
+    gradients: GradientBuffer | None = None
+
+    @property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+
+    def resumable(self, lora: LoraPlan | None) -> dict[str, nn.Parameter]:
+        """The weights that a checkpoint holds. A LoRA run finds the rest in its base."""
+        names = (*lora.factors, *lora.whole) if lora else self.weights
+        return {name: self.weights[name] for name in names}
+
+    def release(self) -> None:
+        """Make the next pass read the weights again. What FSDP gathered is freed."""
+        if self.mixed_precision:
+            self.mixed_precision.expire()
+        else:
+            reshard(self.module)
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether a pass can follow one that failed midway. Under FSDP, not in torch 2.11."""
+        return not isinstance(self.module, FSDPModule) or hasattr(FSDPModule, "reset_iter_state")
+
+    def restart(self) -> None:
+        if isinstance(self.module, FSDPModule):
+            self.module.zero_grad()  # of the gathered weights, which the reset would leave
+            self.module.reset_iter_state()
+
+
+def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    if config.train.precision:
+        return PRECISIONS[config.train.precision]
+    if device.type != "cuda":
+        return torch.float32
+    # Where bf16 is emulated, no fused attention kernel takes it.
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
+
+
+def build_model(
+    config: Config,
+    spec: ModelSpec,
+    source_dtypes: Mapping[str, torch.dtype],
+    lora: LoraPlan | None,
+    world: World,
+    rounded: Rounded | None = None,
+) -> ShardedModel:
+    outline = outline_model(config, spec, source_dtypes, lora, world, rounded)
+    return allocate(outline, config, world)
+
+
+def outline_model(
+    config: Config,
+    spec: ModelSpec,
+    source_dtypes: Mapping[str, torch.dtype],
+    lora: LoraPlan | None,
+    world: World,
+    rounded: Rounded | None = None,
+) -> Model:
+    """Sharded, and still on the meta device."""
+    dtype = compute_dtype(config, world.device)
+    with torch.device("meta"):
+        model = architecture_of(spec).build()
+        if rounded and lora and EMBEDDING not in lora.whole:
+            keep_embedding_on_host(model, source_dtypes[EMBEDDING], dtype)
+        if lora:
+            add_adapters(model, lora.layers, config.lora.dropout)
+        pack_layers(model, rounded or {}, world.tp)
+    trainable = _trainable_names(model, config, lora)
+    packed = (name for name, weight in model.weights().items() if weight.dtype == torch.uint8)
+    kept = {*trainable, *POSITION_TABLES, *packed, *[EMBEDDING] * len(model.host_weights())}
+    for name, parameter in model.weights().items():
+        parameter.requires_grad_(name in trainable)
+        # What trains has fp32 masters. The rest is held in the compute dtype, if that loses
+        # nothing or the base can be read again.
+        in_base = lora is not None and name not in lora.whole
+        if name not in kept and (in_base or source_dtypes[name] == dtype):
+            parameter.data = parameter.data.to(dtype)
+    parallelize(model, world, config, dtype)
+    return model
+
+
+def allocate(model: Model, config: Config, world: World) -> ShardedModel:
+    model.allocate("cpu" if config.mesh.cpu_offload else world.device)
+    dtype = compute_dtype(config, world.device)
+    once = gathers_once(config, world.mesh["shard"].size())
+    weights = model.weights()  # before any copy takes their place
+    if isinstance(model, FSDPModule):
+        return ShardedModel(model, weights, dtype, defers_all_reduce(config.mesh), once)
+    copies = MixedPrecision(model, dtype)
+    trainable = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    gradients = GradientBuffer(trainable, model.weights()) if trainable else None
+    return ShardedModel(model, weights, dtype, False, once, copies, gradients)
+
+
+def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set[str]:
+    if lora is None:
+        part_of = architecture_of(model.spec).part_of
+        return {n for n in model.weights() if part_of(n) in config.train.trainable}
+    factors = (name for name in lora.factors if not name.startswith(UNUSED))  # PEFT adapts them
+    return {*factors, *(family_of(model.spec).table_modules if lora.train_tables else ())}

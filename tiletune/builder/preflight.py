@@ -1,0 +1,85 @@
+"""The checks that need no weights, and the start of a job that passes them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from checkpoint.adapter.merge import described_with
+from checkpoint.adapter.peft import read_origin
+from checkpoint.hub import once_per_node
+from checkpoint.locate import find_folder, refuse_ambiguous
+from checkpoint.open import describe
+from checkpoint.run_layout import RECORD
+from checkpoint.source import Description
+from checkpoint.spec import ModelSpec
+from tiletune.builder.defaults import set_inference_defaults
+from tiletune.builder.quantize import check_trainable
+from tiletune.config.schema import Config
+from tiletune.distributed.mesh import (
+    World,
+    check_mesh,
+    form_world,
+    join_ranks,
+    launched_ranks,
+    local_device,
+)
+from tiletune.errors import UserError
+from tiletune.models.registry import family_of
+
+
+def target_of(source: Description, config: Config) -> Description:
+    """The source with the geometry, numerics and image fit that the config asks for."""
+    model, family = config.model, family_of(source.spec)
+    spec = source.spec.resized(model.tile_size, model.max_tiles, model.numerics)
+    family.resize_rule(model.resize, source.spec, spec)
+    return family.with_image_fit(replace(source, spec=spec), config.data.image_fit)
+
+
+def describe_source(config: Config) -> Description:
+    source = describe(config.checkpoint.path)
+    if config.lora.adapter:
+        folder = find_folder(config.lora.adapter, weights=True)
+        source = described_with(source, folder, read_origin(folder))
+    return source
+
+
+def describe_target(config: Config) -> Description:
+    return target_of(describe_source(config), config)
+
+
+def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
+    first, second = before.vision, after.vision
+    return (first.tile_size, first.max_tiles) != (second.tile_size, second.max_tiles)
+
+
+def preflight(
+    config: Config, ranks: int, ranks_per_node: int, *, trains: bool = False
+) -> Description:
+    source, output = (
+        Path(name).expanduser() for name in (config.checkpoint.path, config.output_dir)
+    )
+    if not config.lora.adapter and not (trains and source.resolve() == output.resolve()):
+        refuse_ambiguous(source)
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(config.log, tracker) and find_spec(tracker) is None:
+            raise UserError(f"log.{tracker} needs a package. Run `pip install {tracker}`.")
+    described = describe_source(config)
+    if trains and config.model.tile_size and not (output / RECORD).exists():
+        described.spec.vision.check_new_size(config.model.tile_size)
+    target = target_of(described, config)
+    if trains:
+        check_trainable(config, target)
+    check_mesh(config.mesh, target.spec, ranks, ranks_per_node)
+    return target
+
+
+@contextmanager
+def start_job(config: Config, *, trains: bool = False) -> Iterator[tuple[World, Description]]:
+    """Collective. The ranks' mesh, and the model that the config asks for."""
+    with join_ranks(local_device(), config.mesh.timeout):
+        planned = once_per_node(lambda: preflight(config, *launched_ranks(), trains=trains))
+        if not trains:
+            set_inference_defaults(config, planned)
+        yield form_world(config.mesh), planned

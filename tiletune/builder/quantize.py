@@ -1,0 +1,108 @@
+"""model.quantize: which weights are rounded to 4 bits, how they are held, and their load."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from checkpoint.quantization.bitsandbytes_folder import FourBitSource, is_four_bit
+from checkpoint.quantization.load import (
+    is_merged_into_four_bits,
+    linear_weights,
+    load_packed,
+    load_restored,
+)
+from checkpoint.quantization.nf4 import Packed, Packing, nf4_of
+from checkpoint.source import Description, Source
+from checkpoint.spec import ModelSpec
+from tiletune.config.schema import Config
+from tiletune.distributed.collectives import all_or_none
+from tiletune.distributed.shards import local_box, local_part
+from tiletune.distributed.tensor_parallel import splits_input
+from tiletune.errors import UserError
+from tiletune.models.common.decoder import HostEmbedding
+from tiletune.models.common.frozen_linear import FourBitLinear
+from tiletune.models.common.lora import LoraLinear
+from tiletune.models.common.model import Model
+from tiletune.models.registry import tensor_shapes
+
+# By the name of a weight.
+Rounded = Mapping[str, Packing]
+
+
+def is_quantized(config: Config, source: Description) -> bool:
+    asked = config.model.quantize
+    return is_four_bit(source) if asked is None else asked == "nf4"
+
+
+def check_trainable(config: Config, source: Description) -> None:
+    if is_quantized(config, source) and not config.lora.is_on:
+        cause = "model.quantize=nf4 asks for" if config.model.quantize else "checkpoint.path holds"
+        raise UserError(
+            f"{cause} 4-bit weights, which cannot train. Set lora.rank, such as 16, or "
+            "model.quantize=none to train them at full precision."
+        )
+
+
+def choose_rounded(config: Config, base: Source, replaced: Collection[str]) -> Rounded:
+    """A 4-bit source keeps its own choice. `replaced` are the tensors that an adapter holds."""
+    if not is_quantized(config, base.description):
+        return {}
+    names = [name for name in linear_weights(base.description.spec) if name not in replaced]
+    if isinstance(base, FourBitSource):
+        return {name: base.matrices[name].packing for name in names if name in base.matrices}
+    if is_merged_into_four_bits(base.description):
+        raise UserError(
+            f"{config.checkpoint.path} holds an update to a 4-bit base, and quantizing the sum "
+            "would round it away. Give checkpoint.path=BASE lora.adapter=ADAPTER, or "
+            "model.quantize=none."
+        )
+    return {name: nf4_of(base.dtypes[name]) for name in names}
+
+
+def pack_layers(model: Model, rounded: Rounded, tp: int) -> None:
+    """A layer whose shards would cut a block stays unpacked, and gets the same rounded values."""
+    for name, packing in rounded.items():
+        path = name.removesuffix(".weight")
+        columns = packing.block * (tp if splits_input(path) else 1)
+        path += ".base" * isinstance(model.get_submodule(path), LoraLinear)
+        layer = model.get_submodule(path)
+        assert isinstance(layer, nn.Linear)
+        if layer.in_features % columns == 0:
+            model.set_submodule(path, FourBitLinear(layer, packing))
+
+
+def keep_embedding_on_host(model: Model, stored: torch.dtype, dtype: torch.dtype) -> None:
+    if not model.spec.tied_head:
+        rows, width = model.decoder.tok_embeddings.weight.shape
+        model.decoder.tok_embeddings = HostEmbedding(rows, width, stored, dtype)
+
+
+def unrounded(
+    weights: Mapping[str, Tensor], spec: ModelSpec, rounded: Rounded
+) -> dict[str, Tensor]:
+    """The weights that are loaded as the checkpoint has them."""
+    stored = tensor_shapes(spec).keys() - rounded.keys()
+    return {name: weight for name, weight in weights.items() if name in stored}
+
+
+def load_rounded(
+    base: Source,
+    rounded: Rounded,
+    weights: Mapping[str, Tensor],
+    device: torch.device,
+    progress: Callable[[int], None] = lambda _: None,
+) -> None:
+    """Collective. `device` does the rounding, wherever the weights are held."""
+    shapes = tensor_shapes(base.description.spec)
+    with all_or_none():
+        for done, name in enumerate(rounded, start=1):
+            shape, local, box = shapes[name], local_part(weights[name]), local_box(weights[name])
+            scales = weights.get(name.removesuffix("weight") + "scales")
+            if scales is None:
+                load_restored(base, name, shape, box, local, device)
+            elif local.numel():
+                box = box[0], slice(2 * box[1].start, 2 * box[1].stop)  # two codes to a byte
+                into = Packed(local, local_part(scales).view(rounded[name].scale_dtype))
+                load_packed(base, name, shape, box, into, device)
+            progress(done)

@@ -1,0 +1,65 @@
+"""The weights that a run starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from checkpoint.adapter.merge import Adapter, adapted
+from checkpoint.adapter.peft import is_adapter, read_adapter
+from checkpoint.locate import find_folder
+from checkpoint.open import open_apart, open_source, weights_fingerprint
+from checkpoint.run_layout import ADAPTER, FINAL, latest_model
+from checkpoint.source import Source
+from tiletune.config.schema import Config
+from tiletune.distributed.collectives import all_or_none
+from tiletune.distributed.heartbeat import begin
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    base: Source  # checkpoint.path as it is
+    is_merged: bool  # checkpoint.path is itself an adapter
+    location: str  # where to find it from any working folder
+    fingerprint: str
+    adapter: Adapter | None  # lora.adapter
+    source: Source  # the base, with any tensors that the adapter replaces
+
+
+def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeights:
+    """Collective. Reads headers and a few values of each tensor."""
+    begin("opening the checkpoint")
+    base = source = open_source(config.checkpoint.path)
+    adapter = None
+    with all_or_none():
+        fingerprint = weights_fingerprint(base)
+        base_folder = find_folder(config.checkpoint.path, weights=False)
+        if config.lora.adapter:
+            folder = find_folder(config.lora.adapter, weights=True)
+            adapter = read_adapter(folder, base.description.spec)
+    if adapter:
+        source = adapted(base, fingerprint, adapter, merged=merge_adapter)
+    is_local = Path(config.checkpoint.path).expanduser().exists()
+    location = str(base_folder.resolve()) if is_local else config.checkpoint.path
+    return StartingWeights(base, is_adapter(base_folder), location, fingerprint, adapter, source)
+
+
+def model_name(config: Config) -> str:
+    """checkpoint.path and lora.adapter, with a run's folder as the model that it stands for."""
+    names = filter(None, (config.checkpoint.path, config.lora.adapter))
+    return " + ".join(
+        str(find_folder(name, weights=False)) if Path(name).expanduser().is_dir() else name
+        for name in names
+    )
+
+
+def open_unmerged(config: Config) -> tuple[Source, Adapter | None, Source]:
+    """Collective. As StartingWeights' base, adapter and source, whichever key names the adapter."""
+    if config.lora.adapter:
+        start = open_weights(config)
+        return start.base, start.adapter, start.source
+    location, run = config.checkpoint.path, Path(config.checkpoint.path).expanduser()
+    if latest_model(run) == run / FINAL and (run / ADAPTER).is_dir():
+        location = str(run / ADAPTER)  # a run's folder stands for final/, which is merged
+    base, adapter = open_apart(location)
+    with all_or_none():
+        fingerprint = weights_fingerprint(base)
+    return base, adapter, adapted(base, fingerprint, adapter, merged=False) if adapter else base

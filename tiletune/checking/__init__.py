@@ -1,1 +1,0 @@
-"""`tiletune check-data`'s survey, report and picture."""

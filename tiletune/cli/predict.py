@@ -1,0 +1,28 @@
+"""tiletune predict: answer every row of a dataset, or every image of a folder."""
+
+import argparse
+from pathlib import Path
+
+from tiletune.cli.arguments import add_limit_argument, config_or_launch
+from tiletune.cli.launch import add_ranks_argument
+from tiletune.config.load import add_config_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_limit_argument(parser)
+    add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
+    parser.epilog = (
+        "checkpoint.path, data.path and output_dir are required. data.prompt is the question for "
+        "a folder of images. predictions.jsonl goes to output_dir, and the same command resumes it."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if config := config_or_launch(args):
+        from tiletune.display import Display
+        from tiletune.inference.predict.job import predict
+        from tiletune.inference.records import PREDICTIONS
+
+        predict(config, args.max_new_tokens)
+        Display.of_rank().say(f"Wrote {Path(config.output_dir, PREDICTIONS)}")

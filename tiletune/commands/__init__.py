@@ -1,1 +1,0 @@
-"""One module per subcommand. Each imports torch only once it runs, so --help is instant."""

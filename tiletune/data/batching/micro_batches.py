@@ -1,0 +1,168 @@
+"""One rank's part of each step, as micro-batches that are packed and padded."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Self
+
+import torch
+
+from checkpoint.spec import ModelSpec
+from tiletune.data.batching.bin_packing import Capacity, Sides, deal
+from tiletune.data.batching.sampler import BatchOrder
+from tiletune.data.batching.shared_images import ImageFacts, RowImages
+from tiletune.data.conversation import BadRow
+from tiletune.data.dataset import Dataset
+from tiletune.data.processor import Processor, identified
+from tiletune.data.sample import Canvas, Normalization, Sample, distinct_images
+from tiletune.models.common.padding import Padding
+from tiletune.models.common.sample_packing import PackedBatch, map_tensors
+from tiletune.models.registry import architecture_of
+
+# What RankBatch.counts holds. Summed over the data ranks, each describes the whole step.
+COUNTS = (
+    "samples",
+    "tokens",
+    "supervised_tokens",
+    "tiles",
+    "encoded_tiles",
+    "cut",
+    "dropped",
+    "bad_rows",
+)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: PackedBatch
+    rows: Sequence[int]  # of the dataset. A filler has none: it keeps a rank in step with others
+    answer_tokens: Sequence[int]  # how many of the labels are each sample's
+    canvases: Sequence[Canvas]  # of the images that it encodes, without the padding
+    tokens: int  # of its samples
+    # The mean supervised tokens of a row's first side, over the whole step.
+    mean_answer_tokens: float = 1.0
+
+
+@dataclass
+class RankBatch:
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)  # one message per bad row
+    image_contents: set[int] = field(default_factory=set)  # of the whole batch
+    batch_digest: int = 0  # equal on all ranks, if they found the same samples in the batch
+
+    def add_problem(self, error: BadRow) -> None:
+        self.problems.append(str(error))
+        self.counts["bad_rows"] += 1
+
+    def pin_memory(self) -> Self:
+        pinned = map_tensors(tuple(self.micro_batches), torch.Tensor.pin_memory)
+        return replace(self, micro_batches=list(pinned))
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a step's rows become micro-batches."""
+
+    limit: int | Capacity
+    in_lockstep: bool  # FSDP needs all ranks to run the same modules, as many times
+    # Rounding one size up may add this share of the micro-batch's FLOPs, or of a typical one's.
+    padding_share: float
+    typical_flops: float = 0
+
+
+def pack_micro_batch(
+    rows: Mapping[int, Sequence[Sample]],
+    spec: ModelSpec,
+    normalization: Normalization,
+    packing: Packing,
+    *,
+    encoder_runs: bool,
+) -> MicroBatch:
+    """`rows` are by their index in the dataset."""
+    # Text-only rows go last, where cross-attention skips them.
+    rows = dict(sorted(rows.items(), key=lambda row: not row[1][0].images))
+    filler = Sample(tokens=[0, 0, 0], supervised=[False] * 3, images=[])
+    samples = [sample for sides in rows.values() for sample in sides] or [filler]
+    architecture = architecture_of(spec)
+    canvases = [image.canvas for image in distinct_images(samples)[0]]
+    lengths = [len(sample.tokens) for sample in samples]
+    flops = architecture.forward_flops(0, canvases)
+    flops += sum(architecture.forward_flops(length, ()) for length in lengths)
+    padding = Padding(packing.padding_share * max(flops, packing.typical_flops), spec.text)
+    batch = architecture.pack(samples, normalization, encoder_runs, padding)
+    answer_tokens = [sum(sample.supervised[1:]) for sample in samples]
+    return MicroBatch(batch, list(rows), answer_tokens, canvases, sum(lengths))
+
+
+@dataclass(frozen=True)
+class RankBatches(torch.utils.data.Dataset[RankBatch]):
+    """Indexed by step, or by a step and what is known of its images.
+
+    Every rank tokenizes the whole batch, and so knows without a collective who takes what and
+    whether anyone has an image. It decodes only its own images.
+    """
+
+    dataset: Dataset
+    order: BatchOrder
+    processor: Processor
+    spec: ModelSpec
+    packing: Packing
+    rank: int
+    ranks: int
+
+    def __getitem__(self, key: int | tuple[int, ImageFacts]) -> RankBatch:
+        step, facts = key if isinstance(key, tuple) else (key, {})
+        result, packing, processor = RankBatch(), self.packing, self.processor
+        batch = self._prepare(step, facts, result)
+        if self.rank:  # rank 0 counts what concerns the whole batch
+            result.counts.clear()
+        indices, rows = list(batch), list(batch.values())
+        seen = [(len(side.tokens), side.canvases, side.contents) for row in rows for side in row]
+        result.batch_digest = zlib.crc32(repr(seen).encode())
+        result.image_contents = {content for row in rows for content in row[0].contents}
+        mean = fmean([sum(row[0].supervised[1:]) for row in rows] or [1])
+        for by_rank in deal(rows, processor.architecture, self.ranks, packing.limit):
+            own = self._load({indices[row]: rows[row] for row in by_rank[self.rank]}, result)
+            has_image = any(rows[row][0].images for members in by_rank for row in members)
+            if own or packing.in_lockstep:
+                runs = has_image and packing.in_lockstep
+                micro = pack_micro_batch(
+                    own, self.spec, processor.normalization, packing, encoder_runs=runs
+                )
+                result.micro_batches.append(replace(micro, mean_answer_tokens=mean))
+        return result
+
+    def _prepare(self, step: int, facts: ImageFacts, record: RankBatch) -> dict[int, Sides]:
+        batch: dict[int, Sides] = {}
+        for index in self.order.batch(step):
+            sizes, contents = facts.get(index, RowImages())
+            try:
+                if sides := self.processor.prepare_sides(self.dataset[index], sizes):
+                    batch[index] = [identified(side, contents) for side in sides]
+                    record.counts["cut"] += any(side.truncated for side in sides)
+                else:
+                    record.counts["dropped"] += 1
+            except BadRow as error:
+                record.add_problem(error)
+        return batch
+
+    def _load(self, rows: dict[int, Sides], record: RankBatch) -> dict[int, list[Sample]]:
+        load = self.processor.loader(sum(len(sides[0].images) for sides in rows.values()))
+        loaded = {}
+        for index, sides in rows.items():
+            try:
+                loaded[index] = list(map(load, sides))
+            except BadRow as error:
+                record.add_problem(error)
+        samples = [sample for sides in loaded.values() for sample in sides]
+        record.counts.update(
+            samples=len(loaded),
+            tokens=sum(len(sample.tokens) for sample in samples),
+            supervised_tokens=sum(sum(sample.supervised[1:]) for sample in samples),
+            tiles=sum(len(image.pixels) for sample in samples for image in sample.images),
+            encoded_tiles=sum(len(image.pixels) for image in distinct_images(samples)[0]),
+        )
+        return loaded

@@ -1,0 +1,130 @@
+"""Which rows of a dataset show the same images. Those are the same if their files' bytes are."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tiletune.data.batching.bin_packing import linked
+from tiletune.data.batching.sampler import Indices
+from tiletune.data.conversation import BadRow, Excerpt, ImageRef, RowProblem
+from tiletune.data.dataset import Dataset
+from tiletune.data.images import content_of, upright_size
+from tiletune.data.processor import Size
+from tiletune.distributed.collectives import from_every_rank, on_every_rank, rank_and_size
+from tiletune.distributed.heartbeat import beat
+from tiletune.errors import UserError
+
+_Content = tuple[int, int]  # a file's size and digest
+
+
+def linked_by_images(dataset: Dataset, samples: Sequence[int]) -> list[list[int]]:
+    """Collective. Those that images link, however indirectly, with equal sets of them adjacent."""
+    shown = _shown(dataset, samples)
+    groups = (sorted(group, key=shown.__getitem__) for group in linked(shown))
+    return [[samples[position] for position in group] for group in groups]
+
+
+def image_groups(dataset: Dataset, row_ids: Indices) -> Indices:
+    """Collective. A number per sample, equal for those that images link, however indirectly."""
+    _, first_samples, rows = np.unique(row_ids, return_index=True, return_inverse=True)
+    leaders = np.empty_like(first_samples)
+    for group in linked(_shown(dataset, first_samples.tolist())):
+        leaders[group] = group[0]
+    return leaders[rows]
+
+
+def alike_groups(dataset: Dataset, samples: Indices) -> Indices:
+    """Collective. For each sample, the position of the first with the same set of images.
+
+    The repeats of a row in a weighted mix are kept apart.
+    """
+    first: dict[object, int] = {}
+    draws, groups = Counter[int](), []
+    for position, shown in enumerate(_shown(dataset, samples.tolist())):
+        draws[row := dataset.row_id(samples[position])] += 1
+        key = (frozenset(shown), draws[row]) if shown else position
+        groups.append(first.setdefault(key, position))
+    return np.array(groups, dtype=np.int64)
+
+
+def share_out(groups: list[list[int]], ranks: int) -> list[list[int]]:
+    """Each rank's samples. A group stays whole, unless it is more than a rank's share."""
+    most = max(-(-sum(map(len, groups)) // ranks), 1)
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    for group in groups:
+        for start in range(0, len(group), most):
+            min(shares, key=len).extend(group[start : start + most])
+    return shares
+
+
+def trained_on(training: tuple[Dataset, Indices], validation: tuple[Dataset, Indices]) -> list[int]:
+    """Collective. The validation samples that show an image of a training sample."""
+    held = _contents(validation[0], validation[1].tolist())
+    sizes, rows = {size for _, (size, _) in held}, training[0].distinct(training[1].tolist())
+    trained = {content for _, content in _contents(training[0], rows, sizes)} if held else set()
+    return sorted({sample for sample, content in held if content in trained})
+
+
+def _shown(dataset: Dataset, samples: Sequence[int]) -> list[list[_Content]]:
+    shown = defaultdict(list)
+    for sample, content in _contents(dataset, samples):
+        shown[sample].append(content)
+    return [shown[sample] for sample in samples]
+
+
+def _file_size(image: ImageRef) -> int:
+    if isinstance(image.source, bytes):
+        return len(image.source)
+    return image.source.size if isinstance(image.source, Excerpt) else os.path.getsize(image.source)
+
+
+def _contents(
+    dataset: Dataset, samples: Sequence[int], sizes: Container[int] | None = None
+) -> list[tuple[int, _Content]]:
+    """Collective. Each image with its sample. Given `sizes`, files of any other go unread."""
+    rank, ranks = rank_and_size()
+
+    digest = lru_cache(maxsize=1024)(content_of)  # rows that share a file tend to be neighbours
+
+    def own_share() -> list[tuple[int, _Content]]:
+        found = []
+        for sample in samples[rank::ranks]:
+            beat()
+            with suppress(
+                BadRow, RowProblem, OSError
+            ):  # which are reported when the row's turn comes
+                for image in dataset[sample].images:
+                    size = _file_size(image)
+                    if sizes is None or size in sizes:
+                        is_embedded = isinstance(image.source, bytes)
+                        found.append(
+                            (sample, (size, (content_of if is_embedded else digest)(image)))
+                        )
+        return found
+
+    return [pair for share in on_every_rank(own_share) for pair in share]
+
+
+class RowImages(NamedTuple):
+    sizes: Sequence[Size] = ()
+    contents: Sequence[int] = ()
+
+
+ImageFacts = dict[int, RowImages]  # by index in the dataset
+
+
+def gather_facts(dataset: Dataset, batch: Sequence[int]) -> ImageFacts:
+    """Collective. It leaves out a row that fails, whose fault is reported when its step comes."""
+    rank, ranks = rank_and_size()
+    size, content = cache(upright_size), cache(content_of)
+    own: ImageFacts = {}
+    for index in batch[rank::ranks]:
+        with suppress(UserError, RowProblem):
+            images = dataset[index].images
+            own[index] = RowImages(list(map(size, images)), list(map(content, images)))
+    return {index: facts for part in from_every_rank(own) for index, facts in part.items()}

@@ -1,0 +1,134 @@
+"""JSON files: a row per line, one list of rows, indented rows in sequence, or COCO's layout."""
+
+import json
+import json.scanner
+import mmap
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tiletune.data.conversation import RowProblem
+from tiletune.data.files.line_index import TextTable, lines
+from tiletune.data.formats.cells import TOO_DEEP, parse_json, reason_of
+from tiletune.errors import UserError
+
+_ROW_KEYS = {"data", "rows", "records", "items", "examples", "samples", "annotations", "train"}
+_BLANK = " \t\r\n\x1a\ufeff".encode()
+_CONTENT = re.compile(f"[^,{_BLANK.decode('latin-1')}]")
+_LAST_COMMA = re.compile(r"\s*,(?=\s*\])")
+_ROW = json.JSONDecoder(parse_int=len, strict=False)
+
+
+class _Indexer(json.JSONDecoder):
+    """json's own parser, which gives each outermost list as a table of where its items lie.
+
+    Streaming parsers give no places, refuse NaN and turn 1e-05 into 0.00001.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(parse_int=len, strict=False)
+        self._path, self._parse_list = path, vars(self)["parse_array"]
+        self.table = TextTable(path, parse_json)  # the latest
+        self.parse_array = self._index_list
+        self.scan_once = vars(json.scanner)["py_make_scanner"](self)
+
+    def _index_list(self, place: tuple[str, int], _: Any, *options: Any) -> tuple[TextTable, int]:
+        self.table = TextTable(self._path, parse_json)
+        return self.table, self._parse_list(place, self.index_row, *options)[1]
+
+    def index_row(self, text: str, start: int) -> tuple[None, int]:
+        end = _ROW.raw_decode(text, start)[1]
+        self.table.add(len(self.table) + 1, start, text[start:end].encode("latin-1"))
+        return None, comma.end() if (comma := _LAST_COMMA.match(text, end)) else end
+
+
+def open_json(path: Path, name: str, *, one_document: bool) -> dict[str, TextTable]:
+    """The file's lists by key, if it is one object that holds rows. Otherwise its rows, as "data".
+
+    The content decides how rows are laid out, since .json and .jsonl are often mixed up.
+    """
+    table = TextTable(path, parse_json)
+    with path.open("rb") as file:
+        rows = ((n, *line) for n, line in enumerate(lines(file), 1) if line[1].lstrip(_BLANK))
+        for row in islice(rows, 2):
+            table.add(*row)
+        if len(table) == 1 or (table and isinstance(next(table.rows(0, 1)), RowProblem)):
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                text = str(content, "latin-1")  # so that places count bytes
+            if lists := _index_text(text, path, name, one_document):
+                return lists
+        for row in rows:
+            table.add(*row)
+    return {"data": table}
+
+
+def _index_text(text: str, path: Path, name: str, one_document: bool) -> dict[str, TextTable]:
+    """Nothing if it is JSONL after all, whose first line is bad."""
+    indexer, found = _Indexer(path), _CONTENT.search(text)
+    try:
+        document, end = indexer.raw_decode(text, start := found.start() if found else 0)
+        one_document = one_document or text.find("\n", start, end) >= 0
+        following = _CONTENT.search(text, end)
+        if isinstance(document, TextTable):
+            if following:
+                raise json.JSONDecodeError("More follows the list", text, following.start())
+            return {"data": document}
+        members = document.items() if isinstance(document, dict) else ()
+        lists = {key.lower(): value for key, value in members if isinstance(value, TextTable)}
+        holds_rows = _ROW_KEYS & lists.keys() and not {"messages", "conversations"} & lists.keys()
+        if holds_rows and one_document and not following:
+            return lists
+        indexer = _Indexer(path)
+        while found:
+            found = _CONTENT.search(text, indexer.index_row(text, found.start())[1])
+        return {"data": indexer.table}
+    except json.JSONDecodeError as error:
+        problem = f"bad JSON: {reason_of(error)}, on line {error.lineno}"
+    except RecursionError:
+        problem = TOO_DEEP
+    if one_document:
+        raise UserError(
+            f"{name}:{len(indexer.table) + 1}: {problem}. The rows after it cannot be told apart, "
+            "so it has to be repaired. If each line is a row, call the file .jsonl."
+        )
+    return {}
+
+
+def image_folders(path: Path) -> list[Path]:
+    """COCO keeps the images of annotations/captions_val2017.json in val2017/."""
+    named = re.fullmatch(r"captions_(\w+)\.json.*", path.name)
+    folders = [path.parent / named[1], path.parent.parent / named[1]] if named else []
+    return [folder for folder in folders if folder.is_dir()]
+
+
+class CocoTable:
+    def __init__(self, images: TextTable, annotations: TextTable) -> None:
+        self._annotations = annotations
+        self._names: dict[str, Any] = {}
+        for image in images.rows(0, len(images)):
+            if isinstance(image, dict):
+                key, name = str(image.get("id")), image.get("file_name")
+                self._names[key] = name if self._names.get(key, name) == name else None
+
+    def __len__(self) -> int:
+        return len(self._annotations)
+
+    def number(self, index: int) -> int:
+        return index + 1
+
+    def rows(self, start: int, stop: int) -> Iterator[Any]:
+        return map(self._joined, self._annotations.rows(start, stop))
+
+    def _joined(self, row: Any) -> Any:
+        if not isinstance(row, dict):
+            return row
+        if "bbox" in row and not {"caption", "answer"} & row.keys():
+            return RowProblem("it is an object's outline, with no caption. Give captions_*.json")
+        key = str(row.pop("image_id", None))
+        if not self._names.get(key):
+            return RowProblem(
+                f'image_id {key:.60} has no file_name under "images", or several. Give it one'
+            )
+        return {"file_name": self._names[key], **row}

@@ -1,0 +1,174 @@
+"""A sample that is several files of one name, such as a.jpg and a.txt, in a folder or a shard."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tiletune.data.conversation import MAX_ROW_BYTES, Excerpt, ImageRef, RowProblem
+from tiletune.data.files.line_index import TOO_LARGE
+from tiletune.data.files.unpack import ENCODING_REMEDY, encoding_of
+from tiletune.data.formats.cells import as_items, parse_json
+from tiletune.data.formats.image_finder import IMAGE_SUFFIXES
+from tiletune.errors import UserError, count
+
+RECORDINGS = {
+    **dict.fromkeys((".mp4", ".mkv", ".mov", ".avi", ".webm"), "video"),
+    **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"), "audio"),
+}
+_TEXT_SUFFIXES = (".txt", ".json", ".cls")
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def natural_order(path: Path | str) -> list[str | int]:
+    """Puts part-2 before part-10."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [*(int(piece) if i % 2 else piece for i, piece in enumerate(pieces))]
+
+
+class SameNameTable(ABC):
+    """Holds the names of each sample's files, and none of their content."""
+
+    def __init__(self, encoding: str | None) -> None:
+        self._encoding = encoding
+        self._samples: list[str] = []  # names, joined by NUL
+        self._blank: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def number(self, index: int) -> int:
+        return index + 1
+
+    def rows(self, start: int, stop: int) -> Iterator[Any]:
+        for index in range(start, stop):
+            names = self._samples[index].split("\0")
+            try:
+                yield self._row(names, self._locate(index, names))
+            except RowProblem as problem:
+                yield RowProblem(f"sample {names[0]:.200} is unusable: {problem}")
+            except OSError as error:
+                raise UserError(
+                    f"Cannot read {error.filename} any more: {error.strerror}."
+                ) from error
+
+    @abstractmethod
+    def _locate(self, index: int, names: list[str]) -> list[Excerpt]:
+        """Where the content of each of these files lies."""
+
+    def _row(self, names: list[str], contents: list[Excerpt]) -> dict[str, Any]:
+        images: dict[str, ImageRef] = {}
+        texts: dict[str, str] = {}
+        row = dict(self._blank)
+        for name, content in zip(names, contents, strict=True):
+            suffix = suffix_of(name)
+            if not 0 <= content.size <= MAX_ROW_BYTES:
+                raise RowProblem(TOO_LARGE if content.size > 0 else "it is a link. Store the file")
+            if suffix in texts or name in images:
+                raise RowProblem(f"it has two {suffix} files. Give each sample a name of its own")
+            if suffix in IMAGE_SUFFIXES:
+                source = content if content.start else content.path
+                images[name] = ImageRef(name, source, f"{name} {content.size}")
+            elif suffix in _TEXT_SUFFIXES:
+                texts[suffix] = self._text(content.read())
+            else:
+                row[RECORDINGS.get(suffix, suffix or name)] = name
+        fields = parse_json(texts.get(".json", "{}"))
+        row |= fields if isinstance(fields, dict) else {"messages": fields}
+        for suffix, column in ((".txt", "caption"), (".cls", "label")):
+            if suffix in texts:
+                row = _with_column(row, column, texts[suffix])
+        if not texts:
+            raise RowProblem("it has no .txt file of the same name. Add one, or remove the image")
+        if not images and ".json" not in texts and not row.keys() & RECORDINGS.values():
+            raise RowProblem("it has no image of the same name. Add one, or remove the text")
+        return _with_images(row, images)
+
+    def _text(self, content: bytes) -> str:
+        encoding = encoding_of(content, self._encoding)
+        try:
+            return re.sub(r"\r\n?", "\n", content.decode(encoding)).rstrip(" \t\n\x1a")
+        except UnicodeError:
+            raise RowProblem(f"its text is not {encoding}. {ENCODING_REMEDY}") from None
+
+
+def _with_column(row: dict[str, Any], column: str, value: Any) -> dict[str, Any]:
+    """A field of the .json that has the same name stays in sight, as one that is ignored."""
+    if row.get(column, value) != value:
+        row[f"json.{column}"] = row[column]
+    return row | {column: value}
+
+
+def _with_images(row: dict[str, Any], images: dict[str, ImageRef]) -> dict[str, Any]:
+    """In the order in which the .json names them, if it does."""
+    if not images:
+        return row
+    listed = as_items(row.pop("images", None)) or as_items(row.pop("image", None))
+    spelled = {
+        spelling: image
+        for name, image in images.items()
+        for spelling in (name, os.path.basename(name), os.path.basename(name).partition(".")[2])
+    }
+    named = [spelled.get(str(name)) for name in listed]
+    if set(named) == set(images.values()):
+        return row | {"images": named}
+    if len(listed) > len(images):
+        raise RowProblem(f"it lists {len(listed)} images and holds {len(images)}. Add the others")
+    return row | {"images": [images[name] for name in sorted(images, key=natural_order)]}
+
+
+def version_of(path: Path) -> int:
+    status = path.stat()
+    return status.st_mtime_ns ^ status.st_size
+
+
+def edited(path: Path) -> UserError:
+    return UserError(f"{path} was edited during the run. Restore it to resume, or start a new run.")
+
+
+def are_captioned(files: Sequence[Path]) -> bool:
+    texts = {os.path.splitext(file)[0] for file in files if suffix_of(file.name) == ".txt"}
+    images = (file for file in files if suffix_of(file.name) in IMAGE_SUFFIXES)
+    return any(os.path.splitext(image)[0] in texts for image in images)
+
+
+class CaptionFolder(SameNameTable):
+    def __init__(self, folder: Path, files: Sequence[Path], encoding: str | None) -> None:
+        super().__init__(encoding)
+        self._folder = folder
+        self._versions = array("q")
+        samples: dict[str, list[str]] = defaultdict(list)
+        for file in files:
+            name = file.relative_to(folder).as_posix()
+            if suffix_of(name) in (".txt", *IMAGE_SUFFIXES, *RECORDINGS):
+                samples[os.path.splitext(name)[0]].append(name)
+        strays = []
+        for names in samples.values():
+            if all(suffix_of(name) == ".txt" for name in names):
+                strays += names
+            else:
+                self._samples.append("\0".join(names))
+                self._versions.append(self._text_stamp(names))
+        # They may be notes, or captions whose images are lost. An empty column has them reported.
+        if strays:
+            self._blank[f"{count(len(strays), 'text')} with no image (first: {strays[0]})"] = None
+
+    def _text_stamp(self, names: list[str]) -> int:
+        return next((version_of(self._folder / n) for n in names if suffix_of(n) == ".txt"), 0)
+
+    def _locate(self, index: int, names: list[str]) -> list[Excerpt]:
+        paths = [self._folder / name for name in names]
+        if self._text_stamp(names) != self._versions[index]:
+            raise edited(paths[0].with_suffix(".txt"))
+        if sum(suffix_of(name) in IMAGE_SUFFIXES for name in names) > 1:
+            raise RowProblem("two images have its name. Remove or rename one")
+        if not all(path.is_file() for path in paths):
+            raise RowProblem("its file is missing. Restore it")
+        return [Excerpt(str(path), 0, path.stat().st_size) for path in paths]

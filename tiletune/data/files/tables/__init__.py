@@ -1,1 +1,0 @@
-"""Each container, as a table with random access to its rows."""

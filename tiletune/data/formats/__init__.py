@@ -1,0 +1,1 @@
+"""The formats of rows, each read as a conversation."""

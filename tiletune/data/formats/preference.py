@@ -1,0 +1,188 @@
+"""Preference pairs. A row is rewritten as two ordinary ones, which are read as any other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tiletune.data.conversation import Conversation, RowProblem, Turn
+from tiletune.data.formats.cells import LIST_OR_OBJECT, as_list, is_empty, unpacked
+from tiletune.data.formats.columns import SIDE_NAMES, USUAL_NAMES, plain_name
+from tiletune.data.formats.image_finder import ImageFinder
+from tiletune.data.formats.messages import is_chat
+from tiletune.data.formats.reader import RowReader, Settings
+
+Cells = dict[str, Any]
+
+_PURPOSES = ("chosen", "rejected", "messages", "question", "answer")
+
+
+class PairReader(RowReader):
+    """A conversation's turns are the chosen side. Only what follows the common prompt counts."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, str],
+        tags: Mapping[str, str],
+        images: ImageFinder,
+        settings: Settings,
+    ) -> None:
+        self._named = columns
+        # A side goes in under its purpose's usual name, whichever column it came from.
+        unnamed = {key: name for key, name in columns.items() if key not in _PURPOSES}
+        super().__init__(unnamed, tags, images, settings)
+
+    def header_problem(self, names: Sequence[str]) -> str | None:
+        return None if self._columns(names, "rejected") else self._no_pair(names)
+
+    def answers_with_list(self, cells: Any) -> bool:
+        return False
+
+    def conversation(self, cells: Any, origin: str) -> Conversation:
+        if not isinstance(cells, dict) or not (worse := self._filled(cells, "rejected")):
+            raise RowProblem(self._no_pair(list(cells) if isinstance(cells, dict) else []))
+        if any(
+            plain_name(n).startswith("rejected_image") and not is_empty(cells[n]) for n in cells
+        ):
+            raise RowProblem("the rejected side has images of its own. A pair shares its images")
+        taken = {name for purpose in _PURPOSES for name in self._columns(cells, purpose)}
+        rest = {name: cell for name, cell in cells.items() if name not in taken}
+        sources, sides = [worse], []
+        for column in (self._filled(cells, "chosen") or self._filled(cells, "answer"), worse):
+            own, read = self._side(cells, column)
+            sides.append(super().conversation(rest | own, origin))
+            sources += read
+        chosen, rejected = sides
+        common = _common_prompt(chosen, rejected)
+        fields = (name for name in chosen.columns if name not in (*rest, *_PURPOSES))  # of messages
+        return replace(
+            chosen,
+            turns=_after(common, chosen.turns),
+            rejected=_after(common, rejected.turns),
+            columns=(*cells, *fields),
+            read=(*(name for name in chosen.read if name in rest), *sources),
+        )
+
+    def _side(self, cells: Cells, column: str | None) -> tuple[Cells, list[str]]:
+        """Its cells, and the columns that they come from. With no column, it ends the messages."""
+        history, question = self._filled(cells, "messages"), self._filled(cells, "question")
+        messages = as_list(cells[history], "the messages") if history else []
+        if column is None:
+            if not history:
+                raise RowProblem(
+                    f"no chosen answer. Name its column with {self._key}.columns.chosen"
+                )
+            return {"messages": messages}, [history]
+        reply = unpacked(cells[column], LIST_OR_OBJECT)
+        said = next(filter(is_chat, (reply, [reply])), None)
+        prompt: Any = unpacked(cells[question]) if question else None
+        if said and self._roles_in(said[0]) != ["assistant"]:  # it has its prompt in it
+            if is_chat(prompt) and said[: len(prompt)] != prompt:
+                if prompt[-1] in said:
+                    raise RowProblem(
+                        f"column {column!r} repeats a message of {question!r}, and does not start "
+                        f"as it does. List {question!r} in {self._key}.ignore_columns"
+                    )
+                return {"messages": prompt + said}, [column, str(question)]
+            texts = (turn.text for turn in self._messages.turns(said, []))
+            if isinstance(prompt, str) and not any(prompt.strip() in text for text in texts):
+                raise RowProblem(
+                    f"column {column!r} is a whole conversation that lacks the text of "
+                    f"{question!r}. Put it in, or list that column in {self._key}.ignore_columns"
+                )
+            return {"messages": said}, [column]
+        if question and history:
+            raise RowProblem(
+                f"both {history!r} and {question!r} could be the prompt. List one in "
+                f"{self._key}.ignore_columns, or call the earlier turns' column 'history'"
+            )
+        if not (history and messages):
+            if not (question or said or self._settings.prompt):
+                raise RowProblem(
+                    f"column {column!r} is plain text, and there is no prompt beside it. Move what "
+                    "both sides start with to a column 'prompt', or set data.prompt"
+                )
+            if (
+                not said
+                and isinstance(reply, list)
+                and len(reply) > 1
+                and isinstance(reply[0], str)
+            ):
+                raise RowProblem(f"column {column!r} has several answers. Give each pair a row")
+            asked = {"question": cells[question]} if question else {}
+            return asked | {"answer": said or cells[column]}, [column, *filter(None, [question])]
+        if self._roles_in(messages[-1]) == ["assistant"]:  # the chosen answer, as in ms-swift
+            *messages, last = messages
+            better = self._filled(cells, "chosen")
+            if better and cells[better] not in (
+                last,
+                [last],
+                self._messages.turns([last], [])[0].text,
+            ):
+                raise RowProblem(
+                    f"column {history!r} ends in an answer that is neither side. "
+                    "End it with the question"
+                )
+        said = said or [{"role": "assistant", "content": cells[column]}]
+        return {"messages": messages + said}, [column, history]
+
+    def _roles_in(self, message: Any) -> list[str]:
+        return [turn.role for turn in self._messages.turns([message], [])]
+
+    def _columns(self, names: Sequence[str] | Cells, purpose: str) -> list[str]:
+        plain = {name: plain_name(name) for name in names}
+        if purpose in self._settings.applicable(self._named, names):
+            return [name for name in names if plain[name] == plain_name(self._named[purpose])]
+        unfree = self._settings.ignored | set(map(plain_name, self._named.values()))
+        free = (name for name in names if plain[name] not in unfree)
+        if purpose in SIDE_NAMES:
+            return [name for name in free if SIDE_NAMES[purpose].fullmatch(plain[name])]
+        return [name for name in free if plain[name] in USUAL_NAMES[purpose]]
+
+    def _filled(self, cells: Cells, purpose: str) -> str | None:
+        columns = self._columns(cells, purpose)
+        names = [n for n in columns if not is_empty(cells[n]) and not isinstance(cells[n], bool)]
+        for other in names[1:]:
+            if cells[other] != cells[names[0]]:
+                raise RowProblem(
+                    f"both {names[0]!r} and {other!r} could be the {purpose} column. "
+                    f"Choose with {self._key}.columns.{purpose}"
+                )
+        if purpose == "chosen" and columns and not names:
+            # A table gives null to the columns that only other rows have.
+            is_absent = all(cells[name] is None for name in columns)
+            if not (is_absent and self._filled(cells, "answer")):
+                raise RowProblem("the chosen answer is empty or is no text")
+        return next(iter(names), None)
+
+    def _no_pair(self, names: Sequence[str]) -> str:
+        if self._columns(names, "rejected"):
+            return "the rejected answer is empty or is no text"
+        return (
+            "no rejected answer, which train.objective=dpo needs. Name its column with "
+            f"{self._key}.columns.rejected or, for rows with one answer, set train.objective=sft"
+        )
+
+
+def _common_prompt(chosen: Conversation, rejected: Conversation) -> int:
+    """Its number of turns."""
+    sides = [[t._replace(supervised=False) for t in side.turns] for side in (chosen, rejected)]
+    if sides[0] == sides[1]:
+        raise RowProblem("the chosen and the rejected answer are the same")
+    pairs = zip(*sides, strict=False)
+    common = next((n for n, (one, other) in enumerate(pairs) if one != other), min(map(len, sides)))
+    if chosen.images != rejected.images:
+        raise RowProblem("the two sides show different images. A pair shares its images")
+    for side in (chosen, rejected):
+        if not any(turn.supervised for turn in side.turns[common : common + 1]):
+            raise RowProblem(
+                f"the two sides part at turn {common + 1}, which is not an answer on both. "
+                "Give them the same prompt"
+            )
+    return common
+
+
+def _after(common: int, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+    return (*(turn._replace(supervised=False) for turn in turns[:common]), *turns[common:])
+
+
+READERS = {"sft": RowReader, "dpo": PairReader}

@@ -1,0 +1,46 @@
+"""Tool definitions and calls, from any dataset's spelling into the one that templates take."""
+
+import json
+from typing import Any
+
+from tiletune.data.conversation import RowProblem
+from tiletune.data.formats.cells import LIST_OR_OBJECT, as_items, as_json, unpacked
+
+
+def tool_definitions(cell: Any) -> str:
+    """As JSON. Nothing if the cell holds something else, such as a list of hammers."""
+    tools = [unpacked(tool, LIST_OR_OBJECT) for tool in as_items(cell)]
+    defined = [isinstance(tool, dict) and tool.keys() & {"name", "function"} for tool in tools]
+    return as_json(tools) if any(defined) else ""
+
+
+def tool_calls(cell: Any) -> list[dict[str, Any]]:
+    calls = []
+    for item in as_items(cell):
+        call = unpacked(item, LIST_OR_OBJECT)
+        function = call.get("function") or call if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not function.get("name"):
+            raise RowProblem(f"a tool call needs a name and arguments, but is {item!r:.60}")
+        # OpenAI stores arguments as JSON text, which a template would quote a second time.
+        stated = function.get("arguments") or function.get("parameters") or {}
+        arguments = unpacked(stated, LIST_OR_OBJECT)
+        if not isinstance(arguments, dict):
+            raise RowProblem(f"a tool call's arguments should be an object, but is {stated!r:.60}")
+        rest = call if function is not call else {"type": "function"}
+        calls.append(rest | {"function": {"name": function["name"], "arguments": arguments}})
+    return calls
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each tool a null for every parameter of the other tools."""
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
+
+
+def with_more_calls(first: str, second: str) -> str:
+    """ms-swift gives each call of one turn a message of its own."""
+    calls = [
+        call for text in (first, second) for call in json.loads(text or "{}").get("tool_calls", ())
+    ]
+    return as_json({"tool_calls": calls})

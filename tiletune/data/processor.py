@@ -1,0 +1,314 @@
+"""A conversation as tokens, labels and tiles, equal to what transformers' processor gives."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from PIL import Image
+
+from checkpoint.keys import EMBEDDING
+from checkpoint.source import Description
+from tiletune.config.data import DataConfig
+from tiletune.data.chat.template_choice import with_chosen_template
+from tiletune.data.chat.tokenizer import ChatTokenizer
+from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
+from tiletune.data.images import content_of, decode, pixels_of, upright_size
+from tiletune.data.sample import Canvas, Sample, TiledImage
+from tiletune.errors import UserError
+from tiletune.models.registry import architecture_of, family_of, tensor_shapes
+
+Channels = tuple[float, float, float]
+Size = tuple[int, int]  # width, height
+
+REMEMBERED_IMAGES = 8
+_REMEMBERED_OUTLINES = 10_000
+_TOKENS_AROUND_A_TURN = 32
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All of a sample but its pixels."""
+
+    origin: str
+    tokens: list[int]
+    supervised: list[bool]
+    images: list[ImageRef]
+    canvases: list[Canvas]
+    truncated: bool
+    contents: tuple[int, ...] = ()  # of the images, once it is `identified`
+
+
+class Processor:
+    def __init__(
+        self,
+        description: Description,
+        config: DataConfig,
+        date: str,
+        *,
+        for_inference: bool = False,
+    ) -> None:
+        given, description = description, with_chosen_template(description, config)
+        self._replaces_template = description is not given
+        spec = description.spec
+        self.architecture = architecture_of(spec)
+        chat = self.architecture.chat
+        self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
+        self._spec = spec
+        self._embedded_tokens = tensor_shapes(spec)[EMBEDDING][0]
+        if (ordinary := self._tokenizer.ordinary_tokens) > spec.text.vocab_size:
+            raise UserError(
+                f"The tokenizer in {description.assets.origin} has {ordinary:,} tokens, and the "
+                f"model's output head only {spec.text.vocab_size:,} rows. Copy the tokenizer files "
+                "from the model's release."
+            )
+        words = self._tokenizer.added_words
+        beyond = [re.escape(word) for i, word in words.items() if i >= spec.text.vocab_size]
+        self._word_beyond_head = re.compile("|".join(beyond), re.IGNORECASE) if beyond else None
+        self._max_tokens = min(config.max_tokens, spec.text.max_positions)
+        self._drops_overlong = config.overlong == "drop"
+        self._allows_open_endings, self.for_inference = config.allows_open_endings, for_inference
+        # Skipped rows are dropped at their step, so that every tile size holds out the same ones.
+        goes_on = self._drops_overlong or config.bad_rows == "skip" or config.allows_open_endings
+        self._refuses_overlong = not (goes_on or for_inference)
+        fullest = self.architecture.image_text(self.architecture.fullest_canvas())
+        self._most_image_tokens = len(self._tokenizer.encode_markup(fullest))
+        self._last_turn_only = config.supervise == "last"
+        self._checked_outlines: set[tuple[object, ...]] = set()
+        self._image_tokens: dict[tuple[int, int], list[int]] = {}
+        family = family_of(spec)
+        settings, usual = family.image_settings(description.assets), family.usual_image_settings
+        self.resample = Image.Resampling(settings.get("resample", usual["resample"]))
+        self.normalization = _normalization(settings)  # input = uint8 * scale + shift
+        self.stop_tokens = self._tokenizer.stop_tokens
+        self.turn_markers = self._tokenizer.turn_markers
+
+    def as_trained(self, description: Description) -> Description:
+        """With the chat template, the stop tokens and the greedy decoding in use here."""
+        assets = description.assets.with_greedy_decoding(self.stop_tokens)
+        if self._replaces_template or not assets.chat_template():
+            assets = assets.with_chat_template(self._tokenizer.template_source)
+        return replace(description, assets=assets)
+
+    def check_endings(self) -> None:
+        if not (self._tokenizer.ends_answers or self._allows_open_endings):
+            raise UserError(
+                "The chat template ends an answer with no stop token, so the model would never "
+                "learn to stop. Give one as data.chat_template that writes {{ eos_token }} there."
+            )
+
+    def longest(self, texts: Sequence[str]) -> int:
+        """In tokens."""
+        return max(map(self._tokenizer.count, texts), default=0)
+
+    def may_be_refused_as_long(self, row: Conversation) -> bool:
+        """A quick bound, which takes a token for every byte."""
+        if not self._refuses_overlong:
+            return False
+        tokens = len(row.tools)
+        for turn in row.turns + row.rejected:
+            tokens += _TOKENS_AROUND_A_TURN + len(turn.tool_use)
+            for part in turn.parts:
+                if isinstance(part, str):
+                    tokens += len(part.encode(errors="replace"))
+                else:
+                    tokens += self._most_image_tokens
+        return tokens > self._max_tokens
+
+    def check(self, conversation: Conversation) -> None:
+        """Raise BadRow if the template refuses such turns. Cheap: each outline is tried once."""
+        for side in conversation.sides():
+            self._check_side(side)
+
+    def prepare_sides(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
+        """Its sample, or the two of a pair. Empty if any is too long."""
+        sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
+        whole = list(filter(None, sides)) if all(sides) else []
+        for chosen, rejected in pairwise(whole):
+            # The cut may leave nothing to prefer, or take an image from one side alone.
+            if chosen.tokens == rejected.tokens or chosen.canvases != rejected.canvases:
+                return []
+        return whole
+
+    def _check_side(self, conversation: Conversation) -> None:
+        turns, tools, beyond = conversation.turns, conversation.tools, self._word_beyond_head
+        if beyond and beyond.search(tools + "".join(t.text + t.tool_use for t in turns)):
+            self._encode(conversation, generation_prompt=False)
+        outline: list[object] = [not tools]
+        for role, parts, _, tool_use in turns:
+            outline += (role, tool_use and tool_use.count('"function": '), *map(type, parts))
+        if tuple(outline) not in self._checked_outlines:
+            self._encode(conversation, generation_prompt=False)
+            try:
+                self._tokenizer.check(turns, tools)
+            except RowProblem as problem:
+                raise BadRow(conversation.origin, str(problem)) from None
+            if len(self._checked_outlines) < _REMEMBERED_OUTLINES:
+                self._checked_outlines.add(tuple(outline))
+
+    def prepare(
+        self,
+        conversation: Conversation,
+        *,
+        generation_prompt: bool = False,
+        sizes: Sequence[Size] = (),
+    ) -> Prepared | None:
+        """Tokenize, and read the header of each image whose size is not given.
+
+        A sample that is too long is cut after an answer, or is None. A prompt is never cut.
+        """
+        origin = conversation.origin
+        tokens, supervised = self._encode(conversation, generation_prompt)
+        limit = self._max_tokens
+        if not generation_prompt and len(tokens) <= limit and not any(supervised):
+            raise BadRow(origin, "no assistant turn to train on")
+        try:
+            placed = self._place_images(tokens, supervised, conversation.images, sizes)
+        except RowProblem as problem:
+            raise BadRow(origin, str(problem)) from None
+        if generation_prompt and len(tokens) >= self._spec.text.max_positions:
+            return None
+
+        truncated = len(tokens) > limit
+        if truncated:
+            kept = [index for index in range(limit) if supervised[index]]
+            if not self._allows_open_endings:
+                kept = [index for index in kept if tokens[index] in self.stop_tokens]
+            if self._refuses_overlong and not kept and not generation_prompt:
+                cause = f"its first answer does not end within {self._limit_and_remedy()}"
+                raise BadRow(origin, f"{cause}, or set data.overlong=drop")
+            if self._drops_overlong or not kept:
+                return None
+            tokens, supervised = tokens[: kept[-1] + 1], supervised[: kept[-1] + 1]
+        canvases = [canvas for start, canvas in placed if start < len(tokens)]
+        images = conversation.images[: len(canvases)]
+        return Prepared(origin, tokens, supervised, images, canvases, truncated)
+
+    def prepare_prompt(self, question: Conversation) -> Prepared:
+        """For a question that cannot be left out."""
+        if prepared := self.prepare(question, generation_prompt=True):
+            return prepared
+        raise BadRow(question.origin, f"it does not fit {self._limit_and_remedy()}")
+
+    def _limit_and_remedy(self) -> str:
+        if self._max_tokens < (context := self._spec.text.max_positions):
+            return f"data.max_tokens={self._max_tokens}. Raise that limit"
+        return f"the model's context of {context:,} tokens. Shorten it"
+
+    def load(self, prepared: Prepared) -> Sample:
+        """Decode and tile the images."""
+        return self.loader()(prepared)
+
+    def loader(self, remembered: int = REMEMBERED_IMAGES) -> Callable[[Prepared], Sample]:
+        """Like `load`, but one of the last so many images is not decoded again."""
+        recent: dict[int, TiledImage] = {}
+
+        def tile(reference: ImageRef, canvas: Canvas, content: int) -> TiledImage:
+            image = recent.pop(content, None) or self.tiled(reference, canvas, content)
+            recent[content] = image
+            if len(recent) > remembered:
+                del recent[next(iter(recent))]
+            return image
+
+        def load(prepared: Prepared) -> Sample:
+            contents = identified(prepared, prepared.contents).contents
+            try:
+                images = list(map(tile, prepared.images, prepared.canvases, contents))
+            except RowProblem as problem:
+                raise BadRow(prepared.origin, str(problem)) from None
+            return Sample(prepared.tokens, prepared.supervised, images)
+
+        return load
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        return self._tokenizer.decode(ids, keep_special=keep_special)
+
+    def _encode(
+        self, conversation: Conversation, generation_prompt: bool
+    ) -> tuple[list[int], list[bool]]:
+        turns = conversation.turns
+        trained = [] if generation_prompt else [i for i, t in enumerate(turns) if t.supervised]
+        if conversation.rejected and self._last_turn_only and len(trained) > 1:
+            raise BadRow(
+                conversation.origin,
+                "its sides part before their last answers, and data.supervise=last would score "
+                "only those. Leave that key out",
+            )
+        chosen = set(trained[-1:] if self._last_turn_only else trained)
+        marked = [turn._replace(supervised=i in chosen) for i, turn in enumerate(turns)]
+        try:
+            tokens, supervised = self._tokenizer.encode(
+                marked, generation_prompt, conversation.tools, self._max_tokens
+            )
+            if conversation.rejected and turns[-1].supervised and supervised[-2:] == [True, False]:
+                supervised[-1] = True  # TRL scores the newline that a template ends with, too
+            self._check_ids(tokens, supervised)
+        except RowProblem as problem:
+            raise BadRow(conversation.origin, str(problem)) from None
+        return tokens, supervised
+
+    def _check_ids(self, tokens: list[int], supervised: list[bool]) -> None:
+        for token, is_label in zip(tokens, supervised, strict=True):
+            rows = self._spec.text.vocab_size if is_label else self._embedded_tokens
+            if token >= rows:
+                raise RowProblem(
+                    f"the added token {self.decode([token], keep_special=True)} has id {token}, "
+                    f"and the model's {'output head' if is_label else 'embedding'} has only {rows} "
+                    "rows. Resize its embeddings and head, or rename a reserved token instead"
+                )
+
+    def _place_images(
+        self,
+        tokens: list[int],
+        supervised: list[bool],
+        images: list[ImageRef],
+        sizes: Sequence[Size],
+    ) -> list[tuple[int, Canvas]]:
+        """Widen each image's one token in place, up to the limit. Returns where each starts."""
+        placed, end = [], 0
+        for index, image in enumerate(images[: tokens.count(self._spec.image_token_id)]):
+            start = tokens.index(self._spec.image_token_id, end)
+            if start >= self._max_tokens:
+                break
+            canvas = self.architecture.canvas(
+                *(sizes[index] if index < len(sizes) else upright_size(image))
+            )
+            layout = canvas.rows, canvas.columns
+            if layout not in self._image_tokens:
+                text = self.architecture.image_text(canvas)
+                self._image_tokens[layout] = self._tokenizer.encode_markup(text)
+            own = tokens[start : start + 1] = self._image_tokens[layout]
+            supervised[start : start + 1] = [False] * len(own)
+            placed.append((start, canvas))
+            end = start + len(own)
+        return placed
+
+    def tiled(self, reference: ImageRef, canvas: Canvas, content: int = 0) -> TiledImage:
+        image = decode(reference)
+        if self.architecture.canvas(*image.size) != canvas:
+            raise RowProblem(f"image {reference.name} does not have the size that its header gave")
+        tiles = self.architecture.tiles(pixels_of(image), canvas, self.resample)
+        return TiledImage(tiles, canvas.rows, canvas.columns, content)
+
+
+def identified(prepared: Prepared, contents: Sequence[int] = ()) -> Prepared:
+    """With its images' contents. Their files are read, unless those of the row are given."""
+    try:
+        own = contents[: len(prepared.images)] or map(content_of, prepared.images)
+        return replace(prepared, contents=tuple(own))
+    except RowProblem as problem:
+        raise BadRow(prepared.origin, str(problem)) from None
+
+
+def _normalization(settings: dict[str, Any]) -> tuple[Channels, Channels]:
+    """Absent settings have the defaults of transformers' image processor."""
+
+    def channels(name: str, off: float) -> list[float]:
+        value = settings.get(name, 0.5) if settings.get("do_normalize", True) else off
+        return [value] * 3 if isinstance(value, int | float) else list(value)
+
+    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    mean, std = channels("image_mean", off=0), channels("image_std", off=1)
+    scale = (factor / std[0], factor / std[1], factor / std[2])
+    return scale, (-mean[0] / std[0], -mean[1] / std[1], -mean[2] / std[2])

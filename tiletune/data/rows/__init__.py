@@ -1,1 +1,0 @@
-"""Shapes: from a row to a conversation."""

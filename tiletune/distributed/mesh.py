@@ -1,0 +1,151 @@
+"""The ranks of a job, and the mesh they form."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from checkpoint.spec import ModelSpec
+from tiletune.config.schema import MeshConfig
+from tiletune.distributed.collectives import PATIENCE, from_every_rank
+from tiletune.distributed.heartbeat import beat, begin
+from tiletune.distributed.process_group import choose_device, fresh_store, start_gpu
+from tiletune.distributed.watchdog import hurried, watched
+from tiletune.errors import UserError
+
+_SECONDS_TO_CONNECT = 180.0
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    mesh: DeviceMesh  # (replicate, shard, tp)
+
+    @classmethod
+    def of_process_group(cls, config: MeshConfig, device: torch.device) -> "World":
+        shard = dist.get_world_size() // (config.replicate * config.tp)
+        mesh = init_device_mesh(
+            device.type,
+            (config.replicate, shard, config.tp),
+            mesh_dim_names=("replicate", "shard", "tp"),
+        )
+        return cls(device, mesh)
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.get_rank()
+
+    @property
+    def size(self) -> int:
+        return self.mesh.size()
+
+    @property
+    def tp(self) -> int:
+        return self.mesh.size(2)
+
+    @property
+    def data_size(self) -> int:
+        """How many ranks hold different samples. The ranks of a TP group hold the same ones."""
+        return self.size // self.tp
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.tp
+
+    def sum_over_data(self, values: torch.Tensor) -> torch.Tensor:
+        """Sum in place, counting each TP group once. A CPU tensor leaves the GPU running."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values.div_(self.tp)
+
+
+def launched_ranks() -> tuple[int, int]:
+    """How many ranks torchrun started: in all, and on this node."""
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    return size, int(os.environ.get("LOCAL_WORLD_SIZE", size))
+
+
+def check_mesh(config: MeshConfig, spec: ModelSpec, ranks: int, ranks_per_node: int) -> None:
+    tp, replicate = config.tp, config.replicate
+    sizes = {
+        f"the world size, {ranks}": ranks,
+        f"the {ranks_per_node} ranks of a node, and TP must stay within one": ranks_per_node,
+        f"the decoder's {spec.text.heads} heads": spec.text.heads,
+        f"the decoder's {spec.text.kv_heads} key-value heads": spec.text.kv_heads,
+        f"the encoder's {spec.vision.heads} heads": spec.vision.heads,
+    }
+    for what, size in sizes.items():
+        if size % tp:
+            fitting = [n for n in range(1, ranks + 1) if not any(s % n for s in sizes.values())]
+            raise UserError(
+                f"mesh.tp={tp} does not divide {what}. "
+                f"With {ranks} ranks, use mesh.tp={' or '.join(map(str, fitting))}."
+            )
+    if ranks % (tp * replicate):
+        raise UserError(
+            f"mesh.replicate={replicate} times mesh.tp={tp} does not divide the world size, "
+            f"{ranks}. Use a mesh.replicate that divides {ranks // tp}."
+        )
+
+
+def local_device() -> torch.device:
+    """This rank's GPU, or the CPU on a machine without one."""
+    return choose_device(launched_ranks()[1])
+
+
+@contextmanager
+def join_ranks(device: torch.device, timeout: float) -> Iterator[None]:
+    """Start the process group, unless the caller has one. Without torchrun, it has one rank."""
+    if device.type == "cuda":
+        start_gpu(device)
+    ours = not dist.is_initialized()
+    if ours:
+        store, rank, size = fresh_store()
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    try:
+        with watched(timeout):
+            yield
+    except BaseException:
+        # Tearing a group down waits for ranks that may never come.
+        ours = ours and dist.get_world_size() == 1
+        raise
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+def form_world(config: MeshConfig) -> World:
+    """Collective, within `join_ranks`."""
+    world = World.of_process_group(config, local_device())
+    for group in world.mesh.get_all_groups():
+        group.set_timeout(PATIENCE)
+    _open_links(world)
+    if config.cpu_offload and world.device.type == "cuda" and torch.get_num_threads() == 1:
+        # torchrun leaves each rank one thread, and AdamW runs on the host.
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // launched_ranks()[1], 1))
+    return world
+
+
+def _open_links(world: World) -> None:
+    """NCCL connects at a group's first call. Now the GPU has room, and nothing can be lost."""
+    from_every_rank(None)  # a rank that is late is no bad link
+    begin("the first exchange between ranks")
+    with hurried(_SECONDS_TO_CONNECT):
+        for group in (dist.group.WORLD, *world.mesh.get_all_groups()):
+            if (size := dist.get_world_size(group)) > 1:
+                sent, received = torch.ones(2, size, device=world.device)
+                dist.all_reduce(sent, group=group)
+                dist.all_to_all_single(received, sent, group=group)
+                received.tolist()  # waits for the device
+                beat()
+
+
+@contextmanager
+def join_world(config: MeshConfig) -> Iterator[World]:
+    with join_ranks(local_device(), config.timeout):
+        yield form_world(config)

@@ -1,0 +1,123 @@
+"""Parallelism, applied from outside the model: TP, compilation, then FSDP."""
+
+from functools import partial
+from itertools import pairwise
+from typing import cast
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor, Shard
+
+from tiletune.config.schema import Config, MeshConfig
+from tiletune.distributed.mesh import World
+from tiletune.distributed.tensor_parallel import apply_tensor_parallel
+from tiletune.errors import UserError
+from tiletune.models.common.block import Block
+from tiletune.models.common.model import Model
+
+_GATHERS_BYTES_SINCE = "2.12"
+
+
+def parallelize(model: Model, world: World, config: Config, compute_dtype: torch.dtype) -> None:
+    if world.tp > 1:
+        apply_tensor_parallel(model, world.mesh["tp"])
+    if config.train.compile:
+        for block in model.blocks():
+            _compile(block)
+    if uses_fsdp(config, world.size, compute_dtype):
+        once = gathers_once(config, world.mesh["shard"].size())
+        _apply_fsdp(model, world, config.mesh, compute_dtype, once)
+
+
+def uses_fsdp(config: Config, ranks: int, compute_dtype: torch.dtype) -> bool:
+    """Ranks that each hold the whole model gain from it only by offload, or by casting by layer."""
+    casts_by_layer = compute_dtype != torch.float32 and not gathers_once(config, shards=1)
+    return ranks > config.mesh.replicate or config.mesh.cpu_offload or casts_by_layer
+
+
+def reshard(model: nn.Module) -> None:
+    """Free gathered weights after a forward pass that no backward pass follows."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def defers_all_reduce(config: MeshConfig) -> bool:
+    """Whether replicas meet once a step. Their gradients wait on the GPU, so not with offload."""
+    return config.replicate > 1 and not config.cpu_offload
+
+
+def gathers_once(config: Config, shards: int) -> bool:
+    """Whether weights stay gathered for a whole step. Unsharded, LoRA gathers only its factors."""
+    only_factors = shards == 1 and not config.mesh.cpu_offload and config.lora.is_on
+    return only_factors or not config.mesh.reshard_after_forward
+
+
+def _compile(block: Block) -> None:
+    """All but attention itself. The token count stays dynamic."""
+    # Encoder, self and cross layers share code, and each has a graph with and without gradients.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 32)
+    projection = "project_cross" if block.is_cross_attention else "project_self"
+    for module, method in ((block.attn, projection), (block.mlp, "forward")):
+        setattr(
+            module, method, torch.compile(getattr(module, method), dynamic=True, fullgraph=True)
+        )
+
+
+def _apply_fsdp(
+    model: Model, world: World, config: MeshConfig, dtype: torch.dtype, once: bool
+) -> None:
+    mesh = world.mesh["replicate", "shard"] if config.replicate > 1 else world.mesh["shard"]
+    offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
+    shards = mesh.size(mesh.ndim - 1)
+    # With nothing to gather, cast or reduce, FSDP would only copy these in every pass.
+    as_they_are = {
+        p for p in model.parameters() if not p.requires_grad and p.dtype in (dtype, torch.uint8)
+    }
+    ignored = as_they_are if shards == 1 and not config.cpu_offload else set()
+    gathers_bytes = any(p.dtype == torch.uint8 for p in as_they_are - ignored)
+    if gathers_bytes and torch.__version__ < _GATHERS_BYTES_SINCE:
+        raise UserError(
+            f"FSDP in torch {torch.__version__} cannot shard or offload 4-bit weights. Install "
+            f"torch {_GATHERS_BYTES_SINCE} or later, or use only mesh.tp and mesh.replicate."
+        )
+    shard = partial(
+        fully_shard,
+        mesh=mesh,
+        # No cast of inputs: activations already have this dtype, and rotary angles must stay fp32.
+        mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+        offload_policy=offload if config.cpu_offload else OffloadPolicy(),
+        reshard_after_forward=not once,
+        shard_placement_fn=partial(_placement, shards=shards),
+        ignored_params={*ignored, *model.host_weights()},
+    )
+    decoder = model.decoder
+    for module in (*model.blocks(), model.encoder, model.projector):
+        shard(module)
+    if decoder.output is not None:
+        shard(decoder.tok_embeddings)
+        # The head runs last, and its backward first.
+        shard(decoder.output, reshard_after_forward=False)
+        shard(model)
+    else:  # the embedding is needed at both ends of each pass, so the root keeps it
+        shard(model, reshard_after_forward=False)
+    cast(FSDPModule, model).set_reshard_after_backward(not once)
+    for block, following in pairwise(model.blocks()):
+        # A batch without images skips the cross layers.
+        if following not in decoder.cross_layers():
+            block.set_modules_to_forward_prefetch([following])  # type: ignore[operator]
+
+
+def _placement(parameter: nn.Parameter, shards: int) -> Shard:
+    """FSDP pads dim 0 to the rank count, which would blow a 4-row tile grid up 16x on 64 ranks."""
+    is_table = parameter.ndim == 4 and not isinstance(parameter, DTensor)
+    if is_table and len(parameter) < shards and parameter.shape[-1] % shards == 0:
+        return Shard(parameter.ndim - 1)
+    return Shard(0)

@@ -1,0 +1,216 @@
+"""Ends every rank of a job when one fails or stalls, and first saves what can be saved.
+
+A slow rank is waited for: only a job in which no rank makes progress has stalled. Time is counted
+in looks, so a job that is suspended as a whole and continued has lost none.
+"""
+
+import faulthandler
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from threading import Event, Lock, Thread
+from typing import NoReturn, Protocol
+
+import torch.distributed as dist
+
+from tiletune.distributed.collectives import LostContact, from_every_rank, shareable
+from tiletune.distributed.failures import append, explained
+from tiletune.distributed.heartbeat import PULSE, begin
+from tiletune.distributed.status_store import Noticeboard, Status
+from tiletune.errors import UserError, printable
+
+# Ranks that fail alike get this long to reach their own errors.
+_GRACE_SECONDS = 5.0
+_SECONDS_TO_SHARE_A_FAILURE = 15.0
+
+
+class Rescuer(Protocol):
+    """Called from any thread, while the rank's own may sit in a collective."""
+
+    def hold(self) -> int | None:
+        """Keep the weights as they are from now on, and return their step. None if unsound."""
+
+    def rescue(self) -> str:
+        """Save together with every other rank, and say how it went."""
+
+
+class _Stillness:
+    def __init__(self, interval: float) -> None:
+        self._interval, self._seconds = interval, 0.0
+        self._value: object = None
+
+    def seconds_at(self, value: object) -> float:
+        """How long it has been this value. None is no value."""
+        still = value is not None and value == self._value
+        self._value, self._seconds = value, self._seconds + self._interval if still else 0.0
+        return self._seconds
+
+
+class _Watchdog:
+    def __init__(self, timeout: float) -> None:
+        self.rescuer: Rescuer | None = None
+        self._timeout, self._interval = timeout, min(timeout / 8, 1.0)
+        self._board, self._looks = Noticeboard(), 0
+        self._closed, self._leaving, self._has_left = Event(), Lock(), False
+        self._watcher = _start(self._watch)
+        _start(self._watch_the_watcher)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._watcher.join(self._interval)
+
+    def leave_with(self, error: Exception) -> Exception:
+        """The rank's own thread has failed. Returns the error to raise."""
+        if self._has_left:
+            return error
+        self._leaving.acquire()  # for ever, if the watchdog is ending this process
+        self._has_left = True
+        error = explained(error)
+        with suppress(dist.DistError):
+            lost = isinstance(error, LostContact)
+            if not lost:
+                self._board.raise_alarm(str(shareable(error)))
+            elif cause := self._board.alarm():
+                error = UserError(cause)
+            if remark := self._rescue(possible=not lost):
+                append(error, remark)
+        return error
+
+    def _rescue(self, possible: bool) -> str:
+        rescuer = self.rescuer if possible else None
+        agreed = self._board.all_hold(rescuer.hold() if rescuer else None)
+        return rescuer.rescue() if rescuer and agreed else ""
+
+    def _watch(self) -> None:
+        board, beats = self._board, PULSE.beats
+        job, neighbour, alarm, failure = (_Stillness(self._interval) for _ in range(4))
+        with suppress(dist.DistError):  # the store is gone, which the other thread will notice
+            while not self._closed.wait(self._interval):
+                self._looks += 1
+                board.post(Status(self._looks, PULSE.stage, PULSE.waits > 0))
+                moved, beats = PULSE.beats != beats or PULSE.unhurried > 0, PULSE.beats
+                idle = job.seconds_at(board.add_progress(moved))
+                silent = neighbour.seconds_at(board.status_of(board.rank + 1).looks)
+                cause, own = board.alarm(), PULSE.failure
+                if failure.seconds_at(own) > _SECONDS_TO_SHARE_A_FAILURE and own:
+                    board.raise_alarm(str(shareable(explained(own))))
+                if max(idle, silent) > 2 * self._timeout + _GRACE_SECONDS:
+                    _exit(f"{cause or 'The job stalled.'} A last save made no progress.")
+                elif max(idle, silent) > self._timeout:
+                    self._end_with(self._name_the_stall)
+                elif alarm.seconds_at(cause) > _GRACE_SECONDS:
+                    self._end_with(lambda: (self._board.alarm() or "", True))
+
+    def _watch_the_watcher(self) -> None:
+        """A call to a store whose host has vanished does not return."""
+        looks = _Stillness(self._interval)
+        while not self._closed.wait(self._interval):
+            if looks.seconds_at(self._looks) > self._timeout:
+                _exit(
+                    f"Rank {self._board.rank} has not reached the job's first node for "
+                    f"{self._timeout:g} s. Check the network, then run the same command."
+                )
+
+    def _end_with(self, find_cause: Callable[[], tuple[str, bool]]) -> None:
+        """Unless the rank is leaving already. In a thread, so that it is still seen to live."""
+
+        def end() -> NoReturn:
+            try:
+                cause, all_live = find_cause()
+                _say(f"error: {cause}")
+                if remark := self._rescue(possible=all_live):
+                    _say(remark)
+            finally:
+                os._exit(1)
+
+        if self._leaving.acquire(blocking=False):
+            _start(end)
+
+    def _name_the_stall(self) -> tuple[str, bool]:
+        ranks = range(self._board.size)
+        before = [self._board.status_of(rank) for rank in ranks]
+        time.sleep(3 * self._interval)
+        after = [self._board.status_of(rank) for rank in ranks]
+        silent = [rank for rank in ranks if before[rank].looks == after[rank].looks]
+        stuck = silent or [rank for rank in ranks if not after[rank].waits] or ranks
+        if self._board.rank in stuck:
+            faulthandler.dump_traceback(sys.__stderr__ or 2)
+        by_stage = defaultdict(list)
+        for rank in stuck:
+            by_stage[after[rank].stage].append(str(rank))
+        findings = " ".join(
+            f"Rank{'s' * (len(names) > 1)} {', '.join(names)} made no progress for "
+            f"{self._timeout:g} s{', and last answered' * bool(silent)} in {stage}."
+            for stage, names in by_stage.items()
+        )
+        remedy = (
+            "If that is only slow, raise mesh.timeout (--timeout for convert). Otherwise a rank, "
+            "a disk or a link has failed: run the same command again."
+        )
+        return self._board.raise_alarm(f"{findings} {remedy}"), not silent
+
+
+_active: list[_Watchdog] = []
+
+
+@contextmanager
+def watched(timeout: float) -> Iterator[None]:
+    """Collective. Within another such block, the outer one's timeout holds."""
+    if _active:
+        yield
+        return
+    begin("the start")
+    _active.append(_Watchdog(timeout))
+    try:
+        with rescued_by(None):
+            yield
+            from_every_rank(None)  # no rank succeeds unless all do
+    finally:
+        _active.pop().close()
+
+
+@contextmanager
+def hurried(seconds: float) -> Iterator[None]:
+    """For a block that is quick on any model: it gets at most this long."""
+    usual = [(watchdog, watchdog._timeout) for watchdog in _active]
+    for watchdog, timeout in usual:
+        watchdog._timeout = min(timeout, seconds)
+    try:
+        yield
+    finally:
+        for watchdog, timeout in usual:
+            watchdog._timeout = timeout
+
+
+@contextmanager
+def rescued_by(rescuer: Rescuer | None) -> Iterator[None]:
+    """Within `watched`. If any rank fails in the block, every rank's rescuer is called."""
+    [watchdog] = _active
+    watchdog.rescuer = rescuer
+    try:
+        yield
+    except Exception as error:
+        told = watchdog.leave_with(error)
+        if told is error:
+            raise
+        raise told from error
+    finally:
+        watchdog.rescuer = None
+
+
+def _start(work: Callable[[], None]) -> Thread:
+    thread = Thread(target=work, name="watchdog", daemon=True)
+    thread.start()
+    return thread
+
+
+def _say(message: str) -> None:
+    os.write(2, f"{printable(message)}\n".encode())
+
+
+def _exit(cause: str) -> NoReturn:
+    _say(f"error: {cause}")
+    os._exit(1)

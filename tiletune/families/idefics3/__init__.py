@@ -1,1 +1,0 @@
-"""SmolVLM and its kin: tiles become tokens of the text."""

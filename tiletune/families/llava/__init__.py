@@ -1,1 +1,0 @@
-"""LLaVA 1.5: each patch of one square becomes a token of the text."""

@@ -1,1 +1,0 @@
-"""From prompts to replies, many at a time."""

@@ -1,0 +1,149 @@
+"""An evaluation's scores, as files and as the tables that the terminal and the report show."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+import xxhash
+
+from checkpoint.storage.durable import write_whole
+from tiletune.errors import UserError, count, gflop_text
+from tiletune.inference.predict.output_file import JOURNAL
+from tiletune.inference.records import PREDICTIONS, Record, as_line
+
+SCORES, REPORT = "scores.json", "report.html"
+_DIGESTS = ".predictions.digests"  # of each predictions.jsonl that was written here
+_STARTS = {
+    PREDICTIONS: b'{"tile_size": ',
+    SCORES: b'[\n  {\n    "tile_size": ',
+    REPORT: b"<!doctype html>\n<!-- Written by tiletune eval -->",
+}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """At one tile size. docs/evaluation.md defines each."""
+
+    tile_size: int
+    samples: int
+    skipped: int
+    loss: float
+    exact_match: float
+    anls: float
+    replies: int
+    turns_left_out: int
+    cut_replies: int
+    too_long: int
+    trained_on: int | None
+    gflop_per_image: float | None
+    settings: dict[str, Any]
+    json_valid: float | None = None
+    fields: dict[str, dict[str, float]] | None = None
+    groups: dict[str, dict[str, Any]] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def claim_output(folder: Path) -> None:
+    """Fail now if the results could not be written, or would replace another program's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=folder).close()
+    _refuse_edits(folder)
+    for name, start in _STARTS.items():
+        if (folder / name).exists():
+            with (folder / name).open("rb") as file:
+                if file.read(len(start)) != start or (folder / JOURNAL).exists():
+                    raise UserError(
+                        f"eval would replace {folder / name}, which it did not write. "
+                        "Choose another output_dir."
+                    )
+
+
+def _refuse_edits(folder: Path) -> None:
+    path, digests = folder / PREDICTIONS, folder / _DIGESTS
+    is_known = path.exists() and digests.exists()
+    if is_known and xxhash.xxh3_64_hexdigest(path.read_bytes()) not in digests.read_text():
+        raise UserError(f"eval would replace {path}, which was edited. Choose another output_dir.")
+
+
+def write_results(
+    folder: Path, predictions: Sequence[Record], scores: Sequence[Scores], report: str
+) -> None:
+    lines = b"".join(map(as_line, predictions))
+    with (folder / _DIGESTS).open("a") as file:
+        file.write(f"\n{xxhash.xxh3_64_hexdigest(lines)}")
+    write_whole(folder / PREDICTIONS, lines.decode())
+    write_whole(folder / SCORES, json.dumps([entry.to_json() for entry in scores], indent=2))
+    write_whole(folder / REPORT, report)
+
+
+class TextTable(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def score_tables(scores: Sequence[Scores], group_by: str | None) -> list[TextTable]:
+    """Overall, by field and by group. The last two put the worst first."""
+    overall = [
+        {"tile size": str(entry.tile_size), "samples": f"{entry.samples:,}"}
+        | {"skipped": f"{entry.skipped:,}", "loss": f"{entry.loss:.4f}", **_figures(vars(entry))}
+        | ({"GFLOP per image": gflop_text(entry.gflop_per_image)} if entry.gflop_per_image else {})
+        for entry in scores
+    ]
+    fields, groups = [], []
+    for entry in scores:
+        size = {"tile size": str(entry.tile_size)} if len(scores) > 1 else {}
+        for name, means in _worst_first(entry.fields):
+            fields.append({"field": name, **size, **_figures(means)})
+        for name, means in _worst_first(entry.groups):
+            replies = {"replies": f"{means['replies']:,}"}
+            groups.append({f"by {group_by}": name, **size, **replies, **_figures(means)})
+    return [_table(rows) for rows in (overall, fields, groups) if rows]
+
+
+def score_notices(scores: Sequence[Scores], answers_past_limit: int) -> list[str]:
+    notices, last = [], scores[-1]
+    if last.trained_on:
+        notices.append(
+            f"Warning: the run trained on {last.trained_on:,} of these {last.samples:,} samples, "
+            "or on their images, so the scores flatter it. Score it on data that was held out."
+        )
+    if left_out := last.turns_left_out:
+        notices.append(
+            f"Left out {count(left_out, 'earlier assistant turn')}. --turns all scores every turn."
+        )
+    for entry in (entry for entry in scores if entry.too_long):
+        notices.append(
+            f"At {entry.tile_size} px, {entry.too_long:,} of the prompts do not fit, and count as "
+            "wrong. Raise data.max_tokens, which the model's context caps."
+        )
+    if answers_past_limit:
+        notices.append(
+            f"Warning: {answers_past_limit:,} of the replies were cut at --max-new-tokens, which "
+            "their answers are longer than. Leave the flag out."
+        )
+    if running_on := sum(entry.cut_replies for entry in scores) - answers_past_limit:
+        notices.append(
+            f"{running_on:,} of the replies ran on past the length of their answers, and were cut. "
+            "The model is wordy, repeats itself or has not learned to stop."
+        )
+    return notices
+
+
+def _figures(means: Mapping[str, Any]) -> dict[str, str]:
+    figures = {"exact match": f"{means['exact_match']:.1%}", "ANLS": f"{means['anls']:.3f}"}
+    valid = means.get("json_valid")
+    return figures if valid is None else figures | {"valid JSON": f"{valid:.1%}"}
+
+
+def _worst_first(named: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    return sorted((named or {}).items(), key=lambda pair: pair[1]["anls"])
+
+
+def _table(rows: list[dict[str, str]]) -> TextTable:
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    return TextTable(header, [[row.get(name, "") for name in header] for row in rows])

@@ -1,1 +1,0 @@
-"""`tiletune eval`: the scores, their files and the report."""

@@ -1,0 +1,242 @@
+"""A reply to every row, in order and written as it comes."""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from checkpoint.open import weights_fingerprint
+from checkpoint.source import Description, Source
+from tiletune.builder.defaults import default_max_new_tokens
+from tiletune.builder.preflight import start_job, target_of
+from tiletune.builder.weights import open_weights
+from tiletune.config.schema import Config
+from tiletune.data.batching.shared_images import linked_by_images, share_out
+from tiletune.data.chat.template import today
+from tiletune.data.conversation import BadRow
+from tiletune.data.dataset import Dataset, open_dataset
+from tiletune.data.formats.unanswered import UnansweredReader
+from tiletune.data.processor import Processor
+from tiletune.display import Display
+from tiletune.distributed.collectives import all_or_none, from_every_rank
+from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.mesh import World
+from tiletune.errors import UserError, count
+from tiletune.inference.engine import Replier, Reply, Request, slots_for
+from tiletune.inference.inputs import input_facts, open_held_out
+from tiletune.inference.load import load_for_inference
+from tiletune.inference.predict.output_file import (
+    LIMIT,
+    PredictionFile,
+    RowDigests,
+    claim_predictions,
+    is_version_1,
+)
+from tiletune.inference.records import Record, image_path, record_of, with_results
+from tiletune.models.common.model import Model
+from tiletune.models.registry import family_of
+
+_FORMAT_VERSION = 2
+_ROWS_SHARING_IMAGES = 4096  # within which those that show an image are answered together
+
+Outcomes = dict[int, Reply | BadRow]  # by row
+
+
+def predict(config: Config, max_new_tokens: int | None) -> None:
+    """Collective. Writes predictions.jsonl to output_dir, or goes on with the one there."""
+    output = Path(config.output_dir).expanduser()
+    _refuse_output_among_data(config, output)
+    if is_old := is_version_1(output):
+        _keep_defaults_of_version_1(config)
+    with start_job(config) as (world, planned), ExitStack() as stack:
+        display, limit = Display(world.rank == 0), max_new_tokens or default_max_new_tokens(planned)
+        begin("reading the data")
+        processor = Processor(planned, config.data, today(), for_inference=True)
+        if is_old:
+            dataset = open_dataset(config.data, processor, UnansweredReader)
+        else:
+            dataset = open_held_out(config, processor, UnansweredReader)
+        rows = dataset.distinct()
+        source = open_weights(config, merge_adapter=True).source
+        target = target_of(source.description, config)
+        writer, left = None, list[int]()
+        with all_or_none():
+            if world.rank == 0:
+                stack.enter_context(claim_predictions(output))
+                identity = _identity(config, source, target, processor, limit)
+                if is_old:
+                    del identity["format_version"]
+                file = PredictionFile(output, identity, RowDigests(dataset, rows, processor))
+                writer = _Writer(config, dataset, rows, file, display)
+                left = writer.resume()
+        left = from_every_rank(left)[0]
+        done = len(rows) - len(left)
+        resumed = {"resumed": f"after {count(done, 'row')}"} if done else {}
+        display.facts(input_facts(config, planned, dataset) | resumed)
+        if left:
+            model = load_for_inference(config, source, target.spec, world)
+            begin("predicting")
+            job = _Job(config, world, dataset, processor, model, limit)
+            with display.bar("row", len(rows), done, transient=True) as advance:
+                for outcomes in job.rounds(left):
+                    with all_or_none():
+                        if writer:
+                            writer.write(outcomes)
+                    advance(done := done + len(outcomes), "answered")
+        if writer:
+            writer.summarize(limit)
+
+
+@dataclass(frozen=True)
+class _Job:
+    config: Config
+    world: World
+    dataset: Dataset
+    processor: Processor
+    model: Model
+    max_new_tokens: int
+
+    def rounds(self, rows: Sequence[int]) -> Iterator[Outcomes]:
+        """Collective. Some rows at a time, as their replies end."""
+        world = self.world
+        slots = slots_for(self.config, self.model, world.device, self.max_new_tokens)
+        replier = Replier(self.model, self.processor, slots)
+        for start in range(0, len(rows), _ROWS_SHARING_IMAGES):
+            window = rows[start : start + _ROWS_SHARING_IMAGES]
+            own = share_out(linked_by_images(self.dataset, window), world.data_size)
+            with closing(self._answer(own[world.data_rank], replier)) as outcomes:
+                left = len(window)
+                while left:
+                    # Ranks wait for each other here, so they do not meet after every reply.
+                    found = dict(islice(outcomes, slots if world.data_size > 1 else 1))
+                    for part in from_every_rank(found)[:: world.tp]:
+                        found |= part
+                    left -= len(found)
+                    yield found
+
+    def _answer(
+        self, rows: Sequence[int], replier: Replier
+    ) -> Generator[tuple[int, Reply | BadRow], None, None]:
+        load, faults = self.processor.loader(), deque[tuple[int, BadRow]]()
+
+        def requests() -> Iterator[Request[int]]:
+            for row in rows:
+                try:
+                    prompt = load(self.processor.prepare_prompt(self.dataset[row].prompt()))
+                    yield Request(row, prompt, self.max_new_tokens)
+                except BadRow as error:
+                    faults.append((row, error))
+
+        for reply in replier.replies(requests()):
+            yield reply
+            while faults:
+                yield faults.popleft()
+        yield from faults
+
+
+class _Writer:
+    """On rank 0. It puts the outcomes in the order of the rows."""
+
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        rows: Sequence[int],
+        file: PredictionFile,
+        display: Display,
+    ) -> None:
+        self._config, self._dataset, self._rows = config, dataset, rows
+        self._file, self._display = file, display
+        self._positions = {row: position for position, row in enumerate(rows)}
+        self._waiting: Outcomes = {}
+        self._to_redo: set[int] = set()  # until these are answered, the file stays as it is
+
+    def resume(self) -> list[int]:
+        """Returns the rows that are left to answer."""
+        self._waiting = {self._rows[at]: reply for at, reply in self._file.resume().items()}
+        self._to_redo = {*self._rows[self._file.done : self._file.recorded]} - {*self._waiting}
+        self.write({})
+        return [row for row in self._rows[self._file.done :] if row not in self._waiting]
+
+    def write(self, outcomes: Outcomes) -> None:
+        self._waiting |= outcomes
+        self._to_redo.difference_update(outcomes)
+        records, fault = list[Record | None](), None
+        for position in () if self._to_redo else range(self._file.done, len(self._rows)):
+            outcome = self._waiting.pop(row := self._rows[position], None)
+            if isinstance(outcome, Reply):
+                records.append(self._record(row, outcome))
+            elif outcome and self._config.data.bad_rows == "skip":
+                self._display.say(f"Skipped {outcome}")
+                records.append(None)
+            else:
+                fault = outcome
+                break
+        early = {row: reply for row, reply in outcomes.items() if row in self._waiting}
+        self._file.hold({self._positions[r]: o for r, o in early.items() if isinstance(o, Reply)})
+        if records:
+            self._file.add(records)
+        if fault:
+            raise UserError(f"{fault}. Repair it, or set data.bad_rows=skip, and run it again.")
+
+    def summarize(self, max_new_tokens: int) -> None:
+        file, skipped = self._file, self._file.skipped + self._dataset.skipped
+        if file.cut:
+            self._display.say(
+                f"{file.cut:,} of the replies had not ended after {max_new_tokens:,} tokens, and "
+                f'have "cut": true. A higher {LIMIT} answers only those again.'
+            )
+        left_out = f", and left out {count(skipped, 'bad row')}" * bool(skipped)
+        self._display.say(f"Answered {count(file.written, 'row')}{left_out}.")
+
+    def _record(self, row: int, reply: Reply) -> Record:
+        conversation = self._dataset[row]
+        images = [image_path(i, self._file.path.parent) for i in conversation.prompt().images]
+        results = {"images": images, "prediction": reply.text, "cut": reply.is_cut}
+        return with_results(record_of(conversation, self._dataset.cells(row)), results)
+
+
+def _identity(
+    config: Config, source: Source, target: Description, processor: Processor, max_new_tokens: int
+) -> dict[str, Any]:
+    """What a reply depends on, apart from its row. The mesh and the batch size do not count."""
+
+    def digest(value: object) -> str:
+        return xxhash.xxh3_64_hexdigest(repr(value).encode())
+
+    spec, family = target.spec, family_of(target.spec)
+    rule = family.resize_rule(config.model.resize, source.description.spec, spec)
+    return {
+        "format_version": _FORMAT_VERSION,
+        "the model (checkpoint.path)": weights_fingerprint(source),
+        "the chat template": digest(processor.as_trained(target).assets.chat_template()),
+        "the model's image normalization": digest((processor.normalization, processor.resample)),
+        "the model's set of stop tokens": digest(sorted(processor.stop_tokens)),
+        "model.tile_size": spec.vision.tile_size,
+        "model.max_tiles": spec.vision.max_tiles,
+        **({"model.resize": rule} if rule else {}),
+        "model.numerics": spec.numerics,
+        "model.quantize": config.model.quantize,
+        "data.image_fit": family.image_fit(spec),
+        LIMIT: max_new_tokens,
+    }
+
+
+def _keep_defaults_of_version_1(config: Config) -> None:
+    """Release 002c9a1 took nothing from the model's training, and had one resize rule."""
+    config.defaulted = frozenset(key for key in config.defaulted if not key.startswith("data."))
+    config.model.resize = config.model.resize or "bilinear"
+
+
+def _refuse_output_among_data(config: Config, output: Path) -> None:
+    for key, source in config.data.sources().items():
+        if output.resolve().is_relative_to(Path(source.path).expanduser().resolve()):
+            raise UserError(
+                f"output_dir is within {key}.path, where the predictions would be taken for "
+                f"data. Choose a folder outside {source.path}."
+            )

@@ -1,1 +1,0 @@
-"""`tiletune predict`, and the file that it resumes."""

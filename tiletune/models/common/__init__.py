@@ -1,0 +1,1 @@
+"""Modules and input structures that the families share."""

@@ -1,0 +1,117 @@
+"""The Llama decoder."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from checkpoint.spec import ModelSpec, TextSpec
+from tiletune.models.common.attention import Attention
+from tiletune.models.common.block import Block, BlockInputs, SelfAttentionBlock
+from tiletune.models.common.lora import project
+from tiletune.models.common.rope import CosSin
+from tiletune.models.common.sample_packing import PackedBatch
+
+# From final states [tokens, hidden_size] and the LM head's weight to logits, or straight to a loss.
+LossHead = Callable[[Tensor, Tensor], Tensor]
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.scale = nn.Parameter(torch.empty(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], self.scale, self.eps)
+
+
+class HostEmbedding(nn.Embedding):
+    """Frozen, and whole in each rank's host memory. Only the rows that are read reach the GPU."""
+
+    def __init__(self, rows: int, width: int, stored: torch.dtype, output: torch.dtype) -> None:
+        super().__init__(rows, width, dtype=stored)
+        self.output_dtype = output
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens.cpu(), self.weight).to(tokens.device, self.output_dtype)
+
+
+class Head(nn.Module):
+    def __init__(self, text: TextSpec) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(text.vocab_size, text.width))
+
+    def forward(self, x: Tensor, loss_head: LossHead) -> Tensor:
+        return loss_head(x, self.weight)
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, text: TextSpec) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(text.width, text.mlp_width, bias=False)
+        self.w2 = nn.Linear(text.mlp_width, text.width, bias=False)
+        self.w3 = nn.Linear(text.width, text.mlp_width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(x, self.w1, self.w3)
+        output: Tensor = self.w2(F.silu(gate) * up)
+        return output
+
+
+def decoder_layer(text: TextSpec) -> Block:
+    return SelfAttentionBlock(
+        Attention(text.width, text.heads, text.kv_heads, text.head_dim),
+        GatedMlp(text),
+        RMSNorm(text.width, text.norm_eps),
+        RMSNorm(text.width, text.norm_eps),
+    )
+
+
+class Decoder(nn.Module):
+    """Images join the text, or reach it through cross-attention blocks."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        layers: Iterable[Block],
+        rope: Callable[[Tensor], CosSin],  # from the family's position_ids
+        extra_tokens: int = 0,
+    ) -> None:
+        super().__init__()
+        text, self.rope = spec.text, rope
+        self.tok_embeddings = nn.Embedding(text.vocab_size + extra_tokens, text.width)
+        self.layers = nn.ModuleList(layers)
+        self.norm = RMSNorm(text.width, text.norm_eps)
+        self.output = None if spec.tied_head else Head(text)
+
+    def cross_layers(self) -> list[nn.Module]:
+        return [layer for layer in self.layers if layer.is_cross_attention]
+
+    def forward(
+        self, batch: PackedBatch, image_states: Tensor | None, loss_head: LossHead
+    ) -> Tensor:
+        x = batch.inputs_embeds  # [tokens, hidden_size]
+        if x is None:
+            x = self.tok_embeddings(batch.input_ids)
+        if image_states is not None and batch.embedding_index is not None:
+            # Unlike index_select's, this backward adds in one order, so TP ranks' copies agree.
+            x = F.embedding(batch.embedding_index, torch.cat([x, image_states]))
+        inputs = BlockInputs(batch.attention, self.rope(batch.position_ids), batch.cross)
+        last, kept = self.layers[-1], batch.logits_to_keep
+        # For a single token, torch.compile would make the last MLP another graph.
+        drops_early = not last.is_cross_attention and len(kept) > 1
+        for layer in self.layers:
+            if layer is last and drops_early:
+                x = layer(x, replace(inputs, tokens_to_keep=kept))
+            elif not layer.is_cross_attention:
+                x = layer(x, inputs)
+            elif batch.cross is not None:
+                x = layer(x, inputs, image_states)
+        x = self.norm(x if drops_early else x.index_select(0, kept))
+        if self.output is None:
+            return loss_head(x, self.tok_embeddings.weight)
+        output: Tensor = self.output(x, loss_head)
+        return output

@@ -1,0 +1,156 @@
+"""Sample packing: a micro-batch's samples lie end to end, and a shared prefix is held once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiletune.data.sample import Sample
+from tiletune.models.common.attention_kernels import VarlenMetadata, varlen_metadata
+from tiletune.models.common.kv_cache import DecodingPlan
+from tiletune.models.common.padding import Padding
+
+IGNORE_INDEX = -100
+
+_Node = TypeVar("_Node")
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    input_ids: Tensor  # [tokens]
+    position_ids: Tensor  # [tokens]
+    attention: VarlenMetadata | DecodingPlan
+    logits_to_keep: Tensor  # the tokens that reach the LM head
+    labels: Tensor  # the next token of each of those. Padding has IGNORE_INDEX
+    inputs_embeds: Tensor | None = None  # of the input_ids, if they are looked up already
+    images: Any = None  # what the family's encoder takes. None skips it
+    image_states: Tensor | None = None  # in place of `images`, if they are encoded already
+    # [tokens] into the tokens' embeddings followed by the image states, where images join the text
+    embedding_index: Tensor | None = None
+    cross: Any = None  # what the family's cross-attention blocks take. None skips them
+
+    def to(self, device: torch.device) -> Self:
+        return to_device(self, device)
+
+
+class SampleRows(NamedTuple):
+    all: Tensor  # for each token, its packed row
+    borrowed: int  # how many of the first ones are another sample's
+
+
+def pack_text(
+    samples: Sequence[Sample],
+    position_ids: Callable[[Sample], Tensor],
+    padding: Padding | None = None,
+) -> PackedBatch:
+    """All but the images. Padding is one more sequence, of at least one token."""
+    places = sample_rows(samples)
+    input_ids: list[int] = []
+    logits_to_keep: list[int] = []
+    labels: list[int] = []
+    positions = []
+    for sample, (_, shared) in zip(samples, places, strict=True):
+        trained = [index for index in range(1, len(sample.tokens)) if sample.supervised[index]]
+        logits_to_keep += (len(input_ids) + index - 1 - shared for index in trained)
+        labels += (sample.tokens[index] for index in trained)
+        input_ids += sample.tokens[shared:]
+        positions.append(position_ids(sample)[..., shared:])
+    real = total = len(input_ids)
+    if padding:
+        total = padding.tokens(real + 1)
+        ignored = padding.labels(len(labels), total) - len(labels)
+        logits_to_keep += [real] * ignored
+        labels += [IGNORE_INDEX] * ignored
+    return PackedBatch(
+        input_ids=F.pad(torch.tensor(input_ids), (0, total - real)),
+        position_ids=F.pad(torch.cat(positions, dim=-1), (0, total - real)),
+        attention=_self_attention(places, torch.arange(real, total), padding),
+        logits_to_keep=torch.tensor(logits_to_keep, dtype=torch.long),
+        labels=torch.tensor(labels, dtype=torch.long),
+    )
+
+
+def _self_attention(
+    places: Sequence[SampleRows], padding_tokens: Tensor, padding: Padding | None
+) -> VarlenMetadata:
+    """A shared prefix is gathered into every sequence that has it, which keeps each one square."""
+    shared = sum(own.borrowed for own in places)
+    if padding:
+        # A gathered token costs only its attention, which is taken as a tenth of its work.
+        repeats = padding.tokens(shared, padding.text.layers / 10) - shared if shared else 0
+        tokens = torch.cat([padding_tokens[:1].expand(repeats), padding_tokens])
+        places = [*places, SampleRows(tokens, repeats)]
+    seqlens = [(len(own.all), len(own.all)) for own in places]
+    if not shared:
+        return varlen_metadata(seqlens, causal=True)
+    index = torch.cat([own.all for own in places])
+    is_own = torch.cat([torch.arange(len(own.all)) >= own.borrowed for own in places])
+    return varlen_metadata(
+        seqlens,
+        causal=True,
+        query_index=index,
+        key_index=index,
+        output_index=is_own.nonzero()[:, 0],
+    )
+
+
+def to_device(node: _Node, device: torch.device) -> _Node:
+    return map_tensors(node, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def map_tensors(node: _Node, function: Callable[[Tensor], object]) -> _Node:
+    mapped: Any = node
+    if isinstance(node, Tensor):
+        mapped = function(node)
+    elif isinstance(node, tuple):
+        mapped = tuple(map_tensors(item, function) for item in node)
+    elif is_dataclass(node) and not isinstance(node, type):
+        changes = {f.name: map_tensors(getattr(node, f.name), function) for f in fields(node)}
+        mapped = replace(node, **changes)
+    return cast(_Node, mapped)
+
+
+class Text(Protocol):
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def supervised(self) -> list[bool]: ...
+
+    @property
+    def contents(self) -> tuple[int | None, ...]:
+        """Of its images."""
+
+
+def loans(samples: Sequence[Text]) -> Iterator[tuple[int, int, int]]:
+    """(borrower, lender, tokens). A lender's own loan comes before those that it makes."""
+    alike = defaultdict(list)
+    for index, sample in enumerate(samples):
+        if sample.contents and None not in sample.contents:
+            alike[sample.contents].append(index)
+    for group in alike.values():
+        # In this order, no earlier sample has more in common with one than its neighbour.
+        for lender, borrower in pairwise(sorted(group, key=lambda i: samples[i].tokens)):
+            tokens, supervised = samples[borrower].tokens, samples[borrower].supervised
+            common = len(commonprefix([samples[lender].tokens, tokens]))  # noqa: RUF071
+            # A row that the loss reads twice would get its gradients in any order on a GPU.
+            first_read = [*supervised[1:], True].index(True)
+            yield borrower, lender, min(common, first_read)
+
+
+def sample_rows(samples: Sequence[Text]) -> list[SampleRows]:
+    """Each sample's own tokens lie end to end."""
+    lent, borrowed = list(loans(samples)), [0] * len(samples)
+    for borrower, _, count in lent:
+        borrowed[borrower] = count
+    lengths = [len(sample.tokens) - count for sample, count in zip(samples, borrowed, strict=True)]
+    rows = list(torch.arange(sum(lengths)).split_with_sizes(lengths))
+    for borrower, lender, count in lent:
+        rows[borrower] = torch.cat([rows[lender][:count], rows[borrower]])
+    return list(map(SampleRows, rows, borrowed))

@@ -1,0 +1,80 @@
+"""A plain vision transformer, in which each tile attends to itself alone."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from checkpoint.spec import VisionSpec
+from tiletune.data.sample import Normalization
+from tiletune.models.common.attention import Attention
+from tiletune.models.common.attention_kernels import DenseMetadata, SequenceGroup
+from tiletune.models.common.block import Block, SelfAttentionBlock
+
+
+@dataclass(frozen=True)
+class Tiles:
+    pixels: Tensor  # [tiles, 3, side, side], uint8
+    normalization: Tensor  # [2, 3]
+    mean_and_std: Tensor  # the same in 8-bit levels, [2, 3, 1, 1]
+    attention: DenseMetadata
+
+    @classmethod
+    def of(cls, pixels: Tensor, normalization: Normalization, vision: VisionSpec) -> Self:
+        length = vision.tokens_per_tile
+        attention = DenseMetadata((SequenceGroup(len(pixels), length, real=length),))
+        scale, shift = torch.tensor(normalization, dtype=torch.float64)[:, :, None, None]
+        levels = torch.stack([-shift / scale, 1 / scale]).float()
+        return cls(pixels, torch.tensor(normalization), levels, attention)
+
+    def embedded_by(self, conv: nn.Conv2d) -> Tensor:
+        """[tiles, patches, width]"""
+        if self.pixels.is_cuda or conv.weight.dtype != torch.float32:
+            return embed_patches(conv, self.pixels, self.normalization)
+        # Rounded as in transformers. Released weights make 1e-3 in a logit of the last bit here.
+        mean, std = self.mean_and_std
+        patches: Tensor = conv((self.pixels - mean) / std)
+        return patches.flatten(2).transpose(1, 2)
+
+
+def embed_patches(conv: nn.Conv2d, pixels: Tensor, normalization: Tensor) -> Tensor:
+    """The convolution as a matrix product, which cuDNN cannot round to TF32."""
+    patch, weight = conv.kernel_size[0], conv.weight
+    # [tiles, 3, side, side] -> [tiles, patches, 3, patch * patch]
+    cut = pixels.unfold(2, patch, patch).unfold(3, patch, patch)
+    patches = cut.permute(0, 2, 3, 1, 4, 5).flatten(4).flatten(1, 2)
+    scale, shift = normalization.unsqueeze(-1)
+    normalized = torch.addcmul(shift, patches.float(), scale).to(weight.dtype)
+    return F.linear(normalized.flatten(2), weight.flatten(1), conv.bias)
+
+
+class Gelu(nn.GELU):
+    """It overwrites an input that no backward pass needs, which halves an MLP's memory."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gelu = F.gelu if x.requires_grad else torch.ops.aten.gelu_
+        output: Tensor = gelu(x, approximate=self.approximate)
+        return output
+
+
+class VitMlp(nn.Module):
+    def __init__(self, inputs: int, width: int, outputs: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.w1 = nn.Linear(inputs, width)
+        self.w2 = nn.Linear(width, outputs)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.w2(self.activation(self.w1(x)))
+        return output
+
+
+def vit_layer(vision: VisionSpec, activation: nn.Module) -> Block:
+    return SelfAttentionBlock(
+        Attention(vision.width, vision.heads, vision.heads, vision.head_dim, bias=True),
+        VitMlp(vision.width, vision.mlp_width, vision.width, activation),
+        nn.LayerNorm(vision.width, vision.norm_eps),
+        nn.LayerNorm(vision.width, vision.norm_eps),
+    )

@@ -1,0 +1,188 @@
+"""Idefics3's sizes, read from and written to config.json and the processor's files."""
+
+from dataclasses import dataclass, replace
+from math import ceil, isqrt
+from typing import Self
+
+from checkpoint.assets.bundle import Assets
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.hf.config import FieldTable, Settings, check_fixed, read_fields, read_llama
+from checkpoint.spec import ModelSpec, VisionSpec
+from checkpoint.storage.files import interpreting
+
+# The tokens that name a tile's row and column go up to 6 x 6.
+_MOST_TILES_PER_SIDE = 6
+# transformers' image processor scales any longer edge down to this.
+LONGEST_EDGE = 4096
+# transformers finds a patch's position by comparing fractions in fp32. At these numbers of patches
+# per side it rounds some into their neighbour's, on a CPU or a GPU. Larger grids are not surveyed.
+_MISNUMBERED_GRIDS = frozenset(
+    {19, 25, 29, 31, 38, 40, 41, 43, 47, 49, 50, 54, 55, 58, 59, 61, 62, 67, 68, 71, 72, 73, 74}
+    | {76, 77, 80, 82, 83, 84, 86, 87, 93, 94, 97, 98, 99, 100, 101, 103, 107, 108, 109, 110}
+    | {111, 113, 115, 116, 118, 121, 122, 123, 124, 127}
+    | {20, 36}  # under torch 2.16, whose arange rounds otherwise
+)
+# vLLM computes the fractions otherwise, and goes wrong at these too.
+_MISNUMBERED_BY_VLLM = frozenset(
+    {23, 27, 37, 46, 52, 56, 60, 69, 75, 79, 88, 92, 95, 96, 104, 112, 114, 120, 125}
+)
+_LARGEST_GRID = 128
+IMAGE_SETTINGS: Settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": 1}
+_VISION_FIELDS: FieldTable = {
+    "width": ("hidden_size", 1152),
+    "mlp_width": ("intermediate_size", 3072),
+    "heads": ("num_attention_heads", 16),
+    "layers": ("num_hidden_layers", 12),
+    "norm_eps": ("layer_norm_eps", 1e-6),
+    "patch_size": ("patch_size", 32),
+    "tile_size": ("image_size", 224),
+}
+_FIXED = {"vision_config": {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3}}
+_USUAL_TILES_PER_SIDE = 4
+_VIDEO = "video_preprocessor_config.json"
+
+
+@dataclass(frozen=True)
+class Idefics3Vision(VisionSpec):
+    scale_factor: int  # a square of so many patches a side becomes one token of the text
+    longest_edge: int  # that an image is scaled to, before it is stretched to whole tiles
+
+    @property
+    def text_tokens_per_tile(self) -> int:
+        return self.tokens_per_tile // self.scale_factor**2
+
+    @property
+    def output_width(self) -> int:
+        return self.width * self.scale_factor**2
+
+    @property
+    def tile_step(self) -> int:
+        return self.patch_size * self.scale_factor
+
+    def tile_size_fault(self, size: int) -> str | None:
+        grid = size // self.patch_size
+        # A release may leave a margin: the 2.2B has 27 patches of 14 px in 384.
+        if size != self.tile_size and (size < self.tile_step or size % self.tile_step):
+            return (
+                f"is not a positive multiple of {self.tile_step}, the model's patch size of "
+                f"{self.patch_size} times its scale_factor of {self.scale_factor}"
+            )
+        if grid > _LARGEST_GRID:
+            return f"has more than the limit of {_LARGEST_GRID} patches a side"
+        if grid in _MISNUMBERED_GRIDS:
+            return (
+                f"gives {grid} patches a side, at which transformers rounds positions wrongly and "
+                "other runtimes do not"
+            )
+        return None
+
+    def serving_fault(self, size: int) -> str | None:
+        if (grid := size // self.patch_size) not in _MISNUMBERED_BY_VLLM:
+            return None
+        return f"gives {grid} patches a side, at which vLLM rounds positions wrongly"
+
+    def resized(self, tile_size: int, max_tiles: int) -> Self:
+        resized = super().resized(tile_size, max_tiles)
+        if resized == self:
+            return self
+        most = max(min(_MOST_TILES_PER_SIDE, LONGEST_EDGE // tile_size), 1)
+        counts = [side**2 for side in range(1, most + 1)]
+        if max_tiles not in counts:
+            raise CheckpointError(
+                f"max_tiles is {max_tiles}, and this model cuts an image into n x n tiles, with n "
+                f"up to {_MOST_TILES_PER_SIDE} and at most {LONGEST_EDGE} px an edge. With tiles "
+                f"of {tile_size} px, use one of: {', '.join(map(str, counts))}."
+            )
+        # A whole number of tiles, as vLLM needs. An unsplit image is squeezed from this size into
+        # one tile, so a small one would cost a tall image most of its columns.
+        per_side = isqrt(max_tiles) if max_tiles > 1 else ceil(self.longest_edge / self.tile_size)
+        return replace(resized, longest_edge=min(per_side, most) * tile_size)
+
+
+@dataclass(frozen=True)
+class Idefics3Spec(ModelSpec):
+    family = "idefics3"
+
+    vision: Idefics3Vision
+
+    def rules(self) -> dict[str, object]:
+        vision = self.vision
+        return super().rules() | {
+            "scale_factor does not divide a tile's patches": vision.patches_per_side
+            % vision.scale_factor,
+            "the image token is outside the vocabulary": self.image_token_id
+            not in range(self.text.vocab_size),
+        }
+
+
+def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:
+    check_fixed(config, _FIXED)
+    text = read_llama(config)
+    sizes = read_fields(config["vision_config"], _VISION_FIELDS)
+    vision = Idefics3Vision(
+        **sizes, **tiling(assets, sizes["tile_size"]), scale_factor=config.get("scale_factor", 2)
+    )
+    tied = bool(config.get("tie_word_embeddings"))
+    return Idefics3Spec(text, vision, config.get("image_token_id", 128257), "transformers", tied)
+
+
+def tiling(assets: Assets, tile_size: int) -> dict[str, int]:
+    """Only the image processor knows how many tiles an image gets."""
+    images = assets.image_settings()
+    path = assets.image_settings_path()
+    with interpreting(path):
+        if not images.get("do_resize", True):
+            raise ValueError("do_resize is false, and only true is supported")
+        side = images.get("max_image_size", _edge(tile_size))["longest_edge"]
+        edge = images.get("size", _edge(_USUAL_TILES_PER_SIDE * tile_size))["longest_edge"]
+        per_side = ceil(min(edge, LONGEST_EDGE) / tile_size)
+    if side != tile_size:
+        raise CheckpointError(
+            f"{path} cuts tiles of {side} px, and the position table is for {tile_size}. Set its "
+            f"max_image_size to {tile_size}. To change the tile size, use model.tile_size."
+        )
+    splits = images.get("do_image_splitting", True)
+    return {"longest_edge": edge, "max_tiles": per_side**2 if splits else 1}
+
+
+def restated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
+    vision, config = spec.vision, assets.settings("config.json")
+    sizes = {"max_image_size": _edge(vision.tile_size), "size": _edge(vision.longest_edge)}
+    encoder = config["vision_config"]
+    encoder |= {key: size for key, size in sizes.items() if key in encoder}
+    encoder["image_size"] = vision.tile_size
+    if "image_seq_len" in config:
+        config["image_seq_len"] = vision.text_tokens_per_tile
+    # transformers 4 asks the decoder's config, and 5 the whole model's.
+    for section in (config, config["text_config"]):
+        section["tie_word_embeddings"] = spec.tied_head
+
+    prefix = "SmolVLM" if config["model_type"] == "smolvlm" else "Idefics3"
+    kinds = {
+        "image_processor_type": f"{prefix}ImageProcessor",
+        "processor_class": f"{prefix}Processor",
+    }
+    images: Settings = kinds | (assets.image_settings() or IMAGE_SETTINGS) | sizes
+    images["do_image_splitting"] = vision.max_tiles > 1
+    processor = assets.settings("processor_config.json")
+    processor["image_seq_len"] = vision.text_tokens_per_tile
+    settings = {"config.json": config, "processor_config.json": processor}
+    if video := processor.pop("video_processor", None) or assets.settings(_VIDEO):
+        settings[_VIDEO] = _with_frame_size(video, vision.tile_size)
+    if sampling := images.get("video_sampling"):
+        images["video_sampling"] = sampling | {"video_size": _edge(vision.tile_size)}
+    return assets.with_settings(settings).with_image_settings(images)
+
+
+def _with_frame_size(video: Settings, side: int) -> Settings:
+    """A video's frame is one tile."""
+    if video.get("max_image_size") == _edge(side):
+        return video
+    video = video | {"max_image_size": _edge(side), "size": _edge(side)}
+    if sampling := video.get("video_sampling"):
+        video["video_sampling"] = sampling | {"video_size": _edge(side)}
+    return video
+
+
+def _edge(pixels: int) -> dict[str, int]:
+    return {"longest_edge": pixels}

@@ -1,0 +1,82 @@
+"""Idefics3 as the two GGUF files that llama.cpp serves."""
+
+from collections.abc import Collection
+from typing import Any
+
+from checkpoint.assets.bundle import Assets
+from checkpoint.errors import CheckpointError
+from checkpoint.formats.gguf.decoder import ATTENTION_KEYS, decoder_layout
+from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE, Layout, Stored
+from checkpoint.keys import KeyTable, renamed
+from tiletune.models.idefics3.config import Idefics3Spec
+
+# llama.cpp looks each up as one token. The last is two newlines, as the vocabulary spells them.
+_AROUND_IMAGES = ("<fake_token_around_image>", "<global-img>", "\u010a\u010a")
+_LAYER: KeyTable = {
+    **ATTENTION_KEYS,
+    "attn.output_proj": "attn_out",
+    "mlp.w1": "ffn_up",
+    "mlp.w2": "ffn_down",
+    "sa_norm": "ln1",
+    "mlp_norm": "ln2",
+}
+_OUTSIDE_LAYERS: KeyTable = {
+    "encoder.conv": "v.patch_embd",
+    "encoder.positions": "v.position_embd.weight",
+    "encoder.ln_post": "v.post_ln",
+    "projector": "mm.model.fc",
+}
+
+
+def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> dict[str, Layout]:
+    vision = spec.vision
+    decoder = [name for name in names if name.startswith("decoder.")]
+    sizes = {
+        "image_size": vision.tile_size,
+        # At 0 it cuts no tile and shows the whole view alone. At one tile's size, it shows both.
+        "preproc_image_size": vision.longest_edge if vision.max_tiles > 1 else 0,
+        "patch_size": vision.patch_size,
+        "embedding_length": vision.width,
+        "feed_forward_length": vision.mlp_width,
+        "block_count": vision.layers,
+        "attention.head_count": vision.heads,
+        "attention.layer_norm_epsilon": float(vision.norm_eps),
+        "projection_dim": spec.text.width,
+        "projector.scale_factor": vision.scale_factor,
+        **_normalization(assets.image_settings()),
+    }
+    settings = {
+        "general.type": "mmproj",
+        "clip.has_vision_encoder": True,
+        "clip.projector_type": "idefics3",
+        "clip.use_gelu": True,
+        **{f"clip.vision.{key}": size for key, size in sizes.items()},
+    }
+    encoder = {name: _stored(name) for name in names if name not in decoder}
+    text = decoder_layout(spec.text, decoder, assets, spec.image_token_id, "<end_of_utterance>")
+    for token in _AROUND_IMAGES:
+        if token not in text.settings["tokenizer.ggml.tokens"]:
+            raise CheckpointError(
+                f"The tokenizer in {assets.origin} has no token {token}, without which llama.cpp "
+                "fails on every image. Use --to hf, and serve it with another runtime."
+            )
+    return {DECODER_FILE: text, ENCODER_FILE: Layout("clip", settings, encoder)}
+
+
+def _stored(name: str) -> Stored:
+    match name.split(".", 3):
+        case ["encoder", "layers", index, rest]:
+            return Stored(f"v.blk.{index}.{renamed(rest, _LAYER)}")
+    return Stored(renamed(name, _OUTSIDE_LAYERS), is_fp32=name.startswith("encoder."))
+
+
+def _normalization(images: dict[str, Any]) -> dict[str, list[float]]:
+    """llama.cpp always divides by 255 first, so any other factor goes into these."""
+    factor = 255 * (images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1)
+    settings = {}
+    for key, off in (("image_mean", 0), ("image_std", 1)):
+        value = images.get(key, 0.5) if images.get("do_normalize", True) else off
+        settings[key] = [
+            each / factor for each in (value if isinstance(value, list) else [value] * 3)
+        ]
+    return settings

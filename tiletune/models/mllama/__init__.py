@@ -1,0 +1,1 @@
+"""Mllama, or Llama 3.2 Vision."""

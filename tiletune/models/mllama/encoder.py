@@ -1,0 +1,110 @@
+"""The vision tower, over the folded rows that image_inputs describes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchtune.modules import FeedForward, TanhGate
+
+from tiletune.models.common.attention import Attention
+from tiletune.models.common.block import Block, BlockInputs, SelfAttentionBlock
+from tiletune.models.common.vit import Gelu, embed_patches
+from tiletune.models.mllama.config import MllamaSpec, MllamaVision
+from tiletune.models.mllama.images import ImageInputs
+from tiletune.models.mllama.keys import LOCAL_TABLE, PRE_TILE_TABLE, TILED_TABLE, tensor_shapes
+
+
+def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
+    """[tiles, tokens or 1, width]. A grid has no entry for padding tiles, which get zeros."""
+    # index_select's backward adds in any order on a GPU, and TP ranks' copies would drift apart.
+    entries = F.embedding(images.table_slots, table.flatten(2).flatten(0, 1))
+    return _pad_tiles(entries.unflatten(1, table.shape[2:]), images)
+
+
+def _pad_tiles(x: Tensor, images: ImageInputs) -> Tensor:
+    return F.pad(x, (0, 0, 0, 0, 0, images.tiles - len(x)))
+
+
+def _in_attention_order(tokens: Tensor, fillers: Tensor, images: ImageInputs) -> Tensor:
+    """[tiles, tokens, width] and [tiles, width] -> [rows, width]."""
+    return F.embedding(images.to_attention_order, torch.cat([tokens.flatten(0, 1), fillers]))
+
+
+class TilePositions(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.empty(shape))
+        self.gate = nn.Parameter(torch.empty(1))
+
+    def forward(self, images: ImageInputs) -> Tensor:
+        return _per_tile(self.table, images) * self.gate.tanh()
+
+
+class TokenPositions(nn.Module):
+    def __init__(self, local_shape: tuple[int, ...], tiled_shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.local = nn.Parameter(torch.empty(local_shape))
+        self.tiled = nn.Parameter(torch.empty(tiled_shape))
+        self.gate = nn.Parameter(torch.empty(1))
+
+    def forward(self, images: ImageInputs) -> Tensor:
+        share = self.gate.tanh()
+        return (1 - share) * self.local + share * _per_tile(self.tiled, images)
+
+
+def _layer(vision: MllamaVision, *, gated: bool) -> Block:
+    return SelfAttentionBlock(
+        Attention(vision.width, vision.heads, vision.heads, vision.head_dim),
+        FeedForward(
+            gate_proj=nn.Linear(vision.width, vision.mlp_width),
+            down_proj=nn.Linear(vision.mlp_width, vision.width),
+            activation=Gelu(),
+        ),
+        sa_norm=nn.LayerNorm(vision.width, vision.norm_eps),
+        mlp_norm=nn.LayerNorm(vision.width, vision.norm_eps),
+        sa_scale=TanhGate() if gated else None,
+        mlp_scale=TanhGate() if gated else None,
+    )
+
+
+class Encoder(nn.Module):
+    def __init__(self, spec: MllamaSpec) -> None:
+        super().__init__()
+        vision, shapes = spec.vision, tensor_shapes(spec)
+        # State 0 is the first layer's input, and state i + 1 is layer i's output.
+        self.tapped_states = [tap + spec.switches.taps_outputs for tap in vision.taps]
+        self.class_embedding = nn.Parameter(torch.empty(vision.width))
+        self.conv = nn.Conv2d(3, vision.width, vision.patch_size, vision.patch_size, bias=False)
+        self.positions = TokenPositions(shapes[LOCAL_TABLE], shapes[TILED_TABLE])
+        self.pre_tile = TilePositions(shapes[PRE_TILE_TABLE])
+        self.post_tile = TilePositions(shapes[PRE_TILE_TABLE])
+        # Both references ignore the configured eps in these two.
+        self.ln_pre = nn.LayerNorm(vision.width)
+        self.ln_post = nn.LayerNorm(vision.width)
+        self.layers = nn.ModuleList(_layer(vision, gated=False) for _ in range(vision.layers))
+        self.global_layers = nn.ModuleList(
+            _layer(vision, gated=True) for _ in range(vision.global_layers)
+        )
+
+    def forward(self, images: ImageInputs) -> Tensor:
+        """Features of the visible tiles: [visible tiles * tokens, width * (1 + taps)]."""
+        patches = embed_patches(self.conv, images.pixels, images.normalization)
+        x = _pad_tiles(patches, images) + self.pre_tile(images)
+        x = torch.cat([self.class_embedding.expand(images.tiles, 1, -1), x], dim=1)
+        x = self.ln_pre(x + self.positions(images))  # [tiles, tokens, width]
+        tile_shape = x.shape
+        x = _in_attention_order(x, x.new_zeros(images.tiles, x.shape[2]), images)
+
+        states, inputs = {0: x}, BlockInputs(images.attention)
+        for index, layer in enumerate(self.layers, start=1):
+            x = layer(x, inputs)
+            if index in self.tapped_states:
+                states[index] = x
+
+        entries = self.post_tile(images)  # [tiles, 1, width]
+        x = self.ln_post(x) + _in_attention_order(entries.expand(tile_shape), entries[:, 0], images)
+        for layer in self.global_layers:
+            x = layer(x, inputs)
+
+        visible = images.to_tile_order
+        taps = [states[index].index_select(0, visible) for index in self.tapped_states]
+        return torch.cat([x.index_select(0, visible), torch.stack(taps, dim=-1).flatten(1)], dim=-1)

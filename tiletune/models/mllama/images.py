@@ -1,0 +1,152 @@
+"""Mllama's image processing: the choice of tiles, and the encoder's packed input.
+
+The references pad each image to max_tiles tiles and each tile to a multiple of 8 tokens. Real
+tokens attend to that padding, so it cannot be dropped. But an image's padding tiles are equal at
+every layer, and so are a tile's filler tokens. Each is held once here, and counted as many times.
+
+Tile order is the tokens of every real tile, those of every padding tile, then one filler per tile.
+The encoder starts and ends in it. Its layers run in attention order, image by image with alike
+images together, so that attention takes its queries, keys and values as views.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from tiletune.data.sample import Canvas, Normalization, TiledImage
+from tiletune.models.common.attention_kernels import DenseMetadata, SequenceGroup
+from tiletune.models.mllama.config import MllamaSpec, MllamaVision, aspect_ratios
+
+
+def choose_canvas(width: int, height: int, tile_size: int, max_tiles: int) -> Canvas:
+    """The tightest canvas that holds the image or, if none does, the one that shrinks it least."""
+
+    def cost(layout: tuple[int, int]) -> tuple[bool, float, int]:
+        rows, columns = layout
+        scale = min(rows * tile_size / height, columns * tile_size / width)
+        return scale < 1, -scale if scale < 1 else scale, rows * columns
+
+    rows, columns = min(aspect_ratios(max_tiles), key=cost)
+    # Only an image that is smaller than a tile grows. The rounding is transformers'.
+    box_width = min(max(width, tile_size), columns * tile_size)
+    box_height = min(max(height, tile_size), rows * tile_size)
+    if box_width / width < box_height / height:
+        box_height = min(max(math.floor(height * (box_width / width)), 1), box_height)
+    else:
+        box_width = min(max(math.floor(width * (box_height / height)), 1), box_width)
+    return Canvas(rows, columns, box_width, box_height)
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    pixels: Tensor  # [real tiles, 3, tile, tile], uint8
+    normalization: Tensor  # [2, 3]
+    table_slots: Tensor  # for each tile that has one, its entry in the flattened tile tables
+    tiles: int  # real and padding
+    to_attention_order: Tensor  # for each of the layers' rows, its place in tile order
+    to_tile_order: Tensor  # for each token of the visible tiles, its row in the layers
+    attention: DenseMetadata
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """Where one image's tokens lie in tile order."""
+
+    real: Tensor
+    padding: Tensor
+    padding_copies: int
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """One image's rows in attention order."""
+
+    places: Tensor  # of each in tile order
+    real: int  # how many of the first ones are real tokens
+    copies: Tensor | None  # how many tokens each stands for
+
+
+def distinct_padding_tiles(real_tiles: int, vision: MllamaVision) -> int:
+    """Tables held as rows give each padding slot its own values, so those tiles cannot fold."""
+    padding = vision.max_tiles - real_tiles
+    return min(padding, 1) if vision.table_layout == "grid" else padding
+
+
+def pack_images(
+    images: Sequence[TiledImage], spec: MllamaSpec, normalization: Normalization
+) -> tuple[ImageInputs, list[ImageRows]]:
+    vision = spec.vision
+    tokens = vision.tokens_per_tile
+    real_counts = [len(image.pixels) for image in images]
+    padding_counts = [distinct_padding_tiles(count, vision) for count in real_counts]
+    tiles = sum(real_counts) + sum(padding_counts)
+    tile_ids = torch.arange(tiles).split(real_counts + padding_counts)
+
+    located, layouts = [], []
+    for real, padding in zip(tile_ids[: len(images)], tile_ids[len(images) :], strict=True):
+        copies = (vision.max_tiles - len(real)) // max(len(padding), 1)
+        rows = ImageRows(_token_rows(real, tokens), _token_rows(padding, tokens), copies)
+        located.append(rows)
+        layouts.append(_lay_out(rows, tiles * tokens + real, tiles * tokens + padding, tokens))
+    layouts.sort(key=lambda layout: layout.real)
+
+    order = torch.cat([layout.places for layout in layouts])
+    visible_tiles = tiles if spec.switches.early_text_sees_tiles else sum(real_counts)
+    inputs = ImageInputs(
+        pixels=torch.cat([image.pixels for image in images]),
+        normalization=torch.tensor(normalization),
+        table_slots=torch.tensor(_table_slots(images, vision)),
+        tiles=tiles,
+        to_attention_order=order,
+        to_tile_order=order.argsort()[: visible_tiles * tokens],
+        attention=DenseMetadata(tuple(_groups(layouts))),
+    )
+    return inputs, located
+
+
+def _token_rows(tiles: Tensor, tokens: int) -> Tensor:
+    return (tiles[:, None] * tokens + torch.arange(tokens)).flatten()
+
+
+def _lay_out(
+    rows: ImageRows, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
+) -> _Layout:
+    fillers = -tokens % 8  # never 0: a square plus one is no multiple of 8
+    parts = (rows.real, rows.padding, real_fillers, padding_fillers)
+    copies = torch.tensor([1, rows.padding_copies, fillers, fillers * rows.padding_copies])
+    copies = copies.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    if rows.padding_copies > 1:
+        return _Layout(torch.cat(parts), len(rows.real), copies)
+    # With no tile to fold, the few fillers cost less to compute than weighting every key does.
+    return _Layout(torch.cat(parts).repeat_interleave(copies), len(rows.real), None)
+
+
+def _groups(layouts: Sequence[_Layout]) -> Iterator[SequenceGroup]:
+    """Images with as many tiles have the same layout."""
+    for real, same in groupby(layouts, lambda layout: layout.real):
+        first, *others = same
+        log_copies = None if first.copies is None else first.copies.float().log()
+        yield SequenceGroup(1 + len(others), len(first.places), real, log_copies)
+
+
+def _table_slots(images: Sequence[TiledImage], vision: MllamaVision) -> list[int]:
+    side = vision.max_tiles
+    if vision.table_layout == "grid":
+        return [
+            row * side + column
+            for image in images
+            for row in range(image.rows)
+            for column in range(image.columns)
+        ]
+    ratios = aspect_ratios(side)
+    real: list[int] = []
+    padding: list[int] = []
+    for image in images:
+        first = (ratios.index((image.rows, image.columns)) + 1) * side
+        real += range(first, first + len(image.pixels))
+        padding += range(first + len(image.pixels), first + side)
+    return real + padding

@@ -1,0 +1,52 @@
+"""Mllama's cross-attention layers, and the model that they are part of."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torchtune.modules import TanhGate
+
+from tiletune.models.common.attention import Attention
+from tiletune.models.common.block import Block, BlockInputs
+from tiletune.models.common.decoder import Decoder, GatedMlp, RMSNorm, decoder_layer
+from tiletune.models.common.model import Model
+from tiletune.models.common.rope import CosSin
+from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText
+from tiletune.models.mllama.cross_attention import CrossInputs
+from tiletune.models.mllama.encoder import Encoder
+
+
+class CrossAttentionBlock(Block):
+    """Unlike torchtune's, it skips the text-only samples at the end, and can withhold the MLP."""
+
+    is_cross_attention = True
+
+    def __init__(self, text: MllamaText) -> None:
+        q_norm, k_norm = (RMSNorm(text.head_dim, text.norm_eps) for _ in range(2))
+        attn = Attention(text.width, text.heads, text.kv_heads, text.head_dim, q_norm, k_norm)
+        super().__init__(attn, GatedMlp(text))
+        self.ca_norm = RMSNorm(text.width, text.norm_eps)
+        self.mlp_norm = RMSNorm(text.width, text.norm_eps)
+        self.ca_scale = TanhGate()
+        self.mlp_scale = TanhGate()
+
+    def forward(
+        self, hidden_states: Tensor, inputs: BlockInputs, image_states: Tensor | None = None
+    ) -> Tensor:
+        cross: CrossInputs = inputs.cross
+        tokens = len(cross.attends)
+        x = hidden_states[:tokens]
+        attended = self.attn(self.ca_norm(x), image_states, cross.attention)
+        x = torch.where(cross.attends, x + self.ca_scale(attended), x)
+        x = torch.where(cross.sees_image, x + self.mlp_scale(self.mlp(self.mlp_norm(x))), x)
+        return x if tokens == len(hidden_states) else torch.cat([x, hidden_states[tokens:]])
+
+
+def mllama(spec: MllamaSpec, rope: Callable[[Tensor], CosSin]) -> Model:
+    text = spec.text
+    layers = (
+        CrossAttentionBlock(text) if index in text.cross_layers else decoder_layer(text)
+        for index in range(text.layers)
+    )
+    projector = nn.Linear(spec.vision.output_width, text.width)
+    return Model(spec, Encoder(spec), projector, Decoder(spec, layers, rope, ADDED_TOKENS))

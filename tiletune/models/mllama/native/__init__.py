@@ -1,0 +1,1 @@
+"""Meta's and torchtune's checkpoint formats, which only Mllama has."""

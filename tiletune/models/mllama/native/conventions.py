@@ -1,0 +1,155 @@
+"""What Meta's and torchtune's files have in common, and Hugging Face's do not.
+
+Self-attention and cross-attention layers are numbered apart, the added tokens are a tensor of
+their own, the tile tables are grids, and a head's rotary pairs are neighbouring rows.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import isqrt
+from pathlib import Path
+
+import torch
+
+from checkpoint.errors import CheckpointError
+from checkpoint.keys import EMBEDDING
+from checkpoint.source import BlockSource
+from checkpoint.spec import ModelSpec
+from checkpoint.storage.files import interpreting, read_settings, settings_bytes
+from checkpoint.storage.regions import Block, Blocks, Region
+from tiletune.distributed.shards import Shape, whole_box
+from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText, MllamaVision
+from tiletune.models.mllama.keys import tensor_shapes
+from tiletune.models.mllama.tile_tables import unused_cells_are_zero
+
+ADDED_ROWS = "decoder.added_tokens.weight"
+# Meta's code hard-codes these, and torchtune's builders repeat them.
+RELEASED_VISION = MllamaVision(
+    width=1280,
+    mlp_width=5120,
+    heads=16,
+    layers=32,
+    global_layers=8,
+    taps=(3, 7, 15, 23, 30),
+    norm_eps=1e-5,
+    patch_size=14,
+    tile_size=560,
+    max_tiles=4,
+)
+RELEASED_POSITIONS = 131072
+SIDECAR = "tiletune.json"
+_VERSION = 1
+
+
+def native_spec(spec: ModelSpec) -> MllamaSpec:
+    assert isinstance(spec, MllamaSpec)
+    return spec
+
+
+def with_known_cells(source: BlockSource) -> BlockSource:
+    """Collective. Whether the grid's unused cells hold anything shows only in the weights."""
+    known = not unused_cells_are_zero(source)
+    spec = native_spec(source.description.spec).with_tables("grid", all_cells_known=known)
+    return BlockSource(replace(source.description, spec=spec), source.blocks)
+
+
+def native_shapes(spec: MllamaSpec) -> dict[str, Shape]:
+    text = spec.text
+    split = {EMBEDDING: (text.vocab_size, text.width), ADDED_ROWS: (ADDED_TOKENS, text.width)}
+    return tensor_shapes(spec) | split
+
+
+def native_dtype(name: str, dtypes: Mapping[str, torch.dtype]) -> torch.dtype:
+    return dtypes[EMBEDDING if name == ADDED_ROWS else name]
+
+
+def self_layers_before(index: int, text: MllamaText) -> int:
+    return index - sum(cross < index for cross in text.cross_layers)
+
+
+def cross_layer_numbers(hosts: Sequence[int]) -> tuple[int, ...]:
+    """The numbers of the cross layers that run just before these self-attention layers."""
+    return tuple(host + earlier for earlier, host in enumerate(sorted(hosts)))
+
+
+def with_stored_geometry(spec: MllamaSpec, key: str, grid: Region | None) -> MllamaSpec:
+    """The tile size and count of the tiled table.
+
+    Meta and torchtune resize as they load, so the settings beside their weights can be stale.
+    """
+    if grid is None:
+        return spec  # the check of the keys reports it
+    tokens = grid.shape[2] if len(grid.shape) == 4 else 0
+    patches = isqrt(max(tokens - 1, 1))
+    if tokens != patches**2 + 1:
+        raise CheckpointError(
+            f"{key} in {grid.path} has shape {list(grid.shape)}, which is no grid of square "
+            "tiles. Use the weights of a Llama 3.2 Vision model."
+        )
+    vision = replace(spec.vision, max_tiles=grid.shape[0], table_layout="grid")
+    if patches != vision.patches_per_side:
+        vision = replace(vision, tile_size=patches * vision.patch_size)
+    return replace(spec, vision=vision)
+
+
+def joined_blocks(native: Mapping[str, Sequence[Block]], text: MllamaText) -> Blocks:
+    """From blocks under the names and row order of native_shapes to those of tensor_shapes."""
+    blocks = {name: list(parts) for name, parts in native.items()}
+    for block in blocks.pop(ADDED_ROWS):
+        rows, columns = block.box
+        moved = slice(rows.start + text.vocab_size, rows.stop + text.vocab_size)
+        blocks[EMBEDDING].append(Block((moved, columns), block.copies))
+    for index in set(range(text.layers)) - set(text.cross_layers):
+        for name in (f"decoder.layers.{index}.attn.{kind}_proj.weight" for kind in "qk"):
+            blocks[name] = [half for part in blocks[name] for half in _halves(part, text)]
+    return blocks
+
+
+def _halves(block: Block, text: MllamaText) -> list[Block]:
+    """A head's first half is its even stored rows, and its second half the odd ones."""
+    rows, columns = block.box
+    head, half = text.head_dim, text.head_dim // 2
+    return [
+        Block(
+            (slice(rows.start + top + odd * half, rows.start + top + (odd + 1) * half), columns),
+            tuple(region[(slice(top + odd, top + head, 2),)] for region in block.copies),
+        )
+        for top in range(0, rows.stop - rows.start, head)
+        for odd in (0, 1)
+    ]
+
+
+def whole_block(*copies: Region) -> Block:
+    return Block(whole_box(copies[0].shape), copies)
+
+
+def differing_fields(
+    ours: MllamaText | MllamaVision, theirs: MllamaText | MllamaVision
+) -> list[str]:
+    part = "text" if isinstance(ours, MllamaText) else "vision"
+    ignored = ("max_positions", "tile_size", "all_cells_known")
+    return [
+        f"{part}.{field}"
+        for field, value in vars(ours).items()
+        if field not in ignored and value != getattr(theirs, field)
+    ]
+
+
+def write_sidecar(folder: Path, spec: MllamaSpec) -> None:
+    (folder / SIDECAR).write_bytes(settings_bytes({"version": _VERSION, "spec": spec.to_json()}))
+
+
+def read_sidecar(folder: Path) -> MllamaSpec | None:
+    path = folder / SIDECAR
+    if not path.exists():
+        return None
+    content = read_settings(path)
+    if content.get("version") != _VERSION:
+        raise CheckpointError(
+            f"{path} has version {content.get('version')}, and this tiletune reads {_VERSION}. "
+            "Upgrade tiletune."
+        )
+    with interpreting(path):
+        spec = MllamaSpec.from_json(content["spec"])
+        spec.check()
+    return spec

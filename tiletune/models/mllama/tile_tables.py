@@ -1,0 +1,115 @@
+"""What a source's tile tables hold: a full grid, part of one, or rows that fit none."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+import torch
+
+from checkpoint.source import Description, Source
+from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.shards import Box, box_shape, cell_box
+from tiletune.models.mllama.config import (
+    Cell,
+    MllamaSpec,
+    aspect_ratios,
+    slots_of_cells,
+    unused_cells,
+)
+from tiletune.models.mllama.keys import TILE_TABLES, tensor_shapes
+
+
+def as_rows(table: torch.Tensor) -> torch.Tensor:
+    """A tile table in either layout, as rows. Only a grid is square."""
+    max_tiles = table.shape[1]
+    if len(table) != max_tiles:
+        return table
+    ratios = aspect_ratios(max_tiles)
+    rows = table.new_zeros(len(ratios) + 1, *table.shape[1:])
+    for index, (height, width) in enumerate(ratios, start=1):
+        rows[index, : height * width] = table[:height, :width].flatten(0, 1)
+    return rows
+
+
+def rows_fit_grid(source: Source) -> bool:
+    """Collective. Whether a grid would give these rows back bit for bit."""
+    max_tiles = MllamaSpec.of(source.description).vision.max_tiles
+    copies = list(slots_of_cells(max_tiles).values())
+    slots = product(range(len(aspect_ratios(max_tiles)) + 1), range(max_tiles))
+    padding = sorted(set(slots).difference(*copies))
+
+    def fits(read: Callable[[Cell], torch.Tensor]) -> bool:
+        for first, *others in copies:
+            bits = read(first)
+            if not all(torch.equal(bits, read(other)) for other in others):
+                return False
+        return _all_zero(read, padding)
+
+    return _holds_for_all_tables(source, fits)
+
+
+def unused_cells_are_zero(source: Source) -> bool:
+    """Collective. Such cells were filled in by a converter, and never trained."""
+    unused = unused_cells(MllamaSpec.of(source.description).vision.max_tiles)
+    return _holds_for_all_tables(source, lambda read: _all_zero(read, unused))
+
+
+def _all_zero(read: Callable[[Cell], torch.Tensor], cells: Iterable[Cell]) -> bool:
+    return not any(read(cell).any() for cell in cells)
+
+
+def _holds_for_all_tables(
+    source: Source, test: Callable[[Callable[[Cell], torch.Tensor]], bool]
+) -> bool:
+    """Each rank tests the bytes of its share of every tile's tokens."""
+    rank, size = rank_and_size()
+    shapes = tensor_shapes(MllamaSpec.of(source.description))
+
+    def holds(name: str) -> bool:
+        tokens, width = shapes[name][2:]
+        share = (slice(tokens * rank // size, tokens * (rank + 1) // size), slice(0, width))
+
+        def read(cell: Cell) -> torch.Tensor:
+            box = cell_box(*cell, shapes[name])[:2] + share
+            return source.read(name, box).flatten().contiguous().view(torch.uint8)
+
+        return 0 in box_shape(share) or test(read)
+
+    with all_or_none():
+        verdict = all(holds(name) for name in reversed(TILE_TABLES))  # the small ones first
+    return all(from_every_rank(verdict))
+
+
+@dataclass(frozen=True)
+class AveragedGrid:
+    """A source's rows as a grid. A cell is the mean of its copies; padding slots are dropped."""
+
+    rows: Source
+
+    @cached_property
+    def description(self) -> Description:
+        original = self.rows.description
+        return replace(original, spec=MllamaSpec.of(original).with_tables("grid"))
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return self.rows.dtypes
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        if name not in TILE_TABLES:
+            return self.rows.read(name, box)
+        rows, columns, *inner = box
+        grid = torch.zeros(box_shape(box), dtype=self.dtypes[name], device="cpu")
+        for (row, column), slots in slots_of_cells(
+            MllamaSpec.of(self.description).vision.max_tiles
+        ).items():
+            if rows.start <= row < rows.stop and columns.start <= column < columns.stop:
+                first, *others = (
+                    self.rows.read(name, (slice(i, i + 1), slice(j, j + 1), *inner))[0, 0]
+                    for i, j in slots
+                )
+                grid = grid.to(first.dtype)  # a resumable checkpoint stores more than it exports
+                total = sum(others, first.double())  # exact, so equal copies come back unchanged
+                grid[row - rows.start, column - columns.start] = total / len(slots)
+        return grid

@@ -1,1 +1,0 @@
-"""Meshes, and the plans that spread the model over them."""

@@ -1,1 +1,0 @@
-"""A run's memory and traffic, found by running it on fake tensors."""

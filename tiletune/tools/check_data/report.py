@@ -1,0 +1,179 @@
+"""What `tiletune check-data` prints."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import accumulate, groupby
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from checkpoint.errors import CheckpointError
+from checkpoint.spec import ModelSpec, VisionSpec
+from tiletune.config.data import DataConfig
+from tiletune.data.dataset import Mixture
+from tiletune.data.processor import Prepared, Processor
+from tiletune.data.sample import Canvas
+from tiletune.data.scan_summary import describe_columns
+from tiletune.errors import count, gflop_text, printable
+from tiletune.models.registry import architecture_of, family_of
+from tiletune.tools.check_data.survey import Survey
+
+Number = TypeVar("Number", int, float)
+
+_QUANTILES = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
+_TILE_SIZE_FACTORS = (0.4, 0.6, 0.8, 1.0, 1.2, 1.6, 2.0)  # 224 to 1120 for a 560 px checkpoint
+_TILE_COUNTS = (1, 2, 4, 9, 16)
+_SHOWN_CHARACTERS = 1200  # of each stretch of a sample
+
+
+def print_report(
+    console: Console,
+    found: Survey,
+    processor: Processor,
+    config: DataConfig,
+    original: VisionSpec,
+) -> None:
+    for line in found.findings.faults.lines():
+        console.print(printable(line), style="red", soft_wrap=True)
+    console.print(printable(_overview(found, config)), soft_wrap=True)
+    if found.tokens:
+        console.print(_spread_table(found))
+    if found.sizes:
+        layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
+        console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
+        if notice := _fit_notice(found, processor.architecture.spec):
+            console.print(notice, soft_wrap=True)
+        console.print(*_resolution_tables(found, processor.architecture.spec, original))
+    for sides in found.samples:
+        names = ("",) if len(sides) == 1 else (", chosen", ", rejected")
+        for side, name in zip(sides, names, strict=True):
+            title = f"\n{side.origin}{name}, with the supervised tokens in [[ ]]"
+            console.print(title, style="bold")
+            console.print(_highlighted(side, processor), soft_wrap=True)
+
+
+def _overview(found: Survey, config: DataConfig) -> str:
+    good = sum(found.good)
+    lines = [f"{count(good + found.bad, 'row')}: {good:,} good, {found.bad:,} bad."]
+    if config.mix and all(found.good):
+        sources = list(config.sources().values())
+        mixture = Mixture.of(found.good, [source.weight for source in sources])
+        lines += (
+            f"  {source.path}: {count(rows, 'row')}, {draws / len(mixture):.0%} of an epoch, "
+            f"each row {draws / rows:.1f} times"
+            for source, rows, draws in zip(sources, found.good, mixture.draws, strict=True)
+        )
+    if good:
+        with_images = sum(contents.with_images for contents in found.contents)
+        lines.append(f"Rows with images: {with_images:,} of {good:,}.")
+        lines.append(f"Columns: {describe_columns(config, found.contents)}.")
+    measured, cut, dropped = found.findings.prepared, found.findings.cut, found.findings.dropped
+    if measured < good:
+        lines.append(f"What follows is measured on {measured:,} of them.")
+    lines.append(f"At data.max_tokens={config.max_tokens}, {cut:,} cut and {dropped:,} dropped.")
+    return "\n".join(lines)
+
+
+def _fit_notice(found: Survey, spec: ModelSpec) -> str | None:
+    if not (fit := family_of(spec).image_fit(spec)):
+        return None
+    if fit == "pad":
+        return "Images are padded to a square. data.image_fit=crop would cut out their middle."
+    lost = Counter[float]()
+    for size, times in found.sizes.items():
+        lost[1 - min(size) / max(size)] += times
+    return (
+        f"{lost.total() - lost[0]:,} of {lost.total():,} images are cut to their middle square. "
+        f"The median loses {_quantile(lost, 0.5):.0%} of its area, and the worst {max(lost):.0%}. "
+        "data.image_fit=pad keeps all of each."
+    )
+
+
+def _quantile(counts: Mapping[Number, int], fraction: float) -> Number:
+    values = sorted(counts)
+    needed = fraction * sum(counts.values())
+    seen = accumulate(counts[value] for value in values)
+    return next(value for value, total in zip(values, seen, strict=True) if total >= needed)
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left")
+    return table
+
+
+def _spread_table(found: Survey) -> Table:
+    table = _table("per sample", *_QUANTILES, "total")
+    measures = {
+        "tokens": found.tokens,
+        "supervised tokens": found.supervised,
+        "images": found.images,
+        "tiles": found.tiles,
+    }
+    for name, counts in measures.items():
+        values = [_quantile(counts, fraction) for fraction in _QUANTILES.values()]
+        total = sum(value * times for value, times in counts.items())
+        table.add_row(name, *(f"{value:,}" for value in (*values, total)))
+    return table
+
+
+def _resolution_tables(found: Survey, spec: ModelSpec, original: VisionSpec) -> list[Table]:
+    target, step = spec.vision, spec.vision.tile_step
+    sizes = {max(round(original.tile_size // step * f), 1) * step for f in _TILE_SIZE_FACTORS}
+    tables = []
+    for title, key, values in (
+        ("tile size", "tile_size", sizes),
+        ("max tiles", "max_tiles", _TILE_COUNTS),
+    ):
+        table = _table(title, "images that lose resolution", "median width kept", "GFLOP per image")
+        released, own = getattr(original, key), getattr(target, key)
+        notes = {released: " (checkpoint)", own: " (this run)"}
+        for value in sorted({*values, released, own}):
+            with suppress(CheckpointError):
+                if key == "tile_size":
+                    target.check_new_size(value if value != released else own)
+                cells = _resolution_cells(found, spec.resized(**{key: value}))
+                style = "bold" if value == own else None
+                table.add_row(f"{value}{notes.get(value, '')}", *cells, style=style)
+        tables.append(table)
+    return tables
+
+
+def _resolution_cells(found: Survey, spec: ModelSpec) -> tuple[str, ...]:
+    """The cost is that of a forward pass over one image, in a sample of the median's text."""
+    architecture, images = architecture_of(spec), found.sizes.total()
+    kept, canvases = Counter[float](), Counter[Canvas]()
+    for (width, height), times in found.sizes.items():
+        canvas = architecture.canvas(width, height)
+        kept[min(max(canvas.width, canvas.height) / max(width, height), 1.0)] += times
+        canvases[canvas._replace(width=0, height=0)] += times
+    text, flops = _quantile(found.text_tokens, 0.5), 0
+    for canvas, times in canvases.items():
+        tokens = text + architecture.image_text(canvas).count(architecture.chat.image_token)
+        flops += times * architecture.forward_flops(tokens, [canvas])
+    shrunk = images - kept[1.0]
+    return (
+        f"{shrunk:,} of {images:,} ({shrunk / images:.0%})",
+        f"{_quantile(+kept, 0.5):.0%}",
+        gflop_text(flops / images / 1e9),
+    )
+
+
+def _highlighted(sample: Prepared, processor: Processor) -> Text:
+    """Brackets as well as colour, so that the marks survive a pipe or a log file."""
+    text, image = Text(), processor.architecture.chat.image_token
+    repeats = re.compile(f"(?:{re.escape(image)}){{4,}}")
+    pairs = zip(sample.tokens, sample.supervised, strict=True)
+    for supervised, run in groupby(pairs, key=lambda pair: pair[1]):
+        piece = printable(processor.decode([token for token, _ in run], keep_special=True))
+        piece = repeats.sub(lambda found: f"{image} x {len(found[0]) // len(image)} ", piece)
+        if len(piece) > _SHOWN_CHARACTERS:
+            piece = f"{piece[: _SHOWN_CHARACTERS // 2]} [...] {piece[-_SHOWN_CHARACTERS // 2 :]}"
+        text.append(f"[[{piece}]]" if supervised else piece, "bold green" if supervised else None)
+    return text

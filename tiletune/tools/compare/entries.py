@@ -1,0 +1,116 @@
+"""What a run's or an evaluation's folder says of its settings, its scores and its cost."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
+from tiletune.builder.defaults import stored_settings
+from tiletune.data.files.same_name import natural_order
+from tiletune.errors import UserError
+from tiletune.inference.evaluate.results import SCORES
+from tiletune.training.outputs.metrics import read_metrics
+from tiletune.training.validation.best import stated_validation
+
+_FIGURES = ("loss", "exact_match", "anls", "json_valid", "accuracy")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    settings: dict[str, Any]
+    figures: dict[str, float]
+    scored_on: object  # equal for entries whose scores are of the same rows. None if unknown
+
+
+def read_entries(folders: Sequence[Path]) -> list[Entry]:
+    """A folder that is neither a run nor an evaluation, such as a sweep's, means those in it."""
+    found = list(dict.fromkeys(inner for folder in folders for inner in _within(folder)))
+    parent = os.path.commonpath([os.path.dirname(os.path.abspath(folder)) for folder in found])
+    entries: list[Entry] = []
+    for folder in found:
+        name = os.path.relpath(folder, parent)
+        try:
+            entries += _of_run(folder, name) if (folder / RECORD).exists() else ()
+            entries += _of_evaluation(folder, name) if (folder / SCORES).exists() else ()
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+        ) as error:
+            raise UserError(
+                f"The results in {folder} are damaged, or not tiletune's ({error!r}). "
+                "Leave that folder out."
+            ) from error
+    return entries
+
+
+def _within(folder: Path) -> list[Path]:
+    def has_results(path: Path) -> bool:
+        return os.path.isfile(path / RECORD) or os.path.isfile(path / SCORES)
+
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the output_dir of train or of eval.")
+    if os.path.isfile(folder / RECORD):
+        return [folder]
+    inner = sorted(folder.glob("*"), key=natural_order)
+    if found := list(filter(has_results, (folder, *inner))):
+        return found
+    raise UserError(f"{folder} holds no run and no evaluation. Give the output_dir of one.")
+
+
+def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
+    for scores in json.loads((folder / SCORES).read_bytes()):
+        settings = {"model.tile_size": scores["tile_size"], **scores.get("settings", {})}
+        fingerprint = settings.pop("fingerprint", None)
+        settings.pop("model", None)  # which checkpoint.path tells apart
+        figures = {key: scores.get(key) for key in (*_FIGURES, "gflop_per_image")}
+        yield Entry(
+            name, settings, _known(figures), fingerprint and (fingerprint, scores["replies"])
+        )
+
+
+def _of_run(folder: Path, name: str) -> Iterator[Entry]:
+    """By its last validation, and best/ by its own."""
+    record = json.loads((folder / RECORD).read_bytes())
+    identity = record["identity"]
+    settings = stored_settings(folder)
+    settings |= {
+        key: identity[key] for key in ("model.tile_size", "model.max_tiles", "model.numerics")
+    }
+    cost = json.loads((folder / COST).read_bytes()) if (folder / COST).exists() else {}
+    scored_on = identity["the validation data"]
+    if fraction := identity["validation.fraction"]:
+        scored_on = scored_on, fraction, identity["train.seed"]
+
+    def entry(title: str, step: Any) -> Entry:
+        figures = {key: step.get(f"val_{key}") for key in _FIGURES}
+        known = _known({"step": step.get("step"), **figures, **cost})
+        return Entry(title, settings, known, (scored_on, step.get("val_samples")))
+
+    steps = read_metrics(folder)
+    validated = [step for step in steps if step.get("val_loss") is not None]
+    is_finished = (exported_step(folder) or len(steps) * (folder / FINAL).is_dir()) == len(steps)
+    last, unfinished = (validated or steps or [{}])[-1], " (unfinished)" * (not is_finished)
+    if best := stated_validation(folder):
+        yield entry(f"{name}/{BEST}", best)
+        if best["step"] != last.get("step") or unfinished:
+            yield entry(name + (unfinished or f"/{FINAL}"), last)
+        return
+    yield entry(name + unfinished, last)
+    # The best/ of a run of version 1 does not state its scores.
+    metric = f"val_{settings.get('validation.metric', 'loss')}"
+    scored = [step for step in validated if metric in step]
+    if scored and settings["validation.keep_best"] and (folder / BEST).is_dir():
+        best = (min if metric == "val_loss" else max)(scored, key=lambda step: step[metric] or 0)
+        if best is not last:
+            yield entry(f"{name}/{BEST}", best)
+
+
+def _known(figures: dict[str, Any]) -> dict[str, float]:
+    return {key: float(value) for key, value in figures.items() if value is not None}

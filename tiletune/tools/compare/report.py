@@ -1,0 +1,117 @@
+"""What `tiletune compare` shows: a table of the entries, and a plot of accuracy against cost."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from PIL import Image
+
+from tiletune.display import Display
+from tiletune.errors import UserError, gflop_text, printable
+from tiletune.tools.compare.entries import Entry
+
+FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "step": ("step", "{:,.0f}".format),
+    "loss": ("loss", "{:.4f}".format),
+    "exact_match": ("exact match", "{:.1%}".format),
+    "anls": ("ANLS", "{:.3f}".format),
+    "accuracy": ("preference accuracy", "{:.1%}".format),
+    "json_valid": ("valid JSON", "{:.1%}".format),
+    "gflop_per_image": ("GFLOP per image", gflop_text),
+}
+_COST, _AUTHOR = "gflop_per_image", "tiletune compare"
+
+
+def _differing_keys(entries: Sequence[Entry]) -> list[str]:
+    """A key that an entry lacks, as an evaluation does the optimizer's, is no difference."""
+    keys = dict.fromkeys(key for entry in entries for key in entry.settings)
+    return [k for k in keys if len({repr(e.settings[k]) for e in entries if k in e.settings}) > 1]
+
+
+def show_comparison(entries: Sequence[Entry], display: Display) -> None:
+    keys = _differing_keys(entries)
+    shown = {key: way for key, way in FIGURES.items() if any(key in e.figures for e in entries)}
+    rows = [
+        [
+            entry.name,
+            *(str(entry.settings.get(key, "")) for key in keys),
+            *(
+                text(entry.figures[k]) if k in entry.figures else ""
+                for k, (_, text) in shown.items()
+            ),
+        ]
+        for entry in entries
+    ]
+    display.table(["", *keys, *(title for title, _ in shown.values())], rows)
+    if len({entry.scored_on for entry in entries} - {None}) > 1:
+        display.say("Warning: these were not all scored on the same rows.")
+    if any(entry.figures.keys().isdisjoint(("anls", "accuracy")) for entry in entries):
+        display.say(
+            "A run shows its validation scores, and its accuracy only with validation.metric. "
+            "`tiletune eval` scores one that has finished."
+        )
+
+
+def plottable(entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
+    """Those with a cost and a score, and the scores to plot. The loss stands in for accuracy."""
+    for measures in (["exact_match", "anls"], ["accuracy"], ["loss"]):
+        if points := [entry for entry in entries if entry.figures.keys() >= {_COST, *measures}]:
+            return points, measures
+    return [], []
+
+
+def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> None:
+    """A line joins the entries that no cheaper one matches."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    entries = sorted(entries, key=lambda entry: entry.figures[_COST])
+    figure = Figure(figsize=(5 * len(measures) + 1, 4.4 + 0.2 * len(entries)), layout="constrained")
+    for axes, measure in zip(
+        figure.subplots(ncols=len(measures), squeeze=False)[0], measures, strict=True
+    ):
+        points = [(entry.figures[_COST], entry.figures[measure]) for entry in entries]
+        axes.plot(*zip(*_frontier(points, measure), strict=True), color="0.75")
+        marks = [
+            axes.plot(*point, "osD^v"[i // 10 % 5], ms=8, clip_on=False)[0]
+            for i, point in enumerate(points)
+        ]
+        for entry, point in zip(entries, points, strict=True):
+            size = f"{entry.settings['model.tile_size']} px"
+            axes.annotate(size, point, (0, 8), textcoords="offset points", ha="center", fontsize=8)
+        axes.set(xlabel=FIGURES[_COST][0], ylabel=FIGURES[measure][0])
+        axes.set_xlim(0, 1.12 * points[-1][0])
+        axes.set_ylim(0, 1.12 * (max(score for _, score in points) or 1))
+        axes.grid(alpha=0.3)
+        if measure in ("exact_match", "accuracy"):
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    labels = [printable(entry.name).replace("$", r"\$") for entry in entries]
+    figure.legend(marks, labels, loc="outside lower left", frameon=False)
+    content = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
+        figure.savefig(content, format="png", dpi=120, metadata={"Software": _AUTHOR})
+    try:
+        path.write_bytes(content.getvalue())
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Give --plot FILE.") from error
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() != ".png":
+        raise UserError(f"--plot is {path}. Give a name that ends in .png.")
+    with suppress(OSError), Image.open(path) as earlier:
+        if earlier.info.get("Software") == _AUTHOR:
+            return
+    if path.exists():
+        raise UserError(f"compare would replace {path}, which it did not write. Give --plot FILE.")
+
+
+def _frontier(points: list[tuple[float, float]], measure: str) -> list[tuple[float, float]]:
+    sign = -1 if measure == "loss" else 1
+    kept: list[tuple[float, float]] = []
+    for cost, score in sorted(points, key=lambda point: (point[0], -sign * point[1])):
+        if not kept or sign * score > sign * kept[-1][1]:
+            kept.append((cost, score))
+    return kept

@@ -1,0 +1,160 @@
+"""A plan's figures, as JSON and as text."""
+
+from contextlib import suppress
+from math import inf, prod
+from typing import Any
+
+from checkpoint.errors import ExpectedError
+from checkpoint.open import describe, describe_gated
+from checkpoint.source import Description
+from checkpoint.spec import ModelSpec
+from tiletune.autotune.device import usable_bytes
+from tiletune.autotune.hardware import GPUS
+from tiletune.autotune.workload import choose_workload
+from tiletune.builder.preflight import target_of
+from tiletune.builder.quantize import check_trainable
+from tiletune.config.schema import Config
+from tiletune.distributed.mesh import check_mesh
+from tiletune.errors import UserError
+from tiletune.models.registry import family_of, tensor_shapes
+from tiletune.tools.plan.search import Job, find_faster, find_fit
+from tiletune.tools.plan.simulation import stored_dtype
+
+
+def make_plan(
+    config: Config,
+    gpus: int,
+    gpus_per_node: int = 8,
+    gpu_bytes: float | None = None,
+    tokens: int | None = None,
+    images: int | None = None,
+    gpu_model: str = "h100",
+) -> dict[str, Any]:
+    if config.lora.adapter:
+        raise UserError("A plan cannot read lora.adapter. Give its lora.rank and lora.targets.")
+    source = _describe(config)
+    check_trainable(config, source)
+    target = target_of(source, config)
+    spec, ranks = target.spec, (gpus, min(gpus, gpus_per_node))
+    check_mesh(config.mesh, spec, *ranks)
+    workload = choose_workload(config, target, tokens, images)
+    job = Job(source, spec, workload, *ranks, GPUS[gpu_model])
+    budget = usable_bytes(job.gpu.gibibytes * 2**30 if gpu_bytes is None else gpu_bytes, gpus)
+    setting = job.setting(config, budget)
+    result, step = job.simulate(setting), job.step(setting)
+    fullest, rows_of_peak = job.fullest(setting)
+    steps = config.train.steps
+    if steps is None and workload.dataset_rows:
+        steps = config.train.epochs * -(-workload.dataset_rows // config.train.batch_size)
+    reference_steps = 0.0
+    if config.train.objective == "dpo" and steps:  # a forward pass over the first epoch
+        rows = workload.dataset_rows or inf
+        reference_steps = min(steps, rows / config.train.batch_size) * step.forward_share()
+    plan = {
+        "gpus": gpus,
+        "mesh": {
+            "replicate": config.mesh.replicate,
+            "shard": gpus // (config.mesh.replicate * config.mesh.tp),
+            "tp": config.mesh.tp,
+        },
+        "micro_batch": f"{fullest.micro_batch_size} x {rows_of_peak.explanation}",
+        "activation_checkpointing": str(fullest.footprint.checkpointing),
+        "cuda_graphs": setting.cuda_graphs,
+        "parameters": _count(source.spec),
+        "parameters_after_resize": _count(spec),
+        "trainable_parameters": result.trainable_parameters,
+        "peak_bytes_per_rank": result.peak_bytes,
+        "peak_bytes_by_kind": dict(result.memory.most_common()),
+        "host_bytes_per_rank": result.host.total(),
+        "host_bytes_by_kind": dict(result.host.most_common()),
+        "flops_per_step": result.work["flops"] * gpus,
+        "traffic_bytes_per_rank": {
+            **{k: v for k, v in result.work.items() if k != "flops" and gpus > 1},
+            **step.offload_bytes(),
+        },
+        "gpu_model": gpu_model,
+        "estimated_seconds_per_step": job.seconds(setting),
+        "estimated_seconds_by_kind": {k: v for k, v in step.seconds(job.gpu).items() if v},
+        "estimated_seconds": None
+        if steps is None
+        else (steps + reference_steps) * job.seconds(setting),
+        "checkpoint_bytes": result.checkpoint_bytes,
+        "export_bytes": _count(spec) * stored_dtype(source).itemsize,
+    }
+    if gpu_bytes is not None:
+        fits = result.peak_bytes <= budget
+        found = (find_faster if fits else find_fit)(job, config, budget, result)
+        plan |= {"usable_bytes": budget, "fits": fits, "suggestion": None, "faster": None}
+        plan["faster" if fits else "suggestion"] = found and found._asdict()
+    return plan
+
+
+def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
+    resized = plan["parameters_after_resize"]
+    facts = {
+        "mesh": "replicate {replicate} x FSDP {shard} x TP {tp}".format(**plan["mesh"]),
+        "micro-batch": plan["micro_batch"],
+        "checkpointing": plan["activation_checkpointing"],
+        "CUDA graphs": "on" if plan["cuda_graphs"] else "off",
+        "parameters": f"{plan['parameters']:,}"
+        + f", {resized:,} after the resize" * (resized != plan["parameters"]),
+        "trainable": f"{plan['trainable_parameters']:,}",
+        "peak per GPU": _size(plan["peak_bytes_per_rank"]),
+        **{f"  {kind}": _size(size) for kind, size in plan["peak_bytes_by_kind"].items()},
+        "host, per rank": _size(plan["host_bytes_per_rank"]),
+        **{f"  {kind}": _size(size) for kind, size in plan["host_bytes_by_kind"].items()},
+        "work per step": f"{plan['flops_per_step'] / 1e12:,.4g} TFLOP over all GPUs",
+        "traffic per step": ", ".join(
+            f"{name} {_size(size)}" for name, size in plan["traffic_bytes_per_rank"].items()
+        )
+        or "none",
+        "estimated time": _estimate(plan),
+        "checkpoint": _size(plan["checkpoint_bytes"]),
+        "export": _size(plan["export_bytes"]),
+    }
+    if "fits" in plan:
+        facts["fits"] = (
+            f"{'yes' if plan['fits'] else 'no'}: {_size(plan['usable_bytes'])} is usable"
+        )
+    if advice := plan.get("suggestion") or plan.get("faster"):
+        peak, seconds = _size(advice["peak_bytes_per_rank"]), advice["estimated_seconds_per_step"]
+        facts["this is faster" if plan["fits"] else "this fits"] = (
+            f"{' '.join(advice['overrides'])} ({peak}, about {_time(seconds)} a step)"
+        )
+    elif plan.get("fits") is False:
+        facts["this may fit"] = "more GPUs, or a lower data.max_tokens or tile size"
+    return facts
+
+
+def _describe(config: Config) -> Description:
+    """Only the data needs a gated release's own files, for their tokenizer."""
+    known = describe_gated(config.checkpoint.path)
+    if known is None:
+        return describe(config.checkpoint.path)
+    with suppress(ExpectedError):
+        return describe(config.checkpoint.path) if config.data.path else known
+    return known
+
+
+def _estimate(plan: dict[str, Any]) -> str:
+    parts = ", ".join(f"{k} {_time(v)}" for k, v in plan["estimated_seconds_by_kind"].items())
+    run = plan["estimated_seconds"]
+    return (
+        f"{_time(plan['estimated_seconds_per_step'])} a step ({parts})"
+        + ("" if run is None else f", and {_time(run)} for the run")
+        + f", from the data sheet of the {plan['gpu_model'].upper()}"
+    )
+
+
+def _time(seconds: float) -> str:
+    unit, length = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 90 else ("s", 1)
+    return f"{float(f'{seconds / length:.2g}'):g} {unit}"
+
+
+def _count(spec: ModelSpec) -> int:
+    """As transformers counts."""
+    return sum(map(prod, tensor_shapes(family_of(spec).in_hf_layout(spec)).values()))
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

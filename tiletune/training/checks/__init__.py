@@ -1,1 +1,0 @@
-"""What refuses a run, or warns of it, before its first step."""

@@ -1,0 +1,186 @@
+"""Forward and backward passes replayed from CUDA graphs, one for each bucket of shapes."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtensor_ext._torch_internals import abandon_capture
+from tiletune.builder.model import ShardedModel
+from tiletune.distributed.heartbeat import beat
+from tiletune.models.common.sample_packing import map_tensors
+
+Work = Callable[[Any], Tensor]  # adds a micro-batch's gradients, and returns its figures' sums
+
+MAX_GRAPHS = 64
+_SIGHTINGS_TO_CAPTURE = 2  # a bucket that comes once would not repay its capture
+_COMPARED_VALUES = 2**22
+# Attention's backward adds in any order, so two eager passes differ by a few roundings too.
+_ROUNDINGS_ALLOWED = 8
+
+
+def bucket_of(inputs: Any) -> Hashable:
+    """Every shape and every Python value. Only the tensors' contents may differ within a bucket."""
+    bucket: Hashable = map_tensors(inputs, lambda tensor: (tensor.shape, tensor.dtype))
+    return bucket
+
+
+class GraphPool:
+    """The stream and the memory pool that all graphs share."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """An eager pass here lets cuBLAS set the stream up outside of the pool."""
+        torch.cuda.synchronize(self._device)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.synchronize(self._device)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Returns what replays it. `work` must leave no tensor of its own alive."""
+        graph = torch.cuda.CUDAGraph()
+        # Other threads pin batches and save checkpoints meanwhile.
+        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        try:
+            with self.on_stream(), capture:
+                work()
+        except Exception:
+            self._recover()
+            raise
+        return graph.replay
+
+    def _recover(self) -> None:
+        """An invalid capture leaves the allocator and the random generator thinking it goes on."""
+        with suppress(RuntimeError):
+            abandon_capture(self._device, self._pool)
+        fresh = torch.Generator(self._device).manual_seed(torch.initial_seed())
+        torch.cuda.default_generators[self._device.index].graphsafe_set_state(fresh)
+
+
+@dataclass(frozen=True)
+class _Graph:
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    sums: Tensor
+    reached: frozenset[str]  # the weights that get gradients
+
+
+class CudaGraphs:
+    """Nothing in the pool outlives a replay, so graphs can replay in any order."""
+
+    def __init__(
+        self, model: ShardedModel, device: torch.device, say: Callable[[str], None]
+    ) -> None:
+        assert model.gradients and model.mixed_precision
+        self._gradients, self._weights = model.gradients, model.mixed_precision
+        self._device, self._dtype, self._say = device, model.compute_dtype, say
+        self._has_failed = False
+        self.release()
+
+    def release(self) -> None:
+        """Frees the pool. Buckets are captured again as they come."""
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._sightings = Counter[Hashable]()
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._pool: GraphPool | None = None
+
+    def prepare(self, work: Work, step: Sequence[Any]) -> None:
+        """Before a step's micro-batches. It overwrites the gradients."""
+        self._weights.refresh()  # outside of every graph
+        for inputs in step:
+            bucket = bucket_of(inputs)
+            if self._has_failed or bucket in self._graphs or len(self._graphs) >= MAX_GRAPHS:
+                continue
+            self._sightings[bucket] += 1
+            if self._sightings[bucket] >= _SIGHTINGS_TO_CAPTURE:
+                seed = torch.initial_seed()
+                fault = self._capture(work, inputs, seed)
+                torch.manual_seed(seed)
+                if fault:
+                    self._has_failed = True
+                    self.release()
+                    self._say(
+                        f"Training goes on without CUDA graphs: {fault}\n"
+                        "train.cuda_graphs=false would give their memory to larger micro-batches."
+                    )
+
+    def replay(self, inputs: Any) -> Tensor | None:
+        """The figures' sums, until the next replay. None if its bucket has no graph."""
+        graph = self._graphs.get(bucket_of(inputs))
+        if graph is None:
+            return None
+        for buffer, tensor in zip(graph.inputs, _tensors(inputs), strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        graph.replay()
+        self._gradients.reached |= graph.reached
+        return graph.sums
+
+    def _capture(self, work: Work, inputs: Any, seed: int) -> str | None:
+        """Adds a graph, and checks its first replay. Returns what is wrong with it, if anything."""
+        pool = self._pool = self._pool or GraphPool(self._device)
+        static = self._static(inputs)
+        with pool.on_stream():
+            expected = self._result(lambda: work(static), seed)
+        if not all(bool(values.isfinite().all()) for values in expected):
+            return None  # fp16 has overflowed, so the capture waits for the bucket's next turn
+        reached, sums = frozenset(self._gradients.reached), torch.empty_like(expected[0])
+        try:
+            replay = pool.capture(lambda: sums.copy_(work(static)))
+            self._graphs[bucket_of(inputs)] = _Graph(_tensors(static), replay, sums, reached)
+            found = self._result(lambda: self.replay(inputs), seed)
+        except Exception as error:
+            cause = str(error.__context__ or error).partition("\n")[0]
+            return f"a capture failed. {cause}"
+        error_size = max(map(_relative_error, found, expected))
+        if not error_size <= self._tolerance():
+            return f"a replay differs from the eager result by {error_size:.2g} of its size."
+        return None
+
+    def _static(self, inputs: Any) -> Any:
+        """A copy on the device, in buffers that serve all graphs with an input of that shape."""
+        places = count()
+
+        def buffer(tensor: Tensor) -> Tensor:
+            key = next(places), tensor.shape, tensor.dtype
+            if key not in self._buffers:
+                self._buffers[key] = torch.empty_like(tensor, device=self._device)
+            return self._buffers[key].copy_(tensor)
+
+        return map_tensors(inputs, buffer)
+
+    def _result(self, run: Callable[[], Tensor | None], seed: int) -> list[Tensor]:
+        """The figures' sums, the gradient's norm and evenly spaced values of it."""
+        self._gradients.zero()
+        torch.manual_seed(seed)  # for dropout
+        sums, flat = run(), self._gradients.flat
+        assert sums is not None
+        beat()
+        stride = len(flat) // _COMPARED_VALUES | 1
+        return [sums.clone(), flat.norm(), flat[::stride].clone()]
+
+    def _tolerance(self) -> float:
+        if torch.are_deterministic_algorithms_enabled():
+            return 0.0
+        return _ROUNDINGS_ALLOWED * torch.finfo(self._dtype).eps
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    size = expected.norm().clamp(min=torch.finfo(expected.dtype).tiny)
+    return float(((found - expected).norm() / size).nan_to_num(torch.inf))
+
+
+def _tensors(inputs: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(inputs, found.append)
+    return found

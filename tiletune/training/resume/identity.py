@@ -1,0 +1,95 @@
+"""What makes two runs the same run. Length, learning rate, precision and mesh do not count."""
+
+import hashlib
+import json
+from itertools import groupby
+
+from checkpoint.keys import EMBEDDING, HEAD
+from checkpoint.source import Source
+from checkpoint.spec import ModelSpec
+from checkpoint.storage.regions import raw_bytes
+from tiletune.builder.lora import LoraPlan
+from tiletune.builder.quantize import is_quantized
+from tiletune.builder.weights import StartingWeights
+from tiletune.config.schema import Config
+from tiletune.data.chat.template_choice import with_chosen_template
+from tiletune.models.registry import family_of, tensor_shapes
+from tiletune.training.datasets import RunData
+from tiletune.training.resume.run_folder import Identity
+
+_PIXEL_SETTINGS = (
+    *("image_mean", "image_std", "do_normalize"),
+    *("rescale_factor", "do_rescale", "resample"),
+)
+
+
+def identify(
+    config: Config, start: StartingWeights, spec: ModelSpec, data: RunData, lora: LoraPlan | None
+) -> Identity:
+    """Keys are stored with the run and shown to the user. Later ones may be added, none changed."""
+    assets = with_chosen_template(start.base.description, config.data).assets
+    images, quantized = assets.image_settings(), is_quantized(config, start.base.description)
+    family, base = family_of(spec), start.base.description.spec
+    # Only where they matter, so that the identity of a run of version 1 stays as it was.
+    optional: Identity = {}
+    if family.image_fit(spec) != family.image_fit(base):
+        optional["data.image_fit"] = family.image_fit(spec)
+    if data.left_out:
+        optional["validation.by"] = config.validation.by
+    return optional | {
+        "the model (checkpoint.path)": start.fingerprint,
+        "the model's chat template": _digest(assets.chat_template()),
+        "the model's tokenizer": _digest(
+            assets.settings("tokenizer.json") or assets.files.get("tokenizer.model")
+        ),
+        "the model's special-token rows": _special_rows(start.base),
+        **{f"the model's {name}": images.get(name) for name in _PIXEL_SETTINGS},
+        "model.tile_size": spec.vision.tile_size,
+        "model.max_tiles": spec.vision.max_tiles,
+        "model.resize": config.model.resize,
+        # Under a key that every stored run has, so that none of them resumes in 4 bits.
+        "model.numerics": spec.numerics + " with model.quantize=nf4" * quantized,
+        "the dataset (data.path)": data.training.dataset.fingerprint,
+        "the dataset's sample count": len(data.training.order.samples),
+        "the validation data": data.validation and data.validation.dataset.fingerprint,
+        "validation.fraction": config.validation.fraction
+        if config.validation.by == "row" or not config.validation.fraction
+        else f"{config.validation.fraction} with validation.by={config.validation.by}",
+        "data.shuffle": f"{config.data.shuffle} with data.group_by_image=true"
+        if config.data.group_by_image
+        else config.data.shuffle,
+        "data.supervise": config.data.supervise,
+        "data.max_tokens": config.data.max_tokens,
+        "data.overlong": config.data.overlong,
+        "train.batch_size": config.train.batch_size,
+        "train.objective": config.train.objective,
+        "train.seed": config.train.seed,
+        "train.trainable": sorted(set(config.train.trainable)),
+        "lora.rank": lora and sorted({update.rank for update in lora.layers.values()}),
+        "lora.alpha": lora and sorted({float(update.alpha) for update in lora.layers.values()}),
+        "lora.targets": lora and _digest(sorted(lora.layers)),
+        "lora.train_tables": lora and lora.train_tables,
+        "lora.adapter": start.adapter
+        and _digest(
+            [tensor[0, :8].tolist() for _, tensor in sorted(start.adapter.factors.items())]
+        ),
+    }
+
+
+def _special_rows(source: Source) -> str:
+    """People edit these alone, and the fingerprint's sample would miss it."""
+    added = json.loads(source.description.assets.tokenizer_json()).get("added_tokens", [])
+    shapes, digest = tensor_shapes(source.description.spec), hashlib.sha256()
+    for name in (name for name in (EMBEDDING, HEAD) if name in shapes):
+        rows, width = shapes[name]
+        ids = sorted(token["id"] for token in added if token["id"] < rows)
+        # Neighbours are read together, up to 256 of them.
+        for _, pairs in groupby(enumerate(ids), lambda pair: (pair[1] - pair[0], pair[0] // 256)):
+            run = [row for _, row in pairs]
+            values = source.read(name, (slice(run[0], run[-1] + 1), slice(0, width)))
+            digest.update(raw_bytes(values.double().contiguous()))
+    return digest.hexdigest()[:12]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -1,1 +1,0 @@
-"""One step: its batch, its gradients and its update."""

@@ -1,1 +1,0 @@
-"""Figures on held-out rows, during a run."""

@@ -1,0 +1,104 @@
+"""Exact match and ANLS of a model in training, whose ranks share weights and so must keep step."""
+
+import io
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from tiletune.builder.model import ShardedModel
+from tiletune.data.conversation import BadRow, Conversation, ImageRef
+from tiletune.data.processor import Processor
+from tiletune.data.sample import Sample
+from tiletune.distributed.collectives import from_every_rank
+from tiletune.distributed.mesh import World
+from tiletune.inference.decoding import Sampling, generate
+from tiletune.inference.metrics import (
+    MEASURES,
+    mean_scores,
+    reply_limit,
+    score_no_reply,
+    score_reply,
+)
+from tiletune.training.datasets import Split
+
+
+@dataclass(frozen=True)
+class _Question:
+    prompt: Sample
+    answers: Sequence[str] = ()  # none for a filler
+    max_new_tokens: int = 1
+
+
+def reply_scores(
+    model: ShardedModel, split: Split, size: int, world: World, check_in: Callable[[], None]
+) -> dict[str, float]:
+    """Collective, `size` rows a rank at a time. All ranks call `check_in` between batches."""
+    rows = split.dataset.distinct(split.order.samples.tolist())
+    scores: list[dict[str, Any]] = []
+    model.module.eval()
+    for start in range(0, len(rows), size * world.data_size):
+        check_in()
+        own = rows[start : start + size * world.data_size][world.data_rank :: world.data_size]
+        asked = [_question(split, row) for row in own]
+        questions = [question for question in asked if isinstance(question, _Question)]
+        scores += (score_no_reply(answers) for answers in asked if isinstance(answers, tuple))
+        # FSDP needs every rank to run the same modules, and an image decides which run.
+        has_image = any(question.prompt.images for question in questions)
+        needs_image = any(from_every_rank(has_image))
+        if not questions or has_image != needs_image:
+            questions.append(_filler(split.processor, needs_image))
+        replies = _replies(model, questions, split.processor, world)
+        model.release()
+        pairs = zip(replies, questions, strict=True)
+        scores += (score_reply(reply, one.answers) for reply, one in pairs if one.answers)
+    model.module.train()
+    scores = [score for part in from_every_rank(scores)[:: world.tp] for score in part]
+    means = mean_scores(scores) if scores else dict.fromkeys(MEASURES, 0.0)
+    return {measure: means[measure] for measure in MEASURES}
+
+
+def _replies(
+    model: ShardedModel, questions: Sequence[_Question], processor: Processor, world: World
+) -> list[str]:
+    """A reply that has ended runs on, unread, until those of all ranks have."""
+    replies: list[list[int]] = [[] for _ in questions]
+    running = set(range(len(questions)))
+    longest = max(from_every_rank(max(question.max_new_tokens for question in questions)))
+    prompts = [question.prompt for question in questions]
+    steps = generate(
+        model.module, prompts, processor.normalization, (), Sampling(longest), world.device
+    )
+    with closing(steps):
+        for chosen in steps:
+            for index in list(running):
+                replies[index].append(chosen[index])
+                is_full = len(replies[index]) == questions[index].max_new_tokens
+                if is_full or chosen[index] in processor.stop_tokens:
+                    running.remove(index)
+            if not any(from_every_rank(bool(running))):
+                break
+    return list(map(processor.decode, replies))
+
+
+def _question(split: Split, row: int) -> _Question | tuple[str, ...] | None:
+    """Only the answers if its prompt is too long. None for a bad row, which has been reported."""
+    processor = split.processor
+    with suppress(BadRow):
+        conversation = split.dataset[row]
+        answers = conversation.answers
+        if prompt := processor.prepare(conversation.prompt(), generation_prompt=True):
+            return _Question(
+                processor.load(prompt), answers, reply_limit(processor.longest(answers))
+            )
+        return answers
+    return None
+
+
+def _filler(processor: Processor, with_image: bool) -> _Question:
+    strip = io.BytesIO()
+    Image.new("RGB", (8, 1)).save(strip, "PNG")  # which every family cuts into the fewest tiles
+    question = Conversation.from_prompt("?", [ImageRef("blank", strip.getvalue())] * with_image)
+    return _Question(processor.load(processor.prepare_prompt(question)))

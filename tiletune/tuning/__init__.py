@@ -1,1 +1,0 @@
-"""What `auto` chooses, and the models of memory and time that it shares with the planner."""
