@@ -42,8 +42,8 @@ from checkpoint.open import open_source
 from checkpoint.resume.store import CheckpointStore
 from checkpoint.source import Description
 from checkpoint.storage import durable
-from tiletune.distributed.collectives import from_every_rank
-from tiletune.distributed.shards import local_part
+from tiletune.distributed.collectives import all_gather_objects
+from tiletune.distributed.shards import local_tensor
 from tiletune.models.mllama.config import MllamaSpec, parse_config
 from tiletune.models.registry import tensor_shapes
 
@@ -55,9 +55,11 @@ def scaled_11b(width: int, layers: int) -> MllamaSpec:
     """The 11B's proportions, with `layers` self-attention layers in each tower."""
     spec = parse_config({}).resized(224)
     total, vocabulary = layers + layers // 4, 32 * width
-    text = replace(spec.text, width=width, mlp_width=7 * width // 2, vocab_size=vocabulary)
+    text = replace(
+        spec.text, hidden_size=width, intermediate_size=7 * width // 2, vocab_size=vocabulary
+    )
     text = replace(text, layers=total, cross_layers=tuple(range(3, total, 5)))
-    vision = replace(spec.vision, width=5 * width // 16, mlp_width=5 * width // 4)
+    vision = replace(spec.vision, hidden_size=5 * width // 16, intermediate_size=5 * width // 4)
     vision = replace(vision, layers=layers, global_layers=layers // 4, taps=(1, 3))
     return replace(spec, text=text, vision=vision, image_token_id=vocabulary)
 
@@ -123,15 +125,15 @@ class Bench:
                 self.output.mkdir()
                 os.sync()
             with memory_rise() as samples:
-                from_every_rank(None)
+                all_gather_objects(None)
                 began = time.perf_counter()
                 work()
                 if self.mesh.device_type == "cuda":
                     torch.cuda.synchronize()
                 seconds = time.perf_counter() - began
                 settle()
-            times.append(max(from_every_rank(seconds)))
-            peak = max(peak, *from_every_rank(max(samples)))
+            times.append(max(all_gather_objects(seconds)))
+            peak = max(peak, *all_gather_objects(max(samples)))
         median = statistics.median(times)
         say(f"| {title} | {median:.2f} | {min(times):.2f}-{max(times):.2f} | {peak / 1e9:.2f} |")
         return median
@@ -248,7 +250,7 @@ def run_rank(rank: int, args: argparse.Namespace, scratch: Path) -> None:
         for name, shape in tensor_shapes(spec).items()
     }
     for weight in weights.values():
-        local_part(weight).uniform_()
+        local_tensor(weight).uniform_()
     save_checkpoint(weights, description, dict.fromkeys(weights, torch.float32), bench.source, "hf")
 
     gigabytes = 4 * sum(weight.numel() for weight in weights.values()) / 1e9

@@ -24,7 +24,7 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.convert import convert
 from checkpoint.open import open_source
 from checkpoint.source import Description, Format
-from tiletune.distributed.shards import Box, box_shape
+from tiletune.distributed.shards import Slices, shape_of
 from tiletune.models.mllama.config import MllamaSpec, parse_config
 from tiletune.models.registry import tensor_shapes
 
@@ -46,8 +46,8 @@ class NoiseSource:
     def dtypes(self) -> Mapping[str, torch.dtype]:
         return dict.fromkeys(tensor_shapes(self.description.spec), torch.bfloat16)
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        shape = box_shape(box)
+    def read(self, name: str, box: Slices) -> torch.Tensor:
+        shape = shape_of(box)
         return torch.randn(shape[-1], dtype=torch.bfloat16).expand(shape)
 
 

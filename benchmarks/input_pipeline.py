@@ -11,7 +11,7 @@ from tiletune.autotune.step_config import GRAPH_PADDING
 from tiletune.builder.preflight import describe_target
 from tiletune.config.load import compose_config
 from tiletune.data.batching.dataloader import prefetch
-from tiletune.data.batching.micro_batches import Packing
+from tiletune.data.batching.micro_batches import PackingConfig
 from tiletune.data.chat.template import today
 from tiletune.data.workers import cores_of_rank
 from tiletune.distributed.mesh import join_world
@@ -30,7 +30,9 @@ def measure(folder: Path, name: str, workers: int) -> tuple[float, float]:
     with join_world(config.mesh) as world:
         target = describe_target(config)
         split = open_run_data(config, target, today()).training
-        batches = split.rank_batches(target.spec, Packing(BATCH_SIZE, False, GRAPH_PADDING), world)
+        batches = split.rank_batches(
+            target.spec, PackingConfig(BATCH_SIZE, False, GRAPH_PADDING), world
+        )
         loaded = prefetch(batches, range(1, workers + steps + 1), workers, world.device)
         for _ in range(workers):  # each worker's first step includes its start
             next(loaded)

@@ -30,8 +30,8 @@ from benchmarks.convert_memory import shortened_11b
 from benchmarks.traffic import Traffic
 from checkpoint.load import load_weights
 from checkpoint.open import open_source
-from checkpoint.storage.regions import write_box
-from tiletune.distributed.shards import local_part, whole_box
+from checkpoint.storage.regions import write_slices
+from tiletune.distributed.shards import full_slices, local_tensor
 from tiletune.models.mllama import keys as tensors
 from tiletune.models.mllama.config import MllamaSpec
 from tiletune.models.mllama.native.torchtune import create_torchtune
@@ -52,7 +52,7 @@ def write_tables(folder: Path, spec: MllamaSpec) -> None:
     folder.mkdir()
     blocks = create_torchtune(folder, spec, dict.fromkeys(shapes, torch.bfloat16))
     for name in TORCHTUNE_KEYS:
-        write_box(blocks[name], whole_box(shapes[name]), torch.randn(shapes[name]).bfloat16())
+        write_slices(blocks[name], full_slices(shapes[name]), torch.randn(shapes[name]).bfloat16())
 
 
 class Loads:
@@ -62,7 +62,7 @@ class Loads:
         self.source, self.mesh = open_source(str(folder)), mesh
         self.spec = self.source.description.spec.resized(tile_size)
         vision = self.spec.vision
-        tiles, width = vision.max_tiles, vision.width
+        tiles, width = vision.max_tiles, vision.hidden_size
         self.model = nn.Module()
         with torch.device("meta"):
             self.model.tokens = TiledTokenPositionalEmbedding(
@@ -100,7 +100,7 @@ class Loads:
     def bytes_received(self) -> dict[str, int]:
         """By this rank, for each method. Ends the program unless all give the same bits."""
         received, expected = {}, None
-        shards = [local_part(table) for table in self.tables.values()]
+        shards = [local_tensor(table) for table in self.tables.values()]
         for name, load in self.by_name().items():
             for shard in shards:
                 shard.fill_(torch.nan)

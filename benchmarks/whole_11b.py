@@ -32,7 +32,7 @@ from tiletune.autotune.hardware import GPUS
 from tiletune.builder.model import PRECISIONS, compute_dtype
 from tiletune.config.load import compose_config
 from tiletune.config.schema import Config
-from tiletune.distributed.shards import Box, box_shape
+from tiletune.distributed.shards import Slices, shape_of
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec
 from tiletune.models.registry import tensor_shapes
@@ -54,8 +54,8 @@ class RandomSource:
     def dtypes(self) -> Mapping[str, torch.dtype]:
         return dict.fromkeys(tensor_shapes(self.description.spec), torch.bfloat16)
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        shape = torch.Size(box_shape(box))
+    def read(self, name: str, box: Slices) -> torch.Tensor:
+        shape = torch.Size(shape_of(box))
         start = int(torch.randint(len(self.pool) - shape.numel(), ()))
         values = self.pool[start : start + shape.numel()].view(shape)
         # Norms scale by about 1, and gates are open.

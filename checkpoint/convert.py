@@ -22,7 +22,7 @@ from checkpoint.open import describe
 from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
 from tiletune.distributed.collectives import all_or_none, rank_and_size
-from tiletune.distributed.shards import as_shard, box_on_mesh, box_shape, whole_box
+from tiletune.distributed.shards import as_shard, full_slices, shape_of, shard_slices
 from tiletune.models.mllama.native.conventions import SIDECAR
 from tiletune.models.mllama.native.meta import CHECKLIST
 from tiletune.models.mllama.native.torchtune import weight_files
@@ -136,12 +136,16 @@ class _Loader:
 
     def load(self, name: str) -> torch.Tensor:
         shape, dtype = self._shapes[name], self._dtypes[name]
-        box = whole_box(shape) if self._mesh is None else box_on_mesh(shape, self._mesh, [Shard(0)])
+        slices = (
+            full_slices(shape)
+            if self._mesh is None
+            else shard_slices(shape, self._mesh, [Shard(0)])
+        )
         resized = shape != self._stored_shapes[name]
-        if resized or 0 in box_shape(box):
-            local = torch.empty(box_shape(box), dtype=dtype)
+        if resized or 0 in shape_of(slices):
+            local = torch.empty(shape_of(slices), dtype=dtype)
         else:
-            local = self._source.read(name, box)
+            local = self._source.read(name, slices)
         tensor = local if self._mesh is None else as_shard(local, shape, self._mesh, [Shard(0)])
         if resized:
             load_weights(self._source, self._spec, {name: tensor}, resize=self._resize)

@@ -15,21 +15,21 @@ from checkpoint.assets.exported import exported_assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import check_names, check_shape, write_dcp
 from checkpoint.formats.hf.folder import create_hf
-from checkpoint.rounding import rounded
+from checkpoint.rounding import stochastic_round
 from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.durable import staged, sync
-from checkpoint.storage.regions import Block, Blocks, write_box
+from checkpoint.storage.regions import Segment, Segments, write_slices
 from checkpoint.storage.torch_file import seal_torch_file
-from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
 from tiletune.distributed.shards import (
     Shape,
-    box_shape,
-    local_box,
-    local_part,
-    relative_box,
+    local_slices,
+    local_tensor,
+    relative_slices,
+    shape_of,
     sharded_like,
-    unshared_box,
+    unique_slices,
 )
 from tiletune.models.mllama.native.conventions import native_spec
 from tiletune.models.mllama.native.meta import (
@@ -103,9 +103,9 @@ def save_checkpoint(
             layouts = family_of(spec).gguf_layouts(spec, description.assets)
             write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
             return
-        blocks = _lay_out(folder, description, dtypes, format, meta_shards)
-        _write_tensors(tensors, shapes, blocks, progress)
-        files = {copy.path for parts in blocks.values() for part in parts for copy in part.copies}
+        segments = _lay_out(folder, description, dtypes, format, meta_shards)
+        _write_tensors(tensors, shapes, segments, progress)
+        files = {copy.path for parts in segments.values() for part in parts for copy in part.copies}
         _finish(folder, sorted(files), format)
 
 
@@ -142,9 +142,9 @@ def _in_dtype(
     tensor, dtype = tensors[name], dtypes[name]
     if tensor.dtype == dtype:
         return tensor
-    local = local_part(tensor)
-    check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(local_box(tensor)))
-    values = rounded(local, dtype, name, local_box(tensor))
+    local = local_tensor(tensor)
+    check_shape(f"This rank's part of {name}", tuple(local.shape), shape_of(local_slices(tensor)))
+    values = stochastic_round(local, dtype, name, local_slices(tensor))
     ends = values.aminmax() if dtype == torch.float16 and values.numel() else ()
     if any(end.isinf() for end in ends):
         raise CheckpointError(
@@ -174,10 +174,10 @@ def _lay_out(
     dtypes: Mapping[str, torch.dtype],
     format: Format,
     meta_shards: int | None,
-) -> Blocks:
+) -> Segments:
     rank, size = rank_and_size()
     spec = description.spec
-    message: list[Blocks] = [{}]
+    message: list[Segments] = [{}]
     with all_or_none():
         if rank == 0:
             description.assets.write(folder)
@@ -195,7 +195,7 @@ def _lay_out(
 def _write_tensors(
     tensors: Mapping[str, torch.Tensor],
     shapes: Mapping[str, Shape],
-    blocks: Blocks,
+    segments: Segments,
     progress: Callable[[int], None] | None,
 ) -> None:
     names = list(shapes)
@@ -206,27 +206,27 @@ def _write_tensors(
         with all_or_none():
             for done, name in enumerate(batch, start=start + 1):
                 try:
-                    written[name] = _write_share(name, tensors[name], shapes[name], blocks[name])
+                    written[name] = _write_share(name, tensors[name], shapes[name], segments[name])
                     if progress is not None:
                         progress(done)
                 except Exception as error:  # go on, or the others hang in the next lookup
                     failures.append(error.with_traceback(None) if failures else error)
             if failures:
                 raise failures[0]
-        shares = from_every_rank(written)
+        shares = all_gather_objects(written)
         for name in batch:
             if sum(share[name] for share in shares) != prod(shapes[name]):
                 raise CheckpointError(f"The ranks' parts of {name} do not make up the whole.")
 
 
-def _write_share(name: str, tensor: torch.Tensor, shape: Shape, blocks: Sequence[Block]) -> int:
+def _write_share(name: str, tensor: torch.Tensor, shape: Shape, segments: Sequence[Segment]) -> int:
     """Returns how many values this rank wrote."""
     check_shape(name, tuple(tensor.shape), shape)
-    held, local = local_box(tensor), local_part(tensor)
-    check_shape(f"This rank's part of {name}", tuple(local.shape), box_shape(held))
-    share = unshared_box(tensor)
-    write_box(blocks, share, local[relative_box(share, held)])
-    return prod(box_shape(share))
+    held, local = local_slices(tensor), local_tensor(tensor)
+    check_shape(f"This rank's part of {name}", tuple(local.shape), shape_of(held))
+    share = unique_slices(tensor)
+    write_slices(segments, share, local[relative_slices(share, held)])
+    return prod(shape_of(share))
 
 
 def _finish(folder: Path, files: list[Path], format: Format) -> None:
@@ -244,6 +244,6 @@ def _finish(folder: Path, files: list[Path], format: Format) -> None:
         with all_or_none():
             listed = [*files, folder / "params.json"][rank::size]
             lines = {path: checklist_line(path) for path in listed}
-        lines = {path: line for part in from_every_rank(lines) for path, line in part.items()}
+        lines = {path: line for part in all_gather_objects(lines) for path, line in part.items()}
         if rank == 0:
             (folder / CHECKLIST).write_text("".join(lines[path] for path in sorted(lines)))

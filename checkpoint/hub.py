@@ -13,8 +13,8 @@ import yaml
 from checkpoint.assets.bundle import ASSET_NAMES
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.manifest import MANIFEST
-from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
-from tiletune.distributed.heartbeat import unhurried
+from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
+from tiletune.distributed.heartbeat import without_timeout
 from tiletune.models.mllama.native.conventions import SIDECAR
 
 CARD = "README.md"
@@ -74,7 +74,7 @@ def _card_fields(path: Path) -> dict[str, Any]:
 def download(location: str, *, weights: bool) -> Path:
     """`location` is OWNER/NAME or OWNER/NAME@REVISION. Returns its snapshot in the cache."""
     try:
-        with unhurried():
+        with without_timeout():
             if location not in _settings:
                 _settings[location] = _download_settings(location)
             folder = _settings[location]
@@ -98,7 +98,7 @@ def once_per_node(work: Callable[[], T]) -> T:
     with all_or_none():
         if rank == first:
             result = work()
-    known = from_every_rank((_settings, _whole))
+    known = all_gather_objects((_settings, _whole))
     with all_or_none():
         _settings.update(known[first][0])
         _whole.update(known[first][1])

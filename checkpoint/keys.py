@@ -51,41 +51,41 @@ def under(prefix: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
 
 
 def encoder_layer_shapes(vision: VisionSpec, *, attention_bias: bool = False) -> dict[str, Shape]:
-    width = vision.width
-    norm: dict[str, Shape] = {"weight": (width,), "bias": (width,)}
+    hidden_size = vision.hidden_size
+    norm: dict[str, Shape] = {"weight": (hidden_size,), "bias": (hidden_size,)}
     projections = [f"attn.{name}_proj" for name in ("q", "k", "v", "output")]
     return {
-        **{f"{name}.weight": (width, width) for name in projections},
-        **{f"{name}.bias": (width,) for name in projections if attention_bias},
-        "mlp.w1.weight": (vision.mlp_width, width),
-        "mlp.w1.bias": (vision.mlp_width,),
-        "mlp.w2.weight": (width, vision.mlp_width),
-        "mlp.w2.bias": (width,),
+        **{f"{name}.weight": (hidden_size, hidden_size) for name in projections},
+        **{f"{name}.bias": (hidden_size,) for name in projections if attention_bias},
+        "mlp.w1.weight": (vision.intermediate_size, hidden_size),
+        "mlp.w1.bias": (vision.intermediate_size,),
+        "mlp.w2.weight": (hidden_size, vision.intermediate_size),
+        "mlp.w2.bias": (hidden_size,),
         **under("sa_norm", norm),
         **under("mlp_norm", norm),
     }
 
 
 def decoder_layer_shapes(text: TextSpec) -> dict[str, Shape]:
-    width, kv_width = text.width, text.kv_heads * text.head_dim
+    hidden_size, kv_dim = text.hidden_size, text.kv_heads * text.head_dim
     return {
-        "attn.q_proj.weight": (width, width),
-        "attn.k_proj.weight": (kv_width, width),
-        "attn.v_proj.weight": (kv_width, width),
-        "attn.output_proj.weight": (width, width),
-        "mlp.w1.weight": (text.mlp_width, width),
-        "mlp.w2.weight": (width, text.mlp_width),
-        "mlp.w3.weight": (text.mlp_width, width),
-        "mlp_norm.scale": (width,),
-        "sa_norm.scale": (width,),
+        "attn.q_proj.weight": (hidden_size, hidden_size),
+        "attn.k_proj.weight": (kv_dim, hidden_size),
+        "attn.v_proj.weight": (kv_dim, hidden_size),
+        "attn.output_proj.weight": (hidden_size, hidden_size),
+        "mlp.w1.weight": (text.intermediate_size, hidden_size),
+        "mlp.w2.weight": (hidden_size, text.intermediate_size),
+        "mlp.w3.weight": (text.intermediate_size, hidden_size),
+        "mlp_norm.scale": (hidden_size,),
+        "sa_norm.scale": (hidden_size,),
     }
 
 
 def llama_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """A whole decoder with no cross layers."""
     text = spec.text
-    shapes: dict[str, Shape] = {EMBEDDING: (text.vocab_size, text.width)}
+    shapes: dict[str, Shape] = {EMBEDDING: (text.vocab_size, text.hidden_size)}
     for index in range(text.layers):
         shapes |= under(f"decoder.layers.{index}", decoder_layer_shapes(text))
-    shapes["decoder.norm.scale"] = (text.width,)
+    shapes["decoder.norm.scale"] = (text.hidden_size,)
     return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}

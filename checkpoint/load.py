@@ -7,11 +7,11 @@ from torch.distributed.tensor import DTensor
 
 from checkpoint.errors import CheckpointError
 from checkpoint.resize import Channels
-from checkpoint.rounding import rounded
+from checkpoint.rounding import stochastic_round
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec, ResizeRule
 from tiletune.distributed.collectives import all_or_none
-from tiletune.distributed.shards import Shape, box_shape, local_box, local_part, whole_box
+from tiletune.distributed.shards import Shape, full_slices, local_slices, local_tensor, shape_of
 from tiletune.models.registry import family_of, tensor_shapes
 
 
@@ -32,12 +32,12 @@ def load_weights(
     with all_or_none():
         _check_targets(source, spec, targets, wanted)
         for done, name in enumerate(direct, start=1):
-            local = local_part(targets[name])
+            local = local_tensor(targets[name])
             if local.numel():
-                box = local_box(targets[name])
-                values = source.read(name, box)
+                slices = local_slices(targets[name])
+                values = source.read(name, slices)
                 if values.dtype != source.dtypes[name]:  # a merged adapter, or a run's masters
-                    values = rounded(values, local.dtype, name, box)
+                    values = stochastic_round(values, local.dtype, name, slices)
                 local.copy_(values)
             if progress is not None:
                 progress(done)
@@ -65,10 +65,10 @@ def _check_targets(
                 "Build the model from the spec of the opened source."
             )
     for name, target in targets.items():
-        local = local_part(target)
+        local = local_tensor(target)
         if local.is_meta:
             raise CheckpointError(f"{name} is on the meta device. Allocate it before loading.")
-        if local.shape != box_shape(local_box(target)):
+        if local.shape != shape_of(local_slices(target)):
             raise CheckpointError(f"{name} is not sharded as FSDP and TP shard their parameters.")
 
 
@@ -76,15 +76,15 @@ def _load_resized(
     source: Source, name: str, shape: Shape, spec: ModelSpec, rule: ResizeRule, target: torch.Tensor
 ) -> None:
     channels = Channels(shape[-1], target.device_mesh if isinstance(target, DTensor) else None)
-    box = (*whole_box(shape[:-1]), channels.span)
+    slices = (*full_slices(shape[:-1]), channels.span)
     # One block for the table's many canvases, because leaving it empties DTensor's caches.
     with all_or_none(), channels.strategies():
-        table = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
+        table = torch.empty(shape_of(slices), dtype=torch.float32, device="cpu")
         if table.numel():
-            table.copy_(source.read(name, box))
+            table.copy_(source.read(name, slices))
         table = family_of(spec).resize_table(
             name, table, source.description.spec, spec, rule, channels
         )
     if isinstance(target, DTensor):
         table = channels.redistribute(table, target.placements)
-    local_part(target).copy_(table)
+    local_tensor(target).copy_(table)

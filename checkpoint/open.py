@@ -91,8 +91,8 @@ def weights_fingerprint(source: Source) -> str:
         for halves in range(3):  # the start, the middle and the end
             rows = [(size - 1) * halves // 2 for size in leading]
             start = (last - count) * halves // 2
-            box = (*(slice(row, row + 1) for row in rows), slice(start, start + count))
-            digest.update(raw_bytes(source.read(name, box).to(torch.float64).contiguous()))
+            slices = (*(slice(row, row + 1) for row in rows), slice(start, start + count))
+            digest.update(raw_bytes(source.read(name, slices).to(torch.float64).contiguous()))
     return digest.hexdigest()[:32]
 
 

@@ -19,7 +19,7 @@ import dtensor_ext
 from checkpoint.spec import ResizeRule
 from dtensor_ext._install import installed
 from dtensor_ext._tile_table import TileResize
-from tiletune.distributed.shards import as_shard, box_on_mesh
+from tiletune.distributed.shards import as_shard, shard_slices
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Channels:
     def span(self) -> slice:
         if self.mesh is None:
             return slice(0, self.width)
-        return box_on_mesh((self.width,), self.mesh, [Shard(0)] * self.mesh.ndim)[0]
+        return shard_slices((self.width,), self.mesh, [Shard(0)] * self.mesh.ndim)[0]
 
     def strategies(self) -> AbstractContextManager[None]:
         return nullcontext() if self.mesh is None else installed(windows=False)

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tiletune.distributed.shards import Box
+from tiletune.distributed.shards import Slices
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _VALUES_AT_ONCE = 2**20
 _MULTIPLIER = -0x61C88647  # Knuth's multiplicative hash, as an int32
 
 
-def rounded(values: Tensor, dtype: torch.dtype, name: str, box: Box) -> Tensor:
+def stochastic_round(values: Tensor, dtype: torch.dtype, name: str, slices: Slices) -> Tensor:
     """One box of the tensor `name`. The draws depend on the position, so every mesh agrees."""
     if values.dtype != torch.float32 or dtype not in _DROPPED_BITS or not values.numel():
         return values.to(dtype)
     bits, result = _DROPPED_BITS[dtype], torch.empty_like(values, dtype=dtype)
-    row_keys, *others = (key.to(values.device) for key in _keys(name, box))
+    row_keys, *others = (key.to(values.device) for key in _keys(name, slices))
     column_keys = reduce(torch.bitwise_xor, others, row_keys.new_zeros(()))
     step = max(_VALUES_AT_ONCE // column_keys.numel(), 1)
     for start in range(0, len(values), step):
@@ -36,11 +36,11 @@ def rounded(values: Tensor, dtype: torch.dtype, name: str, box: Box) -> Tensor:
     return result
 
 
-def _keys(name: str, box: Box) -> list[Tensor]:
+def _keys(name: str, slices: Slices) -> list[Tensor]:
     """For each dim, a random int32 per index, shaped to broadcast over the box."""
     keys = []
-    for dim, span in enumerate(box):
+    for dim, span in enumerate(slices):
         stream = np.random.RandomState([zlib.crc32(name.encode()), dim])  # the same in every numpy
         key = torch.from_numpy(stream.randint(-(2**31), 2**31, (span.stop,), np.int32)[span])
-        keys.append(key.view(-1, *[1] * (len(box) - dim - 1)))
+        keys.append(key.view(-1, *[1] * (len(slices) - dim - 1)))
     return keys

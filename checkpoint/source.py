@@ -10,8 +10,8 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.regions import Blocks, read_box, stored_dtype
-from tiletune.distributed.shards import Box
+from checkpoint.storage.regions import Segments, read_slices, stored_dtype
+from tiletune.distributed.shards import Slices
 
 Format = Literal["hf", "meta", "torchtune", "dcp", "gguf"]
 
@@ -36,18 +36,18 @@ class Source(Protocol):
     def dtypes(self) -> Mapping[str, torch.dtype]:
         """Each tensor's dtype in the original checkpoint, which an export restores."""
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
         """One box of one tensor, on the CPU, at the precision it is stored in."""
 
 
 @dataclass(frozen=True)
-class BlockSource:
+class SegmentSource:
     description: Description
-    blocks: Blocks
+    segments: Segments
 
     @cached_property
     def dtypes(self) -> Mapping[str, torch.dtype]:
-        return {name: stored_dtype(blocks) for name, blocks in self.blocks.items()}
+        return {name: stored_dtype(segments) for name, segments in self.segments.items()}
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        return read_box(self.blocks[name], box)
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
+        return read_slices(self.segments[name], slices)

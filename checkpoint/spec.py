@@ -14,6 +14,8 @@ Numerics = Literal["transformers", "transformers-4.54", "meta", "sglang"]
 ResizeRule = Literal["bilinear", "crop"]
 # Far above any use. Beyond them, a typo would take hours or all memory to fail.
 _LARGEST_TILE, _MOST_TILES = 8192, 256
+# Format version 1 stores these fields under other names.
+_STORED_AS = {"hidden_size": "width", "intermediate_size": "mlp_width"}
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class RopeScaling:
 @dataclass(frozen=True)
 class TextSpec:
     vocab_size: int  # rows of the LM head
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     layers: int
@@ -47,13 +49,13 @@ class TextSpec:
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.hidden_size // self.heads
 
 
 @dataclass(frozen=True)
 class VisionSpec:
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     layers: int
     norm_eps: float
@@ -63,7 +65,7 @@ class VisionSpec:
 
     @property
     def head_dim(self) -> int:
-        return self.width // self.heads
+        return self.hidden_size // self.heads
 
     @property
     def patches_per_side(self) -> int:
@@ -162,22 +164,27 @@ class ModelSpec:
         """Each possible fault, and whether these sizes have it."""
         text, vision = self.text, self.vision
         return {
-            "the text heads do not divide the width": text.width % text.heads,
+            "the text heads do not divide hidden_size": text.hidden_size % text.heads,
             "the key-value heads do not divide the heads": text.heads % text.kv_heads,
-            "the vision heads do not divide the width": vision.width % vision.heads,
+            "the vision heads do not divide hidden_size": vision.hidden_size % vision.heads,
             "a tile is smaller than a patch": vision.tile_size < vision.patch_size,
             f"numerics is {self.numerics!r}": self.numerics not in self.known_numerics,
         }
 
     def to_json(self) -> dict[str, Any]:
-        return {"family": self.family, **asdict(self)}
+        stated = asdict(
+            self, dict_factory=lambda pairs: {_STORED_AS.get(k, k): v for k, v in pairs}
+        )
+        return {"family": self.family, **stated}
 
     @classmethod
     def from_json(cls, stated: dict[str, Any]) -> Self:
         kinds, parts = get_type_hints(cls), {}
+        names = {stored: name for name, stored in _STORED_AS.items()}
         for part in ("text", "vision"):
             sizes: dict[str, Any] = {
-                k: tuple(v) if isinstance(v, list) else v for k, v in stated[part].items()
+                names.get(k, k): tuple(v) if isinstance(v, list) else v
+                for k, v in stated[part].items()
             }
             if sizes.get("rope_scaling"):
                 sizes["rope_scaling"] = RopeScaling(**sizes["rope_scaling"])

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from checkpoint.errors import CheckpointError
-from checkpoint.source import BlockSource, Source
-from checkpoint.storage.regions import Block
+from checkpoint.source import SegmentSource, Source
+from checkpoint.storage.regions import Segment
 from checkpoint.storage.torch_file import verify_torch_file
 from tiletune.distributed.collectives import all_or_none, rank_and_size
-from tiletune.distributed.shards import whole_box
+from tiletune.distributed.shards import full_slices
 from tiletune.models.mllama.native.meta import CHECKLIST, verify_checklist
 from tiletune.models.registry import tensor_shapes
 
@@ -18,8 +18,8 @@ def verify(source: Source, progress: Callable[[int], None] | None = None) -> boo
     """Collective. Raises on damage, and returns whether the format had checksums to compare."""
     description = source.description
     rank, size = rank_and_size()
-    blocks = source.blocks if isinstance(source, BlockSource) else {}
-    files = {copy.path for parts in blocks.values() for part in parts for copy in part.copies}
+    segments = source.segments if isinstance(source, SegmentSource) else {}
+    files = {copy.path for parts in segments.values() for part in parts for copy in part.copies}
     archives = sorted(path for path in files if path.suffix != ".safetensors")
     with all_or_none():
         for name in description.assets.files:
@@ -31,19 +31,21 @@ def verify(source: Source, progress: Callable[[int], None] | None = None) -> boo
             verify_checklist(description.folder, slice(rank, None, size))
         for index, (name, shape) in enumerate(tensor_shapes(description.spec).items()):
             if index % size == rank:
-                if not all(end.isfinite() for end in source.read(name, whole_box(shape)).aminmax()):
+                if not all(
+                    end.isfinite() for end in source.read(name, full_slices(shape)).aminmax()
+                ):
                     raise CheckpointError(
                         f"{name} in {description.folder} holds NaN or infinity. "
                         "Copy the checkpoint again, or go back to an earlier one."
                     )
-                _check_copies(name, blocks.get(name, ()))
+                _check_copies(name, segments.get(name, ()))
             if progress is not None:
                 progress(index + 1)
     return bool(archives) or description.format == "dcp"  # whose checksums open_source compares
 
 
-def _check_copies(name: str, blocks: Sequence[Block]) -> None:
-    for first, *others in (block.copies for block in blocks if len(block.copies) > 1):
+def _check_copies(name: str, segments: Sequence[Segment]) -> None:
+    for first, *others in (segment.copies for segment in segments if len(segment.copies) > 1):
         values = first.read()
         for other in others:
             if not torch.equal(values, other.read()):

@@ -32,7 +32,7 @@ def finetune(config: Config) -> None:
         model = build_run_model(run)
         run.display.facts(summary(run, model) | run.tuner.facts())
         with closing(Trainer(run, model)) as trainer:
-            saved = trainer.saver.newest()
+            saved = trainer.checkpointer.newest()
             check_ending(run, model, saved)
             record_settings(run, saved)
             with open_log(run.folder, config, saved.logged_step) as log:
@@ -40,9 +40,9 @@ def finetune(config: Config) -> None:
                 if run.lora or not saved.step or objective.needs_starting_weights:
                     load_starting_weights(run, model)
                 with catch_stop_signals(run.stop):
-                    objective.prepare(model, trainer.feed)
-                trainer.saver.restore()
-                with catch_stop_signals(run.stop), rescued_by(trainer.saver):
+                    objective.prepare(model, trainer.dataloader)
+                trainer.checkpointer.restore()
+                with catch_stop_signals(run.stop), rescued_by(trainer.checkpointer):
                     trainer.train(objective, log)
                     write_report(run, model)
                     export(run, model, trainer.progress.step)

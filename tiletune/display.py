@@ -14,7 +14,7 @@ from rich.constrain import Constrain
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import printable
 from tiletune.exiting import abandon
 
@@ -129,7 +129,7 @@ class Display:
 
             def advance(done: int, status: str = "") -> None:
                 nonlocal last_line
-                beat()
+                heartbeat()
                 elapsed = time.monotonic() - began
                 seconds = round(elapsed / max(done - start, 1) * (total - done))
                 left = f"{timedelta(seconds=seconds)} left"

@@ -25,7 +25,7 @@ def flops_per_sample(inputs: Inputs) -> float:
         sample = processor.prepare(dataset[row])
         assert sample is not None
         forward += processor.architecture.forward_flops(len(sample.tokens), sample.canvases)
-        forward += 2 * sum(sample.supervised) * text.width * text.vocab_size
+        forward += 2 * sum(sample.supervised) * text.hidden_size * text.vocab_size
     return 2 * forward / rows
 
 

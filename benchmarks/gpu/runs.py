@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.gpu.inputs import Inputs
 from benchmarks.gpu.process import Process, Record
-from benchmarks.gpu.workloads import BATCH_SIZE, Case, Setting, Steps, Workload
+from benchmarks.gpu.workloads import BATCH_SIZE, Case, StepConfig, Steps, Workload
 from benchmarks.whole_11b import ballast
 from checkpoint.run_layout import METRICS
 
@@ -27,7 +27,7 @@ class Result(NamedTuple):
     peak_memory_bytes: float
     seconds_to_first_step: float
     first_loss: float
-    setting: Setting | None = None
+    setting: StepConfig | None = None
 
     @property
     def samples_per_second(self) -> float:
@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
 
 def result_of(
-    records: Sequence[Record], steps: Steps, started: float, setting: Setting | None = None
+    records: Sequence[Record], steps: Steps, started: float, setting: StepConfig | None = None
 ) -> Result:
     """From one record for each step."""
     ends = [record.time for record in records[steps.warmup - 1 : steps.total]]

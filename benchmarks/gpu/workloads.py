@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self
 BATCH_SIZE = 16
 
 
-class Setting(NamedTuple):
+class StepConfig(NamedTuple):
     """A peer's speed settings. tiletune is given none."""
 
     micro_batch_size: int
@@ -30,7 +30,7 @@ class Case(NamedTuple):
     """One line of the table."""
 
     title: str
-    peer_settings: tuple[Setting, ...]  # fastest first: a peer runs the first that fits
+    peer_settings: tuple[StepConfig, ...]  # fastest first: a peer runs the first that fits
     free_gib: float | None = None  # all that tiletune has of the GPU's memory
 
 
@@ -57,7 +57,7 @@ class Workload:
         return self.steps.total + 1
 
 
-_FASTEST_11B = (Setting(2, False), Setting(4, True))
+_FASTEST_11B = (StepConfig(2, False), StepConfig(4, True))
 WORKLOADS = {
     "11b-lora": Workload(
         config="11b_lora",
@@ -73,7 +73,7 @@ WORKLOADS = {
         dataset="pages",
         cases=(
             Case("11B QLoRA, pages", _FASTEST_11B),
-            Case("11B QLoRA, pages, 11.5 GiB free", (Setting(1, True),), free_gib=11.5),
+            Case("11B QLoRA, pages, 11.5 GiB free", (StepConfig(1, True),), free_gib=11.5),
         ),
         steps=Steps(2, 2),
         peer_steps=Steps(1, 2),
@@ -83,7 +83,7 @@ WORKLOADS = {
         config="smolvlm_lora",
         model="smolvlm-256px",
         dataset="crops",
-        cases=(Case("SmolVLM at 256 px, crops", (Setting(16, False), Setting(4, False))),),
+        cases=(Case("SmolVLM at 256 px, crops", (StepConfig(16, False), StepConfig(4, False))),),
         steps=Steps(40, 120),
         peer_steps=Steps(8, 24),
     ),
@@ -91,7 +91,7 @@ WORKLOADS = {
         config="smolvlm_lora",
         model="smolvlm",
         dataset="pages",
-        cases=(Case("SmolVLM as released, pages", (Setting(8, False), Setting(2, False))),),
+        cases=(Case("SmolVLM as released, pages", (StepConfig(8, False), StepConfig(2, False))),),
         steps=Steps(12, 12),
         peer_steps=Steps(4, 6),
         unsloth_leads=False,

@@ -18,7 +18,7 @@ from benchmarks.throughput.contender import Contender, Settings, Step
 from benchmarks.throughput.workload import ANSWERS
 from tiletune.config.schema import MeshConfig
 from tiletune.distributed.mesh import World, join_world
-from tiletune.distributed.shards import local_part
+from tiletune.distributed.shards import local_tensor
 from tiletune.tools.plan.tracing import Trace
 from tiletune.training.train_step import update_weights
 
@@ -83,7 +83,7 @@ def _first_step(contender: Contender, step: Step, world: World) -> dict[str, flo
             weight.grad = torch.zeros_like(weight)
         update_weights(optimizer, 0.0)
         optimizer.zero_grad()
-    held = sum(local_part(x).nbytes for state in optimizer.state.values() for x in state.values())
+    held = sum(local_tensor(x).nbytes for state in optimizer.state.values() for x in state.values())
     added = added_peak_bytes(lambda: losses.append(step()), world.device)
     return {"loss": float(losses[0]), "peak_bytes": held + contender.gradient_bytes + added}
 

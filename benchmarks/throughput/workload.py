@@ -14,7 +14,7 @@ from checkpoint.convert import convert
 from checkpoint.open import open_source
 from checkpoint.source import Description, Format
 from checkpoint.spec import RopeScaling
-from tiletune.distributed.shards import Box, box_shape
+from tiletune.distributed.shards import Slices, shape_of
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec, MllamaText
 from tiletune.models.mllama.native.conventions import RELEASED_VISION
@@ -45,8 +45,8 @@ def scaled_spec(scale: int) -> MllamaSpec:
     layers = 40 // shallower
     text = MllamaText(
         vocab_size=128256,
-        width=4096 // scale,
-        mlp_width=14336 // scale,
+        hidden_size=4096 // scale,
+        intermediate_size=14336 // scale,
         heads=32 // scale,
         kv_heads=8 // scale,
         layers=layers,
@@ -58,8 +58,8 @@ def scaled_spec(scale: int) -> MllamaSpec:
     )
     vision = replace(
         RELEASED_VISION,
-        width=1280 // scale,
-        mlp_width=5120 // scale,
+        hidden_size=1280 // scale,
+        intermediate_size=5120 // scale,
         heads=16 // scale,
         layers=32 // shallower,
         global_layers=8 // shallower,
@@ -75,8 +75,8 @@ class _RandomWeights:
         self.description = description
         self.dtypes = dict.fromkeys(tensor_shapes(description.spec), dtype)
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        shape = box_shape(box)
+    def read(self, name: str, box: Slices) -> torch.Tensor:
+        shape = shape_of(box)
         if len(shape) == 1:
             return torch.full(shape, 0.5)
         device = "cuda" if torch.cuda.is_available() else "cpu"  # a core takes minutes for the 11B

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tiletune.distributed.shards import Box
+from tiletune.distributed.shards import Slices
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ def factor_names(layer: str) -> tuple[str, str]:
 
 
 def merge(
-    weight: torch.Tensor, box: Box, a: torch.Tensor, b: torch.Tensor, scale: float
+    weight: torch.Tensor, slices: Slices, a: torch.Tensor, b: torch.Tensor, scale: float
 ) -> torch.Tensor:
     """One box of a weight with its update added, in fp32. A and B are whole."""
-    rows, columns = b[box[0]].to(weight.device), a[:, box[1]].to(weight.device)
+    rows, columns = b[slices[0]].to(weight.device), a[:, slices[1]].to(weight.device)
     return torch.addmm(weight.float(), rows.float(), columns.float(), alpha=scale)

@@ -14,7 +14,7 @@ from checkpoint.quantization.bitsandbytes_folder import is_four_bit
 from checkpoint.quantization.load import as_nf4, marked_as_merged
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec, Numerics
-from tiletune.distributed.shards import Box, whole_box
+from tiletune.distributed.shards import Slices, full_slices
 from tiletune.models.registry import family_of, tensor_shapes
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -71,7 +71,7 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
     if has_tables:
         spec = family.in_hf_layout(spec)
         for name in set(family.relaid_tables) - set(whole):
-            whole[name] = family.to_hf_layout(base.read(name, whole_box(base_shapes[name])))
+            whole[name] = family.to_hf_layout(base.read(name, full_slices(base_shapes[name])))
     layers = adapter.layers if merged else {}
     description = replace(description, spec=spec)
     if merged and (adapter.origin.quantize or is_four_bit(description)):
@@ -92,14 +92,14 @@ class _Adapted:
     def dtypes(self) -> Mapping[str, torch.dtype]:
         return self.base.dtypes
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
         whole = self.adapter.whole.get(name)
-        values = self.base.read(name, box) if whole is None else whole[box]
+        values = self.base.read(name, slices) if whole is None else whole[slices]
         layer = name.removesuffix(".weight")
         if layer not in self.adapter.layers:
             return values
         a, b = (self.adapter.factors[factor] for factor in factor_names(layer))
-        return merge(values, box, a, b, self.adapter.layers[layer].scale)
+        return merge(values, slices, a, b, self.adapter.layers[layer].scale)
 
 
 def with_own_settings(model: Description, folder: Path) -> Description:

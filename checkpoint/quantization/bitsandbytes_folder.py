@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from checkpoint.errors import CheckpointError
-from checkpoint.quantization.nf4 import Packed, Packing, covering_blocks, restore_box
+from checkpoint.quantization.nf4 import QuantConfig, Quantized, covering_blocks, dequantize_slices
 from checkpoint.source import Description, Source
 from checkpoint.storage.regions import Region, row_major_strides
-from tiletune.distributed.shards import Box, Shape
+from tiletune.distributed.shards import Shape, Slices
 
 _STATE = ".quant_state.bitsandbytes__"
 
@@ -37,7 +37,7 @@ class _NestedScales:
     group: int
     offset: float
 
-    def restore(self, codes: torch.Tensor, blocks: slice) -> torch.Tensor:
+    def dequantize(self, codes: torch.Tensor, blocks: slice) -> torch.Tensor:
         groups = torch.arange(blocks.start, blocks.stop) // self.group
         return self.levels.read()[codes.long()] * self.scales.read()[groups] + self.offset
 
@@ -46,18 +46,18 @@ class _NestedScales:
 class StoredMatrix:
     shape: Shape
     dtype: torch.dtype  # before it was quantized
-    packing: Packing
+    quant: QuantConfig
     codes: Region
     scales: Region
     nested: _NestedScales | None
 
-    def read(self, blocks: slice) -> Packed:
-        size, count = self.packing.block // 2, blocks.stop - blocks.start
+    def read(self, blocks: slice) -> Quantized:
+        size, count = self.quant.block // 2, blocks.stop - blocks.start
         codes = self.codes[(slice(blocks.start * size, blocks.stop * size),)].read()
         scales = self.scales[(blocks,)].read()
-        return Packed(
+        return Quantized(
             F.pad(codes, (0, count * size - len(codes))).view(count, size),
-            self.nested.restore(scales, blocks) if self.nested else scales.float(),
+            self.nested.dequantize(scales, blocks) if self.nested else scales.float(),
         )
 
 
@@ -76,13 +76,13 @@ class FourBitSource:
     def dtypes(self) -> Mapping[str, torch.dtype]:
         return self.others.dtypes
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
         if name not in self.matrices:
-            return self.others.read(name, box)
+            return self.others.read(name, slices)
         matrix = self.matrices[name]
-        width, packing = matrix.shape[1], matrix.packing
-        covering = matrix.read(covering_blocks(box, width, packing))
-        return restore_box(covering, box, width, packing, matrix.dtype).contiguous()
+        width, quant = matrix.shape[1], matrix.quant
+        covering = matrix.read(covering_blocks(slices, width, quant))
+        return dequantize_slices(covering, slices, width, quant, matrix.dtype).contiguous()
 
 
 def take_matrices(stored: dict[str, Region]) -> dict[str, StoredMatrix]:
@@ -103,7 +103,7 @@ def take_matrices(stored: dict[str, Region]) -> dict[str, StoredMatrix]:
 
 def _take_matrix(stored: dict[str, Region], key: str, state: Region) -> StoredMatrix:
     stated = json.loads(state.read().numpy().tobytes())
-    shape, packing = tuple(stated["shape"]), Packing(stated["quant_type"], stated["blocksize"])
+    shape, quant = tuple(stated["shape"]), QuantConfig(stated["quant_type"], stated["blocksize"])
     # With bnb_4bit_quant_storage, the same bytes are stored under another dtype.
     size = stored[key].end - stored[key].offset
     codes = replace(stored[key], dtype=torch.uint8, shape=(size,), strides=(1,))
@@ -112,6 +112,6 @@ def _take_matrix(stored: dict[str, Region], key: str, state: Region) -> StoredMa
     if "nested_blocksize" in stated:
         levels, outer = (stored.pop(f"{key}.nested_{name}") for name in ("quant_map", "absmax"))
         nested = _NestedScales(levels, outer, stated["nested_blocksize"], stated["nested_offset"])
-    if (size, scales.shape) != (-(-prod(shape) // 2), (-(-prod(shape) // packing.block),)):
+    if (size, scales.shape) != (-(-prod(shape) // 2), (-(-prod(shape) // quant.block),)):
         raise ValueError(f"its codes or scales are not those of shape {list(shape)}")
-    return StoredMatrix(shape, getattr(torch, stated["dtype"]), packing, codes, scales, nested)
+    return StoredMatrix(shape, getattr(torch, stated["dtype"]), quant, codes, scales, nested)

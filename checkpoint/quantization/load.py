@@ -11,10 +11,17 @@ import torch.nn.functional as F
 
 from checkpoint.keys import EMBEDDING, HEAD
 from checkpoint.quantization.bitsandbytes_folder import FourBitSource
-from checkpoint.quantization.nf4 import NF4, Packed, Packing, covering_blocks, quantize, restore_box
+from checkpoint.quantization.nf4 import (
+    NF4,
+    QuantConfig,
+    Quantized,
+    covering_blocks,
+    dequantize_slices,
+    quantize,
+)
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec
-from tiletune.distributed.shards import Box, Shape, box_shape
+from tiletune.distributed.shards import Shape, Slices, shape_of
 from tiletune.models.registry import POSITION_TABLES, tensor_shapes
 
 _VALUES_AT_ONCE = 2**22
@@ -43,11 +50,11 @@ def as_nf4(base: Source, kept: Collection[str], device: torch.device) -> Source:
     if isinstance(base, FourBitSource):
         return base
     shapes = {n: s for n, s in linear_weights(base.description.spec).items() if n not in kept}
-    return _Restored(base, shapes, device)
+    return _Dequantized(base, shapes, device)
 
 
 @dataclass(frozen=True)
-class _Restored:
+class _Dequantized:
     base: Source
     shapes: Mapping[str, Shape]
     device: torch.device
@@ -60,55 +67,60 @@ class _Restored:
     def dtypes(self) -> Mapping[str, torch.dtype]:
         return self.base.dtypes
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
         if name not in self.shapes:
-            return self.base.read(name, box)
-        values = torch.empty(box_shape(box), dtype=torch.float32, device="cpu")
-        load_restored(self.base, name, self.shapes[name], box, values, self.device)
+            return self.base.read(name, slices)
+        values = torch.empty(shape_of(slices), dtype=torch.float32, device="cpu")
+        load_dequantized(self.base, name, self.shapes[name], slices, values, self.device)
         return values
 
 
 def load_packed(
-    source: Source, name: str, shape: Shape, box: Box, into: Packed, device: torch.device
+    source: Source, name: str, shape: Shape, slices: Slices, into: Quantized, device: torch.device
 ) -> None:
     """The box's columns are whole blocks. `into` is [rows, columns / 2] and [rows, blocks]."""
-    for own, part in _pieces(box, shape):
+    for own, part in _pieces(slices, shape):
         if isinstance(source, FourBitSource):
-            block = source.matrices[name].packing.block
+            block = source.matrices[name].quant.block
             blocks = slice(part[1].start // block, part[1].stop // block)
             rows = _covering(source, name, shape, part, device)[0]
-            packed = Packed(*(x.unflatten(0, (-1, shape[1] // block))[:, blocks] for x in rows))
+            packed = Quantized(*(x.unflatten(0, (-1, shape[1] // block))[:, blocks] for x in rows))
         else:
             packed = quantize(source.read(name, part).to(device, source.dtypes[name]))
         for target, values in zip(into, packed, strict=True):
             target[own].copy_(values.reshape(target[own].shape))
 
 
-def load_restored(
-    source: Source, name: str, shape: Shape, box: Box, into: torch.Tensor, device: torch.device
+def load_dequantized(
+    source: Source,
+    name: str,
+    shape: Shape,
+    slices: Slices,
+    into: torch.Tensor,
+    device: torch.device,
 ) -> None:
     """Any box, rounded to 4 bits and restored."""
-    for own, part in _pieces(box, shape):
-        covering, packing = _covering(source, name, shape, part, device)
-        into[own].copy_(restore_box(covering, part, shape[1], packing, into.dtype))
+    for own, part in _pieces(slices, shape):
+        covering, quant = _covering(source, name, shape, part, device)
+        into[own].copy_(dequantize_slices(covering, part, shape[1], quant, into.dtype))
 
 
-def _pieces(box: Box, shape: Shape) -> Iterator[tuple[slice, Box]]:
+def _pieces(slices: Slices, shape: Shape) -> Iterator[tuple[slice, Slices]]:
     """A few rows at a time: counted within the box, and as a box."""
-    (rows, columns), step = box, max(_VALUES_AT_ONCE // shape[1], 1)
+    (rows, columns), step = slices, max(_VALUES_AT_ONCE // shape[1], 1)
     for start in range(rows.start, rows.stop if columns.start < columns.stop else 0, step):
         stop = min(start + step, rows.stop)
         yield slice(start - rows.start, stop - rows.start), (slice(start, stop), columns)
 
 
 def _covering(
-    source: Source, name: str, shape: Shape, box: Box, device: torch.device
-) -> tuple[Packed, Packing]:
+    source: Source, name: str, shape: Shape, slices: Slices, device: torch.device
+) -> tuple[Quantized, QuantConfig]:
     height, width = shape
     if isinstance(source, FourBitSource):
         matrix = source.matrices[name]
-        return matrix.read(covering_blocks(box, width, matrix.packing)), matrix.packing
-    blocks = covering_blocks(box, width, NF4)
+        return matrix.read(covering_blocks(slices, width, matrix.quant)), matrix.quant
+    blocks = covering_blocks(slices, width, NF4)
     start, stop = blocks.start * NF4.block, blocks.stop * NF4.block
     rows = slice(start // width, min(-(-stop // width), height))
     flat = source.read(name, (rows, slice(0, width))).flatten()[start % width :][: stop - start]

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tiletune.distributed.shards import Box
+from tiletune.distributed.shards import Slices
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantConfig:
     kind: str = "nf4"
     block: int = 64
     # The narrowest that holds a scale exactly. Each is one of the values that were rounded.
@@ -25,15 +25,15 @@ class Packing:
         return 0.5 + self.scale_dtype.itemsize / self.block
 
 
-class Packed(NamedTuple):
+class Quantized(NamedTuple):
     codes: Tensor  # [blocks, block / 2], uint8
     scales: Tensor  # [blocks]
 
 
-NF4 = Packing()
+NF4 = QuantConfig()
 
 
-def nf4_of(stored: torch.dtype) -> Packing:
+def nf4_of(stored: torch.dtype) -> QuantConfig:
     return replace(NF4, scale_dtype=stored) if stored.itemsize == 2 else NF4
 
 
@@ -53,30 +53,30 @@ def kernels() -> Any:
     return torch.ops.bitsandbytes
 
 
-def quantize(values: Tensor) -> Packed:
+def quantize(values: Tensor) -> Quantized:
     """Whole blocks, to NF4."""
     codes, scales = kernels().quantize_4bit(values.contiguous(), NF4.block, NF4.kind, torch.uint8)
-    return Packed(codes.view(len(scales), -1), scales)
+    return Quantized(codes.view(len(scales), -1), scales)
 
 
-def restore(packed: Packed, packing: Packing, dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Quantized, quant: QuantConfig, dtype: torch.dtype) -> Tensor:
     """[blocks, block], once `kernels` has been called. torch.compile cannot trace that call."""
-    shape = (len(packed.scales), packing.block)
+    shape = (len(packed.scales), quant.block)
     values: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
-        packed.codes.view(-1, 1), packed.scales.float(), packing.block, packing.kind, shape, dtype
+        packed.codes.view(-1, 1), packed.scales.float(), quant.block, quant.kind, shape, dtype
     )
     return values
 
 
-def covering_blocks(box: Box, width: int, packing: Packing) -> slice:
+def covering_blocks(slices: Slices, width: int, quant: QuantConfig) -> slice:
     """Of a matrix that is `width` wide: those that hold any part of the box's rows."""
-    return slice(box[0].start * width // packing.block, -(-box[0].stop * width // packing.block))
+    return slice(slices[0].start * width // quant.block, -(-slices[0].stop * width // quant.block))
 
 
-def restore_box(
-    covering: Packed, box: Box, width: int, packing: Packing, dtype: torch.dtype
+def dequantize_slices(
+    covering: Quantized, slices: Slices, width: int, quant: QuantConfig, dtype: torch.dtype
 ) -> Tensor:
     kernels()
-    rows, start = box[0].stop - box[0].start, box[0].start * width % packing.block
-    flat = restore(covering, packing, dtype).flatten()
-    return flat[start : start + rows * width].view(rows, width)[:, box[1]]
+    rows, start = slices[0].stop - slices[0].start, slices[0].start * width % quant.block
+    flat = dequantize(covering, quant, dtype).flatten()
+    return flat[start : start + rows * width].view(rows, width)[:, slices[1]]

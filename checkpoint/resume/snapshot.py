@@ -10,52 +10,58 @@ import torch
 
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.manifest import check_file
-from checkpoint.formats.dcp.writer import DataFile, Piece, WrittenFile, assign_writers, piece_of
-from tiletune.distributed.collectives import Group, all_or_none, from_every_rank, rank_and_size
-from tiletune.distributed.shards import local_part
+from checkpoint.formats.dcp.writer import (
+    DataFile,
+    LocalChunk,
+    WrittenFile,
+    assign_writers,
+    local_chunk,
+)
+from tiletune.distributed.collectives import Group, all_gather_objects, all_or_none, rank_and_size
+from tiletune.distributed.shards import local_tensor
 
 
 class Snapshot:
     """`changing` holds copies in reused host buffers, and `frozen` the live tensors themselves."""
 
     def __init__(self, group: Group) -> None:
-        self.changing: dict[Piece, torch.Tensor] = {}
-        self.frozen: dict[Piece, torch.Tensor] = {}
+        self.changing: dict[LocalChunk, torch.Tensor] = {}
+        self.frozen: dict[LocalChunk, torch.Tensor] = {}
         self._group = group
-        self._held: list[Piece] = []
-        self._mine: list[Piece] = []
+        self._held: list[LocalChunk] = []
+        self._mine: list[LocalChunk] = []
 
     def take(self, tensors: Mapping[str, torch.Tensor], frozen: Collection[str]) -> None:
         """Collective. The tensors not named in `frozen` may change once this returns."""
         frozen = set(frozen)
         with all_or_none(self._group):
-            parts = {name: local_part(tensor) for name, tensor in tensors.items()}
-            held = [piece_of(name, tensors[name], part) for name, part in parts.items()]
-        if any(from_every_rank(held != self._held, self._group)):
+            parts = {name: local_tensor(tensor) for name, tensor in tensors.items()}
+            held = [local_chunk(name, tensors[name], part) for name, part in parts.items()]
+        if any(all_gather_objects(held != self._held, self._group)):
             # Shared out apart, because most saves write only the part that changes.
-            self._mine = self._share([piece for piece in held if piece.name not in frozen])
-            self._mine += self._share([piece for piece in held if piece.name in frozen])
+            self._mine = self._share([chunk for chunk in held if chunk.name not in frozen])
+            self._mine += self._share([chunk for chunk in held if chunk.name in frozen])
             self._held = held
         with all_or_none(self._group):
             self._copy(parts, frozen)
 
-    def _share(self, held: list[Piece]) -> list[Piece]:
+    def _share(self, held: list[LocalChunk]) -> list[LocalChunk]:
         rank, ranks = rank_and_size(self._group)
-        writers = assign_writers(from_every_rank(held, self._group), [0] * ranks)
-        return [piece for piece in held if writers[piece] == rank]
+        writers = assign_writers(all_gather_objects(held, self._group), [0] * ranks)
+        return [chunk for chunk in held if writers[chunk] == rank]
 
     def _copy(self, parts: Mapping[str, torch.Tensor], frozen: set[str]) -> None:
         buffers, self.changing, self.frozen = self.changing, {}, {}
-        for piece in self._mine:
-            part = parts[piece.name]
-            if piece.name in frozen:
-                self.frozen[piece] = part
+        for chunk in self._mine:
+            part = parts[chunk.name]
+            if chunk.name in frozen:
+                self.frozen[chunk] = part
                 continue
-            if piece not in buffers:
-                buffers[piece] = torch.empty(
+            if chunk not in buffers:
+                buffers[chunk] = torch.empty(
                     part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda
                 )
-            self.changing[piece] = buffers[piece].copy_(part, non_blocking=part.is_cuda)
+            self.changing[chunk] = buffers[chunk].copy_(part, non_blocking=part.is_cuda)
         for device in {part.device for part in parts.values() if part.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
 
@@ -81,17 +87,19 @@ class RankFiles:
             files.append(frozen)
         return files
 
-    def _write(self, folder: Path, number: int, parts: Mapping[Piece, torch.Tensor]) -> WrittenFile:
+    def _write(
+        self, folder: Path, number: int, parts: Mapping[LocalChunk, torch.Tensor]
+    ) -> WrittenFile:
         with closing(DataFile(folder, self._rank, number)) as file:
-            for piece, values in parts.items():
-                file.append(piece, values)
+            for chunk, values in parts.items():
+                file.append(chunk, values)
             return file.finish()
 
-    def _link(self, staging: Path, pieces: list[Piece]) -> WrittenFile | None:
+    def _link(self, staging: Path, chunks: list[LocalChunk]) -> WrittenFile | None:
         if len(self._earlier) != self._earlier.maxlen:
             return None
         folder, file = self._earlier[0]
-        if [piece for piece, _, _ in file.contents] != pieces:
+        if [chunk for chunk, _, _ in file.contents] != chunks:
             return None
         try:
             check_file(folder / file.name, file.record)

@@ -23,20 +23,20 @@ from checkpoint.formats.dcp.manifest import (
     verified_manifest,
 )
 from checkpoint.formats.dcp.reader import DcpReader
-from checkpoint.formats.dcp.writer import ASSETS, complete_folder, piece_of
+from checkpoint.formats.dcp.writer import ASSETS, complete_folder, local_chunk
 from checkpoint.resume.snapshot import RankFiles, Snapshot
 from checkpoint.run_layout import STEP
 from checkpoint.source import Description
 from checkpoint.storage import durable
 from tiletune.distributed.collectives import (
-    PATIENCE,
+    COLLECTIVE_TIMEOUT,
     Group,
+    all_gather_objects,
     all_or_none,
-    from_every_rank,
     rank_and_size,
     shareable,
 )
-from tiletune.distributed.shards import local_box, local_part
+from tiletune.distributed.shards import local_slices, local_tensor
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -74,7 +74,9 @@ class CheckpointStore:
         self._leads = rank == 0
         # Collectives from the saving thread would interleave with training's on a shared group.
         self._group = (
-            cast(Group, dist.new_group(backend="gloo", timeout=PATIENCE)) if ranks > 1 else None
+            cast(Group, dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
+            if ranks > 1
+            else None
         )
         self._snapshot = Snapshot(self._group)
         self._files = RankFiles(rank, keep)
@@ -194,7 +196,7 @@ class CheckpointStore:
         with all_or_none(self._group):
             steps = self._steps() if self._leads else []
         damaged: dict[int, DamagedCheckpoint] = {}
-        for step in from_every_rank(steps, self._group)[0]:
+        for step in all_gather_objects(steps, self._group)[0]:
             try:
                 manifest = verified_manifest(self._path(step), self._group)
             except DamagedCheckpoint as damage:
@@ -241,15 +243,15 @@ def _together(weights: Tensors, state: Tensors) -> Tensors:
 def _load(reader: DcpReader, tensors: Tensors) -> None:
     check_names(str(reader.folder), reader.tensors, tensors)
     for name, tensor in tensors.items():
-        shape = piece_of(name, tensor, local_part(tensor)).shape
+        shape = local_chunk(name, tensor, local_tensor(tensor)).shape
         check_shape(f"{name} in {reader.folder}", reader.tensors[name].shape, shape)
     for name, tensor in tensors.items():
-        box, local = local_box(tensor), local_part(tensor)
+        slices, local = local_slices(tensor), local_tensor(tensor)
         if reader.tensors[name].dtype == local.dtype:
-            reader.read_into(name, box, local)
+            reader.read_into(name, slices, local)
             continue
         # A frozen weight's dtype follows the run's precision, which may change between launches.
-        stored = reader.read(name, box)
+        stored = reader.read(name, slices)
         if not torch.equal(stored.to(local.dtype).to(stored.dtype), stored):
             raise CheckpointError(
                 f"{name} in {reader.folder} is {stored.dtype}, and would be rounded in this run's "

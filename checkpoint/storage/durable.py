@@ -21,8 +21,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from checkpoint.errors import CheckpointError
-from tiletune.distributed.collectives import Group, all_or_none, from_every_rank, rank_and_size
-from tiletune.distributed.heartbeat import beat, unhurried
+from tiletune.distributed.collectives import Group, all_gather_objects, all_or_none, rank_and_size
+from tiletune.distributed.heartbeat import heartbeat, without_timeout
 
 _TOKEN_BYTES = 4
 _AT_FDCWD = -100
@@ -34,7 +34,7 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
-        beat()
+        heartbeat()
     finally:
         os.close(descriptor)
 
@@ -70,7 +70,7 @@ def staged(
     """
     destination = destination.resolve()
     # A second writer of the destination deletes this folder. Named apart, the two cannot mix.
-    token = from_every_rank(secrets.token_hex(_TOKEN_BYTES), group)[0]
+    token = all_gather_objects(secrets.token_hex(_TOKEN_BYTES), group)[0]
     folder = _hidden(destination, f"{token}.partial")
     leads = rank_and_size(group)[0] == 0
     with all_or_none(group):
@@ -146,7 +146,7 @@ def recover(destination: Path) -> None:
 def _carry_over(old: Path, new: Path, superseded: Collection[str]) -> None:
     """As copies, since a kill before the swap discards `new`."""
     for entry in others(old, [*superseded, *(glob.escape(path.name) for path in new.iterdir())]):
-        with unhurried():
+        with without_timeout():
             if entry.is_dir() and not entry.is_symlink():
                 shutil.copytree(entry, new / entry.name, symlinks=True)
             else:

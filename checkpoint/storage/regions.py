@@ -15,8 +15,8 @@ from typing import Self
 import torch
 
 from checkpoint.errors import CheckpointError
-from tiletune.distributed.heartbeat import beat
-from tiletune.distributed.shards import Box, Shape, box_shape, overlap, relative_box
+from tiletune.distributed.heartbeat import heartbeat
+from tiletune.distributed.shards import Shape, Slices, overlap, relative_slices, shape_of
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -48,10 +48,10 @@ class Region:
     def end(self) -> int:
         return self.offset + self.span * self.dtype.itemsize
 
-    def __getitem__(self, box: Box) -> Self:
+    def __getitem__(self, slices: Slices) -> Self:
         """Slices of the leading dims. They may have steps."""
         offset, shape, strides = self.offset, list(self.shape), list(self.strides)
-        for dim, cut in enumerate(box):
+        for dim, cut in enumerate(slices):
             kept = range(shape[dim])[cut]
             offset += kept.start * strides[dim] * self.dtype.itemsize
             shape[dim], strides[dim] = len(kept), strides[dim] * kept.step
@@ -92,7 +92,7 @@ class Region:
                         if not moved:
                             raise CheckpointError(f"{self.path} is truncated. Copy it again.")
                         offset, run = offset + moved, run[moved:]
-                        beat()
+                        heartbeat()
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -115,22 +115,25 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Block:
-    box: Box
+class Segment:
+    slices: Slices
     copies: tuple[Region, ...]  # the first is read, and all are written
 
 
-Blocks = Mapping[str, Sequence[Block]]
+Segments = Mapping[str, Sequence[Segment]]
 
 
-def stored_dtype(blocks: Sequence[Block]) -> torch.dtype:
-    return reduce(torch.promote_types, {block.copies[0].dtype for block in blocks})
+def stored_dtype(segments: Sequence[Segment]) -> torch.dtype:
+    return reduce(torch.promote_types, {segment.copies[0].dtype for segment in segments})
 
 
-def read_box(blocks: Sequence[Block], box: Box) -> torch.Tensor:
+def read_slices(segments: Sequence[Segment], slices: Slices) -> torch.Tensor:
     """What no block covers is zero."""
-    values = torch.empty(box_shape(box), dtype=stored_dtype(blocks), device="cpu")
-    parts = [(block.copies[0][inside], values[part]) for block, inside, part in _cut(blocks, box)]
+    values = torch.empty(shape_of(slices), dtype=stored_dtype(segments), device="cpu")
+    parts = [
+        (segment.copies[0][inside], values[part])
+        for segment, inside, part in _cut(segments, slices)
+    ]
     if sum(part.numel() for _, part in parts) < values.numel():
         values.zero_()
     for region, part in parts:
@@ -138,17 +141,17 @@ def read_box(blocks: Sequence[Block], box: Box) -> torch.Tensor:
     return values
 
 
-def write_box(blocks: Sequence[Block], box: Box, values: torch.Tensor) -> None:
-    for block, inside, part in _cut(blocks, box):
-        for region in block.copies:
+def write_slices(segments: Sequence[Segment], slices: Slices, values: torch.Tensor) -> None:
+    for segment, inside, part in _cut(segments, slices):
+        for region in segment.copies:
             region[inside].write(values[part])
 
 
-def _cut(blocks: Sequence[Block], box: Box) -> Iterator[tuple[Block, Box, Box]]:
+def _cut(segments: Sequence[Segment], slices: Slices) -> Iterator[tuple[Segment, Slices, Slices]]:
     """Each block that meets the box, with what they share as seen from either."""
-    for block in blocks:
-        if shared := overlap(block.box, box):
-            yield block, relative_box(shared, block.box), relative_box(shared, box)
+    for segment in segments:
+        if shared := overlap(segment.slices, slices):
+            yield segment, relative_slices(shared, segment.slices), relative_slices(shared, slices)
 
 
 def check_tensors(

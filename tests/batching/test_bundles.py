@@ -9,7 +9,7 @@ from checkpoint.open import describe
 from tests.support.released import write_released_config
 from tiletune.autotune.memory import Activations, checkpointing_of
 from tiletune.config.schema import Config, TrainConfig
-from tiletune.data.batching.bin_packing import Capacity, deal, linked
+from tiletune.data.batching.bin_packing import Capacity, assign_micro_batches, linked
 from tiletune.data.processor import Prepared
 from tiletune.models.registry import architecture_of
 
@@ -40,7 +40,9 @@ def dealt(architecture, images, ranks, rows, tokens=40):
         architecture.spec,
     )
     activations = Activations(config, spec, torch.bfloat16, checkpointing_of(config, spec), True)
-    return deal(batch, architecture, ranks, Capacity(activations.sample_bytes, rows=rows))
+    return assign_micro_batches(
+        batch, architecture, ranks, Capacity(activations.sample_bytes, rows=rows)
+    )
 
 
 def test_an_images_questions_fill_one_micro_batch_in_the_room_of_two_rows(architecture):

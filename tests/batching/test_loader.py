@@ -14,7 +14,7 @@ from checkpoint.open import describe
 from tests.support.runs import ROWS, overrides, write_dataset
 from tiletune.config.data import DataConfig
 from tiletune.data.batching.dataloader import prefetch
-from tiletune.data.batching.micro_batches import Packing, RankBatches
+from tiletune.data.batching.micro_batches import PackingConfig, RankBatches
 from tiletune.data.batching.sampler import BatchOrder
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor
@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 def batches_of(model, path):
     description, config = describe(str(model)), DataConfig(str(path))
     order = BatchOrder(np.arange(len(ROWS)), len(ROWS), seed=0)
-    processor, packing = Processor(description, config, "03 Feb 2031"), Packing(2, True, 0.1)
+    processor, packing = Processor(description, config, "03 Feb 2031"), PackingConfig(2, True, 0.1)
     dataset = open_dataset(config)
     return RankBatches(dataset, order, processor, description.spec, packing, *rank_and_size())
 

@@ -4,14 +4,14 @@ import pytest
 import torch.distributed as dist
 
 from checkpoint.errors import CheckpointError
-from tiletune.distributed.collectives import all_or_none, from_every_rank
+from tiletune.distributed.collectives import all_gather_objects, all_or_none
 
 
 def fail_on_last_rank(error):
     with pytest.raises(CheckpointError) as raised, all_or_none(), all_or_none():
         if dist.get_rank() == dist.get_world_size() - 1:
             raise error
-    return from_every_rank(str(raised.value))
+    return all_gather_objects(str(raised.value))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_a_wrong_tensor(folder, edit, message):
         (None, {"model_type": "llama"}, "type 'llama'"),
         (None, {"quantization_config": {"bits": 4}}, "quantized"),
         ("text_config", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ("text_config", {"hidden_size": "32"}, "width is '32'"),
+        ("text_config", {"hidden_size": "32"}, "hidden_size is '32'"),
         ("text_config", {"num_attention_heads": 5}, "heads do not divide"),
         ("text_config", {"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ("vision_config", {"max_num_tiles": 2}, "supported_aspect_ratios"),
@@ -144,7 +144,7 @@ def test_a_file_that_shrinks_after_it_was_opened(folder):
 def test_targets_of_another_model(tiny):
     source = open_source(str(tiny()))
     spec = source.description.spec
-    wider = replace(spec, text=replace(spec.text, width=64))
+    wider = replace(spec, text=replace(spec.text, hidden_size=64))
     for model, targets, message in (
         (spec, {LOCAL_TABLE: torch.empty(10, 16)}, f"no {LOCAL_TABLE} of shape [10, 16]"),
         (wider, {"projector.bias": torch.empty(64)}, "no projector.bias of shape [64]"),
@@ -174,7 +174,7 @@ def test_verify_finds_a_flipped_bit(tiny, tmp_path, format):
     folder = converted(tiny(), tmp_path / "out", format)
     source = open_source(str(folder))
     assert verify(source)
-    region = source.blocks["projector.bias"][0].copies[0]
+    region = source.segments["projector.bias"][0].copies[0]
     content = bytearray(region.path.read_bytes())
     content[region.offset] ^= 1
     region.path.write_bytes(content)

@@ -14,7 +14,7 @@ from checkpoint.open import open_source
 from tests.checkpoint.weights import assert_same_bits, converted, loaded, safetensors_in
 from tests.support.ranks import process_context
 from tiletune.cli import main
-from tiletune.distributed.shards import whole_box
+from tiletune.distributed.shards import full_slices
 from tiletune.models.registry import tensor_shapes
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "convert_checkpoint.py"
@@ -143,7 +143,7 @@ def test_an_export_holds_one_tensor_at_a_time(tiny, tmp_path, format):
     class Lazy(dict):
         def __getitem__(self, name):
             assert all(memory() is None for memory in made)
-            memory = source.read(name, whole_box(shapes[name])).numpy().copy()
+            memory = source.read(name, full_slices(shapes[name])).numpy().copy()
             made.append(weakref.ref(memory))
             return torch.from_numpy(memory)
 

@@ -33,7 +33,7 @@ from tests.checkpoint.dcp_samples import (
     known_weights,
     sharded,
 )
-from tiletune.distributed.shards import whole_box
+from tiletune.distributed.shards import full_slices
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -70,7 +70,7 @@ def write_manifest_as_documented(folder, **changes):
 
 
 def read_all(source):
-    return {name: source.read(name, whole_box(shape)) for name, shape in SHAPES.items()}
+    return {name: source.read(name, full_slices(shape)) for name, shape in SHAPES.items()}
 
 
 def error_of(function, *args):

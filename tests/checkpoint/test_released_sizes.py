@@ -16,7 +16,7 @@ from transformers import MllamaConfig, MllamaForConditionalGeneration
 from checkpoint.export import compatibility_notice
 from checkpoint.formats.hf.folder import create_hf
 from checkpoint.open import describe
-from checkpoint.storage.regions import write_box
+from checkpoint.storage.regions import write_slices
 from tests.support.meta_reference import model_parallel_group
 from tests.support.released import TEXT_90B
 from tiletune.models.mllama.keys import newer_key, released_key
@@ -118,8 +118,8 @@ def test_torchtune(size, spec, tmp_path):
     assert shapes_of(state) == shapes_of(model.state_dict())
 
     # Far beyond 4 GB, where the archive needs 64-bit offsets.
-    box, values = (slice(0, spec.text.width),), torch.randn(spec.text.width).bfloat16()
-    write_box(blocks["decoder.norm.scale"], box, values)
+    box, values = (slice(0, spec.text.hidden_size),), torch.randn(spec.text.hidden_size).bfloat16()
+    write_slices(blocks["decoder.norm.scale"], box, values)
     assert torch.equal(open_torchtune(description).read("decoder.norm.scale", box), values)
     stored = torch._C.PyTorchFileReader(str(tmp_path / "model.pt"))
     record = stored.get_record(f"data/{list(state).index('decoder.norm.scale')}")

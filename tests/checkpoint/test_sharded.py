@@ -21,7 +21,7 @@ from checkpoint.open import open_source
 from checkpoint.resize import Channels
 from tests.checkpoint.weights import assert_same_bits, converted, loaded
 from tests.support.ranks import shared_mesh
-from tiletune.distributed.shards import local_part
+from tiletune.distributed.shards import local_tensor
 from tiletune.models.mllama.keys import TILED_TABLE
 from tiletune.models.mllama.native.conventions import RELEASED_VISION
 from tiletune.models.mllama.resize import resize_table
@@ -65,7 +65,7 @@ def load_and_export(folder, degrees, geometry, destination, format):
     description = replace(source.description, spec=spec)
     with counted("pwritev") as written:
         save_checkpoint(parameters, description, source.dtypes, destination, format, meta_shards=2)
-    held = sum(local_part(parameter).nbytes for parameter in parameters.values())
+    held = sum(local_tensor(parameter).nbytes for parameter in parameters.values())
     whole = {name: parameter.detach().full_tensor() for name, parameter in parameters.items()}
     return whole if dist.get_rank() == 0 else None, held, sum(read), sum(written)
 

@@ -99,5 +99,5 @@ def test_a_bare_state_dict_of_another_size_needs_a_config(source, tmp_path):
 
 def test_a_model_that_the_owner_cannot_build_is_announced(tiny):
     spec = describe(str(tiny(text={"cross_attention_layers": [1, 2, 3]}, max_tiles=2))).spec
-    assert "text.cross_layers, vision.mlp_width." in compatibility_notice(spec, "torchtune")
+    assert "text.cross_layers, vision.intermediate_size." in compatibility_notice(spec, "torchtune")
     assert "vision.max_tiles" in compatibility_notice(spec, "meta")

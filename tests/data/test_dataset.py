@@ -19,7 +19,7 @@ from tiletune.config.load import compose_config
 from tiletune.data import scan
 from tiletune.data.dataset import Mixture, open_dataset
 from tiletune.data.workers import in_processes
-from tiletune.distributed.heartbeat import PULSE
+from tiletune.distributed.heartbeat import HEARTBEAT
 from tiletune.errors import UserError
 
 BAD = {0, 1, 40, 1023, 1024, 2999, *range(2000, 2030)}
@@ -61,8 +61,8 @@ def test_ranks_and_forks_find_what_one_process_finds(tmp_path, ranks, monkeypatc
     path = numbered(tmp_path / "train.jsonl", 3000, BAD)
     alone = verdicts(path)
     assert ranks(2).run(verdicts, path) == [alone] * 2
-    monkeypatch.setattr(scan, "BLOCKS_TO_SHARE", 1)
-    monkeypatch.setattr(scan, "BLOCKS_PER_PROCESS", 1)
+    monkeypatch.setattr(scan, "RANGES_TO_SHARE", 1)
+    monkeypatch.setattr(scan, "RANGES_PER_PROCESS", 1)
     monkeypatch.setattr(scan, "spare_cores", lambda: 3)
     assert verdicts(path) == alone
 
@@ -90,11 +90,11 @@ def test_a_killed_fork_is_reported():
 @pytest.mark.parametrize("advances", [True, False])
 def test_a_forks_progress_is_its_ranks_and_a_stuck_fork_makes_none(advances):
     # As code, since the fork server would take seconds to import this file.
-    code = f"import time, tiletune.distributed.heartbeat as p; {advances} and p.beat()"
+    code = f"import time, tiletune.distributed.heartbeat as p; {advances} and p.heartbeat()"
     code += "; time.sleep(0.5)"
-    before = PULSE.beats
+    before = HEARTBEAT.beats
     assert in_processes([int, partial(exec, code)]) == [0, None]
-    assert PULSE.beats == before + advances
+    assert HEARTBEAT.beats == before + advances
 
 
 def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path_factory):

@@ -144,7 +144,7 @@ def test_a_pair_that_the_cut_leaves_unfit_is_dropped(llava, tmp_path):
     def sides(row, limit):
         config = DataConfig(max_tokens=limit, bad_rows="skip")
         processor = Processor(describe(str(llava())), config, "26 Jul 2024")
-        return len(processor.prepare_sides(read(tmp_path, row)[0]))
+        return len(processor.prepare_samples(read(tmp_path, row)[0]))
 
     late = {"prompt": "Q", "chosen": "x" * 60 + "A", "rejected": "x" * 60 + "B"}
     assert [sides(late, limit) for limit in (200, 60)] == [2, 0]

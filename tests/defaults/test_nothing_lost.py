@@ -20,7 +20,7 @@ from checkpoint.run_layout import saved_steps
 from tests.defaults.conftest import write_scans
 from tests.support.receipts import read_lines, write_rows
 from tests.support.runs import overrides
-from tiletune.inference.decoding import Slots
+from tiletune.inference.decoding import DecodeBatch
 from tiletune.training.outputs.metrics import read_metrics
 
 
@@ -130,7 +130,7 @@ def test_a_kill_loses_no_reply_of_rows_that_are_ordered_by_question(model, tmp_p
     rows = [row | {"question": f"Field {field}?"} for field in range(4) for row in images]
     keys = {"data": write_rows(tmp_path / "data/rows.jsonl", rows), "train.micro_batch_size": 4}
     expected = tiletune.predict(model, keys, max_new_tokens=1)
-    asked, start = [], Slots.start
+    asked, start = [], DecodeBatch.prefill
 
     def until_killed(slots, prompts, *more):
         if len(asked) == 24 and not Path("killed").exists():
@@ -139,7 +139,7 @@ def test_a_kill_loses_no_reply_of_rows_that_are_ordered_by_question(model, tmp_p
         asked.extend(prompts)
         return start(slots, prompts, *more)
 
-    with patch.object(Slots, "start", until_killed):
+    with patch.object(DecodeBatch, "prefill", until_killed):
         with pytest.raises(KeyboardInterrupt):
             tiletune.predict(model, keys, output_dir="out", max_new_tokens=1)
         assert len(read_lines(Path("out/predictions.jsonl"))) < 8
@@ -202,7 +202,10 @@ def test_the_file_stays_whole_until_its_cut_replies_are_made_again(model, scans)
     keys, file = {"data": scans, "output_dir": "out"}, Path("out/predictions.jsonl")
     tiletune.predict(model, max_new_tokens=1, **keys)
     before = file.read_bytes()
-    with patch.object(Slots, "advance", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+    with (
+        patch.object(DecodeBatch, "decode_step", side_effect=KeyboardInterrupt),
+        suppress(KeyboardInterrupt),
+    ):
         tiletune.predict(model, max_new_tokens=3, **keys)
     assert file.read_bytes() == before
     tiletune.predict(model, max_new_tokens=1, **keys)

@@ -14,14 +14,14 @@ from transformers import AutoProcessor, GenerationConfig
 import tiletune
 from benchmarks.llama_server import serving
 from checkpoint.open import describe, open_source
-from checkpoint.rounding import rounded
+from checkpoint.rounding import stochastic_round
 from tests.defaults.conftest import EVERYTHING, write_scans
 from tests.families.mllama.test_runtimes import OLD_TRANSFORMERS
 from tests.support.oracle import load_transformers
 from tests.support.receipts import asking, read_lines, their_reply, write_rows
 from tests.support.runs import metrics, overrides, run_command, run_recipe, stored_tensors
 from tiletune.cli import main
-from tiletune.distributed.shards import whole_box
+from tiletune.distributed.shards import full_slices
 from tiletune.training.validation import validator
 
 
@@ -51,14 +51,14 @@ def share_kept(found, start, exact):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_keeps_a_small_update_and_does_not_depend_on_the_box(dtype):
     start = torch.randn(600, 2000, generator=torch.Generator().manual_seed(0)).to(dtype)
-    exact, whole = start.float() * (1 + 2**-13), whole_box(start.shape)
+    exact, whole = start.float() * (1 + 2**-13), full_slices(start.shape)
     assert torch.equal(exact.to(dtype), start)
-    found = rounded(exact, dtype, "w", whole)
+    found = stochastic_round(exact, dtype, "w", whole)
     assert share_kept({"w": found}, {"w": start}, {"w": exact}) == pytest.approx(1, abs=0.02)
     box = slice(7, 590), slice(33, 1500)
-    assert torch.equal(rounded(exact[box], dtype, "w", box), found[box])
-    assert not torch.equal(rounded(exact, dtype, "another", whole), found)
-    assert torch.equal(rounded(start.float(), dtype, "w", whole), start)
+    assert torch.equal(stochastic_round(exact[box], dtype, "w", box), found[box])
+    assert not torch.equal(stochastic_round(exact, dtype, "another", whole), found)
+    assert torch.equal(stochastic_round(start.float(), dtype, "w", whole), start)
 
 
 @pytest.mark.parametrize("method", ["lora.rank=4", "lora.rank=0"])

@@ -22,7 +22,7 @@ from tests.support.comparing import check_samples
 from tests.support.receipts import read_lines, write_rows
 from tests.support.runs import IMAGE, chat, metrics, overrides, stored_tensors, text
 from tiletune.config.load import compose_config
-from tiletune.inference.decoding import Slots
+from tiletune.inference.decoding import DecodeBatch
 
 
 def test_an_answer_that_does_not_fit_is_a_bad_row_wherever_it_lies(train, tmp_path):
@@ -150,7 +150,7 @@ def test_the_api_trains_in_any_mode_and_restores_the_callers_state(train, contex
 
 
 def counting_prompts():
-    return patch.object(Slots, "start", autospec=True, side_effect=Slots.start)
+    return patch.object(DecodeBatch, "prefill", autospec=True, side_effect=DecodeBatch.prefill)
 
 
 def test_a_cut_reply_is_marked_redone_alone_and_not_trained_on(train, tmp_path, command):

@@ -130,7 +130,7 @@ def load_three_ways(mesh, folder):
 
 def test_the_benchmarks_loads_give_torchtunes_bits_for_fewer_bytes(ranks, tmp_path):
     spec = shortened_11b(layers=5).resized(112)
-    spec = replace(spec, vision=replace(spec.vision, width=64, mlp_width=256))
+    spec = replace(spec, vision=replace(spec.vision, hidden_size=64, intermediate_size=256))
     resize_tables.write_tables(tmp_path / "tables", spec)
     per_rank = on_mesh(ranks, (4,), load_three_ways, tmp_path / "tables")
     (tmp_path / "tables" / "model.pt").unlink()  # gigabytes of holes

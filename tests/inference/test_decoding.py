@@ -7,8 +7,8 @@ from tests.support.comparing import our_samples as prompts_of
 from tests.support.local_model import load_model
 from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
-from tiletune.inference.decoding import Sampling, Slots, generate
-from tiletune.inference.engine import Replier, Request
+from tiletune.inference.decoding import DecodeBatch, Sampling, generate
+from tiletune.inference.engine import Engine, Request
 from tiletune.models.common.attention import Attention
 
 
@@ -58,9 +58,11 @@ def test_a_slot_is_filled_again_while_other_replies_go_on(tiny, tmp_path):
 
     processor.stop_tokens = {alone(prompts[0], ())[1], alone(prompts[3], ())[3]}
     expected = [alone(prompt, processor.stop_tokens) for prompt in prompts]
-    with patch.object(Slots, "advance", autospec=True, side_effect=Slots.advance) as advance:
+    with patch.object(
+        DecodeBatch, "decode_step", autospec=True, side_effect=DecodeBatch.decode_step
+    ) as advance:
         requests = (Request(index, prompt, 8) for index, prompt in enumerate(prompts))
-        replies = dict(Replier(model, processor, 2).replies(requests))
+        replies = dict(Engine(model, processor, 2).replies(requests))
     assert [replies[i].text for i in range(len(prompts))] == list(map(processor.decode, expected))
     running = [len(call.args[1]) for call in advance.call_args_list]
     assert running == sorted(running, reverse=True)  # both slots work until no prompt is left

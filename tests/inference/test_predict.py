@@ -25,7 +25,7 @@ from tiletune.data.dataset import open_dataset
 from tiletune.data.formats.reader import RowReader
 from tiletune.data.formats.unanswered import UnansweredReader
 from tiletune.errors import UserError
-from tiletune.inference.decoding import Slots
+from tiletune.inference.decoding import DecodeBatch
 from tiletune.inference.predict import job as prediction
 
 NEW_TOKENS = 6
@@ -125,13 +125,13 @@ def test_it_resumes_from_any_byte_and_answers_only_what_is_left(
     path = tmp_path / "out" / "predictions.jsonl"
     expected = predict(model, scans, path.parent)
     path.write_bytes(kept := path.read_bytes()[:cut])
-    asked, answer = [], Slots.start
+    asked, answer = [], DecodeBatch.prefill
 
     def counted(slots, prompts, *more):
         asked.extend(prompts)
         return answer(slots, prompts, *more)
 
-    monkeypatch.setattr(Slots, "start", counted)
+    monkeypatch.setattr(DecodeBatch, "prefill", counted)
     assert predict(model, scans, path.parent, "train.micro_batch_size=3") == expected
     assert len(asked) == len(expected) - kept.count(b"\n")
 

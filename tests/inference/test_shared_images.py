@@ -11,7 +11,7 @@ from tests.support.runs import write_dataset
 from tests.training.test_shared_images import ROWS, each_row_alone
 from tests.training.test_shared_images import model as model
 from tiletune.data import processor
-from tiletune.inference.decoding import Slots
+from tiletune.inference.decoding import DecodeBatch
 from tiletune.models.common.model import Model
 
 NEW_TOKENS = 5
@@ -46,6 +46,8 @@ def test_each_image_is_decoded_and_encoded_once_for_all_its_rows(model, data, sl
 
 
 def test_the_default_batch_holds_more_than_trainings(tiny, data):
-    with patch.object(Slots, "advance", autospec=True, side_effect=Slots.advance) as advance:
+    with patch.object(
+        DecodeBatch, "decode_step", autospec=True, side_effect=DecodeBatch.decode_step
+    ) as advance:
         answer(tiletune.predict, tiny(), data)
     assert max(len(call.args[1]) for call in advance.call_args_list) == len(ROWS)

@@ -99,7 +99,7 @@ def test_a_slow_rank_is_waited_for(start):
 def test_one_ranks_failure_ends_an_eval_on_all(start, tp):
     job = start(
         "eval",
-        partial(on_call, "tiletune.inference.decoding.Slots.start", 1, fail),
+        partial(on_call, "tiletune.inference.decoding.DecodeBatch.prefill", 1, fail),
         f"mesh.tp={tp}",
     )
     assert (job.exit_code(0), job.exit_code(1)) == (1, 1)

@@ -17,7 +17,7 @@ from tiletune.builder.lora import plan_lora
 from tiletune.models.common import attention_kernels
 from tiletune.models.common.sample_packing import map_tensors
 from tiletune.models.registry import tensor_shapes
-from tiletune.tools.plan.simulation import planned_rounding
+from tiletune.tools.plan.simulation import planned_quantization
 from tiletune.training.objectives.loss import SUPERVISED
 from tiletune.training.train_step import forward_backward, step_inputs
 
@@ -95,7 +95,10 @@ def kernels_of(rows, setting, micro):
         device=GPU, tp=1, size=1, mesh={"shard": SimpleNamespace(size=lambda: 1)}
     )
     dtypes = dict.fromkeys(tensor_shapes(spec), torch.bfloat16)
-    lora, rounded = plan_lora(config, spec, rows.source.spec), planned_rounding(config, rows.source)
+    lora, rounded = (
+        plan_lora(config, spec, rows.source.spec),
+        planned_quantization(config, rows.source),
+    )
     with ExitStack() as stack:
         for owner, name, value in (
             (building, "compute_dtype", lambda *_: torch.bfloat16),
@@ -107,7 +110,7 @@ def kernels_of(rows, setting, micro):
             stack.enter_context(patch.object(owner, name, value))
         # As in a job, cuDNN is off unless an encoder turns it on.
         stack.enter_context(sdpa_kernel(SDPBackend.FLASH_ATTENTION))
-        outline = building.outline_model(config, spec, dtypes, lora, world, rounded)
+        outline = building.build_on_meta(config, spec, dtypes, lora, world, rounded)
         fake = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model = building.allocate(outline, config, world)
         inputs = step_inputs(model, SUPERVISED, map_tensors(micro, fake.from_tensor), 1.0, setting)

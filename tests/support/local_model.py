@@ -6,7 +6,7 @@ import torch
 
 from checkpoint.load import load_weights
 from checkpoint.open import open_source
-from tiletune.models.common.sample_packing import sample_rows
+from tiletune.models.common.sample_packing import token_indices
 from tiletune.models.registry import architecture_of
 
 
@@ -25,4 +25,4 @@ def all_logits(model, samples, normalization):
     """One [tokens, vocabulary] per sample, from a single packed pass."""
     inputs = architecture_of(model.spec).pack(samples, normalization)
     logits = model(replace(inputs, logits_to_keep=torch.arange(len(inputs.input_ids))))
-    return [logits[rows.all] for rows in sample_rows(samples)]
+    return [logits[rows.all] for rows in token_indices(samples)]

@@ -52,10 +52,10 @@ def build_meta_model(params, spec, max_seq_len=256):
 
     def encoder(**arguments):
         sizes = {
-            "width": vision.width,
+            "width": vision.hidden_size,
             "layers": vision.layers,
             "heads": vision.heads,
-            "mlp_ratio": (vision.mlp_width + 0.5) / vision.width,  # Meta rounds down
+            "mlp_ratio": (vision.intermediate_size + 0.5) / vision.hidden_size,  # Meta rounds down
             "n_global_layers": vision.global_layers,
             "return_intermediate": list(vision.taps),
             "patch_size": vision.patch_size,
@@ -73,7 +73,7 @@ def build_meta_model(params, spec, max_seq_len=256):
         model = reference.CrossAttentionTransformer(arguments)
     model.vision_model.patch_size = vision.patch_size
     model.vision_model.vision_projection = reference.ColumnParallelLinear(
-        vision.output_width, text.width
+        vision.output_dim, text.hidden_size
     )
     return model
 

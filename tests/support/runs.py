@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from checkpoint.errors import ExpectedError
 from tests.support.tiny import PHOTOS
 from tiletune.config.load import compose_config
-from tiletune.distributed.collectives import from_every_rank, on_every_rank, rank_and_size
+from tiletune.distributed.collectives import all_gather_objects, on_every_rank, rank_and_size
 from tiletune.recipes.finetune import finetune
 from tiletune.training import train_step
 from tiletune.training.outputs import report
@@ -78,7 +78,7 @@ def overrides(checkpoint, data, output, *more):
 
 def config_of(pairs):
     """Collective. Composing is slow, so of the ranks with the same keys, one does it."""
-    first = from_every_rank(pairs).index(pairs)
+    first = all_gather_objects(pairs).index(pairs)
     composes = rank_and_size()[0] == first
     return on_every_rank(lambda: compose_config(pairs) if composes else None)[first]
 

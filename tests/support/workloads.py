@@ -10,7 +10,7 @@ from tiletune.autotune.hardware import GPUS
 from tiletune.autotune.workload import workload_of
 from tiletune.builder.preflight import target_of
 from tiletune.config.load import compose_config
-from tiletune.data.batching.bin_packing import deal
+from tiletune.data.batching.bin_packing import assign_micro_batches
 from tiletune.data.batching.micro_batches import pack_micro_batch
 from tiletune.data.processor import Prepared
 from tiletune.data.sample import Canvas, Sample, TiledImage
@@ -84,7 +84,7 @@ class Rows:
                 *(self.spec, normalization, packing),
                 encoder_runs=False,
             )
-            for [members] in deal(rows, self.architecture, 1, packing.limit)
+            for [members] in assign_micro_batches(rows, self.architecture, 1, packing.limit)
         ]
 
 
@@ -96,12 +96,12 @@ def executed_flops(architecture, batch):
 
     def attended(metadata):
         pairs = sum(queries * keys for queries, keys in metadata.seqlens)
-        return pairs * text.width * (1 if metadata.causal else 2)
+        return pairs * text.hidden_size * (1 if metadata.causal else 2)
 
     layer = len(batch.input_ids) * (kv_weights + other_weights) + attended(batch.attention)
     products = (text.layers - cross_layers) * layer + len(
         batch.labels
-    ) * text.vocab_size * text.width
+    ) * text.vocab_size * text.hidden_size
     if batch.cross:
         layer = len(batch.cross.attends) * other_weights + attended(batch.cross.attention)
         products += cross_layers * layer

@@ -52,10 +52,10 @@ def train(ranks, tiny, shallow, tmp_path_factory):
 def test_curves_equal_those_of_one_rank(train, kind, mesh):
     size, *settings = MESHES[mesh]
     alone = train(kind, 1, "train.micro_batch_size=3")
-    spread = train(kind, size, *settings)
+    bin_pack = train(kind, size, *settings)
     assert metrics(alone, "samples") == [3, 3, 1, 3, 3]
     for key in ("loss", "grad_norm", "val_loss"):
-        assert metrics(spread, key) == pytest.approx(metrics(alone, key), abs=1e-4, rel=0), key
+        assert metrics(bin_pack, key) == pytest.approx(metrics(alone, key), abs=1e-4, rel=0), key
 
 
 @pytest.mark.parametrize("mesh", ["FSDP 3", "2x2"])

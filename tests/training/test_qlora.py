@@ -30,7 +30,7 @@ from tests.support.runs import (
 from tests.support.stepping import after_first_backward
 from tests.support.versions import shards_4_bits
 from tiletune.cli import main
-from tiletune.distributed.shards import local_part
+from tiletune.distributed.shards import local_tensor
 from tiletune.models.registry import family_of
 from tiletune.training.outputs import export
 
@@ -101,8 +101,12 @@ def first_step_by_peft_keys(pairs):
             model.weights[f"decoder.layers.1.mlp.w2.{n}"] for n in ("weight", "scales")
         )
         assert codes.dtype == scales.dtype == torch.uint8  # CUDA's copy of floats rewrites NaNs
-        held = local_part(codes).nbytes
-        return loss, gradients, held * world.size / spec.text.width / spec.text.mlp_width
+        held = local_tensor(codes).nbytes
+        return (
+            loss,
+            gradients,
+            held * world.size / spec.text.hidden_size / spec.text.intermediate_size,
+        )
 
 
 @pytest.mark.parametrize(

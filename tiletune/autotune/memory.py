@@ -15,9 +15,9 @@ import torch
 
 from checkpoint.keys import EMBEDDING, HEAD
 from checkpoint.spec import ModelSpec
-from tiletune.autotune.workload import Row
+from tiletune.autotune.workload import RowCost
 from tiletune.builder.lora import LoraPlan
-from tiletune.builder.quantize import Rounded
+from tiletune.builder.quantize import QuantPlan
 from tiletune.config.schema import Config
 from tiletune.data.batching.micro_batches import MicroBatch
 from tiletune.data.sample import Canvas
@@ -52,56 +52,72 @@ class Activations:
         text, vision = self.spec.text, self.spec.vision
         extent = architecture_of(self.spec).extent(canvases)
         (encoder_kept, encoder_work), (decoder_kept, decoder_work) = self._values_per_token
-        values = extent.encoder_rows * encoder_kept + tokens * decoder_kept
-        values += extent.image_states * (extent.state_width + 2 * text.width)
+        values = extent.encoder_tokens * encoder_kept + tokens * decoder_kept
+        values += extent.image_states * (extent.state_dim + 2 * text.hidden_size)
         # Keys and values, before their norm and gathered.
         cross_kv = extent.image_states * 4 * text.kv_heads * text.head_dim / self.config.mesh.tp
         if {"none", "selective"} & set(self.checkpointing.decoder):
             values += extent.cross_layers * cross_kv
         values += max(
-            extent.encoder_rows * encoder_work,
-            extent.image_states * 2 * extent.state_width,
+            extent.encoder_tokens * encoder_work,
+            extent.image_states * 2 * extent.state_dim,
             tokens * decoder_work,
             # The loss's logits, in fp32 and twice in 16 bits, if every token is a label.
-            4 * min(tokens * min(vocabulary_block(text.width), text.vocab_size), CHUNK_LOGITS),
+            4
+            * min(tokens * min(vocabulary_block(text.hidden_size), text.vocab_size), CHUNK_LOGITS),
         )
         pixels = sum(canvas.tiles for canvas in canvases) * 3 * vision.tile_size**2
         return self.dtype.itemsize * (values + pixels) + pixels
 
-    def bytes_of(self, rows: Row | MicroBatch) -> float:
+    def bytes_of(self, rows: RowCost | MicroBatch) -> float:
         return self.sample_bytes(rows.tokens, rows.canvases)
 
     @cached_property
     def _values_per_token(self) -> list[tuple[float, float]]:
         """For the encoder and the decoder: those that all layers keep, and one layer's work."""
         text, vision, tp = self.spec.text, self.spec.vision, self.config.mesh.tp
-        kv_width, checkpointing = text.kv_heads * text.head_dim, self.checkpointing
+        kv_dim, checkpointing = text.kv_heads * text.head_dim, self.checkpointing
         parts = (
-            (checkpointing.encoder, vision.width, 5.4 * vision.width, 2 * vision.mlp_width),
-            (checkpointing.decoder, text.width, 3 * text.width + 2 * kv_width, 4 * text.mlp_width),
+            (
+                checkpointing.encoder,
+                vision.hidden_size,
+                5.4 * vision.hidden_size,
+                2 * vision.intermediate_size,
+            ),
+            (
+                checkpointing.decoder,
+                text.hidden_size,
+                3 * text.hidden_size + 2 * kv_dim,
+                4 * text.intermediate_size,
+            ),
         )
         found = []
-        for modes, width, attention, mlp in parts:
+        for modes, hidden_size, attention, mlp in parts:
             layers = [
-                (count, *self._layer(mode, width, attention / tp, mlp / tp))
+                (count, *self._layer(mode, hidden_size, attention / tp, mlp / tp))
                 for mode, count in Counter(modes).items()
             ]
-            kept = _OTHER_STATES * width + sum(count * own for count, own, _ in layers)
+            kept = _OTHER_STATES * hidden_size + sum(count * own for count, own, _ in layers)
             found.append((kept, max(work for *_, work in layers)))
         if not self.encoder_trains:
-            found[0] = 0, (_OTHER_STATES + 6) * vision.width + 2 * vision.mlp_width / tp
+            found[0] = (
+                0,
+                (_OTHER_STATES + 6) * vision.hidden_size + 2 * vision.intermediate_size / tp,
+            )
         return found
 
-    def _layer(self, mode: Mode, width: int, attention: float, mlp: float) -> tuple[float, float]:
+    def _layer(
+        self, mode: Mode, hidden_size: int, attention: float, mlp: float
+    ) -> tuple[float, float]:
         """Values per token: those that are kept, and those of its recomputation and backward."""
-        dropped = 1.5 * (4 * width + attention / 4 + mlp / 4) * self.checkpointing.has_dropout
-        without_mlp = 4 * width + attention + dropped
+        dropped = 1.5 * (4 * hidden_size + attention / 4 + mlp / 4) * self.checkpointing.has_dropout
+        without_mlp = 4 * hidden_size + attention + dropped
         if mode == "none":
-            return without_mlp + mlp, mlp / 2 + width
+            return without_mlp + mlp, mlp / 2 + hidden_size
         if mode == "selective":
-            return without_mlp, 1.5 * mlp + width
-        output = 1.2 * width / self.config.mesh.tp  # of attention, whose heads may be widened
-        return width + (output if mode == "keep_attention" else 0), without_mlp + 1.5 * mlp
+            return without_mlp, 1.5 * mlp + hidden_size
+        output = 1.2 * hidden_size / self.config.mesh.tp  # of attention, whose heads may be widened
+        return hidden_size + (output if mode == "keep_attention" else 0), without_mlp + 1.5 * mlp
 
 
 @dataclass(frozen=True)
@@ -124,7 +140,7 @@ class Weights:
         config: Config,
         spec: ModelSpec,
         lora: LoraPlan | None,
-        rounded: Rounded,
+        quantized: QuantPlan,
         dtype: torch.dtype,
         stored: torch.dtype,
     ) -> "Weights":
@@ -136,9 +152,9 @@ class Weights:
             factors = sum(u.rank * sum(shapes[f"{n}.weight"]) for n, u in lora.layers.items())
         else:
             trained, factors = {n for n in sizes if part_of(n) in config.train.trainable}, 0
-        on_host = {EMBEDDING} if rounded and not spec.tied_head else set()
-        plain = sizes.keys() - trained - rounded.keys() - on_host
-        packed, head = sum(map(sizes.__getitem__, rounded)), EMBEDDING if spec.tied_head else HEAD
+        on_host = {EMBEDDING} if quantized and not spec.tied_head else set()
+        plain = sizes.keys() - trained - quantized.keys() - on_host
+        packed, head = sum(map(sizes.__getitem__, quantized)), EMBEDDING if spec.tied_head else HEAD
         frozen = sum(map(sizes.__getitem__, plain))
         layers, trained_in = Counter[str](), Counter[str]()
         for name, size in sizes.items():
@@ -147,7 +163,7 @@ class Weights:
                 trained_in[f"{name.partition('.')[0]}.layers"] += size * (name in trained)
         return cls(
             frozen_bytes=held * frozen
-            + sum(sizes[name] * packing.bytes_per_value for name, packing in rounded.items()),
+            + sum(sizes[name] * quant.bytes_per_value for name, quant in quantized.items()),
             frozen_in_fp32=frozen * (held == 4),
             trained=sum(map(sizes.__getitem__, trained)) + factors,
             packed=packed,
@@ -162,7 +178,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Footprint(Activations):
+class MemoryModel(Activations):
     """Of one rank."""
 
     weights: Weights

@@ -7,9 +7,9 @@ from math import comb, sqrt
 from statistics import fmean
 
 from tiletune.autotune.hardware import Gpu
-from tiletune.autotune.memory import Footprint
-from tiletune.autotune.step_config import EAGER_PADDING, GRAPH_PADDING, Setting
-from tiletune.autotune.step_time import Step
+from tiletune.autotune.memory import MemoryModel
+from tiletune.autotune.step_config import EAGER_PADDING, GRAPH_PADDING, StepConfig
+from tiletune.autotune.step_time import StepTime
 from tiletune.autotune.workload import Workload, samples_per_rank
 from tiletune.distributed.activation_checkpoint import MODES, Mode
 from tiletune.models.common.attention_kernels import suits_flash_attention
@@ -22,21 +22,21 @@ _LEAST_GRAPH_GAIN = 1.05  # which repays the captures
 
 @dataclass(frozen=True)
 class Search:
-    layouts: Sequence[Footprint]  # of the config as it is given, and as it may be instead
+    layouts: Sequence[MemoryModel]  # of the config as it is given, and as it may be instead
     workload: Workload
     gpu: Gpu
     ranks_per_node: int
 
-    def fastest(self, budget: float) -> Setting:
+    def fastest(self, budget: float) -> StepConfig:
         """Within so many bytes of a device. If nothing fits, the leanest."""
         fitting = [setting for setting in self._settings(budget) if self._fits(setting)]
         return min(fitting, key=self._cost) if fitting else self._leanest(budget)
 
-    def _cost(self, setting: Setting) -> float:
-        seconds = Step(setting, self.workload.work, self.ranks_per_node).total_seconds(self.gpu)
+    def _cost(self, setting: StepConfig) -> float:
+        seconds = StepTime(setting, self.workload.work, self.ranks_per_node).total_seconds(self.gpu)
         return seconds * (_LEAST_GRAPH_GAIN if setting.cuda_graphs else 1)
 
-    def _settings(self, budget: float) -> Iterator[Setting]:
+    def _settings(self, budget: float) -> Iterator[StepConfig]:
         for layout in self.layouts:
             room = budget - layout.fixed_bytes()
             for footprint in self._checkpointings(layout) if room > 0 else ():
@@ -48,14 +48,14 @@ class Search:
                 if self._can_capture(graphed):
                     yield graphed
 
-    def _padded_share(self, footprint: Footprint, padding: float) -> float:
+    def _padded_share(self, footprint: MemoryModel, padding: float) -> float:
         """How much padding may grow the memory. Text can be cheap in FLOPs and not in bytes."""
         work, row = self.workload.work, self.workload.typical[-1]
         text_growth = min(padding * work.forward_flops / work.decoder_matmuls, 1)
         text_share = footprint.sample_bytes(row.tokens, ()) / footprint.bytes_of(row)
         return 1 + padding + text_growth * text_share
 
-    def _setting(self, footprint: Footprint, room: float, cuda_graphs: bool) -> Setting:
+    def _setting(self, footprint: MemoryModel, room: float, cuda_graphs: bool) -> StepConfig:
         config = footprint.config
         most = samples_per_rank(config.train.batch_size, footprint.ranks, config.mesh.tp)
         size = config.train.micro_batch_size
@@ -66,9 +66,9 @@ class Search:
             deviation = sqrt(fmean((own - mean) ** 2 for own in each))
             size = max(int((room - deviation * sqrt(min(room / mean, most))) / mean), 1)
         row_flops = self.workload.work.forward_flops
-        return Setting(footprint, room, min(size, most), cuda_graphs, row_flops)
+        return StepConfig(footprint, room, min(size, most), cuda_graphs, row_flops)
 
-    def _fits(self, setting: Setting) -> bool:
+    def _fits(self, setting: StepConfig) -> bool:
         is_auto = setting.config.train.micro_batch_size == "auto"
         rows, footprint = 1 if is_auto else setting.micro_batch_size, setting.footprint
         if rows * footprint.bytes_of(self.workload.typical[-1]) > setting.room:
@@ -76,17 +76,19 @@ class Search:
         if not setting.cuda_graphs:
             return True
         # A rare large row could have had the pool's memory.
-        dearest = self.workload.dearest
-        return setting.footprint_for(footprint.bytes_of(dearest)).bytes_of(dearest) <= setting.room
+        costliest = self.workload.costliest
+        return (
+            setting.footprint_for(footprint.bytes_of(costliest)).bytes_of(costliest) <= setting.room
+        )
 
-    def _leanest(self, budget: float) -> Setting:
+    def _leanest(self, budget: float) -> StepConfig:
         """The formula errs high, so it may yet fit."""
-        layout = min(self.layouts, key=Footprint.fixed_bytes)
+        layout = min(self.layouts, key=MemoryModel.fixed_bytes)
         *_, footprint = self._checkpointings(layout)
         room = max(budget - layout.fixed_bytes(), 0)
         return self._setting(footprint, room, cuda_graphs=False)
 
-    def _checkpointings(self, layout: Footprint) -> Iterator[Footprint]:
+    def _checkpointings(self, layout: MemoryModel) -> Iterator[MemoryModel]:
         """The leanest comes last."""
         train, given = layout.config.train, layout.checkpointing
         if train.activation_checkpointing != "auto":
@@ -101,7 +103,7 @@ class Search:
         ):
             yield replace(layout, checkpointing=replace(given, encoder=encoder, decoder=decoder))
 
-    def _can_capture(self, setting: Setting) -> bool:
+    def _can_capture(self, setting: StepConfig) -> bool:
         footprint = setting.footprint
         # Only varlen attention takes the sequences' lengths from a tensor.
         suits = suits_flash_attention(footprint.dtype, footprint.spec.text.head_dim)
@@ -115,7 +117,7 @@ class Search:
         return setting.config.train.cuda_graphs and has_few_shapes
 
 
-def layouts_of(given: Footprint) -> list[Footprint]:
+def layouts_of(given: MemoryModel) -> list[MemoryModel]:
     """Where nothing is sharded, FSDP only saves the weights' 16-bit copy, at a cost in time."""
     mesh = replace(given.config.mesh, reshard_after_forward=False)
     copied = replace(given, config=replace(given.config, mesh=mesh))

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from tiletune.autotune.memory import Footprint
+from tiletune.autotune.memory import MemoryModel
 from tiletune.config.schema import Config
 from tiletune.data.batching.bin_packing import Capacity
-from tiletune.data.batching.micro_batches import MicroBatch, Packing
+from tiletune.data.batching.micro_batches import MicroBatch, PackingConfig
 from tiletune.distributed.activation_checkpoint import Checkpointing
 
 # The share of a micro-batch's FLOPs that rounding up one of its sizes may add. On average it adds
@@ -14,8 +14,8 @@ EAGER_PADDING, GRAPH_PADDING = 0.01, 0.11
 
 
 @dataclass(frozen=True)
-class Setting:
-    footprint: Footprint  # with the config and the checkpointing
+class StepConfig:
+    footprint: MemoryModel  # with the config and the checkpointing
     room: float  # bytes for the activations of one micro-batch
     micro_batch_size: int  # the key's number, or with `auto` how many typical rows fit the room
     cuda_graphs: bool
@@ -26,7 +26,7 @@ class Setting:
         return self.footprint.config
 
     @property
-    def packing(self) -> Packing:
+    def packing(self) -> PackingConfig:
         footprint, limit = self.footprint, self.config.train.micro_batch_size
         capacity: int | Capacity = Capacity(footprint.sample_bytes, self.room)
         if isinstance(limit, int):
@@ -34,14 +34,14 @@ class Setting:
             by_rows = Capacity(footprint.sample_bytes, rows=limit)
             capacity = by_rows if footprint.encoder_trains else limit
         padding = GRAPH_PADDING if self.cuda_graphs else EAGER_PADDING
-        return Packing(
+        return PackingConfig(
             capacity, footprint.uses_fsdp, padding, self.micro_batch_size * self.row_flops
         )
 
     def checkpointing_for(self, micro: MicroBatch) -> Checkpointing:
         return self.footprint_for(self.footprint.bytes_of(micro)).checkpointing
 
-    def footprint_for(self, activation_bytes: float) -> Footprint:
+    def footprint_for(self, activation_bytes: float) -> MemoryModel:
         """With `auto`, a micro-batch that outgrows the room recomputes everything."""
         if activation_bytes <= self.room or self.config.train.activation_checkpointing != "auto":
             return self.footprint

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tiletune.autotune import hardware
-from tiletune.autotune.memory import Footprint
-from tiletune.autotune.step_config import GRAPH_PADDING, Setting
+from tiletune.autotune.memory import MemoryModel
+from tiletune.autotune.step_config import GRAPH_PADDING, StepConfig
 from tiletune.autotune.workload import Work, samples_per_rank
 from tiletune.distributed.activation_checkpoint import Mode
 from tiletune.distributed.parallelize import defers_all_reduce, gathers_once
@@ -34,15 +34,15 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class StepTime:
     """Of one rank."""
 
-    setting: Setting
+    setting: StepConfig
     work: Work  # of a typical row
     ranks_per_node: int
 
     @property
-    def footprint(self) -> Footprint:
+    def footprint(self) -> MemoryModel:
         return self.setting.footprint
 
     @property
@@ -133,11 +133,11 @@ class Step:
 
     def _tp_bytes(self) -> float:
         on, work, values = self.footprint, self.work, 0.0
-        for modes, tokens, width in (
-            (on.checkpointing.encoder, work.encoder_tokens, on.spec.vision.width),
-            (on.checkpointing.decoder, work.tokens, on.spec.text.width),
+        for modes, tokens, hidden_size in (
+            (on.checkpointing.encoder, work.encoder_tokens, on.spec.vision.hidden_size),
+            (on.checkpointing.decoder, work.tokens, on.spec.text.hidden_size),
         ):
-            values += tokens * width * (4 * len(modes) + _redone(modes))
+            values += tokens * hidden_size * (4 * len(modes) + _redone(modes))
         return on.dtype.itemsize * self.samples * values
 
     @cached_property
@@ -149,9 +149,9 @@ class Step:
         encoder = self._part(
             on.checkpointing.encoder,
             work.encoder_tokens,
-            vision.width,
+            vision.hidden_size,
             (work.encoder_matmuls, work.encoder_attention),
-            redone_mlp_weights=(1 + is_lora) * vision.width * vision.mlp_width,
+            redone_mlp_weights=(1 + is_lora) * vision.hidden_size * vision.intermediate_size,
             kernels=_ENCODER_KERNELS[is_lora],
             has_backward=on.encoder_trains,
             other_flops=2 * work.encoder_tokens * weights.trained_in["encoder.layers"],
@@ -162,9 +162,9 @@ class Step:
         decoder = self._part(
             on.checkpointing.decoder,
             work.tokens,
-            text.width,
+            text.hidden_size,
             (work.decoder_matmuls, work.decoder_attention),
-            redone_mlp_weights=(2 + is_lora) * text.width * text.mlp_width,
+            redone_mlp_weights=(2 + is_lora) * text.hidden_size * text.intermediate_size,
             kernels=_DECODER_KERNELS[is_lora],
             has_backward=True,
             other_flops=head + 2 * work.tokens * weights.trained_in["decoder.layers"],
@@ -177,7 +177,7 @@ class Step:
         self,
         modes: Sequence[Mode],
         tokens: float,
-        width: int,
+        hidden_size: int,
         forward_flops: tuple[float, float],  # of a row's matmuls and of its attention
         *,
         redone_mlp_weights: int,
@@ -199,7 +199,7 @@ class Step:
         kernels += _DEQUANTIZE_KERNELS * bool(on.weights.packed) + _FSDP_KERNELS * on.uses_fsdp
         states = _ELEMENTWISE_STATES + _LORA_STATES * on.config.lora.is_on
         rows = self.samples / on.config.mesh.tp
-        traffic = rows * tokens * states * width * on.dtype.itemsize
+        traffic = rows * tokens * states * hidden_size * on.dtype.itemsize
         return _Part(
             rows * (matmuls + other_flops),
             rows * attention,

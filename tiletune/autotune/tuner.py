@@ -8,13 +8,13 @@ import torch
 
 from tiletune.autotune.device import free_bytes, free_host_bytes
 from tiletune.autotune.search import Search
-from tiletune.autotune.step_config import Setting
+from tiletune.autotune.step_config import StepConfig
 from tiletune.autotune.workload import samples_per_rank
 from tiletune.data.batching.dataloader import STEPS_PER_WORKER
 from tiletune.data.batching.micro_batches import MicroBatch
 from tiletune.data.workers import cores_of_rank
 from tiletune.distributed.activation_checkpoint import MODES, Checkpointing
-from tiletune.distributed.collectives import from_every_rank
+from tiletune.distributed.collectives import all_gather_objects
 from tiletune.errors import count
 
 _LEANER = 0.7  # of the activations that did not fit
@@ -27,14 +27,14 @@ _WORKER_BYTES = 2**29  # of its own: the tokenizer, and an image that is being d
 class Tuner:
     search: Search
     budget: int  # bytes of a device. The setting follows from it, so a resume needs no more
-    setting: Setting
+    setting: StepConfig
     workers: int
 
     @classmethod
     def start(cls, search: Search, device: torch.device, earlier_budget: int | None) -> "Tuner":
         """Collective. All ranks come to the same setting, that of the one with the least."""
         own = free_bytes(device), _workers(search, device), search.gpu, search.ranks_per_node
-        free, workers, gpus, node_sizes = zip(*from_every_rank(own), strict=True)
+        free, workers, gpus, node_sizes = zip(*all_gather_objects(own), strict=True)
         budget = min(free)
         # The same micro-batches give the same bits. Only much more memory is worth other ones.
         if earlier_budget and budget / 2 <= earlier_budget <= budget * _DRIFT:

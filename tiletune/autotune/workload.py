@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from checkpoint.errors import ExpectedError
 from checkpoint.source import Description
 from tiletune.config.schema import Config
-from tiletune.data.batching.bin_packing import Sides, shared_flops
+from tiletune.data.batching.bin_packing import RowSamples, shared_flops
 from tiletune.data.batching.sampler import Indices
 from tiletune.data.chat.template import today
 from tiletune.data.conversation import MAX_IMAGES, BadRow
@@ -17,7 +17,7 @@ from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.formats.preference import READERS
 from tiletune.data.processor import Prepared, Processor
 from tiletune.data.sample import Canvas, Sample, TiledImage
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError, check_flag
 from tiletune.models.common.flops import decoder_layer_weights, encoder_layer_products
 from tiletune.models.family import Architecture
@@ -26,7 +26,7 @@ from tiletune.models.registry import architecture_of
 _SAMPLED_ROWS, _TIMED_ROWS = 2000, 25
 
 
-class Row(NamedTuple):
+class RowCost(NamedTuple):
     """Of a pair, the sums over both sides."""
 
     tokens: int
@@ -35,7 +35,7 @@ class Row(NamedTuple):
     forward_flops: int
 
     @classmethod
-    def of(cls, sides: Sides, architecture: Architecture[Any]) -> "Row":
+    def of(cls, sides: RowSamples, architecture: Architecture[Any]) -> "RowCost":
         tokens = sum(len(side.tokens) for side in sides)
         supervised = sum(sum(side.supervised) for side in sides)
         return cls(tokens, supervised, sides[0].canvases, shared_flops(sides, architecture))
@@ -57,42 +57,44 @@ class Work(NamedTuple):
         return sum(self[3:])
 
     @classmethod
-    def mean_of(cls, rows: Sequence[Row], architecture: Architecture[Any]) -> "Work":
+    def mean_of(cls, rows: Sequence[RowCost], architecture: Architecture[Any]) -> "Work":
         each = (cls._of(row, architecture) for row in rows)
         return cls(*map(fmean, zip(*each, strict=True)))
 
     @classmethod
-    def _of(cls, row: Row, architecture: Architecture[Any]) -> "Work":
+    def _of(cls, row: RowCost, architecture: Architecture[Any]) -> "Work":
         text, extent = architecture.spec.text, architecture.extent(row.canvases)
         kv_weights, other_weights = decoder_layer_weights(text)
         images = architecture.forward_flops(0, row.canvases)
-        layer_tokens = extent.encoder_rows * extent.encoder_layers
+        layer_tokens = extent.encoder_tokens * extent.encoder_layers
         encoder = 2 * encoder_layer_products(architecture.spec.vision, layer_tokens, 0)
-        state = extent.state_width * text.width + extent.cross_layers * kv_weights
+        state = extent.state_dim * text.hidden_size + extent.cross_layers * kv_weights
         fusion = 2 * extent.image_states * state
         # A pair's FLOPs count its prompt once.
         words = row.forward_flops - images
         decoder = min(2 * row.tokens * text.layers * (kv_weights + other_weights), words)
         return cls(
-            *(row.tokens, row.supervised, extent.encoder_rows),
+            *(row.tokens, row.supervised, extent.encoder_tokens),
             *(encoder, images - encoder - fusion, decoder + fusion, words - decoder),
         )
 
 
 @dataclass(frozen=True)
 class Workload:
-    dearest_sides: Sides  # decide the memory
-    dearest: Row
-    typical: Sequence[Row]  # decide the setting
+    costliest_samples: RowSamples  # decide the memory
+    costliest: RowCost
+    typical: Sequence[RowCost]  # decide the setting
     work: Work  # their mean, which decides the time
     explanation: str  # of the dearest
     dataset_rows: int | None = None
-    large_sides: Sides | None = None  # of the last typical row, which `auto` makes room for
+    large_samples: RowSamples | None = None  # of the last typical row, which `auto` makes room for
 
     def without_outliers(self) -> "Workload":
-        sides = self.large_sides or self.dearest_sides
+        sides = self.large_samples or self.costliest_samples
         explanation = f"{sides[0].origin}, a large row among those sampled"
-        return replace(self, dearest_sides=sides, dearest=self.typical[-1], explanation=explanation)
+        return replace(
+            self, costliest_samples=sides, costliest=self.typical[-1], explanation=explanation
+        )
 
     def micro_batch(self, rows: int, tile_size: int) -> dict[int, list[Sample]]:
         """Of the dearest row, with other images in each copy."""
@@ -102,7 +104,7 @@ class Workload:
             images = [replace(i, content=row * MAX_IMAGES + n) for n, i in enumerate(blanks)]
             return Sample(side.tokens, side.supervised, images)
 
-        return {row: [sample(row, side) for side in self.dearest_sides] for row in range(rows)}
+        return {row: [sample(row, side) for side in self.costliest_samples] for row in range(rows)}
 
 
 def samples_per_rank(batch_size: int, ranks: int, tp: int) -> int:
@@ -134,7 +136,7 @@ def choose_workload(
     supervised = [position > image_tokens for position in range(tokens)]
     sample = Prepared("", ids, supervised, [], [canvas] * images, False, tuple(range(images)))
     sides = [sample] * (2 if config.train.objective == "dpo" else 1)
-    row, answers = Row.of(sides, architecture), "2 answers of " * (len(sides) > 1)
+    row, answers = RowCost.of(sides, architecture), "2 answers of " * (len(sides) > 1)
     explanation = f"({answers}{tokens:,} tokens, {images} x {canvas.tiles} tiles){note}"
     return Workload(sides, row, [row], Work.mean_of([row], architecture), explanation)
 
@@ -154,18 +156,18 @@ def sampled_workload(
     """Of so many evenly spaced rows. None if none of them can be trained on."""
     found = []
     for index in indices[:: -(-len(indices) // count)]:
-        beat()
+        heartbeat()
         with suppress(BadRow):  # which is reported when its step comes
-            if sides := processor.prepare_sides(dataset[index]):
+            if sides := processor.prepare_samples(dataset[index]):
                 found.append([replace(s, contents=tuple(range(len(s.images)))) for s in sides])
     return workload_of(found, processor.architecture, len(dataset)) if found else None
 
 
 def workload_of(
-    sampled: Sequence[Sides], architecture: Architecture[Any], dataset_rows: int | None = None
+    sampled: Sequence[RowSamples], architecture: Architecture[Any], dataset_rows: int | None = None
 ) -> Workload:
     found = sorted(sampled, key=lambda sides: shared_flops(sides, architecture))
-    rows = [Row.of(sides, architecture) for sides in found]
+    rows = [RowCost.of(sides, architecture) for sides in found]
     step = -(-len(rows) // _TIMED_ROWS)
     typical, explanation = (
         rows[step // 2 :: step],

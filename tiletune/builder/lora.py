@@ -10,7 +10,7 @@ from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names
 from checkpoint.adapter.merge import Adapter
 from checkpoint.spec import ModelSpec
 from tiletune.config.schema import Config
-from tiletune.distributed.shards import local_box, local_part
+from tiletune.distributed.shards import local_slices, local_tensor
 from tiletune.errors import UserError
 from tiletune.models.common.lora import choose_layers
 from tiletune.models.registry import POSITION_TABLES, architecture_of, family_of, tensor_shapes
@@ -75,7 +75,7 @@ def initialize_factors(plan: LoraPlan, weights: Mapping[str, torch.Tensor], seed
         }
         for name, values in fresh.items():
             whole = plan.start.get(name, values)
-            local_part(weights[name]).copy_(whole[local_box(weights[name])])
+            local_tensor(weights[name]).copy_(whole[local_slices(weights[name])])
 
 
 def derived_seed(*parts: object) -> int:

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from checkpoint.keys import EMBEDDING, UNUSED
 from checkpoint.spec import ModelSpec
 from tiletune.builder.lora import LoraPlan
-from tiletune.builder.quantize import Rounded, keep_embedding_on_host, pack_layers
+from tiletune.builder.quantize import QuantPlan, keep_embedding_on_host, quantize_layers
 from tiletune.config.schema import Config
 from tiletune.distributed.ddp import GradientBuffer, MixedPrecision
 from tiletune.distributed.mesh import World
@@ -77,29 +77,29 @@ def build_model(
     source_dtypes: Mapping[str, torch.dtype],
     lora: LoraPlan | None,
     world: World,
-    rounded: Rounded | None = None,
+    quantized: QuantPlan | None = None,
 ) -> ShardedModel:
-    outline = outline_model(config, spec, source_dtypes, lora, world, rounded)
+    outline = build_on_meta(config, spec, source_dtypes, lora, world, quantized)
     return allocate(outline, config, world)
 
 
-def outline_model(
+def build_on_meta(
     config: Config,
     spec: ModelSpec,
     source_dtypes: Mapping[str, torch.dtype],
     lora: LoraPlan | None,
     world: World,
-    rounded: Rounded | None = None,
+    quantized: QuantPlan | None = None,
 ) -> Model:
     """Sharded, and still on the meta device."""
     dtype = compute_dtype(config, world.device)
     with torch.device("meta"):
         model = architecture_of(spec).build()
-        if rounded and lora and EMBEDDING not in lora.whole:
+        if quantized and lora and EMBEDDING not in lora.whole:
             keep_embedding_on_host(model, source_dtypes[EMBEDDING], dtype)
         if lora:
             add_adapters(model, lora.layers, config.lora.dropout)
-        pack_layers(model, rounded or {}, world.tp)
+        quantize_layers(model, quantized or {}, world.tp)
     trainable = _trainable_names(model, config, lora)
     packed = (name for name, weight in model.weights().items() if weight.dtype == torch.uint8)
     kept = {*trainable, *POSITION_TABLES, *packed, *[EMBEDDING] * len(model.host_weights())}

@@ -9,15 +9,15 @@ from checkpoint.quantization.bitsandbytes_folder import FourBitSource, is_four_b
 from checkpoint.quantization.load import (
     is_merged_into_four_bits,
     linear_weights,
+    load_dequantized,
     load_packed,
-    load_restored,
 )
-from checkpoint.quantization.nf4 import Packed, Packing, nf4_of
+from checkpoint.quantization.nf4 import QuantConfig, Quantized, nf4_of
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec
 from tiletune.config.schema import Config
 from tiletune.distributed.collectives import all_or_none
-from tiletune.distributed.shards import local_box, local_part
+from tiletune.distributed.shards import local_slices, local_tensor
 from tiletune.distributed.tensor_parallel import splits_input
 from tiletune.errors import UserError
 from tiletune.models.common.decoder import HostEmbedding
@@ -27,7 +27,7 @@ from tiletune.models.common.model import Model
 from tiletune.models.registry import tensor_shapes
 
 # By the name of a weight.
-Rounded = Mapping[str, Packing]
+QuantPlan = Mapping[str, QuantConfig]
 
 
 def is_quantized(config: Config, source: Description) -> bool:
@@ -44,13 +44,13 @@ def check_trainable(config: Config, source: Description) -> None:
         )
 
 
-def choose_rounded(config: Config, base: Source, replaced: Collection[str]) -> Rounded:
+def plan_quantization(config: Config, base: Source, replaced: Collection[str]) -> QuantPlan:
     """A 4-bit source keeps its own choice. `replaced` are the tensors that an adapter holds."""
     if not is_quantized(config, base.description):
         return {}
     names = [name for name in linear_weights(base.description.spec) if name not in replaced]
     if isinstance(base, FourBitSource):
-        return {name: base.matrices[name].packing for name in names if name in base.matrices}
+        return {name: base.matrices[name].quant for name in names if name in base.matrices}
     if is_merged_into_four_bits(base.description):
         raise UserError(
             f"{config.checkpoint.path} holds an update to a 4-bit base, and quantizing the sum "
@@ -60,35 +60,35 @@ def choose_rounded(config: Config, base: Source, replaced: Collection[str]) -> R
     return {name: nf4_of(base.dtypes[name]) for name in names}
 
 
-def pack_layers(model: Model, rounded: Rounded, tp: int) -> None:
+def quantize_layers(model: Model, quantized: QuantPlan, tp: int) -> None:
     """A layer whose shards would cut a block stays unpacked, and gets the same rounded values."""
-    for name, packing in rounded.items():
+    for name, quant in quantized.items():
         path = name.removesuffix(".weight")
-        columns = packing.block * (tp if splits_input(path) else 1)
+        columns = quant.block * (tp if splits_input(path) else 1)
         path += ".base" * isinstance(model.get_submodule(path), LoraLinear)
         layer = model.get_submodule(path)
         assert isinstance(layer, nn.Linear)
         if layer.in_features % columns == 0:
-            model.set_submodule(path, FourBitLinear(layer, packing))
+            model.set_submodule(path, FourBitLinear(layer, quant))
 
 
 def keep_embedding_on_host(model: Model, stored: torch.dtype, dtype: torch.dtype) -> None:
     if not model.spec.tied_head:
-        rows, width = model.decoder.tok_embeddings.weight.shape
-        model.decoder.tok_embeddings = HostEmbedding(rows, width, stored, dtype)
+        rows, hidden_size = model.decoder.tok_embeddings.weight.shape
+        model.decoder.tok_embeddings = HostEmbedding(rows, hidden_size, stored, dtype)
 
 
-def unrounded(
-    weights: Mapping[str, Tensor], spec: ModelSpec, rounded: Rounded
+def unquantized(
+    weights: Mapping[str, Tensor], spec: ModelSpec, quantized: QuantPlan
 ) -> dict[str, Tensor]:
     """The weights that are loaded as the checkpoint has them."""
-    stored = tensor_shapes(spec).keys() - rounded.keys()
+    stored = tensor_shapes(spec).keys() - quantized.keys()
     return {name: weight for name, weight in weights.items() if name in stored}
 
 
-def load_rounded(
+def load_quantized(
     base: Source,
-    rounded: Rounded,
+    quantized: QuantPlan,
     weights: Mapping[str, Tensor],
     device: torch.device,
     progress: Callable[[int], None] = lambda _: None,
@@ -96,13 +96,20 @@ def load_rounded(
     """Collective. `device` does the rounding, wherever the weights are held."""
     shapes = tensor_shapes(base.description.spec)
     with all_or_none():
-        for done, name in enumerate(rounded, start=1):
-            shape, local, box = shapes[name], local_part(weights[name]), local_box(weights[name])
+        for done, name in enumerate(quantized, start=1):
+            shape, local, slices = (
+                shapes[name],
+                local_tensor(weights[name]),
+                local_slices(weights[name]),
+            )
             scales = weights.get(name.removesuffix("weight") + "scales")
             if scales is None:
-                load_restored(base, name, shape, box, local, device)
+                load_dequantized(base, name, shape, slices, local, device)
             elif local.numel():
-                box = box[0], slice(2 * box[1].start, 2 * box[1].stop)  # two codes to a byte
-                into = Packed(local, local_part(scales).view(rounded[name].scale_dtype))
-                load_packed(base, name, shape, box, into, device)
+                slices = (
+                    slices[0],
+                    slice(2 * slices[1].start, 2 * slices[1].stop),
+                )  # two codes to a byte
+                into = Quantized(local, local_tensor(scales).view(quantized[name].scale_dtype))
+                load_packed(base, name, shape, slices, into, device)
             progress(done)

@@ -11,7 +11,7 @@ from checkpoint.run_layout import ADAPTER, FINAL, latest_model
 from checkpoint.source import Source
 from tiletune.config.schema import Config
 from tiletune.distributed.collectives import all_or_none
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.heartbeat import set_stage
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class StartingWeights:
 
 def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeights:
     """Collective. Reads headers and a few values of each tensor."""
-    begin("opening the checkpoint")
+    set_stage("opening the checkpoint")
     base = source = open_source(config.checkpoint.path)
     adapter = None
     with all_or_none():

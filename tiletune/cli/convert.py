@@ -49,13 +49,13 @@ def run(args: Namespace) -> None:
     from checkpoint.hub import once_per_node
     from checkpoint.open import open_source
     from tiletune.display import Display
-    from tiletune.distributed.heartbeat import begin
+    from tiletune.distributed.heartbeat import set_stage
     from tiletune.distributed.mesh import join_ranks
 
     display = Display.of_rank()
     with join_ranks(torch.device("cpu"), args.timeout):
         once_per_node(lambda: _check_request(args))
-        begin(f"converting or reading {args.source}")
+        set_stage(f"converting or reading {args.source}")
         source = open_source(args.source, args.base)
         if args.verify:
             _verify(source, display)
@@ -174,9 +174,9 @@ def _facts(source: "Source") -> dict[str, str]:
         "family": family_of(spec).title,
         "parameters": f"{sum(sizes.values()):,} ({gigabytes:.3g} GB)",
         "tensors": ", ".join(f"{count} {dtype}" for dtype, count in dtypes.most_common()),
-        "decoder": f"{text.layers} layers, width {text.width}, {text.heads} heads "
+        "decoder": f"{text.layers} layers, width {text.hidden_size}, {text.heads} heads "
         f"({text.kv_heads} key-value), {text.vocab_size:,} tokens",
-        "encoder": f"{vision.layers} layers, width {vision.width}, {vision.heads} heads",
+        "encoder": f"{vision.layers} layers, width {vision.hidden_size}, {vision.heads} heads",
         "tiles": f"up to {vision.max_tiles} of {vision.tile_size} px, "
         f"{vision.tokens_per_tile} tokens each",
         **family_of(spec).facts(spec),

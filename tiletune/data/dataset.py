@@ -15,10 +15,10 @@ from tiletune.data.conversation import MAX_EPOCH_GROWTH, BadRow, Conversation
 from tiletune.data.formats.reader import RowReader
 from tiletune.data.processor import Processor
 from tiletune.data.row_file import RowFile, open_row_files
-from tiletune.data.scan import Findings, blocks_of, scan
+from tiletune.data.scan import Findings, row_ranges, scan
 from tiletune.data.scan_summary import describe_columns
 from tiletune.distributed.collectives import on_every_rank, rank_and_size
-from tiletune.distributed.heartbeat import unhurried
+from tiletune.distributed.heartbeat import without_timeout
 from tiletune.errors import UserError, count
 from tiletune.migrations.rows_v1 import FirstReleaseReader
 
@@ -100,8 +100,8 @@ class Dataset:
         self, config: DataConfig, sources: list[list[RowFile]], findings: Findings
     ) -> None:
         bad: list[list[tuple[int, int]]] = [[] for _ in sources]
-        for block, rows in findings.bad.items():
-            bad[block.source] += ((block.file, row) for row in rows)
+        for span, rows in findings.bad.items():
+            bad[span.source] += ((span.file, row) for row in rows)
         self._sources = [_GoodRows(*pair) for pair in zip(sources, bad, strict=True)]
         self.skipped = sum(map(len, bad))
         _refuse_bad_rows(config, self._sources, findings, self.skipped)
@@ -176,7 +176,7 @@ def open_dataset(
     sources: list[list[RowFile]] = []
 
     def index_files() -> list[list[int]]:
-        with unhurried():
+        with without_timeout():
             sources.extend(open_row_files(config, rank, reader))
             return [[len(file) for file in files] for files in sources]
 
@@ -187,8 +187,8 @@ def open_dataset(
                 f"Rank 0 finds {sum(map(sum, sizes[0])):,} rows in {config.path} and rank {other} "
                 f"finds {sum(map(sum, theirs)):,}. Give every node the same files."
             )
-    blocks = blocks_of(sources)[rank::ranks]
-    shares = on_every_rank(lambda: scan(sources, blocks, processor, config.allow_urls))
+    spans = row_ranges(sources)[rank::ranks]
+    shares = on_every_rank(lambda: scan(sources, spans, processor, config.allow_urls))
     return Dataset(config, sources, Findings.merged(shares))
 
 

@@ -121,7 +121,7 @@ class Processor:
         for side in conversation.sides():
             self._check_side(side)
 
-    def prepare_sides(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
+    def prepare_samples(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
         """Its sample, or the two of a pair. Empty if any is too long."""
         sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
         whole = list(filter(None, sides)) if all(sides) else []

@@ -16,18 +16,18 @@ from tiletune.data.processor import Prepared, Processor, Size
 from tiletune.data.row_file import RowFile
 from tiletune.data.scan_summary import Contents, Faults
 from tiletune.data.workers import in_processes, spare_cores
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 
-BLOCK_ROWS = 1024
+ROWS_PER_RANGE = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
 ROWS_PER_FAULT = 4
 DOWNLOADS_AT_ONCE = 16
 ROWS_AT_ONCE = 64  # in threads; rows may hold their images
-BLOCKS_TO_SHARE = 256  # fewer are checked before the fork server has started
-BLOCKS_PER_PROCESS = 32
+RANGES_TO_SHARE = 256  # fewer are checked before the fork server has started
+RANGES_PER_PROCESS = 32
 
 
-class Block(NamedTuple):
+class RowRange(NamedTuple):
     source: int
     file: int
     start: int
@@ -44,8 +44,8 @@ Outcome = tuple[Conversation | BadRow, Measured | None]
 
 @dataclass
 class Findings:
-    digests: dict[Block, int] = field(default_factory=dict)
-    bad: dict[Block, list[int]] = field(default_factory=dict)
+    digests: dict[RowRange, int] = field(default_factory=dict)
+    bad: dict[RowRange, list[int]] = field(default_factory=dict)
     faults: Faults = field(default_factory=partial(Faults, ROWS_PER_FAULT))
     contents: dict[int, Contents] = field(default_factory=partial(defaultdict, Contents))
     prepared: int = 0
@@ -67,12 +67,12 @@ class Findings:
         return whole
 
 
-def blocks_of(sources: list[list[RowFile]]) -> list[Block]:
+def row_ranges(sources: list[list[RowFile]]) -> list[RowRange]:
     return [
-        Block(source, index, start, min(start + BLOCK_ROWS, len(file)))
+        RowRange(source, index, start, min(start + ROWS_PER_RANGE, len(file)))
         for source, files in enumerate(sources)
         for index, file in enumerate(files)
-        for start in range(0, len(file), BLOCK_ROWS)
+        for start in range(0, len(file), ROWS_PER_RANGE)
     ]
 
 
@@ -84,36 +84,36 @@ class RowCheck:
     threads: int
     decodes: bool = False  # the images of those rows, and not only their headers
 
-    def run(self, blocks: Iterable[Block], findings: Findings) -> Iterator[Measured | None]:
+    def run(self, spans: Iterable[RowRange], findings: Findings) -> Iterator[Measured | None]:
         """Adds each row to the findings, and yields what was measured of it."""
-        for block in blocks:
+        for span in spans:
             digest = xxhash.xxh3_64()
-            contents = findings.contents[block.source]
-            for index, (row, measured) in enumerate(self._examine_all(block), block.start):
+            contents = findings.contents[span.source]
+            for index, (row, measured) in enumerate(self._examine_all(span), span.start):
                 if isinstance(row, Conversation):
                     content, has_images = _content(row)
                     digest.update(content)
                     contents.add(row, has_images)
                 else:
-                    findings.bad.setdefault(block, []).append(index)
-                    findings.faults.add((block.source, block.file, index), row)
+                    findings.bad.setdefault(span, []).append(index)
+                    findings.faults.add((span.source, span.file, index), row)
                 if measured:
                     findings.prepared += 1
                     findings.dropped += not measured.sides
                     findings.cut += any(side.truncated for side in measured.sides)
-                beat()
+                heartbeat()
                 yield measured
-            findings.digests[block] = digest.intdigest()
+            findings.digests[span] = digest.intdigest()
 
-    def findings(self, blocks: Iterable[Block]) -> Findings:
+    def findings(self, spans: Iterable[RowRange]) -> Findings:
         findings = Findings()
-        deque(self.run(blocks, findings), maxlen=0)
+        deque(self.run(spans, findings), maxlen=0)
         return findings
 
-    def _examine_all(self, block: Block) -> Iterator[Outcome]:
-        file = self.sources[block.source][block.file]
-        examine = partial(self._examine, file, self.strides[block.source])
-        rows = enumerate(file.table.rows(block.start, block.stop), block.start)
+    def _examine_all(self, span: RowRange) -> Iterator[Outcome]:
+        file = self.sources[span.source][span.file]
+        examine = partial(self._examine, file, self.strides[span.source])
+        rows = enumerate(file.table.rows(span.start, span.stop), span.start)
         return map(examine, rows) if self.threads == 1 else _in_threads(examine, rows, self.threads)
 
     def _examine(self, file: RowFile, stride: int, numbered: tuple[int, Any]) -> Outcome:
@@ -124,9 +124,9 @@ class RowCheck:
             self.processor.check(row)
             if numbered[0] % stride:
                 if self.processor.may_be_refused_as_long(row):  # now, and not hours into the run
-                    self.processor.prepare_sides(row)
+                    self.processor.prepare_samples(row)
                 return row, None
-            sides = self.processor.prepare_sides(row)
+            sides = self.processor.prepare_samples(row)
             if not sides and self.processor.for_inference:  # which may need only its prompt
                 return row, None
             images = sides[0].images if sides and self.decodes else []
@@ -138,15 +138,15 @@ class RowCheck:
 
 
 def scan(
-    sources: list[list[RowFile]], blocks: list[Block], processor: Processor | None, urls: bool
+    sources: list[list[RowFile]], spans: list[RowRange], processor: Processor | None, urls: bool
 ) -> Findings:
     """What is found in these blocks. It does not depend on how they are divided."""
     stride = -(-sum(len(file) for files in sources for file in files) // PREPARED_ROWS)
     check = RowCheck(sources, processor, [stride] * len(sources), DOWNLOADS_AT_ONCE if urls else 1)
-    shares = min(spare_cores(), 1 + len(blocks) // BLOCKS_PER_PROCESS)
-    if len(blocks) < BLOCKS_TO_SHARE:
+    shares = min(spare_cores(), 1 + len(spans) // RANGES_PER_PROCESS)
+    if len(spans) < RANGES_TO_SHARE:
         shares = 1
-    jobs = [partial(check.findings, blocks[i::shares]) for i in range(shares)]
+    jobs = [partial(check.findings, spans[i::shares]) for i in range(shares)]
     return Findings.merged(in_processes(jobs))
 
 

@@ -17,7 +17,7 @@ from typing import TypeVar
 from unittest.mock import patch
 
 from tiletune.distributed.collectives import shareable
-from tiletune.distributed.heartbeat import PULSE, beat
+from tiletune.distributed.heartbeat import HEARTBEAT, heartbeat
 from tiletune.errors import UserError
 from tiletune.exiting import STOP_SIGNALS
 
@@ -136,7 +136,7 @@ def in_processes(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
 def _serve(job: Callable[[], Result], pipe: Connection, environment: Mapping[str, str]) -> None:
     adopt_environment(environment)
     sending = Lock()
-    Thread(target=_relay_beats, args=(pipe, sending, PULSE.beats), daemon=True).start()
+    Thread(target=_relay_beats, args=(pipe, sending, HEARTBEAT.beats), daemon=True).start()
     try:
         outcome = attempt(job)
         sending.acquire()
@@ -150,8 +150,8 @@ def _relay_beats(pipe: Connection, sending: Lock, beats: int) -> None:
     with suppress(OSError):
         while True:
             time.sleep(_SECONDS_BETWEEN_BEATS)
-            if PULSE.beats != beats:
-                beats = PULSE.beats
+            if HEARTBEAT.beats != beats:
+                beats = HEARTBEAT.beats
                 with sending:
                     pipe.send([])
     os._exit(1)  # the parent is gone
@@ -160,7 +160,7 @@ def _relay_beats(pipe: Connection, sending: Lock, beats: int) -> None:
 def _receive(pipe: Connection) -> Result | Exception:
     try:
         while not (message := pipe.recv()):
-            beat()
+            heartbeat()
     except EOFError:
         return UserError("A process that checks rows was killed. The machine may be out of memory.")
     outcome: Result | Exception = message[0]

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from checkpoint.errors import CheckpointError, ExpectedError
-from tiletune.distributed.heartbeat import PULSE, waiting
+from tiletune.distributed.heartbeat import HEARTBEAT, waiting
 
 T = TypeVar("T")
 # None stands for the default group, or for this process alone if there is no group.
 Group = dist.ProcessGroup | None
 # A collective may wait this long for a slow rank. A watchdog ends the wait for a stuck one.
-PATIENCE = timedelta(hours=12)
+COLLECTIVE_TIMEOUT = timedelta(hours=12)
 
 
 class LostContact(CheckpointError):
@@ -32,7 +32,7 @@ def rank_and_size(group: Group = None) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-def from_every_rank(value: T, group: Group = None) -> list[T]:
+def all_gather_objects(value: T, group: Group = None) -> list[T]:
     """Each rank's value in rank order, sent over the group's CPU backend."""
     _, size = rank_and_size(group)
     if size == 1 or dist.get_backend(group) == "fake":  # a plan's other ranks are imaginary
@@ -64,7 +64,7 @@ def all_or_none(group: Group = None) -> Iterator[None]:
         failure = error
     shared = failure and shareable(failure)
     with _sharing(failure if group is None else None):
-        causes = from_every_rank(shared, group)
+        causes = all_gather_objects(shared, group)
     if failure and not isinstance(shared, ExpectedError):
         raise failure
     if cause := next(filter(None, causes), None):
@@ -75,7 +75,7 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
     """Each rank's result, in rank order. If one rank fails, all raise its error."""
     with all_or_none():
         result = work()
-    return from_every_rank(result)
+    return all_gather_objects(result)
 
 
 def shareable(error: Exception) -> Exception:
@@ -105,8 +105,8 @@ def _sharing(failure: Exception | None) -> Iterator[None]:
     if failure is None:
         yield
         return
-    PULSE.failure = failure
+    HEARTBEAT.failure = failure
     try:
         yield
     finally:
-        PULSE.failure = None
+        HEARTBEAT.failure = None

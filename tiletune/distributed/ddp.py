@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dtensor_ext._torch_internals import foreach_add_, foreach_copy_
-from tiletune.distributed.collectives import from_every_rank
+from tiletune.distributed.collectives import all_gather_objects
 from tiletune.models.common.model import Model
 
 _ALIGNMENT = 4  # values. Vectorized kernels need each gradient to start at a round address
@@ -88,7 +88,7 @@ class GradientBuffer:
 
         AdamW leaves the others alone, as after a step of text for an encoder.
         """
-        by_rank = from_every_rank(bytes(name in self.reached for name in self._masters))
+        by_rank = all_gather_objects(bytes(name in self.reached for name in self._masters))
         if len(by_rank) > 1:
             dist.all_reduce(self.flat)
         for (name, master), *reached in zip(self._masters.items(), *by_rank, strict=True):

@@ -4,7 +4,7 @@ import re
 
 from checkpoint.errors import ExpectedError
 from tiletune.distributed.collectives import LostContact, is_lost_contact, rank_and_size, shareable
-from tiletune.distributed.heartbeat import PULSE
+from tiletune.distributed.heartbeat import HEARTBEAT
 from tiletune.errors import UserError
 
 # A line, because the error may be another rank's, within its traceback.
@@ -19,7 +19,7 @@ def out_of_memory_line(error: Exception) -> str | None:
 
 def out_of_memory(line: str, remedy: str) -> UserError:
     return UserError(
-        f"Out of memory in {PULSE.stage}: {line}\n{remedy} For training, "
+        f"Out of memory in {HEARTBEAT.stage}: {line}\n{remedy} For training, "
         f"`tiletune plan --gpus {rank_and_size()[1]} --gpu-memory GIB`, with the same keys, finds "
         "settings that fit. The run resumes under any but new lora or model keys."
     )
@@ -36,7 +36,7 @@ def explained(error: Exception) -> Exception:
         return shareable(error)
     if is_lost_contact(error):
         return LostContact()
-    error.add_note(f"Rank {rank} was in {PULSE.stage}.")
+    error.add_note(f"Rank {rank} was in {HEARTBEAT.stage}.")
     return error
 
 

@@ -6,44 +6,44 @@ from dataclasses import dataclass
 
 
 @dataclass
-class _Pulse:
+class _Heartbeat:
     beats: int = 0
     stage: str = "the start"
     waits: int = 0  # how many of its threads wait for other ranks
-    unhurried: int = 0
+    without_timeout: int = 0
     # An error that this rank is waiting to share with the others.
     failure: Exception | None = None
 
 
-PULSE = _Pulse()
+HEARTBEAT = _Heartbeat()
 
 
-def beat() -> None:
+def heartbeat() -> None:
     """Call this in every loop whose length grows with the model or the data."""
-    PULSE.beats += 1
+    HEARTBEAT.beats += 1
 
 
-def begin(stage: str) -> None:
-    PULSE.stage = stage
-    beat()
+def set_stage(stage: str) -> None:
+    HEARTBEAT.stage = stage
+    heartbeat()
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
     """While the block lasts, a stall is another rank's fault."""
-    PULSE.waits += 1
+    HEARTBEAT.waits += 1
     try:
         yield
     finally:
-        PULSE.waits -= 1
-        beat()
+        HEARTBEAT.waits -= 1
+        heartbeat()
 
 
 @contextmanager
-def unhurried() -> Iterator[None]:
+def without_timeout() -> Iterator[None]:
     """For a library's download or indexing, which shows no progress. To be alive is enough."""
-    PULSE.unhurried += 1
+    HEARTBEAT.without_timeout += 1
     try:
         yield
     finally:
-        PULSE.unhurried -= 1
+        HEARTBEAT.without_timeout -= 1

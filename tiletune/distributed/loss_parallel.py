@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tiletune.distributed.shards import local_box
+from tiletune.distributed.shards import local_slices
 
 # Logits held at once: 256 MiB, or about 500 rows of Llama's vocabulary.
 CHUNK_LOGITS = 2**26
@@ -24,7 +24,7 @@ _Group = dist.ProcessGroup | None
 
 
 def summed_cross_entropy(states: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-    """states [rows, width]; head [vocabulary, width], plain or Shard(0) over the TP group.
+    """states [rows, hidden_size]; head [vocabulary, hidden_size], plain or Shard(0) under TP.
 
     A row with a negative label is padding, and has no loss.
     """
@@ -62,7 +62,7 @@ def _local_shard(head: Tensor, labels: Tensor) -> tuple[Tensor, _Shard]:
     counted = (labels >= 0).unsqueeze(1)
     if not isinstance(head, DTensor):
         return head, _Shard(labels, counted, None, len(head))
-    group, first = head.device_mesh.get_group(), local_box(head)[0].start
+    group, first = head.device_mesh.get_group(), local_slices(head)[0].start
     return head.to_local(), _Shard(labels - first, counted, group, -(-len(head) // group.size()))
 
 
@@ -181,7 +181,7 @@ def _by_blocks(
     """
     peak = states.new_full((len(states), 1), torch.finfo(torch.float32).min, dtype=torch.float32)
     rivals = torch.zeros_like(peak)  # the sum of exp(logit - peak)
-    pull = torch.zeros_like(peak)  # [rows, width] the same sum, over the head's rows
+    pull = torch.zeros_like(peak)  # [rows, hidden_size] the same sum, over the head's rows
     columns, held = _locate(labels, len(head))
     blocks = head.split(block_size)
     # [blocks, rows, 1] each label's column in its own block, and -inf to add there

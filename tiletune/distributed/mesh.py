@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from checkpoint.spec import ModelSpec
 from tiletune.config.schema import MeshConfig
-from tiletune.distributed.collectives import PATIENCE, from_every_rank
-from tiletune.distributed.heartbeat import beat, begin
+from tiletune.distributed.collectives import COLLECTIVE_TIMEOUT, all_gather_objects
+from tiletune.distributed.heartbeat import heartbeat, set_stage
 from tiletune.distributed.process_group import choose_device, fresh_store, start_gpu
-from tiletune.distributed.watchdog import hurried, watched
+from tiletune.distributed.watchdog import shorter_timeout, watched
 from tiletune.errors import UserError
 
 _SECONDS_TO_CONNECT = 180.0
@@ -106,7 +106,9 @@ def join_ranks(device: torch.device, timeout: float) -> Iterator[None]:
     if ours:
         store, rank, size = fresh_store()
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
+        )
     try:
         with watched(timeout):
             yield
@@ -123,7 +125,7 @@ def form_world(config: MeshConfig) -> World:
     """Collective, within `join_ranks`."""
     world = World.of_process_group(config, local_device())
     for group in world.mesh.get_all_groups():
-        group.set_timeout(PATIENCE)
+        group.set_timeout(COLLECTIVE_TIMEOUT)
     _open_links(world)
     if config.cpu_offload and world.device.type == "cuda" and torch.get_num_threads() == 1:
         # torchrun leaves each rank one thread, and AdamW runs on the host.
@@ -133,16 +135,16 @@ def form_world(config: MeshConfig) -> World:
 
 def _open_links(world: World) -> None:
     """NCCL connects at a group's first call. Now the GPU has room, and nothing can be lost."""
-    from_every_rank(None)  # a rank that is late is no bad link
-    begin("the first exchange between ranks")
-    with hurried(_SECONDS_TO_CONNECT):
+    all_gather_objects(None)  # a rank that is late is no bad link
+    set_stage("the first exchange between ranks")
+    with shorter_timeout(_SECONDS_TO_CONNECT):
         for group in (dist.group.WORLD, *world.mesh.get_all_groups()):
             if (size := dist.get_world_size(group)) > 1:
                 sent, received = torch.ones(2, size, device=world.device)
                 dist.all_reduce(sent, group=group)
                 dist.all_to_all_single(received, sent, group=group)
                 received.tolist()  # waits for the device
-                beat()
+                heartbeat()
 
 
 @contextmanager

@@ -9,36 +9,36 @@ from tiletune.distributed.collectives import rank_and_size
 
 Shape = tuple[int, ...]
 # One slice per dim, each with an explicit start and stop.
-Box = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
 
-def whole_box(shape: tuple[int, ...]) -> Box:
+def full_slices(shape: tuple[int, ...]) -> Slices:
     return tuple(slice(0, size) for size in shape)
 
 
-def box_shape(box: Box) -> tuple[int, ...]:
-    return tuple(span.stop - span.start for span in box)
+def shape_of(slices: Slices) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in slices)
 
 
-def overlap(first: Box, second: Box) -> Box | None:
+def overlap(first: Slices, second: Slices) -> Slices | None:
     pairs = zip(first, second, strict=True)
     shared = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
     return shared if all(span.start < span.stop for span in shared) else None
 
 
-def relative_box(inner: Box, outer: Box) -> Box:
+def relative_slices(inner: Slices, outer: Slices) -> Slices:
     """`inner`, counted from the corner of `outer`."""
     pairs = zip(inner, outer, strict=True)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
 
-def cell_box(first: int, second: int, shape: tuple[int, ...]) -> Box:
+def tile_slices(first: int, second: int, shape: tuple[int, ...]) -> Slices:
     """One tile of a tile table: a grid's cell, or a slot of an aspect ratio's row."""
-    return (slice(first, first + 1), slice(second, second + 1), *whole_box(shape[2:]))
+    return (slice(first, first + 1), slice(second, second + 1), *full_slices(shape[2:]))
 
 
 @torch.no_grad()
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's values, detached and sharing storage with `tensor`."""
     # Detached last: DTensor would plan that op anew for each shape.
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
@@ -53,23 +53,23 @@ def as_shard(
 
 
 def sharded_like(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    """The reverse of local_part. Unlike an op on `tensor`, it needs no plan from DTensor."""
+    """The reverse of local_tensor. Unlike an op on `tensor`, it needs no plan from DTensor."""
     if not isinstance(tensor, DTensor):
         return local
     return as_shard(local, tuple(tensor.shape), tensor.device_mesh, tensor.placements)
 
 
-def local_box(tensor: torch.Tensor) -> Box:
-    """Where local_part lies in the whole, for the placements that FSDP and TP give parameters."""
+def local_slices(tensor: torch.Tensor) -> Slices:
+    """Where local_tensor lies in the whole, for the placements that FSDP and TP give parameters."""
     if not isinstance(tensor, DTensor):
-        return whole_box(tuple(tensor.shape))
-    return box_on_mesh(tuple(tensor.shape), tensor.device_mesh, tensor.placements)
+        return full_slices(tuple(tensor.shape))
+    return shard_slices(tuple(tensor.shape), tensor.device_mesh, tensor.placements)
 
 
-def unshared_box(tensor: torch.Tensor) -> Box:
-    """The part of local_box that falls to this rank alone. Replicas divide its rows."""
+def unique_slices(tensor: torch.Tensor) -> Slices:
+    """The part of local_slices that falls to this rank alone. Replicas divide its rows."""
     index, replicas = rank_and_size()
-    rows, *rest = local_box(tensor)
+    rows, *rest = local_slices(tensor)
     count = rows.stop - rows.start
     if isinstance(tensor, DTensor):
         mesh, index, replicas = tensor.device_mesh, 0, 1
@@ -83,15 +83,17 @@ def unshared_box(tensor: torch.Tensor) -> Box:
     return (slice(start, stop), *rest)
 
 
-def box_on_mesh(shape: tuple[int, ...], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
+def shard_slices(
+    shape: tuple[int, ...], mesh: DeviceMesh, placements: Sequence[Placement]
+) -> Slices:
     if any(placement.is_partial() for placement in placements):
         raise ValueError("A partial sum has no box. Redistribute it first.")
-    box = list(whole_box(shape))
+    slices = list(full_slices(shape))
     sharded = [(axis, p) for axis, p in enumerate(placements) if hasattr(p, "dim")]
     # FSDP's strided shard cuts what TP has already cut, so it applies last.
     for axis, placement in sorted(sharded, key=lambda item: type(item[1]) is not Shard):
-        span = box[placement.dim]
+        span = slices[placement.dim]
         chunk = -(-(span.stop - span.start) // mesh.size(axis))
         start = min(span.start + chunk * mesh.get_local_rank(axis), span.stop)
-        box[placement.dim] = slice(start, min(start + chunk, span.stop))
-    return tuple(box)
+        slices[placement.dim] = slice(start, min(start + chunk, span.stop))
+    return tuple(slices)

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from tiletune.distributed.collectives import from_every_rank, rank_and_size
+from tiletune.distributed.collectives import all_gather_objects, rank_and_size
 
 _SECONDS_TO_AGREE = 60.0
 
 
 class Status(NamedTuple):
-    looks: int  # how often the rank's watchdog has woken
+    ticks: int  # how often the rank's watchdog has woken
     stage: str
     waits: bool
 
 
-class Noticeboard:
+class StatusStore:
     """Collective to create. A look costs a few keys, however many ranks there are."""
 
     def __init__(self) -> None:
@@ -28,9 +28,9 @@ class Noticeboard:
             assert dist.group.WORLD is not None
             # A connection of its own, since the rank's may be held by a wait for a new group.
             store = dist.group.WORLD.get_group_store().clone()
-        self._store = dist.PrefixStore(from_every_rank(uuid.uuid4().hex)[0], store)
+        self._store = dist.PrefixStore(all_gather_objects(uuid.uuid4().hex)[0], store)
         self.post(Status(0, "the start", waits=False))
-        from_every_rank(None)
+        all_gather_objects(None)
 
     def post(self, status: Status) -> None:
         self._store.set(f"status/{self.rank}", json.dumps(status))

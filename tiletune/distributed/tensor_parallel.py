@@ -14,7 +14,7 @@ from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from tiletune.distributed.shards import local_box
+from tiletune.distributed.shards import local_slices
 from tiletune.models.common.decoder import RMSNorm
 from tiletune.models.common.frozen_linear import FourBitLinear, Operands
 from tiletune.models.common.lora import LoraLinear
@@ -51,7 +51,7 @@ def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
     if model.host_weights():
         return
     embedding.weight = _distributed(embedding.weight, mesh, Shard(0))
-    first_token = local_box(embedding.weight)[0].start
+    first_token = local_slices(embedding.weight)[0].start
     embedding.forward = partial(_embed, mesh, embedding, first_token)  # type: ignore[method-assign]
 
 
@@ -122,7 +122,7 @@ def _local_operands(whole: Operands) -> Operands:
         _local_bias(whole.bias),
         None if lora_a is None else _local(lora_a),
         None if lora_b is None else _local(lora_b),
-        whole.packing,
+        whole.quant,
         whole.lora_scale,
     )
 

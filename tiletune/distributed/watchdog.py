@@ -16,10 +16,10 @@ from typing import NoReturn, Protocol
 
 import torch.distributed as dist
 
-from tiletune.distributed.collectives import LostContact, from_every_rank, shareable
+from tiletune.distributed.collectives import LostContact, all_gather_objects, shareable
 from tiletune.distributed.failures import append, explained
-from tiletune.distributed.heartbeat import PULSE, begin
-from tiletune.distributed.status_store import Noticeboard, Status
+from tiletune.distributed.heartbeat import HEARTBEAT, set_stage
+from tiletune.distributed.status_store import Status, StatusStore
 from tiletune.errors import UserError, printable
 
 # Ranks that fail alike get this long to reach their own errors.
@@ -37,7 +37,7 @@ class Rescuer(Protocol):
         """Save together with every other rank, and say how it went."""
 
 
-class _Stillness:
+class _IdleTimer:
     def __init__(self, interval: float) -> None:
         self._interval, self._seconds = interval, 0.0
         self._value: object = None
@@ -53,7 +53,7 @@ class _Watchdog:
     def __init__(self, timeout: float) -> None:
         self.rescuer: Rescuer | None = None
         self._timeout, self._interval = timeout, min(timeout / 8, 1.0)
-        self._board, self._looks = Noticeboard(), 0
+        self._store, self._ticks = StatusStore(), 0
         self._closed, self._leaving, self._has_left = Event(), Lock(), False
         self._watcher = _start(self._watch)
         _start(self._watch_the_watcher)
@@ -72,8 +72,8 @@ class _Watchdog:
         with suppress(dist.DistError):
             lost = isinstance(error, LostContact)
             if not lost:
-                self._board.raise_alarm(str(shareable(error)))
-            elif cause := self._board.alarm():
+                self._store.raise_alarm(str(shareable(error)))
+            elif cause := self._store.alarm():
                 error = UserError(cause)
             if remark := self._rescue(possible=not lost):
                 append(error, remark)
@@ -81,36 +81,39 @@ class _Watchdog:
 
     def _rescue(self, possible: bool) -> str:
         rescuer = self.rescuer if possible else None
-        agreed = self._board.all_hold(rescuer.hold() if rescuer else None)
+        agreed = self._store.all_hold(rescuer.hold() if rescuer else None)
         return rescuer.rescue() if rescuer and agreed else ""
 
     def _watch(self) -> None:
-        board, beats = self._board, PULSE.beats
-        job, neighbour, alarm, failure = (_Stillness(self._interval) for _ in range(4))
+        store, beats = self._store, HEARTBEAT.beats
+        job, neighbour, alarm, failure = (_IdleTimer(self._interval) for _ in range(4))
         with suppress(dist.DistError):  # the store is gone, which the other thread will notice
             while not self._closed.wait(self._interval):
-                self._looks += 1
-                board.post(Status(self._looks, PULSE.stage, PULSE.waits > 0))
-                moved, beats = PULSE.beats != beats or PULSE.unhurried > 0, PULSE.beats
-                idle = job.seconds_at(board.add_progress(moved))
-                silent = neighbour.seconds_at(board.status_of(board.rank + 1).looks)
-                cause, own = board.alarm(), PULSE.failure
+                self._ticks += 1
+                store.post(Status(self._ticks, HEARTBEAT.stage, HEARTBEAT.waits > 0))
+                moved, beats = (
+                    HEARTBEAT.beats != beats or HEARTBEAT.without_timeout > 0,
+                    HEARTBEAT.beats,
+                )
+                idle = job.seconds_at(store.add_progress(moved))
+                silent = neighbour.seconds_at(store.status_of(store.rank + 1).ticks)
+                cause, own = store.alarm(), HEARTBEAT.failure
                 if failure.seconds_at(own) > _SECONDS_TO_SHARE_A_FAILURE and own:
-                    board.raise_alarm(str(shareable(explained(own))))
+                    store.raise_alarm(str(shareable(explained(own))))
                 if max(idle, silent) > 2 * self._timeout + _GRACE_SECONDS:
                     _exit(f"{cause or 'The job stalled.'} A last save made no progress.")
                 elif max(idle, silent) > self._timeout:
                     self._end_with(self._name_the_stall)
                 elif alarm.seconds_at(cause) > _GRACE_SECONDS:
-                    self._end_with(lambda: (self._board.alarm() or "", True))
+                    self._end_with(lambda: (self._store.alarm() or "", True))
 
     def _watch_the_watcher(self) -> None:
         """A call to a store whose host has vanished does not return."""
-        looks = _Stillness(self._interval)
+        ticks = _IdleTimer(self._interval)
         while not self._closed.wait(self._interval):
-            if looks.seconds_at(self._looks) > self._timeout:
+            if ticks.seconds_at(self._ticks) > self._timeout:
                 _exit(
-                    f"Rank {self._board.rank} has not reached the job's first node for "
+                    f"Rank {self._store.rank} has not reached the job's first node for "
                     f"{self._timeout:g} s. Check the network, then run the same command."
                 )
 
@@ -130,13 +133,13 @@ class _Watchdog:
             _start(end)
 
     def _name_the_stall(self) -> tuple[str, bool]:
-        ranks = range(self._board.size)
-        before = [self._board.status_of(rank) for rank in ranks]
+        ranks = range(self._store.size)
+        before = [self._store.status_of(rank) for rank in ranks]
         time.sleep(3 * self._interval)
-        after = [self._board.status_of(rank) for rank in ranks]
-        silent = [rank for rank in ranks if before[rank].looks == after[rank].looks]
+        after = [self._store.status_of(rank) for rank in ranks]
+        silent = [rank for rank in ranks if before[rank].ticks == after[rank].ticks]
         stuck = silent or [rank for rank in ranks if not after[rank].waits] or ranks
-        if self._board.rank in stuck:
+        if self._store.rank in stuck:
             faulthandler.dump_traceback(sys.__stderr__ or 2)
         by_stage = defaultdict(list)
         for rank in stuck:
@@ -150,7 +153,7 @@ class _Watchdog:
             "If that is only slow, raise mesh.timeout (--timeout for convert). Otherwise a rank, "
             "a disk or a link has failed: run the same command again."
         )
-        return self._board.raise_alarm(f"{findings} {remedy}"), not silent
+        return self._store.raise_alarm(f"{findings} {remedy}"), not silent
 
 
 _active: list[_Watchdog] = []
@@ -162,18 +165,18 @@ def watched(timeout: float) -> Iterator[None]:
     if _active:
         yield
         return
-    begin("the start")
+    set_stage("the start")
     _active.append(_Watchdog(timeout))
     try:
         with rescued_by(None):
             yield
-            from_every_rank(None)  # no rank succeeds unless all do
+            all_gather_objects(None)  # no rank succeeds unless all do
     finally:
         _active.pop().close()
 
 
 @contextmanager
-def hurried(seconds: float) -> Iterator[None]:
+def shorter_timeout(seconds: float) -> Iterator[None]:
     """For a block that is quick on any model: it gets at most this long."""
     usual = [(watchdog, watchdog._timeout) for watchdog in _active]
     for watchdog, timeout in usual:

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from tiletune.data.sample import Normalization, Sample
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.loss_parallel import summed_cross_entropy
 from tiletune.distributed.tensor_parallel import whole_logits
 from tiletune.errors import UserError
 from tiletune.models.common.attention import Attention
 from tiletune.models.common.kv_cache import KVCache, plan_decoding
 from tiletune.models.common.model import Model
-from tiletune.models.common.sample_packing import PackedBatch, sample_rows
-from tiletune.models.family import Sight
+from tiletune.models.common.sample_packing import PackedBatch, token_indices
+from tiletune.models.family import CrossKV
 from tiletune.models.registry import architecture_of
 
 
-class Slots:
+class DecodeBatch:
     """For use within `opened()`, and with no gradients."""
 
     def __init__(
@@ -30,7 +30,9 @@ class Slots:
         self._architecture = architecture_of(model.spec)
         self._caches = {layer: KVCache(count) for layer in model.decoder.layers}
         self._lengths: dict[int, int] = {}
-        self._sights: dict[int, Sight] = {}  # of the slots that read images through cross layers
+        self._cross_kvs: dict[
+            int, CrossKV
+        ] = {}  # of the slots that read images through cross layers
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -42,7 +44,7 @@ class Slots:
             for layer in self._caches:
                 _attention(layer).cache = None
 
-    def start(
+    def prefill(
         self,
         prompts: Mapping[int, Sample],
         scored: Sequence[Sample] = (),
@@ -53,8 +55,8 @@ class Slots:
         `image_states` stands in for the encoder.
         """
         samples = [*prompts.values(), *scored]
-        inputs, sights = self._architecture.pack_prompts(samples, self._normalization)
-        rows = {slot: own.all for slot, own in zip(prompts, sample_rows(samples), strict=False)}
+        inputs, cross_kvs = self._architecture.pack_prompts(samples, self._normalization)
+        rows = {slot: own.all for slot, own in zip(prompts, token_indices(samples), strict=False)}
         ends = torch.stack([own[-1] for own in rows.values()])
         inputs = replace(inputs, logits_to_keep=torch.cat([ends, inputs.logits_to_keep]))
         if image_states:
@@ -67,20 +69,24 @@ class Slots:
             return whole_logits(states[: len(ends)], head)
 
         logits = self._model(inputs, loss_head)
-        seeing = {slot: sight for slot, sight in zip(prompts, sights, strict=False) if sight}
-        self._sights = {s: sight for s, sight in self._sights.items() if s not in prompts} | seeing
+        seeing = {
+            slot: cross_kv for slot, cross_kv in zip(prompts, cross_kvs, strict=False) if cross_kv
+        }
+        self._cross_kvs = {
+            s: cross_kv for s, cross_kv in self._cross_kvs.items() if s not in prompts
+        } | seeing
         self._lengths |= {slot: len(own) for slot, own in rows.items()}
-        image_rows = {slot: sight.states for slot, sight in seeing.items()}
+        image_rows = {slot: cross_kv.states for slot, cross_kv in seeing.items()}
         for layer, cache in self._caches.items():
             cache.admit(image_rows if layer.is_cross_attention else rows)
         return logits, loss
 
-    def advance(self, tokens: Mapping[int, int]) -> Tensor:
+    def decode_step(self, tokens: Mapping[int, int]) -> Tensor:
         """The logits after each of these slots' next token."""
         for slot in tokens:
             self._lengths[slot] += 1
         plan = plan_decoding({slot: self._lengths[slot] for slot in tokens})
-        cross = self._architecture.cross_for_decoding({s: self._sights.get(s) for s in tokens})
+        cross = self._architecture.cross_for_decoding({s: self._cross_kvs.get(s) for s in tokens})
         every = torch.arange(len(tokens))
         inputs = PackedBatch(torch.tensor([*tokens.values()]), plan.places, plan, every, every[:0])
         logits: Tensor = self._model(replace(inputs, cross=cross).to(self._device), whole_logits)
@@ -137,16 +143,16 @@ def generate(
 ) -> Generator[dict[int, int], None, None]:
     """For each position, the new token of every unfinished prompt. Stop tokens are included."""
     device = device or model.decoder.norm.scale.device
-    slots = Slots(model, len(prompts), normalization, device)
+    slots = DecodeBatch(model, len(prompts), normalization, device)
     generator = torch.Generator().manual_seed(sampling.seed)
     with slots.opened():
         running: Collection[int] = range(len(prompts))
-        logits, _ = slots.start(dict(enumerate(prompts)))
+        logits, _ = slots.prefill(dict(enumerate(prompts)))
         for left in reversed(range(sampling.max_new_tokens)):
             chosen = dict(zip(running, sampling.choose(logits, generator), strict=True))
-            beat()
+            heartbeat()
             yield chosen
             running = last = {i: token for i, token in chosen.items() if token not in stop_tokens}
             if not (last and left):
                 return
-            logits = slots.advance(last)
+            logits = slots.decode_step(last)

@@ -15,9 +15,9 @@ from tiletune.builder.model import compute_dtype
 from tiletune.config.schema import Config
 from tiletune.data.processor import REMEMBERED_IMAGES, Processor
 from tiletune.data.sample import Sample, TiledImage, distinct_images
-from tiletune.distributed.collectives import from_every_rank
-from tiletune.distributed.heartbeat import beat
-from tiletune.inference.decoding import Slots, greedy_tokens, overflow_error
+from tiletune.distributed.collectives import all_gather_objects
+from tiletune.distributed.heartbeat import heartbeat
+from tiletune.inference.decoding import DecodeBatch, greedy_tokens, overflow_error
 from tiletune.models.common.model import Model
 from tiletune.models.common.sample_packing import to_device
 from tiletune.models.registry import architecture_of
@@ -49,7 +49,7 @@ class Reply(NamedTuple):
     is_cut: bool  # it had not ended by the limit of new tokens
 
 
-class Replier:
+class Engine:
     def __init__(self, model: Model, processor: Processor, slots: int) -> None:
         self._model, self._processor, self._count = model, processor, slots
         # Not the processor's, which may date from before the tables' layout was known.
@@ -60,7 +60,7 @@ class Replier:
     @torch.no_grad()
     def replies(self, requests: Iterable[Request[Key]]) -> Iterator[tuple[Key, Reply]]:
         """As they end."""
-        slots = Slots(self._model, self._count, self._processor.normalization, self._device)
+        slots = DecodeBatch(self._model, self._count, self._processor.normalization, self._device)
         encode = lru_cache(REMEMBERED_IMAGES)(self._encode)
         running: dict[int, tuple[Request[Key], list[int]]] = {}  # by slot
 
@@ -70,7 +70,7 @@ class Replier:
             return join(images, list(map(encode, images))) if images else None
 
         def take(asked: list[int], logits: Tensor) -> Iterator[tuple[Key, Reply]]:
-            beat()
+            heartbeat()
             for slot, token in zip(asked, greedy_tokens(logits), strict=True):
                 request, tokens = running[slot]
                 tokens.append(token)
@@ -82,7 +82,7 @@ class Replier:
         def advance(until: int) -> Iterator[tuple[Key, Reply]]:
             while len(running) > until:
                 last = {slot: tokens[-1] for slot, (_, tokens) in running.items()}
-                yield from take(list(last), slots.advance(last))
+                yield from take(list(last), slots.decode_step(last))
 
         with slots.opened():
             for group in _passes(requests, self._count):
@@ -92,7 +92,7 @@ class Replier:
                 running |= {slot: (request, []) for slot, request in placed.items()}
                 prompts = {slot: request.prompt for slot, request in placed.items()}
                 scored = [sample for request in group for sample in request.scored]
-                logits, loss = slots.start(prompts, scored, image_states)
+                logits, loss = slots.prefill(prompts, scored, image_states)
                 self.loss += float(loss)
                 if not math.isfinite(self.loss):
                     raise overflow_error()
@@ -101,7 +101,7 @@ class Replier:
 
     def _encode(self, image: TiledImage) -> Tensor:
         packed = self._architecture.pack_images([image], self._processor.normalization)
-        beat()
+        heartbeat()
         return self._model.encode(to_device(packed, self._device))
 
 
@@ -109,11 +109,11 @@ def _passes(requests: Iterable[Request[Key]], slots: int) -> Iterator[list[Reque
     """Requests with the same images stay together where they fit, to share their first tokens."""
     group: list[Request[Key]] = []
     for _, alike in groupby(requests, lambda request: request.prompt.contents or object()):
-        while bundle := list(islice(alike, slots)):
-            if group and len(group) + len(bundle) > slots // _REFILLED_SHARE:
+        while same_image := list(islice(alike, slots)):
+            if group and len(group) + len(same_image) > slots // _REFILLED_SHARE:
                 yield group
                 group = []
-            for request in bundle:
+            for request in same_image:
                 if group and sum(r.tokens for r in (*group, request)) > TOKENS_PER_PASS:
                     yield group
                     group = []
@@ -131,6 +131,6 @@ def slots_for(config: Config, model: Model, device: torch.device, max_new_tokens
     tokens = min(config.data.max_tokens, text.max_positions) + max_new_tokens
     keys = tokens * (text.layers - image.cross_layers) + image.image_states * image.cross_layers
     key_bytes = text.kv_heads * text.head_dim * compute_dtype(config, device).itemsize
-    room = min(from_every_rank(free_bytes(device))) / 2
+    room = min(all_gather_objects(free_bytes(device))) / 2
     fitting = int(room * config.mesh.tp / (2 * keys * key_bytes))
     return max(min(fitting, _MOST_ON_GPU if device.type == "cuda" else _MOST_ON_CPU), 1)

@@ -14,7 +14,7 @@ from tiletune.data.chat.template import today
 from tiletune.data.conversation import Conversation, ImageRef
 from tiletune.data.processor import Processor
 from tiletune.distributed.collectives import all_or_none
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError, printable
 from tiletune.inference.decoding import Sampling, generate
 from tiletune.inference.inputs import crop_facts
@@ -61,7 +61,7 @@ def stream_answer(config: Config, question: Question, sampling: Sampling) -> Ite
         source = open_weights(config, merge_adapter=True).source
         spec = target_of(source.description, config).spec
         model = load_for_inference(config, source, spec, world)
-        begin("generating")
+        set_stage("generating")
         tokens: list[int] = []
         text, shown = "", 0
         stops, sampling = processor.stop_tokens, question.limited(sampling, planned)

@@ -8,18 +8,18 @@ from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
 from tiletune.builder.model import compute_dtype
 from tiletune.builder.quantize import (
-    choose_rounded,
     is_quantized,
     keep_embedding_on_host,
-    load_rounded,
-    pack_layers,
-    unrounded,
+    load_quantized,
+    plan_quantization,
+    quantize_layers,
+    unquantized,
 )
 from tiletune.builder.weights import open_unmerged
 from tiletune.config.schema import Config
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World
-from tiletune.distributed.shards import local_box, local_part
+from tiletune.distributed.shards import local_slices, local_tensor
 from tiletune.distributed.tensor_parallel import apply_tensor_parallel
 from tiletune.models.common.lora import add_adapters
 from tiletune.models.common.model import Model
@@ -28,7 +28,7 @@ from tiletune.models.registry import architecture_of
 
 def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: World) -> Model:
     """No FSDP, so ranks that hold different samples never wait for each other."""
-    begin("loading the weights")
+    set_stage("loading the weights")
     if is_quantized(config, source.description):
         return _load_in_four_bits(config, spec, world)
     with torch.device("meta"):
@@ -42,18 +42,18 @@ def _load_in_four_bits(config: Config, asked: ModelSpec, world: World) -> Model:
     base, adapter, source = open_unmerged(config)
     vision = asked.vision
     spec = source.description.spec.resized(vision.tile_size, vision.max_tiles, asked.numerics)
-    rounded = choose_rounded(config, base, adapter.whole if adapter else ())
+    quantized = plan_quantization(config, base, adapter.whole if adapter else ())
     dtype = compute_dtype(config, world.device)
     with torch.device("meta"):
         model = architecture_of(spec).build()
         add_adapters(model, adapter.layers if adapter else {}, dropout=0)
-        pack_layers(model.to(dtype), rounded, world.tp)
+        quantize_layers(model.to(dtype), quantized, world.tp)
         keep_embedding_on_host(model, source.dtypes[EMBEDDING], dtype)
     weights = _allocated(model, world)
-    load_rounded(base, rounded, weights, world.device)
-    load_weights(source, spec, unrounded(weights, spec, rounded), resize=config.model.resize)
+    load_quantized(base, quantized, weights, world.device)
+    load_weights(source, spec, unquantized(weights, spec, quantized), resize=config.model.resize)
     for name, factor in adapter.factors.items() if adapter else ():
-        local_part(weights[name]).copy_(factor[local_box(weights[name])])
+        local_tensor(weights[name]).copy_(factor[local_slices(weights[name])])
     return model.eval()
 
 

@@ -15,13 +15,13 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.gguf.layout import Layout
 from checkpoint.keys import UNUSED
 from checkpoint.resize import Channels
-from checkpoint.source import BlockSource, Description, Format, Source
+from checkpoint.source import Description, Format, SegmentSource, Source
 from checkpoint.spec import ModelSpec, ResizeRule
-from checkpoint.storage.regions import Block, Blocks, Region
+from checkpoint.storage.regions import Region, Segment, Segments
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.sample import Canvas, Normalization, Sample, TiledImage
-from tiletune.distributed.shards import Shape, whole_box
-from tiletune.models.common.flops import Extent
+from tiletune.distributed.shards import Shape, full_slices
+from tiletune.models.common.flops import ImageSizes
 from tiletune.models.common.model import Model
 from tiletune.models.common.padding import Padding
 from tiletune.models.common.rope import CosSin, llama_rope
@@ -168,17 +168,17 @@ class Family(ABC, Generic[Spec]):
         """Collective. Back from Hugging Face's layout, if that changes nothing or is `lossy`."""
         return source
 
-    def hf_blocks(self, regions: Mapping[str, Region], spec: Spec) -> Blocks:
+    def hf_segments(self, regions: Mapping[str, Region], spec: Spec) -> Segments:
         """From each tensor's place in a Hugging Face file, by its name."""
-        return {name: [Block(whole_box(at.shape), (at,))] for name, at in regions.items()}
+        return {name: [Segment(full_slices(at.shape), (at,))] for name, at in regions.items()}
 
     def hf_source(self, description: Description, regions: Mapping[str, Region]) -> Source:
         """Collective."""
         assert isinstance(description.spec, self.spec_class)
-        return BlockSource(description, self.hf_blocks(regions, description.spec))
+        return SegmentSource(description, self.hf_segments(regions, description.spec))
 
 
-class Sight(NamedTuple):
+class CrossKV(NamedTuple):
     """What the tokens of a reply read through cross layers."""
 
     states: Tensor  # rows of the image states
@@ -244,7 +244,7 @@ class Architecture(ABC, Generic[Spec]):
         force_encoder: bool = False,
         padding: Padding | None = None,
     ) -> PackedBatch:
-        """Of the `distinct_images`, and with the rows of `sample_rows`.
+        """Of the `distinct_images`, and with the rows of `token_indices`.
 
         With `force_encoder`, samples without images still run every module, on a blank image
         that adds nothing. Ranks that share weights must all run the same ones.
@@ -253,15 +253,15 @@ class Architecture(ABC, Generic[Spec]):
 
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
-    ) -> tuple[PackedBatch, Sequence[Sight | None]]:
+    ) -> tuple[PackedBatch, Sequence[CrossKV | None]]:
         return self.pack(prompts, normalization), [None] * len(prompts)
 
-    def cross_for_decoding(self, sights: Mapping[int, Sight | None]) -> Any:
+    def cross_for_decoding(self, cross_kvs: Mapping[int, CrossKV | None]) -> Any:
         """PackedBatch.cross for the next token of each of these slots."""
         return None
 
     @abstractmethod
-    def extent(self, canvases: Sequence[Canvas]) -> Extent:
+    def extent(self, canvases: Sequence[Canvas]) -> ImageSizes:
         """What one sample's images run through."""
 
     @abstractmethod

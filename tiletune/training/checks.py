@@ -61,7 +61,7 @@ def refuse_untrained_tokens(source: Source, processor: Processor) -> None:
     text = source.description.spec.text
 
     def norm(token: int) -> float:
-        row = source.read(EMBEDDING, (slice(token, token + 1), slice(0, text.width)))
+        row = source.read(EMBEDDING, (slice(token, token + 1), slice(0, text.hidden_size)))
         return float(row.float().norm())
 
     sampled = sorted(norm(text.vocab_size * i // _SAMPLED_ROWS) for i in range(_SAMPLED_ROWS))

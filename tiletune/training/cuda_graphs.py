@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dtensor_ext._torch_internals import abandon_capture
 from tiletune.builder.model import ShardedModel
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.models.common.sample_packing import map_tensors
 
 Work = Callable[[Any], Tensor]  # adds a micro-batch's gradients, and returns its figures' sums
@@ -165,7 +165,7 @@ class CudaGraphs:
         torch.manual_seed(seed)  # for dropout
         sums, flat = run(), self._gradients.flat
         assert sums is not None
-        beat()
+        heartbeat()
         stride = len(flat) // _COMPARED_VALUES | 1
         return [sums.clone(), flat.norm(), flat[::stride].clone()]
 

@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from tiletune.data.batching.dataloader import prefetch
 from tiletune.data.batching.micro_batches import COUNTS, RankBatch
-from tiletune.distributed.collectives import from_every_rank
-from tiletune.distributed.heartbeat import begin, waiting
+from tiletune.distributed.collectives import all_gather_objects
+from tiletune.distributed.heartbeat import set_stage, waiting
 from tiletune.distributed.mesh import World
 from tiletune.errors import UserError
 from tiletune.training.datasets import Split
-from tiletune.training.resume.checkpointer import Saver
+from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.run import Run
 from tiletune.training.signals import stop_for
 
@@ -25,7 +25,7 @@ AGAIN = "again"
 
 
 @dataclass(frozen=True)
-class Roll:
+class StepSync:
     counts: dict[str, int]  # of the whole batch
     stop_signal: int  # that some rank received, or 0
     save_failed: bool
@@ -33,7 +33,7 @@ class Roll:
     same_batch: bool
 
 
-def call_roll(rank_batch: RankBatch, stop_signal: int, save_failed: bool, world: World) -> Roll:
+def sync_step(rank_batch: RankBatch, stop_signal: int, save_failed: bool, world: World) -> StepSync:
     own = [
         *(rank_batch.counts[name] for name in COUNTS),
         stop_signal,
@@ -48,7 +48,7 @@ def call_roll(rank_batch: RankBatch, stop_signal: int, save_failed: bool, world:
     counts = table[:, : len(COUNTS)].unflatten(0, (world.data_size, world.tp))
     signals, failures, digests = table[:, len(COUNTS) :].T
     samples = counts[..., COUNTS.index("samples")]
-    return Roll(
+    return StepSync(
         counts=dict(zip(COUNTS, counts.amax(dim=1).sum(dim=0).tolist(), strict=True)),
         stop_signal=int(signals.max()),
         save_failed=bool(failures.any()),
@@ -56,9 +56,9 @@ def call_roll(rank_batch: RankBatch, stop_signal: int, save_failed: bool, world:
     )
 
 
-class Feed:
-    def __init__(self, run: Run, saver: Saver) -> None:
-        self._run, self._saver = run, saver
+class RunDataLoader:
+    def __init__(self, run: Run, checkpointer: Checkpointer) -> None:
+        self._run, self._checkpointer = run, checkpointer
 
     def batches(self, split: Split, steps: Sequence[int], purpose: str | None = None) -> Batches:
         """`purpose` names them in reports of a stall. By default, that is each one's step."""
@@ -67,7 +67,7 @@ class Feed:
             batches = split.rank_batches(run.target.spec, run.tuner.setting.packing, run.world)
             with closing(prefetch(batches, steps, run.tuner.workers, run.world.device)) as loaded:
                 for step in steps:
-                    begin(f"{purpose or f'step {step}'}, loading data")
+                    set_stage(f"{purpose or f'step {step}'}, loading data")
                     if (yield self._agreed(next(loaded))) == AGAIN:
                         steps = steps[steps.index(step) :]
                         break
@@ -75,20 +75,20 @@ class Feed:
                     return
 
     def _agreed(self, rank_batch: RankBatch) -> tuple[RankBatch, dict[str, int]]:
-        run, saver = self._run, self._saver
-        roll = call_roll(rank_batch, run.stop.signal_number, saver.failed(), run.world)
-        if roll.save_failed:
-            saver.wait()
-        stop_for(roll.stop_signal)
-        if roll.counts["bad_rows"] or not roll.same_batch:
-            self._report_bad_rows(rank_batch.problems, roll.same_batch)
-        return rank_batch, roll.counts
+        run, checkpointer = self._run, self._checkpointer
+        sync = sync_step(rank_batch, run.stop.signal_number, checkpointer.failed(), run.world)
+        if sync.save_failed:
+            checkpointer.wait()
+        stop_for(sync.stop_signal)
+        if sync.counts["bad_rows"] or not sync.same_batch:
+            self._report_bad_rows(rank_batch.problems, sync.same_batch)
+        return rank_batch, sync.counts
 
     def stop_if_asked(self) -> None:
-        stop_for(max(from_every_rank(self._run.stop.signal_number)))
+        stop_for(max(all_gather_objects(self._run.stop.signal_number)))
 
     def _report_bad_rows(self, local: list[str], same_batch: bool) -> None:
-        problems = sorted({problem for found in from_every_rank(local) for problem in found})
+        problems = sorted({problem for found in all_gather_objects(local) for problem in found})
         if not same_batch:
             remedy = "Ranks read different data. Check the file system, then run the same command."
             raise UserError("\n".join([*problems, remedy]))

@@ -9,7 +9,7 @@ import numpy as np
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.config.schema import Config
-from tiletune.data.batching.micro_batches import Packing, RankBatches
+from tiletune.data.batching.micro_batches import PackingConfig, RankBatches
 from tiletune.data.batching.sampler import BatchOrder, Indices, hold_out
 from tiletune.data.batching.shared_images import alike_groups, image_groups, trained_on
 from tiletune.data.dataset import Dataset, reopen_dataset
@@ -26,7 +26,7 @@ class Split:
     order: BatchOrder
     processor: Processor
 
-    def rank_batches(self, spec: ModelSpec, packing: Packing, world: World) -> RankBatches:
+    def rank_batches(self, spec: ModelSpec, packing: PackingConfig, world: World) -> RankBatches:
         place = world.data_rank, world.data_size
         return RankBatches(self.dataset, self.order, self.processor, spec, packing, *place)
 

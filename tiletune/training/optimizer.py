@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from checkpoint.spec import ModelSpec
 from tiletune.config.schema import OptimizerConfig
-from tiletune.distributed.shards import local_part
+from tiletune.distributed.shards import local_tensor
 from tiletune.models.registry import POSITION_TABLES, architecture_of
 
 # DTensor plans a fused call in time quadratic in its tensors: 20 s for the 90B's adapters at once.
 _GROUP_SIZE = 32
 
 
-def rate_fraction(config: OptimizerConfig, step: int, steps: int) -> float:
+def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     """Of the peak rate, which ends the warm-up. Steps count from 1, and none has rate 0."""
     warmup = math.ceil(config.warmup * steps)
     if step <= warmup:
@@ -60,7 +60,7 @@ def build_optimizer(
     # same keys, and running out of memory happens before the first step.
     for parameter in parameters.values():
         optimizer.state[parameter] = {
-            "step": torch.zeros((), device=local_part(parameter).device),
+            "step": torch.zeros((), device=local_tensor(parameter).device),
             "exp_avg": torch.zeros_like(parameter),
             "exp_avg_sq": torch.zeros_like(parameter),
         }

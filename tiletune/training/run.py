@@ -12,7 +12,7 @@ from checkpoint.keys import EMBEDDING
 from checkpoint.load import load_weights
 from checkpoint.source import Description, Source
 from tiletune.autotune.device import hardware_of
-from tiletune.autotune.memory import Footprint, Weights
+from tiletune.autotune.memory import MemoryModel, Weights
 from tiletune.autotune.search import Search, layouts_of
 from tiletune.autotune.tuner import Tuner
 from tiletune.autotune.workload import Workload, choose_workload, sampled_workload
@@ -20,13 +20,13 @@ from tiletune.builder.defaults import set_training_defaults
 from tiletune.builder.lora import LoraPlan, initialize_factors, plan_lora
 from tiletune.builder.model import ShardedModel, build_model, compute_dtype
 from tiletune.builder.preflight import describe_source, start_job, target_of
-from tiletune.builder.quantize import Rounded, choose_rounded, load_rounded, unrounded
+from tiletune.builder.quantize import QuantPlan, load_quantized, plan_quantization, unquantized
 from tiletune.builder.weights import StartingWeights, open_weights
 from tiletune.config.schema import Config
 from tiletune.data.workers import start_fork_server
 from tiletune.display import Display
-from tiletune.distributed.collectives import all_or_none, from_every_rank
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World, launched_ranks
 from tiletune.migrations.run_v1 import keep_rules
 from tiletune.training.checks import idle_key_notices, refuse_idle_run, refuse_untrained_tokens
@@ -52,7 +52,7 @@ class Run:
     identity: Identity
     tuner: Tuner
     stop: StopRequest = field(default_factory=StopRequest)
-    rounded: Rounded = field(default_factory=dict)
+    quantized: QuantPlan = field(default_factory=dict)
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def open_run(config: Config) -> Iterator[Run]:
             set_training_defaults(config, described)
         if config.data.workers and world.device.type == "cuda":
             start_fork_server()
-        begin("reading the data")
+        set_stage("reading the data")
         data = open_run_data(config, target_of(described, config), folder.date, folder.previous)
         start = open_weights(config)
         processor = data.training.processor
@@ -82,7 +82,7 @@ def open_run(config: Config) -> Iterator[Run]:
         if data.steps:
             target = with_prompts(target, config, data.training)
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
-        rounded = choose_rounded(config, start.base, lora.whole if lora else ())
+        quantized = plan_quantization(config, start.base, lora.whole if lora else ())
         refuse_idle_run(config, target.spec, data, lora)
         identity = identify(config, start, target.spec, data, lora)
         folder.refuse_another_run(identity, config)
@@ -95,27 +95,27 @@ def open_run(config: Config) -> Iterator[Run]:
             display.say(notice)
         earlier = folder.saved.memory_budget
         tuner = start_tuner(
-            config, data.training, start.source, target, lora, rounded, world, earlier
+            config, data.training, start.source, target, lora, quantized, world, earlier
         )
         yield Run(
             *(config, world, display, folder, data, start, target, lora, identity, tuner),
-            rounded=rounded,
+            quantized=quantized,
         )
 
 
 def build_run_model(run: Run) -> ShardedModel:
     """Sharded as the tuner chose, with its weights not yet filled in."""
     config, dtypes = run.tuner.setting.config, run.start.source.dtypes
-    return build_model(config, run.target.spec, dtypes, run.lora, run.world, run.rounded)
+    return build_model(config, run.target.spec, dtypes, run.lora, run.world, run.quantized)
 
 
 def load_starting_weights(run: Run, model: ShardedModel) -> None:
     """Each rank reads its own slices. Position tables are resized while they are sharded."""
-    begin("loading the weights")
-    targets = unrounded(model.weights, run.target.spec, run.rounded)
-    if run.rounded:
-        with run.display.bar("load 4-bit", len(run.rounded), transient=True) as advance:
-            load_rounded(run.start.base, run.rounded, model.weights, run.world.device, advance)
+    set_stage("loading the weights")
+    targets = unquantized(model.weights, run.target.spec, run.quantized)
+    if run.quantized:
+        with run.display.bar("load 4-bit", len(run.quantized), transient=True) as advance:
+            load_quantized(run.start.base, run.quantized, model.weights, run.world.device, advance)
     with run.display.bar("load", len(targets), transient=True) as advance:
         load_weights(run.start.source, run.target.spec, targets, advance, run.config.model.resize)
     if run.lora:
@@ -128,14 +128,14 @@ def start_tuner(
     source: Source,
     target: Description,
     lora: LoraPlan | None,
-    rounded: Rounded,
+    quantized: QuantPlan,
     world: World,
     earlier_budget: int | None = None,
 ) -> Tuner:
     """Collective, before the model takes any memory."""
     dtype = compute_dtype(config, world.device)
-    weights = Weights.of(config, target.spec, lora, rounded, dtype, source.dtypes[EMBEDDING])
-    layouts = layouts_of(Footprint.of(config, target.spec, dtype, weights, world.size))
+    weights = Weights.of(config, target.spec, lora, quantized, dtype, source.dtypes[EMBEDDING])
+    layouts = layouts_of(MemoryModel.of(config, target.spec, dtype, weights, world.size))
     workload = _workload(split, world) or choose_workload(config, target, None, images=0)
     search = Search(layouts, workload, hardware_of(world.device), launched_ranks()[1])
     return Tuner.start(search, world.device, earlier_budget)
@@ -148,4 +148,4 @@ def _workload(split: Split, world: World) -> Workload | None:
         if world.rank == 0:
             rows = split.order.samples
             workload = sampled_workload(split.dataset, rows, split.processor, _SAMPLED_ROWS)
-    return from_every_rank(workload)[0]
+    return all_gather_objects(workload)[0]

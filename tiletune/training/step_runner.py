@@ -13,16 +13,16 @@ from tiletune.builder.model import ShardedModel
 from tiletune.data.batching.micro_batches import RankBatch
 from tiletune.display import Display
 from tiletune.distributed.failures import out_of_memory, out_of_memory_line
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
 from tiletune.inference.trained_images import record_images
 from tiletune.training import train_step
 from tiletune.training.cuda_graphs import CudaGraphs
 from tiletune.training.dataloader import AGAIN, Batches
 from tiletune.training.objectives.loss import Loss
-from tiletune.training.optimizer import rate_fraction
+from tiletune.training.optimizer import lr_factor
 from tiletune.training.outputs.metrics import Metrics, finite_or_none
-from tiletune.training.resume.checkpointer import Saver
+from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.resume.state import Progress
 from tiletune.training.run import Run
 
@@ -61,17 +61,26 @@ class LossScale:
             progress.loss_scale = self.value * 2**doublings
 
 
-class Stepper:
+class StepRunner:
     def __init__(
-        self, run: Run, model: ShardedModel, optimizer: torch.optim.Optimizer, saver: Saver
+        self,
+        run: Run,
+        model: ShardedModel,
+        optimizer: torch.optim.Optimizer,
+        checkpointer: Checkpointer,
     ) -> None:
-        self.run, self.model, self.optimizer, self.saver = run, model, optimizer, saver
-        self.config, self.world, self.progress = run.config, run.world, saver.progress
+        self.run, self.model, self.optimizer, self.checkpointer = (
+            run,
+            model,
+            optimizer,
+            checkpointer,
+        )
+        self.config, self.world, self.progress = run.config, run.world, checkpointer.progress
         self._graphs = CudaGraphs(model, run.world.device, self._say) if model.gradients else None
 
     def take(self, batches: Batches, loss: Loss) -> Metrics:
         began, step = time.perf_counter(), self.progress.step + 1
-        fraction = rate_fraction(self.config.optimizer, step, self.run.data.steps)
+        fraction = lr_factor(self.config.optimizer, step, self.run.data.steps)
         scale = LossScale.of(self.progress, self.model.compute_dtype)
         rank_batch, counts = next(batches)
         while (figures := self._attempt(step, rank_batch, loss, counts[loss.count], scale)) is None:
@@ -80,7 +89,7 @@ class Stepper:
         if self.world.rank == 0 and step <= self.run.data.training.order.steps_per_epoch:
             record_images(self.run.folder.path, rank_batch.image_contents)
         finite = math.isfinite(figures["loss"] + figures["grad_norm"])
-        with self.saver.changing():
+        with self.checkpointer.changing():
             if finite:
                 train_step.update_weights(self.optimizer, fraction)
                 scale.record(self.progress)
@@ -150,13 +159,13 @@ class Stepper:
         """Leaves them clipped, and returns the loss's figures and their norm."""
         # The ranks of a TP group must drop the same activations.
         torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
-        begin(f"step {step}, forward and backward")
+        set_stage(f"step {step}, forward and backward")
         setting = self.run.tuner.setting
         graphs = self._graphs if setting.cuda_graphs else None
         means = train_step.accumulate_gradients(
             self.model, rank_batch.micro_batches, count, self.world, setting, scale, loss, graphs
         )
-        begin(f"step {step}, clipping and update")
+        set_stage(f"step {step}, clipping and update")
         norm = train_step.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
         figures = dict(zip(loss.figures, means.tolist(), strict=True))  # the step's one wait
         return figures | {"grad_norm": float(norm)}

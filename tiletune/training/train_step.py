@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 import dtensor_ext
-from tiletune.autotune.step_config import Setting
+from tiletune.autotune.step_config import StepConfig
 from tiletune.builder.model import ShardedModel
 from tiletune.data.batching.micro_batches import MicroBatch
 from tiletune.distributed.activation_checkpoint import Checkpointing, apply_checkpointing
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.mesh import World
-from tiletune.distributed.shards import local_part
+from tiletune.distributed.shards import local_tensor
 from tiletune.models.common.sample_packing import PackedBatch, to_device
 from tiletune.training.cuda_graphs import CudaGraphs
 from tiletune.training.objectives.loss import SUPERVISED, Loss
@@ -52,7 +52,7 @@ def forward_backward(model: ShardedModel, loss: Loss, inputs: StepInputs) -> Ten
 
 
 def step_inputs(
-    model: ShardedModel, loss: Loss, micro: MicroBatch, scale: float, setting: Setting
+    model: ShardedModel, loss: Loss, micro: MicroBatch, scale: float, setting: StepConfig
 ) -> StepInputs:
     """On the host."""
     batch = model.module.embed_on_host(micro.batch)
@@ -67,7 +67,7 @@ def accumulate_gradients(
     micro_batches: Sequence[MicroBatch],
     count: int,
     world: World,
-    setting: Setting,
+    setting: StepConfig,
     loss_scale: float = 1.0,
     loss: Loss = SUPERVISED,
     graphs: CudaGraphs | None = None,
@@ -89,7 +89,7 @@ def accumulate_gradients(
             cast(FSDPModule, model.module).set_requires_all_reduce(number == len(ordered))
         sums = graphs.replay(inputs) if graphs else None
         total += work(to_device(inputs, world.device)) if sums is None else sums
-        beat()
+        heartbeat()
     if model.gradients:
         model.gradients.finish()
     if model.gathers_once or model.mixed_precision:
@@ -97,7 +97,7 @@ def accumulate_gradients(
     if loss_scale != 1:
         for weight in model.trainable.values():
             if weight.grad is not None:
-                local_part(weight.grad).div_(loss_scale)
+                local_tensor(weight.grad).div_(loss_scale)
     return world.sum_over_data(total / count)
 
 
@@ -107,7 +107,7 @@ def clip_gradients(model: ShardedModel, max_norm: float | None) -> Tensor:
     return dtensor_ext.clip_grad_norm_(model.trainable.values(), limit)
 
 
-def update_weights(optimizer: torch.optim.Optimizer, rate_fraction: float) -> None:
+def update_weights(optimizer: torch.optim.Optimizer, lr_factor: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * rate_fraction
+        group["lr"] = group["peak_lr"] * lr_factor
     optimizer.step()

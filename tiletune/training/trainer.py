@@ -3,13 +3,13 @@
 from contextlib import closing
 
 from tiletune.builder.model import ShardedModel
-from tiletune.training.dataloader import Feed
+from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.objectives.objective import Objective
 from tiletune.training.optimizer import build_optimizer
 from tiletune.training.outputs.metrics import Metrics, MetricsLog
-from tiletune.training.resume.checkpointer import Saver
+from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.run import Run
-from tiletune.training.step_runner import Stepper
+from tiletune.training.step_runner import StepRunner
 from tiletune.training.validation.validator import Validator
 
 
@@ -18,45 +18,45 @@ class Trainer:
 
     def __init__(self, run: Run, model: ShardedModel) -> None:
         optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
-        self.run, self.saver = run, Saver(run, model, optimizer)
-        self.progress = self.saver.progress
-        self.feed = Feed(run, self.saver)
-        self._stepper = Stepper(run, model, optimizer, self.saver)
-        self._validator = Validator(run, model, self.saver, self.feed)
+        self.run, self.checkpointer = run, Checkpointer(run, model, optimizer)
+        self.progress = self.checkpointer.progress
+        self.dataloader = RunDataLoader(run, self.checkpointer)
+        self._runner = StepRunner(run, model, optimizer, self.checkpointer)
+        self._validator = Validator(run, model, self.checkpointer, self.dataloader)
 
     def train(self, objective: Objective, log: MetricsLog | None) -> None:
         config, data, progress = self.run.config, self.run.data, self.progress
         loss, left = objective.loss_on(data.training), range(progress.step + 1, data.steps + 1)
-        self._stepper.stop_if_diverged()
+        self._runner.stop_if_diverged()
         with (
-            closing(self.feed.batches(data.training, left)) as batches,
+            closing(self.dataloader.batches(data.training, left)) as batches,
             self.run.display.bar("step", data.steps, progress.step) as advance,
         ):
             # A launch that ended between a step and its line of the log left it `unlogged`.
             while progress.unlogged or (progress.step < data.steps and not self._has_stalled()):
-                metrics = progress.unlogged or self._stepper.take(batches, loss)
+                metrics = progress.unlogged or self._runner.take(batches, loss)
                 is_due = self._is_due(config.validation.every) and "val_loss" not in metrics
                 if (split := data.validation) and is_due:
                     self._validator.validate(split, objective.loss_on(split), metrics)
                 if log:
                     log.write(progress.step, metrics)
-                with self.saver.changing():
+                with self.checkpointer.changing():
                     progress.unlogged = None
                 advance(progress.step, _status(self.run, progress.step, metrics))
-                self._stepper.stop_if_diverged()
+                self._runner.stop_if_diverged()
                 if self._is_due(config.checkpoint.every):
-                    self.saver.save()
+                    self.checkpointer.save()
             if self._has_stalled():
                 metric, step = config.validation.metric, progress.step
                 self.run.display.say(f"Validation {metric} stopped improving at step {step}.")
                 if config.checkpoint.every:
-                    self.saver.save()
-            self.saver.wait()
-        self._stepper.release_graphs()
-        self._stepper.stop_if_idle()
+                    self.checkpointer.save()
+            self.checkpointer.wait()
+        self._runner.release_graphs()
+        self._runner.stop_if_idle()
 
     def close(self) -> None:
-        self.saver.close()
+        self.checkpointer.close()
 
     def _has_stalled(self) -> bool:
         return self.progress.is_out_of_patience(self.run.config.validation.patience)

@@ -20,11 +20,11 @@ from checkpoint.formats.dcp.writer import (
     DataFile,
     assign_writers,
     complete_folder,
-    piece_of,
+    local_chunk,
 )
 from checkpoint.source import Description, Source
-from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
-from tiletune.distributed.shards import Box, Shape, local_part, whole_box
+from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
+from tiletune.distributed.shards import Shape, Slices, full_slices, local_tensor
 from tiletune.models.registry import tensor_shapes
 
 # A resumable checkpoint keeps the optimizer's tensors under this prefix.
@@ -37,8 +37,8 @@ class _DcpSource:
     dtypes: Mapping[str, torch.dtype]
     reader: DcpReader
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        return self.reader.read(name, box)
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
+        return self.reader.read(name, slices)
 
 
 def is_dcp(folder: Path) -> bool:
@@ -85,7 +85,7 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
         check_file(folder / name, record)
     reader = DcpReader(folder, manifest)
     return {
-        name: reader.read(name, whole_box(stored.shape))
+        name: reader.read(name, full_slices(stored.shape))
         for name, stored in reader.tensors.items()
         if not name.startswith(STATE_PREFIX)
     }
@@ -113,12 +113,12 @@ def write_dcp(
             with all_or_none():
                 tensor = tensors[name]
                 check_shape(name, tuple(tensor.shape), shape)
-                local = local_part(tensor)
-                piece = piece_of(name, tensor, local)._replace(dtype=dtypes[name])
-            writer = assign_writers(from_every_rank([piece]), loads)[piece]
+                local = local_tensor(tensor)
+                chunk = local_chunk(name, tensor, local)._replace(dtype=dtypes[name])
+            writer = assign_writers(all_gather_objects([chunk]), loads)[chunk]
             with all_or_none():
                 if writer == rank:
-                    file.append(piece, local)
+                    file.append(chunk, local)
                 if progress is not None:
                     progress(done)
             del tensor, local  # or they would outlive the next lookup

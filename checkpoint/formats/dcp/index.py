@@ -28,7 +28,7 @@ _EXPECTED_PACKAGES = ("torch", "pathlib", "collections")
 class Chunk(NamedTuple):
     """A box of a tensor, stored as one torch.save archive inside a data file."""
 
-    corner: tuple[int, ...]
+    offsets: tuple[int, ...]
     sizes: Shape
     file: str
     offset: int
@@ -59,13 +59,15 @@ def encode_index(tensors: Mapping[str, StoredTensor]) -> bytes:
     places = {}
     for name, tensor in tensors.items():
         _check_covered(name, tensor)
-        boxes = []
+        chunk_shapes = []
         for position, chunk in enumerate(tensor.chunks):
-            boxes.append(ChunkStorageMetadata(torch.Size(chunk.corner), torch.Size(chunk.sizes)))
+            chunk_shapes.append(
+                ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+            )
             place = _Place(chunk.file, chunk.offset, chunk.length)
-            places[MetadataIndex(name, chunk.corner, position)] = place
+            places[MetadataIndex(name, chunk.offsets, position)] = place
         properties = TensorProperties(tensor.dtype)
-        entries[name] = TensorStorageMetadata(properties, torch.Size(tensor.shape), boxes)
+        entries[name] = TensorStorageMetadata(properties, torch.Size(tensor.shape), chunk_shapes)
     metadata = Metadata(entries, {name: (name,) for name in entries}, places, version="1.0.0")
     return pickle.dumps(metadata, protocol=2).replace(_OUR_PLACE, _DCP_PLACE)
 
@@ -94,12 +96,12 @@ def _decode(metadata: dict[str, Any]) -> dict[str, StoredTensor]:
         if not hasattr(entry, "state"):
             raise ValueError(f"{name} is a pickled object")
         chunks = []
-        for box in entry.state["chunks"]:
-            corner, sizes = box.state["offsets"], box.state["sizes"]
+        for slices in entry.state["chunks"]:
+            offsets, sizes = slices.state["offsets"], slices.state["sizes"]
             if prod(sizes):
-                place = places[name, corner]
+                place = places[name, offsets]
                 where = place["relative_path"], place["offset"], place["length"]
-                chunks.append(Chunk(corner, sizes, *where))
+                chunks.append(Chunk(offsets, sizes, *where))
         dtype = entry.state["properties"].state[0]
         tensors[name] = StoredTensor(entry.state["size"], dtype, chunks)
     return tensors

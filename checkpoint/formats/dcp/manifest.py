@@ -17,8 +17,8 @@ import xxhash
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import LFS_POINTER
-from tiletune.distributed.collectives import Group, all_or_none, from_every_rank, rank_and_size
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.collectives import Group, all_gather_objects, all_or_none, rank_and_size
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.models.registry import spec_from_json
 
 MANIFEST = "manifest.json"
@@ -68,7 +68,7 @@ def check_file(path: Path, record: FileRecord) -> None:
                 raise DamagedCheckpoint(path, f"{fault}: {size} bytes instead of {record.size}")
             while block := file.read(_BLOCK_BYTES):
                 digest.update(block)
-                beat()
+                heartbeat()
     except FileNotFoundError:
         raise DamagedCheckpoint(path, "is missing") from None
     except OSError as error:
@@ -138,7 +138,7 @@ def verified_manifest(folder: Path, group: Group = None) -> Manifest:
                 check_file(folder / name, manifest.files[name])
         except DamagedCheckpoint as error:
             damage = error
-    for found in from_every_rank(damage, group):
+    for found in all_gather_objects(damage, group):
         if found is not None:
             raise found
     return manifest

@@ -15,8 +15,8 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.index import INDEX, Chunk, load_inert, read_index
 from checkpoint.formats.dcp.manifest import MANIFEST, Manifest
 from checkpoint.storage.torch_file import seek_record
-from tiletune.distributed.heartbeat import beat
-from tiletune.distributed.shards import Box, box_shape, overlap, relative_box
+from tiletune.distributed.heartbeat import heartbeat
+from tiletune.distributed.shards import Slices, overlap, relative_slices, shape_of
 
 
 class DcpReader:
@@ -32,28 +32,30 @@ class DcpReader:
                 "Write the checkpoint again with `tiletune convert`."
             )
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        values = torch.empty(box_shape(box), dtype=self.tensors[name].dtype, device="cpu")
-        self.read_into(name, box, values)
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
+        values = torch.empty(shape_of(slices), dtype=self.tensors[name].dtype, device="cpu")
+        self.read_into(name, slices, values)
         return values
 
-    def read_into(self, name: str, box: Box, target: torch.Tensor) -> None:
+    def read_into(self, name: str, slices: Slices, target: torch.Tensor) -> None:
         """`target` has the box's shape and the stored dtype, and may be on any device."""
         stored = self.tensors[name]
-        if any(span.stop > size for span, size in zip(box, stored.shape, strict=True)):
-            raise CheckpointError(f"{box} lies outside {name}, whose shape is {stored.shape}.")
+        if any(span.stop > size for span, size in zip(slices, stored.shape, strict=True)):
+            raise CheckpointError(f"{slices} lies outside {name}, whose shape is {stored.shape}.")
         for chunk in stored.chunks:
-            ends = zip(chunk.corner, chunk.sizes, strict=True)
+            ends = zip(chunk.offsets, chunk.sizes, strict=True)
             held = tuple(slice(start, start + size) for start, size in ends)
-            shared = overlap(box, held)
+            shared = overlap(slices, held)
             if shared is None:
                 continue
-            beat()
-            corner = [span.start for span in relative_box(shared, held)]
+            heartbeat()
+            offsets = [span.start for span in relative_slices(shared, held)]
             path = self.folder / chunk.file
             try:
                 with path.open("rb", buffering=0) as file:
-                    _read_part(_Window(file, chunk), corner, target[relative_box(shared, box)])
+                    _read_part(
+                        _Window(file, chunk), offsets, target[relative_slices(shared, slices)]
+                    )
             except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
                 raise CheckpointError(
                     f"{name} cannot be read from {path}: {error}. Restore the file from a copy."
@@ -88,10 +90,10 @@ class _Window(io.RawIOBase):
         return done
 
 
-def _read_part(window: _Window, corner: list[int], target: torch.Tensor) -> None:
+def _read_part(window: _Window, offsets: list[int], target: torch.Tensor) -> None:
     """Fill `target` with the chunk's values from `corner` on."""
     origin, strides = _find_values(window, target.itemsize)
-    first = sum(index * stride for index, stride in zip(corner, strides, strict=True))
+    first = sum(index * stride for index, stride in zip(offsets, strides, strict=True))
     count = 1 + sum((size - 1) * stride for size, stride in zip(target.shape, strides, strict=True))
     direct = target.is_cpu and target.is_contiguous() and target.stride() == strides
     flat = target.view(-1) if direct else torch.empty(count, dtype=target.dtype, device="cpu")

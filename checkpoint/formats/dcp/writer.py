@@ -22,24 +22,24 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.index import INDEX, Chunk, StoredTensor, encode_index
 from checkpoint.formats.dcp.manifest import FileRecord, Manifest, write_manifest, write_recorded
 from tiletune.distributed.collectives import Group, all_or_none, rank_and_size
-from tiletune.distributed.heartbeat import beat
-from tiletune.distributed.shards import Shape, box_shape, local_box
+from tiletune.distributed.heartbeat import heartbeat
+from tiletune.distributed.shards import Shape, local_slices, shape_of
 
 ASSETS = "assets"
 
 
-class Piece(NamedTuple):
+class LocalChunk(NamedTuple):
     """The box of a tensor that one rank holds. Replicas have equal pieces."""
 
     name: str
     shape: Shape
     dtype: torch.dtype
-    corner: tuple[int, ...]
+    offsets: tuple[int, ...]
     sizes: Shape
 
 
 # A data file's pieces, with the offset and length of each.
-Contents = tuple[tuple[Piece, int, int], ...]
+Contents = tuple[tuple[LocalChunk, int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -49,29 +49,29 @@ class WrittenFile:
     contents: Contents
 
 
-def piece_of(name: str, tensor: torch.Tensor, local: torch.Tensor) -> Piece:
+def local_chunk(name: str, tensor: torch.Tensor, local: torch.Tensor) -> LocalChunk:
     placements = tensor.placements if isinstance(tensor, DTensor) else ()
     if not any(placement.is_partial() for placement in placements):
-        box = local_box(tensor)
-        corner, sizes = tuple(span.start for span in box), box_shape(box)
+        slices = local_slices(tensor)
+        offsets, sizes = tuple(span.start for span in slices), shape_of(slices)
         if local.shape == sizes or local.numel() == prod(sizes) == 0:
-            return Piece(name, tuple(tensor.shape), tensor.dtype, corner, sizes)
+            return LocalChunk(name, tuple(tensor.shape), tensor.dtype, offsets, sizes)
     raise CheckpointError(
         f"{name} is placed as {placements} with local shape {tuple(local.shape)}, "
         "which is no box of it. Redistribute it to Shard or Replicate first."
     )
 
 
-def assign_writers(held: Sequence[Iterable[Piece]], loads: list[int]) -> dict[Piece, int]:
+def assign_writers(held: Sequence[Iterable[LocalChunk]], loads: list[int]) -> dict[LocalChunk, int]:
     """Give each piece to the least loaded rank that holds it, and add its bytes to `loads`."""
-    holders: dict[Piece, list[int]] = {}
-    for rank, pieces in enumerate(held):
-        for piece in pieces:
-            holders.setdefault(piece, []).append(rank)
+    holders: dict[LocalChunk, list[int]] = {}
+    for rank, chunks in enumerate(held):
+        for chunk in chunks:
+            holders.setdefault(chunk, []).append(rank)
     writers = {}
-    for piece, ranks in holders.items():
-        writers[piece] = min(ranks, key=loads.__getitem__)
-        loads[writers[piece]] += prod(piece.sizes) * piece.dtype.itemsize
+    for chunk, ranks in holders.items():
+        writers[chunk] = min(ranks, key=loads.__getitem__)
+        loads[writers[chunk]] += prod(chunk.sizes) * chunk.dtype.itemsize
     return writers
 
 
@@ -83,18 +83,18 @@ class DataFile:
         self._file = self._path.open("xb")
         self._digest = xxhash.xxh3_128()
         self._size = 0
-        self._contents: list[tuple[Piece, int, int]] = []
+        self._contents: list[tuple[LocalChunk, int, int]] = []
         self._failure: OSError | None = None
 
-    def append(self, piece: Piece, values: torch.Tensor) -> None:
+    def append(self, chunk: LocalChunk, values: torch.Tensor) -> None:
         start = self._size
         if values.numel():
-            values = values.to("cpu", piece.dtype).contiguous()
+            values = values.to("cpu", chunk.dtype).contiguous()
             if values.untyped_storage().nbytes() != values.nbytes:
                 values = values.clone()  # torch.save would write all of a view's storage
             torch.save(values, cast(IO[bytes], self))
         self._raise_failure()
-        self._contents.append((piece, start, self._size - start))
+        self._contents.append((chunk, start, self._size - start))
 
     def write(self, block: bytes) -> int:
         """For torch.save, which would turn an OSError into an error that hides the cause."""
@@ -105,7 +105,7 @@ class DataFile:
                 self._failure = error
         self._digest.update(block)
         self._size += len(block)
-        beat()
+        heartbeat()
         return len(block)
 
     def flush(self) -> None:
@@ -154,8 +154,8 @@ def complete_folder(
 def _index_of(files: tuple[tuple[str, Contents], ...]) -> bytes:
     tensors: dict[str, StoredTensor] = {}
     for file, contents in files:
-        for piece, offset, length in contents:
-            tensor = tensors.setdefault(piece.name, StoredTensor(piece.shape, piece.dtype, []))
+        for chunk, offset, length in contents:
+            tensor = tensors.setdefault(chunk.name, StoredTensor(chunk.shape, chunk.dtype, []))
             if length:
-                tensor.chunks.append(Chunk(piece.corner, piece.sizes, file, offset, length))
+                tensor.chunks.append(Chunk(chunk.offsets, chunk.sizes, file, offset, length))
     return encode_index(tensors)

@@ -37,8 +37,8 @@ def decoder_layout(
     sizes = {
         "vocab_size": text.vocab_size,
         "context_length": text.max_positions,
-        "embedding_length": text.width,
-        "feed_forward_length": text.mlp_width,
+        "embedding_length": text.hidden_size,
+        "feed_forward_length": text.intermediate_size,
         "block_count": text.layers,
         "attention.head_count": text.heads,
         "attention.head_count_kv": text.kv_heads,

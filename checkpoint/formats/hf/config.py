@@ -13,8 +13,8 @@ FieldTable = Mapping[str, tuple[str, Any]]
 
 _LLAMA_FIELDS: FieldTable = {
     "vocab_size": ("vocab_size", 32000),
-    "width": ("hidden_size", 4096),
-    "mlp_width": ("intermediate_size", 11008),
+    "hidden_size": ("hidden_size", 4096),
+    "intermediate_size": ("intermediate_size", 11008),
     "heads": ("num_attention_heads", 32),
     "kv_heads": ("num_key_value_heads", None),
     "layers": ("num_hidden_layers", 32),

@@ -13,7 +13,7 @@ from checkpoint.quantization.bitsandbytes_folder import FourBitSource, is_four_b
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import read_settings, settings_bytes
-from checkpoint.storage.regions import Blocks, Region, check_tensors
+from checkpoint.storage.regions import Region, Segments, check_tensors
 from checkpoint.storage.safetensors_file import create_safetensors, read_safetensors
 from checkpoint.storage.torch_file import read_torch_file
 from tiletune.distributed.collectives import all_or_none
@@ -60,7 +60,7 @@ def open_hf(description: Description) -> Source:
     return source
 
 
-def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> Blocks:
+def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) -> Segments:
     """Write the headers and the index, and return where the values belong."""
     shards: list[dict[str, tuple[Shape, torch.dtype]]] = []
     family, filled = family_of(spec), 0
@@ -85,7 +85,7 @@ def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) 
             "weight_map": {key: stored[key].path.name for key in sorted(stored)},
         }
         (folder / f"model.safetensors{_INDEX}").write_bytes(settings_bytes(index))
-    return family.hf_blocks({n: stored[family.file_key(n, spec)] for n in hf_shapes(spec)}, spec)
+    return family.hf_segments({n: stored[family.file_key(n, spec)] for n in hf_shapes(spec)}, spec)
 
 
 def hf_shapes(spec: ModelSpec) -> dict[str, Shape]:

@@ -9,11 +9,11 @@ from typing import Any
 
 from tiletune.data.processor import Prepared
 from tiletune.data.sample import Canvas
-from tiletune.models.common.sample_packing import loans
+from tiletune.models.common.sample_packing import shared_prefixes
 from tiletune.models.family import Architecture
 
-Sides = Sequence[Prepared]  # a row's one sample, or the two of a pair, which never part
-Rounds = list[list[list[int]]]  # rows' positions by [round][rank]
+RowSamples = Sequence[Prepared]  # a row's one sample, or the two of a pair, which never part
+Assignment = list[list[list[int]]]  # rows' positions by [round][rank]
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Capacity:
     rows: int = 1
 
 
-def deal(
-    batch: Sequence[Sides], architecture: Architecture[Any], ranks: int, limit: int | Capacity
-) -> Rounds:
+def assign_micro_batches(
+    batch: Sequence[RowSamples], architecture: Architecture[Any], ranks: int, limit: int | Capacity
+) -> Assignment:
     """The quickest of several ways to cut up the rows that images link. A number counts rows."""
 
     def flops(rows: Iterable[int]) -> int:
@@ -37,14 +37,14 @@ def deal(
     groups = linked([{content for side in row for content in side.contents} for row in batch])
     ways, most = [], max(map(len, groups), default=1)
     while True:
-        bundles = [part for group in groups for part in _cut(group, most, size, room)]
+        parts = [part for group in groups for part in _cut(group, most, size, room)]
         ways.append(
             [
-                [[row for bundle in members for row in bundles[bundle]] for members in by_rank]
-                for by_rank in spread([*map(flops, bundles)], [*map(size, bundles)], ranks, room)
+                [[row for part in members for row in parts[part]] for members in by_rank]
+                for by_rank in bin_pack([*map(flops, parts)], [*map(size, parts)], ranks, room)
             ]
         )
-        if (most := max(map(len, bundles), default=1)) == 1:
+        if (most := max(map(len, parts), default=1)) == 1:
             return min(ways, key=lambda way: sum(max(map(flops, by_rank)) for by_rank in way))
         most = -(-most // 2)
 
@@ -53,8 +53,8 @@ def shared_flops(samples: Sequence[Prepared], architecture: Architecture[Any]) -
     """Of one forward pass over all of them."""
     flops = architecture.forward_flops
     texts = sum(flops(len(s.tokens), s.canvases) - flops(0, s.canvases) for s in samples)
-    borrowed = sum(flops(tokens, ()) for _, _, tokens in loans(samples))
-    return texts - borrowed + flops(0, _distinct_canvases(samples))
+    prefix_length = sum(flops(tokens, ()) for _, _, tokens in shared_prefixes(samples))
+    return texts - prefix_length + flops(0, _distinct_canvases(samples))
 
 
 def linked(keys: Sequence[Iterable[Hashable]]) -> list[list[int]]:
@@ -84,7 +84,7 @@ def _distinct_canvases(samples: Sequence[Prepared]) -> list[Canvas]:
 
 
 def _measure(
-    batch: Sequence[Sides], limit: int | Capacity
+    batch: Sequence[RowSamples], limit: int | Capacity
 ) -> tuple[Callable[[Sequence[int]], float], float]:
     """The size of some rows that run together, and a micro-batch's room, in one unit."""
     if isinstance(limit, int):
@@ -115,7 +115,7 @@ def _cut(
         count = min(count + 1 + count // 16, len(group))
 
 
-def spread(
+def bin_pack(
     costs: Sequence[int], sizes: Sequence[float], ranks: int, room: float
 ) -> list[list[list[int]]]:
     """Positions by [round][rank], in few rounds. Some micro-batches may be empty.

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tiletune.data.batching.micro_batches import RankBatch, RankBatches
-from tiletune.data.batching.shared_images import ImageFacts, gather_facts
+from tiletune.data.batching.shared_images import ImageHeaders, gather_image_headers
 from tiletune.data.batching.shared_memory import InSharedMemory
 from tiletune.data.workers import adopt_environment, attempt, fork_server, results_of
 
@@ -29,11 +29,11 @@ def prefetch(
     """Each batch is taken by all ranks together. For a GPU, it comes in pinned memory."""
     workers = min(workers, len(steps))
     ahead = workers * STEPS_PER_WORKER
-    known: dict[int, ImageFacts] = {}
+    known: dict[int, ImageHeaders] = {}
 
     def measure(coming: Sequence[int]) -> None:
         for step in coming if batches.ranks > 1 else ():
-            known[step] = gather_facts(batches.dataset, batches.order.batch(step))
+            known[step] = gather_image_headers(batches.dataset, batches.order.batch(step))
 
     measure(steps[:ahead])
     with warnings.catch_warnings(), fork_server() if workers else nullcontext() as context:
@@ -64,7 +64,7 @@ class _Attempts(torch.utils.data.Dataset[RankBatch | Exception]):
         """Workers get bytes, and unpickle them side by side: a tokenizer takes up to a second."""
         self._batches = batches
 
-    def __getitem__(self, key: tuple[int, ImageFacts]) -> RankBatch | Exception:
+    def __getitem__(self, key: tuple[int, ImageHeaders]) -> RankBatch | Exception:
         return attempt(lambda: self._unpickled()[key])
 
     def _unpickled(self) -> RankBatches:

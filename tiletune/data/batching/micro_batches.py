@@ -10,9 +10,9 @@ from typing import Self
 import torch
 
 from checkpoint.spec import ModelSpec
-from tiletune.data.batching.bin_packing import Capacity, Sides, deal
+from tiletune.data.batching.bin_packing import Capacity, RowSamples, assign_micro_batches
 from tiletune.data.batching.sampler import BatchOrder
-from tiletune.data.batching.shared_images import ImageFacts, RowImages
+from tiletune.data.batching.shared_images import ImageHeaders, RowImages
 from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset
 from tiletune.data.processor import Processor, identified
@@ -63,13 +63,13 @@ class RankBatch:
 
 
 @dataclass(frozen=True)
-class Packing:
+class PackingConfig:
     """How a step's rows become micro-batches."""
 
     limit: int | Capacity
     in_lockstep: bool  # FSDP needs all ranks to run the same modules, as many times
     # Rounding one size up may add this share of the micro-batch's FLOPs, or of a typical one's.
-    padding_share: float
+    padding_fraction: float
     typical_flops: float = 0
 
 
@@ -77,7 +77,7 @@ def pack_micro_batch(
     rows: Mapping[int, Sequence[Sample]],
     spec: ModelSpec,
     normalization: Normalization,
-    packing: Packing,
+    packing: PackingConfig,
     *,
     encoder_runs: bool,
 ) -> MicroBatch:
@@ -91,7 +91,7 @@ def pack_micro_batch(
     lengths = [len(sample.tokens) for sample in samples]
     flops = architecture.forward_flops(0, canvases)
     flops += sum(architecture.forward_flops(length, ()) for length in lengths)
-    padding = Padding(packing.padding_share * max(flops, packing.typical_flops), spec.text)
+    padding = Padding(packing.padding_fraction * max(flops, packing.typical_flops), spec.text)
     batch = architecture.pack(samples, normalization, encoder_runs, padding)
     answer_tokens = [sum(sample.supervised[1:]) for sample in samples]
     return MicroBatch(batch, list(rows), answer_tokens, canvases, sum(lengths))
@@ -109,11 +109,11 @@ class RankBatches(torch.utils.data.Dataset[RankBatch]):
     order: BatchOrder
     processor: Processor
     spec: ModelSpec
-    packing: Packing
+    packing: PackingConfig
     rank: int
     ranks: int
 
-    def __getitem__(self, key: int | tuple[int, ImageFacts]) -> RankBatch:
+    def __getitem__(self, key: int | tuple[int, ImageHeaders]) -> RankBatch:
         step, facts = key if isinstance(key, tuple) else (key, {})
         result, packing, processor = RankBatch(), self.packing, self.processor
         batch = self._prepare(step, facts, result)
@@ -124,7 +124,9 @@ class RankBatches(torch.utils.data.Dataset[RankBatch]):
         result.batch_digest = zlib.crc32(repr(seen).encode())
         result.image_contents = {content for row in rows for content in row[0].contents}
         mean = fmean([sum(row[0].supervised[1:]) for row in rows] or [1])
-        for by_rank in deal(rows, processor.architecture, self.ranks, packing.limit):
+        for by_rank in assign_micro_batches(
+            rows, processor.architecture, self.ranks, packing.limit
+        ):
             own = self._load({indices[row]: rows[row] for row in by_rank[self.rank]}, result)
             has_image = any(rows[row][0].images for members in by_rank for row in members)
             if own or packing.in_lockstep:
@@ -135,12 +137,12 @@ class RankBatches(torch.utils.data.Dataset[RankBatch]):
                 result.micro_batches.append(replace(micro, mean_answer_tokens=mean))
         return result
 
-    def _prepare(self, step: int, facts: ImageFacts, record: RankBatch) -> dict[int, Sides]:
-        batch: dict[int, Sides] = {}
+    def _prepare(self, step: int, facts: ImageHeaders, record: RankBatch) -> dict[int, RowSamples]:
+        batch: dict[int, RowSamples] = {}
         for index in self.order.batch(step):
             sizes, contents = facts.get(index, RowImages())
             try:
-                if sides := self.processor.prepare_sides(self.dataset[index], sizes):
+                if sides := self.processor.prepare_samples(self.dataset[index], sizes):
                     batch[index] = [identified(side, contents) for side in sides]
                     record.counts["cut"] += any(side.truncated for side in sides)
                 else:
@@ -149,7 +151,7 @@ class RankBatches(torch.utils.data.Dataset[RankBatch]):
                 record.add_problem(error)
         return batch
 
-    def _load(self, rows: dict[int, Sides], record: RankBatch) -> dict[int, list[Sample]]:
+    def _load(self, rows: dict[int, RowSamples], record: RankBatch) -> dict[int, list[Sample]]:
         load = self.processor.loader(sum(len(sides[0].images) for sides in rows.values()))
         loaded = {}
         for index, sides in rows.items():

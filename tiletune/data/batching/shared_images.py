@@ -15,8 +15,8 @@ from tiletune.data.conversation import BadRow, Excerpt, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
 from tiletune.data.images import content_of, upright_size
 from tiletune.data.processor import Size
-from tiletune.distributed.collectives import from_every_rank, on_every_rank, rank_and_size
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.collectives import all_gather_objects, on_every_rank, rank_and_size
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError
 
 _Content = tuple[int, int]  # a file's size and digest
@@ -52,7 +52,7 @@ def alike_groups(dataset: Dataset, samples: Indices) -> Indices:
     return np.array(groups, dtype=np.int64)
 
 
-def share_out(groups: list[list[int]], ranks: int) -> list[list[int]]:
+def split_over_ranks(groups: list[list[int]], ranks: int) -> list[list[int]]:
     """Each rank's samples. A group stays whole, unless it is more than a rank's share."""
     most = max(-(-sum(map(len, groups)) // ranks), 1)
     shares: list[list[int]] = [[] for _ in range(ranks)]
@@ -94,7 +94,7 @@ def _contents(
     def own_share() -> list[tuple[int, _Content]]:
         found = []
         for sample in samples[rank::ranks]:
-            beat()
+            heartbeat()
             with suppress(
                 BadRow, RowProblem, OSError
             ):  # which are reported when the row's turn comes
@@ -115,16 +115,16 @@ class RowImages(NamedTuple):
     contents: Sequence[int] = ()
 
 
-ImageFacts = dict[int, RowImages]  # by index in the dataset
+ImageHeaders = dict[int, RowImages]  # by index in the dataset
 
 
-def gather_facts(dataset: Dataset, batch: Sequence[int]) -> ImageFacts:
+def gather_image_headers(dataset: Dataset, batch: Sequence[int]) -> ImageHeaders:
     """Collective. It leaves out a row that fails, whose fault is reported when its step comes."""
     rank, ranks = rank_and_size()
     size, content = cache(upright_size), cache(content_of)
-    own: ImageFacts = {}
+    own: ImageHeaders = {}
     for index in batch[rank::ranks]:
         with suppress(UserError, RowProblem):
             images = dataset[index].images
             own[index] = RowImages(list(map(size, images)), list(map(content, images)))
-    return {index: facts for part in from_every_rank(own) for index, facts in part.items()}
+    return {index: facts for part in all_gather_objects(own) for index, facts in part.items()}

@@ -7,7 +7,7 @@ from datasets.exceptions import DatasetNotFoundError
 
 from tiletune.config.data import SourceConfig
 from tiletune.data.files.arrow import ArrowTable
-from tiletune.distributed.heartbeat import unhurried
+from tiletune.distributed.heartbeat import without_timeout
 from tiletune.errors import UserError
 
 
@@ -17,7 +17,7 @@ def open_hub(key: str, config: SourceConfig) -> ArrowTable:
 
 
 def split_names(key: str, config: SourceConfig) -> list[str]:
-    with unhurried():
+    with without_timeout():
         return list(_load(key, config, None))
 
 

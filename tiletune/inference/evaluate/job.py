@@ -21,7 +21,7 @@ from tiletune.data.formats.preference import READERS
 from tiletune.data.processor import Processor
 from tiletune.display import Display
 from tiletune.distributed.collectives import all_or_none
-from tiletune.distributed.heartbeat import beat, begin
+from tiletune.distributed.heartbeat import heartbeat, set_stage
 from tiletune.errors import UserError
 from tiletune.inference.evaluate.report import Page
 from tiletune.inference.evaluate.results import (
@@ -59,7 +59,7 @@ def evaluate(
         for size in sizes:
             planned.spec.resized(size)
         display = Display(speaks=world.rank == 0 and not quiet)
-        begin("reading the data")
+        set_stage("reading the data")
         reader = READERS[config.train.objective]
         processor = Processor(planned, config.data, date, for_inference=True)
         dataset = open_held_out(config, processor, reader)
@@ -79,7 +79,7 @@ def evaluate(
             target = target_of(source.description, sized)
             processor = Processor(target, config.data, date, for_inference=True)
             model = load_for_inference(config, source, target.spec, world)
-            begin(f"scoring at {size} px")
+            set_stage(f"scoring at {size} px")
             scorer = Scorer(model, processor, config, max_new_tokens, turns)
             tally = scorer.score_all(dataset, rows, world, display)
             del model, scorer  # before the next one is loaded
@@ -90,7 +90,7 @@ def evaluate(
             answers_past_limit += tally.answers_past_limit
             tables = score_tables(scores, group_by)
             notices = score_notices(scores, answers_past_limit)
-            begin("writing the report")
+            set_stage("writing the report")
             with all_or_none():  # after each size, so that a failure costs only its own
                 if world.rank == 0:
                     records = _records(size, tally, dataset, output)
@@ -129,7 +129,7 @@ def _trained_on(tally: Tally, dataset: Dataset, run: Path) -> int:
 def _groups(dataset: Dataset, rows: Sequence[int], column: str) -> dict[int, str]:
     groups, seen = {}, dict[str, None]()
     for row in rows:
-        beat()
+        heartbeat()
         cells = cells if isinstance(cells := dataset.cells(row), dict) else {}
         seen |= dict.fromkeys(cells)
         cell = cells.get(column)
@@ -206,7 +206,7 @@ def _summarize(
 def _records(tile_size: int, tally: Tally, dataset: Dataset, output: Path) -> list[Record]:
     records = []
     for (row, turn), reply in tally.replies.items():
-        beat()
+        heartbeat()
         conversation = up_to_turn(dataset[row], turn)
         results = {
             "tile_size": tile_size,

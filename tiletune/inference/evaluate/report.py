@@ -14,7 +14,7 @@ from tiletune.data.conversation import ImageRef, RowProblem
 from tiletune.data.formats.cells import as_json
 from tiletune.data.images import decode
 from tiletune.data.workers import spare_cores
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.inference.evaluate.results import TextTable
 from tiletune.inference.metrics import score_reply, words_of
 from tiletune.inference.records import Record
@@ -134,7 +134,7 @@ class Thumbnails:
 
 
 def _data_uri(path: str, side: int) -> str:
-    beat()
+    heartbeat()
     try:
         image = decode(ImageRef(path, path))
     except RowProblem:

@@ -6,16 +6,16 @@ from itertools import product
 from typing import Any, Literal
 
 from tiletune.config.schema import Config
-from tiletune.data.batching.shared_images import linked_by_images, share_out
+from tiletune.data.batching.shared_images import linked_by_images, split_over_ranks
 from tiletune.data.conversation import BadRow, Conversation
 from tiletune.data.dataset import Dataset
 from tiletune.data.processor import Prepared, Processor
 from tiletune.data.sample import Sample
 from tiletune.display import Display
-from tiletune.distributed.collectives import from_every_rank
+from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.mesh import World
 from tiletune.errors import UserError
-from tiletune.inference.engine import Replier, Reply, Request, slots_for
+from tiletune.inference.engine import Engine, Reply, Request, slots_for
 from tiletune.inference.metrics import reply_limit, score_no_reply, score_reply
 from tiletune.models.common.model import Model
 
@@ -69,15 +69,15 @@ class Scorer:
         self, dataset: Dataset, rows: Sequence[int], world: World, display: Display
     ) -> Tally:
         """Collective."""
-        own = share_out(linked_by_images(dataset, rows), world.data_size)[world.data_rank]
+        own = split_over_ranks(linked_by_images(dataset, rows), world.data_size)[world.data_rank]
         longest = self.max_new_tokens or reply_limit(0)  # data.max_tokens covers most answers
         slots = slots_for(self.config, self.model, world.device, longest)
-        replier = Replier(self.model, self.processor, slots)
+        engine = Engine(self.model, self.processor, slots)
         tally, load = Tally(), self.processor.loader()
         requests = (request for row in own for request in self._requests(dataset, row, load, tally))
         title, answered = f"tile size {self.model.spec.vision.tile_size}", set()
         with display.bar(title, len(rows), transient=True) as advance:
-            for place, reply in replier.replies(requests):
+            for place, reply in engine.replies(requests):
                 row, _, answers = place
                 tally.add(place, reply, score_reply(reply.text, answers))
                 if reply.is_cut and self.max_new_tokens:
@@ -85,9 +85,9 @@ class Scorer:
                     tally.answers_past_limit += needed > self.max_new_tokens
                 answered.add(row)
                 advance(min(len(answered) * world.data_size, len(rows)), "scored")
-        tally.loss = replier.loss
+        tally.loss = engine.loss
         # A rank that fails must exit, not wait here: its TP group may be in another collective.
-        return Tally.merged(from_every_rank(tally)[:: world.tp])
+        return Tally.merged(all_gather_objects(tally)[:: world.tp])
 
     def _requests(
         self, dataset: Dataset, row: int, load: Callable[[Prepared], Sample], tally: Tally

@@ -16,18 +16,18 @@ from tiletune.builder.defaults import default_max_new_tokens
 from tiletune.builder.preflight import start_job, target_of
 from tiletune.builder.weights import open_weights
 from tiletune.config.schema import Config
-from tiletune.data.batching.shared_images import linked_by_images, share_out
+from tiletune.data.batching.shared_images import linked_by_images, split_over_ranks
 from tiletune.data.chat.template import today
 from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.formats.unanswered import UnansweredReader
 from tiletune.data.processor import Processor
 from tiletune.display import Display
-from tiletune.distributed.collectives import all_or_none, from_every_rank
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World
 from tiletune.errors import UserError, count
-from tiletune.inference.engine import Replier, Reply, Request, slots_for
+from tiletune.inference.engine import Engine, Reply, Request, slots_for
 from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.load import load_for_inference
 from tiletune.inference.predict.output_file import (
@@ -55,7 +55,7 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
         _keep_defaults_of_version_1(config)
     with start_job(config) as (world, planned), ExitStack() as stack:
         display, limit = Display(world.rank == 0), max_new_tokens or default_max_new_tokens(planned)
-        begin("reading the data")
+        set_stage("reading the data")
         processor = Processor(planned, config.data, today(), for_inference=True)
         if is_old:
             dataset = open_dataset(config.data, processor, UnansweredReader)
@@ -74,13 +74,13 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
                 file = PredictionFile(output, identity, RowDigests(dataset, rows, processor))
                 writer = _Writer(config, dataset, rows, file, display)
                 left = writer.resume()
-        left = from_every_rank(left)[0]
+        left = all_gather_objects(left)[0]
         done = len(rows) - len(left)
         resumed = {"resumed": f"after {count(done, 'row')}"} if done else {}
         display.facts(input_facts(config, planned, dataset) | resumed)
         if left:
             model = load_for_inference(config, source, target.spec, world)
-            begin("predicting")
+            set_stage("predicting")
             job = _Job(config, world, dataset, processor, model, limit)
             with display.bar("row", len(rows), done, transient=True) as advance:
                 for outcomes in job.rounds(left):
@@ -105,22 +105,22 @@ class _Job:
         """Collective. Some rows at a time, as their replies end."""
         world = self.world
         slots = slots_for(self.config, self.model, world.device, self.max_new_tokens)
-        replier = Replier(self.model, self.processor, slots)
+        engine = Engine(self.model, self.processor, slots)
         for start in range(0, len(rows), _ROWS_SHARING_IMAGES):
             window = rows[start : start + _ROWS_SHARING_IMAGES]
-            own = share_out(linked_by_images(self.dataset, window), world.data_size)
-            with closing(self._answer(own[world.data_rank], replier)) as outcomes:
+            own = split_over_ranks(linked_by_images(self.dataset, window), world.data_size)
+            with closing(self._answer(own[world.data_rank], engine)) as outcomes:
                 left = len(window)
                 while left:
                     # Ranks wait for each other here, so they do not meet after every reply.
                     found = dict(islice(outcomes, slots if world.data_size > 1 else 1))
-                    for part in from_every_rank(found)[:: world.tp]:
+                    for part in all_gather_objects(found)[:: world.tp]:
                         found |= part
                     left -= len(found)
                     yield found
 
     def _answer(
-        self, rows: Sequence[int], replier: Replier
+        self, rows: Sequence[int], engine: Engine
     ) -> Generator[tuple[int, Reply | BadRow], None, None]:
         load, faults = self.processor.loader(), deque[tuple[int, BadRow]]()
 
@@ -132,7 +132,7 @@ class _Job:
                 except BadRow as error:
                     faults.append((row, error))
 
-        for reply in replier.replies(requests()):
+        for reply in engine.replies(requests()):
             yield reply
             while faults:
                 yield faults.popleft()

@@ -22,7 +22,7 @@ from tiletune.data.conversation import BadRow, RowProblem
 from tiletune.data.dataset import Dataset
 from tiletune.data.images import content_of
 from tiletune.data.processor import REMEMBERED_IMAGES, Processor
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError
 from tiletune.inference.engine import Reply
 from tiletune.inference.records import PREDICTIONS, Record, as_line, record_of
@@ -137,7 +137,7 @@ class PredictionFile:
         with self.path.open("rb") as lines:
             line = lines.readline()
             for position, entry in enumerate(entries):
-                beat()
+                heartbeat()
                 columns, line_digest, *images = entry.split()
                 own = b"" if line_digest == _SKIPPED else line
                 if line_digest not in (_SKIPPED, _digest(line)):
@@ -190,7 +190,7 @@ class PredictionFile:
     def _pending_replies(self) -> dict[int, Reply]:
         replies = {}
         for line in self._pending.read_bytes().splitlines() if self._pending.exists() else ():
-            beat()
+            heartbeat()
             with suppress(ValueError):  # of a line that a kill has cut short
                 position, columns, images, text, cut_at = json.loads(line)
                 is_wanted = self.done <= position < len(self._rows)

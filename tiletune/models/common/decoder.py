@@ -19,10 +19,10 @@ LossHead = Callable[[Tensor, Tensor], Tensor]
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
-        self.scale = nn.Parameter(torch.empty(width))
+        self.scale = nn.Parameter(torch.empty(hidden_size))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], self.scale, self.eps)
@@ -31,8 +31,10 @@ class RMSNorm(nn.Module):
 class HostEmbedding(nn.Embedding):
     """Frozen, and whole in each rank's host memory. Only the rows that are read reach the GPU."""
 
-    def __init__(self, rows: int, width: int, stored: torch.dtype, output: torch.dtype) -> None:
-        super().__init__(rows, width, dtype=stored)
+    def __init__(
+        self, rows: int, hidden_size: int, stored: torch.dtype, output: torch.dtype
+    ) -> None:
+        super().__init__(rows, hidden_size, dtype=stored)
         self.output_dtype = output
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -42,7 +44,7 @@ class HostEmbedding(nn.Embedding):
 class Head(nn.Module):
     def __init__(self, text: TextSpec) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(text.vocab_size, text.width))
+        self.weight = nn.Parameter(torch.empty(text.vocab_size, text.hidden_size))
 
     def forward(self, x: Tensor, loss_head: LossHead) -> Tensor:
         return loss_head(x, self.weight)
@@ -51,9 +53,9 @@ class Head(nn.Module):
 class GatedMlp(nn.Module):
     def __init__(self, text: TextSpec) -> None:
         super().__init__()
-        self.w1 = nn.Linear(text.width, text.mlp_width, bias=False)
-        self.w2 = nn.Linear(text.mlp_width, text.width, bias=False)
-        self.w3 = nn.Linear(text.width, text.mlp_width, bias=False)
+        self.w1 = nn.Linear(text.hidden_size, text.intermediate_size, bias=False)
+        self.w2 = nn.Linear(text.intermediate_size, text.hidden_size, bias=False)
+        self.w3 = nn.Linear(text.hidden_size, text.intermediate_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = project(x, self.w1, self.w3)
@@ -63,10 +65,10 @@ class GatedMlp(nn.Module):
 
 def decoder_layer(text: TextSpec) -> Block:
     return SelfAttentionBlock(
-        Attention(text.width, text.heads, text.kv_heads, text.head_dim),
+        Attention(text.hidden_size, text.heads, text.kv_heads, text.head_dim),
         GatedMlp(text),
-        RMSNorm(text.width, text.norm_eps),
-        RMSNorm(text.width, text.norm_eps),
+        RMSNorm(text.hidden_size, text.norm_eps),
+        RMSNorm(text.hidden_size, text.norm_eps),
     )
 
 
@@ -82,9 +84,9 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         text, self.rope = spec.text, rope
-        self.tok_embeddings = nn.Embedding(text.vocab_size + extra_tokens, text.width)
+        self.tok_embeddings = nn.Embedding(text.vocab_size + extra_tokens, text.hidden_size)
         self.layers = nn.ModuleList(layers)
-        self.norm = RMSNorm(text.width, text.norm_eps)
+        self.norm = RMSNorm(text.hidden_size, text.norm_eps)
         self.output = None if spec.tied_head else Head(text)
 
     def cross_layers(self) -> list[nn.Module]:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from checkpoint.quantization.nf4 import Packed, Packing, kernels, restore
+from checkpoint.quantization.nf4 import QuantConfig, Quantized, dequantize, kernels
 
 CPU_VALUES_AT_ONCE = 2**20
 
@@ -25,7 +25,7 @@ class Operands(NamedTuple):
     bias: Tensor | None
     lora_a: Tensor | None = None  # [rank, in]
     lora_b: Tensor | None = None  # [out, rank]
-    packing: Packing | None = None
+    quant: QuantConfig | None = None
     lora_scale: float = 1.0
 
 
@@ -118,8 +118,8 @@ def _adapted(x: Tensor, layer: Operands, hidden: Tensor) -> Tensor:
 
 def _weight_chunks(layer: Operands, dtype: torch.dtype) -> Iterator[tuple[slice | None, Tensor]]:
     """Rows of the weight, dequantized. None stands for all of them."""
-    weight, scales, packing = layer.weight, layer.scales, layer.packing
-    if scales is None or packing is None:
+    weight, scales, quant = layer.weight, layer.scales, layer.quant
+    if scales is None or quant is None:
         yield None, weight
         return
     chunks: list[slice | None] = [None]
@@ -129,8 +129,8 @@ def _weight_chunks(layer: Operands, dtype: torch.dtype) -> Iterator[tuple[slice 
         chunks = [slice(start, start + step) for start in range(0, weight.shape[0], step)]
     for rows in chunks:
         codes, own = (weight, scales) if rows is None else (weight[rows], scales[rows])
-        packed = Packed(codes, own.view(packing.scale_dtype).flatten())
-        yield rows, restore(packed, packing, dtype).view(codes.shape[0], -1)
+        packed = Quantized(codes, own.view(quant.scale_dtype).flatten())
+        yield rows, dequantize(packed, quant, dtype).view(codes.shape[0], -1)
 
 
 def _columns(x: Tensor, columns: slice | None) -> Tensor:
@@ -143,13 +143,13 @@ class FourBitLinear(nn.Module):
     FSDP would cast floats. Even uncast, CUDA's copy of them rewrites any that read as NaN.
     """
 
-    def __init__(self, layer: nn.Linear, packing: Packing) -> None:
+    def __init__(self, layer: nn.Linear, quant: QuantConfig) -> None:
         super().__init__()
         kernels()
-        self.packing, blocks = packing, layer.in_features // packing.block
+        self.quant, blocks = quant, layer.in_features // quant.block
         self.weight, self.scales = (
             nn.Parameter(torch.empty(layer.out_features, size, dtype=torch.uint8), False)
-            for size in (layer.in_features // 2, blocks * packing.scale_dtype.itemsize)
+            for size in (layer.in_features // 2, blocks * quant.scale_dtype.itemsize)
         )
         self.bias = layer.bias
 
@@ -157,4 +157,4 @@ class FourBitLinear(nn.Module):
         return frozen_linear(x, [self.operands()])[0]
 
     def operands(self) -> Operands:
-        return Operands(self.weight, self.scales, self.bias, packing=self.packing)
+        return Operands(self.weight, self.scales, self.bias, quant=self.quant)

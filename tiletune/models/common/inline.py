@@ -11,7 +11,7 @@ from tiletune.data.sample import Canvas, Normalization, Sample, TiledImage, dist
 from tiletune.models.common.decoder import Decoder, decoder_layer
 from tiletune.models.common.model import Model
 from tiletune.models.common.padding import Padding
-from tiletune.models.common.sample_packing import PackedBatch, pack_text, sample_rows
+from tiletune.models.common.sample_packing import PackedBatch, pack_text, token_indices
 from tiletune.models.common.vit import Tiles
 from tiletune.models.family import Architecture, Spec
 
@@ -50,7 +50,7 @@ class InlineArchitecture(Architecture[Spec]):
         counts = [len(image.pixels) * self.states_per_tile for image in images]
         states = torch.arange(sum(counts)).split_with_sizes(counts)
         index = torch.arange(len(batch.input_ids))
-        for sample, rows, own in zip(samples, sample_rows(samples), shown, strict=True):
+        for sample, rows, own in zip(samples, token_indices(samples), shown, strict=True):
             if own:
                 image_tokens = rows.all[torch.tensor(sample.tokens) == self.spec.image_token_id]
                 index[image_tokens] = len(index) + torch.cat([states[image] for image in own])

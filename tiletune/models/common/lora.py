@@ -44,7 +44,7 @@ class LoraLinear(nn.Module):
     def operands(self) -> Operands:
         base, factors = self.base, (self.lora_a.weight, self.lora_b.weight)
         if isinstance(base, FourBitLinear):
-            return Operands(base.weight, base.scales, base.bias, *factors, base.packing, self.scale)
+            return Operands(base.weight, base.scales, base.bias, *factors, base.quant, self.scale)
         return Operands(base.weight, None, base.bias, *factors, None, self.scale)
 
 

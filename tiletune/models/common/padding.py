@@ -31,7 +31,9 @@ class Padding:
 
     def labels(self, labels: int, tokens: int) -> int:
         """At least two: a filler has none, and torch.compile treats one as a case of its own."""
-        return min(self.size(max(labels, 2), 2 * self.text.vocab_size * self.text.width), tokens)
+        return min(
+            self.size(max(labels, 2), 2 * self.text.vocab_size * self.text.hidden_size), tokens
+        )
 
 
 def next_power_of_two(size: int) -> int:

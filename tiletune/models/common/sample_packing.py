@@ -39,9 +39,9 @@ class PackedBatch:
         return to_device(self, device)
 
 
-class SampleRows(NamedTuple):
+class TokenIndex(NamedTuple):
     all: Tensor  # for each token, its packed row
-    borrowed: int  # how many of the first ones are another sample's
+    prefix_length: int  # how many of the first ones are another sample's
 
 
 def pack_text(
@@ -50,7 +50,7 @@ def pack_text(
     padding: Padding | None = None,
 ) -> PackedBatch:
     """All but the images. Padding is one more sequence, of at least one token."""
-    places = sample_rows(samples)
+    places = token_indices(samples)
     input_ids: list[int] = []
     logits_to_keep: list[int] = []
     labels: list[int] = []
@@ -77,20 +77,20 @@ def pack_text(
 
 
 def _self_attention(
-    places: Sequence[SampleRows], padding_tokens: Tensor, padding: Padding | None
+    places: Sequence[TokenIndex], padding_tokens: Tensor, padding: Padding | None
 ) -> VarlenMetadata:
     """A shared prefix is gathered into every sequence that has it, which keeps each one square."""
-    shared = sum(own.borrowed for own in places)
+    shared = sum(own.prefix_length for own in places)
     if padding:
         # A gathered token costs only its attention, which is taken as a tenth of its work.
         repeats = padding.tokens(shared, padding.text.layers / 10) - shared if shared else 0
         tokens = torch.cat([padding_tokens[:1].expand(repeats), padding_tokens])
-        places = [*places, SampleRows(tokens, repeats)]
+        places = [*places, TokenIndex(tokens, repeats)]
     seqlens = [(len(own.all), len(own.all)) for own in places]
     if not shared:
         return varlen_metadata(seqlens, causal=True)
     index = torch.cat([own.all for own in places])
-    is_own = torch.cat([torch.arange(len(own.all)) >= own.borrowed for own in places])
+    is_own = torch.cat([torch.arange(len(own.all)) >= own.prefix_length for own in places])
     return varlen_metadata(
         seqlens,
         causal=True,
@@ -128,7 +128,7 @@ class Text(Protocol):
         """Of its images."""
 
 
-def loans(samples: Sequence[Text]) -> Iterator[tuple[int, int, int]]:
+def shared_prefixes(samples: Sequence[Text]) -> Iterator[tuple[int, int, int]]:
     """(borrower, lender, tokens). A lender's own loan comes before those that it makes."""
     alike = defaultdict(list)
     for index, sample in enumerate(samples):
@@ -136,21 +136,23 @@ def loans(samples: Sequence[Text]) -> Iterator[tuple[int, int, int]]:
             alike[sample.contents].append(index)
     for group in alike.values():
         # In this order, no earlier sample has more in common with one than its neighbour.
-        for lender, borrower in pairwise(sorted(group, key=lambda i: samples[i].tokens)):
-            tokens, supervised = samples[borrower].tokens, samples[borrower].supervised
-            common = len(commonprefix([samples[lender].tokens, tokens]))  # noqa: RUF071
+        for earlier, sample_index in pairwise(sorted(group, key=lambda i: samples[i].tokens)):
+            tokens, supervised = samples[sample_index].tokens, samples[sample_index].supervised
+            common = len(commonprefix([samples[earlier].tokens, tokens]))  # noqa: RUF071
             # A row that the loss reads twice would get its gradients in any order on a GPU.
             first_read = [*supervised[1:], True].index(True)
-            yield borrower, lender, min(common, first_read)
+            yield sample_index, earlier, min(common, first_read)
 
 
-def sample_rows(samples: Sequence[Text]) -> list[SampleRows]:
+def token_indices(samples: Sequence[Text]) -> list[TokenIndex]:
     """Each sample's own tokens lie end to end."""
-    lent, borrowed = list(loans(samples)), [0] * len(samples)
-    for borrower, _, count in lent:
-        borrowed[borrower] = count
-    lengths = [len(sample.tokens) - count for sample, count in zip(samples, borrowed, strict=True)]
+    prefixes, prefix_length = list(shared_prefixes(samples)), [0] * len(samples)
+    for sample_index, _, count in prefixes:
+        prefix_length[sample_index] = count
+    lengths = [
+        len(sample.tokens) - count for sample, count in zip(samples, prefix_length, strict=True)
+    ]
     rows = list(torch.arange(sum(lengths)).split_with_sizes(lengths))
-    for borrower, lender, count in lent:
-        rows[borrower] = torch.cat([rows[lender][:count], rows[borrower]])
-    return list(map(SampleRows, rows, borrowed))
+    for sample_index, earlier, count in prefixes:
+        rows[sample_index] = torch.cat([rows[earlier][:count], rows[sample_index]])
+    return list(map(TokenIndex, rows, prefix_length))

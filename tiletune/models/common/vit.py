@@ -30,7 +30,7 @@ class Tiles:
         return cls(pixels, torch.tensor(normalization), levels, attention)
 
     def embedded_by(self, conv: nn.Conv2d) -> Tensor:
-        """[tiles, patches, width]"""
+        """[tiles, patches, hidden_size]"""
         if self.pixels.is_cuda or conv.weight.dtype != torch.float32:
             return embed_patches(conv, self.pixels, self.normalization)
         # Rounded as in transformers. Released weights make 1e-3 in a logit of the last bit here.
@@ -60,10 +60,10 @@ class Gelu(nn.GELU):
 
 
 class VitMlp(nn.Module):
-    def __init__(self, inputs: int, width: int, outputs: int, activation: nn.Module) -> None:
+    def __init__(self, inputs: int, hidden_size: int, outputs: int, activation: nn.Module) -> None:
         super().__init__()
-        self.w1 = nn.Linear(inputs, width)
-        self.w2 = nn.Linear(width, outputs)
+        self.w1 = nn.Linear(inputs, hidden_size)
+        self.w2 = nn.Linear(hidden_size, outputs)
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,8 +73,8 @@ class VitMlp(nn.Module):
 
 def vit_layer(vision: VisionSpec, activation: nn.Module) -> Block:
     return SelfAttentionBlock(
-        Attention(vision.width, vision.heads, vision.heads, vision.head_dim, bias=True),
-        VitMlp(vision.width, vision.mlp_width, vision.width, activation),
-        nn.LayerNorm(vision.width, vision.norm_eps),
-        nn.LayerNorm(vision.width, vision.norm_eps),
+        Attention(vision.hidden_size, vision.heads, vision.heads, vision.head_dim, bias=True),
+        VitMlp(vision.hidden_size, vision.intermediate_size, vision.hidden_size, activation),
+        nn.LayerNorm(vision.hidden_size, vision.norm_eps),
+        nn.LayerNorm(vision.hidden_size, vision.norm_eps),
     )

@@ -29,8 +29,8 @@ _MISNUMBERED_BY_VLLM = frozenset(
 _LARGEST_GRID = 128
 IMAGE_SETTINGS: Settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": 1}
 _VISION_FIELDS: FieldTable = {
-    "width": ("hidden_size", 1152),
-    "mlp_width": ("intermediate_size", 3072),
+    "hidden_size": ("hidden_size", 1152),
+    "intermediate_size": ("intermediate_size", 3072),
     "heads": ("num_attention_heads", 16),
     "layers": ("num_hidden_layers", 12),
     "norm_eps": ("layer_norm_eps", 1e-6),
@@ -52,8 +52,8 @@ class Idefics3Vision(VisionSpec):
         return self.tokens_per_tile // self.scale_factor**2
 
     @property
-    def output_width(self) -> int:
-        return self.width * self.scale_factor**2
+    def output_dim(self) -> int:
+        return self.hidden_size * self.scale_factor**2
 
     @property
     def tile_step(self) -> int:

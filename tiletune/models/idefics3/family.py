@@ -25,7 +25,7 @@ from tiletune.data.chat.template import ChatConventions
 from tiletune.data.images import cut_up, scaled
 from tiletune.data.sample import Canvas
 from tiletune.distributed.shards import Shape
-from tiletune.models.common.flops import Extent, decoder_layer_products, encoder_layer_products
+from tiletune.models.common.flops import ImageSizes, decoder_layer_products, encoder_layer_products
 from tiletune.models.common.inline import InlineArchitecture
 from tiletune.models.family import Family
 from tiletune.models.idefics3 import config as settings
@@ -70,15 +70,15 @@ class Idefics3(Family[Idefics3Spec]):
     def tensor_shapes(self, spec: Idefics3Spec) -> dict[str, Shape]:
         text, vision = spec.text, spec.vision
         shapes: dict[str, Shape] = {
-            "encoder.conv.weight": (vision.width, 3, vision.patch_size, vision.patch_size),
-            "encoder.conv.bias": (vision.width,),
-            TABLE: (vision.tokens_per_tile, vision.width),
-            **under("encoder.ln_post", dict.fromkeys(("weight", "bias"), (vision.width,))),
+            "encoder.conv.weight": (vision.hidden_size, 3, vision.patch_size, vision.patch_size),
+            "encoder.conv.bias": (vision.hidden_size,),
+            TABLE: (vision.tokens_per_tile, vision.hidden_size),
+            **under("encoder.ln_post", dict.fromkeys(("weight", "bias"), (vision.hidden_size,))),
         }
         layer = encoder_layer_shapes(vision, attention_bias=True)
         for index in range(vision.layers):
             shapes |= under(f"encoder.layers.{index}", layer)
-        shapes["projector.weight"] = (text.width, vision.output_width)
+        shapes["projector.weight"] = (text.hidden_size, vision.output_dim)
         return shapes | llama_shapes(spec)
 
     def resize_table(
@@ -124,8 +124,8 @@ class Idefics3Architecture(InlineArchitecture[Idefics3Spec]):
         return self.spec.vision.text_tokens_per_tile
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
-        vision, width = self.spec.vision, self.spec.text.width
-        return Encoder(vision), nn.Linear(vision.output_width, width, bias=False)
+        vision, width = self.spec.vision, self.spec.text.hidden_size
+        return Encoder(vision), nn.Linear(vision.output_dim, width, bias=False)
 
     def canvas(self, width: int, height: int) -> Canvas:
         return choose_canvas(width, height, self.spec.vision)
@@ -150,16 +150,16 @@ class Idefics3Architecture(InlineArchitecture[Idefics3Spec]):
         )
         return "\n".join([*lines, "", whole])
 
-    def extent(self, canvases: Sequence[Canvas]) -> Extent:
+    def extent(self, canvases: Sequence[Canvas]) -> ImageSizes:
         vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)
         states = tiles * vision.text_tokens_per_tile
-        return Extent(tiles * vision.tokens_per_tile, vision.layers, states, vision.output_width)
+        return ImageSizes(tiles * vision.tokens_per_tile, vision.layers, states, vision.output_dim)
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
         text, vision = self.spec.text, self.spec.vision
         patches = vision.tokens_per_tile
         tile = vision.layers * encoder_layer_products(vision, patches, patches**2)
-        tile += patches * vision.width * (3 * vision.patch_size**2 + text.width)
+        tile += patches * vision.hidden_size * (3 * vision.patch_size**2 + text.hidden_size)
         decoder = text.layers * decoder_layer_products(text, tokens)
         return 2 * (decoder + tile * sum(canvas.tiles for canvas in canvases))
 

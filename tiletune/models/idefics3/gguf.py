@@ -36,12 +36,12 @@ def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> 
         # At 0 it cuts no tile and shows the whole view alone. At one tile's size, it shows both.
         "preproc_image_size": vision.longest_edge if vision.max_tiles > 1 else 0,
         "patch_size": vision.patch_size,
-        "embedding_length": vision.width,
-        "feed_forward_length": vision.mlp_width,
+        "embedding_length": vision.hidden_size,
+        "feed_forward_length": vision.intermediate_size,
         "block_count": vision.layers,
         "attention.head_count": vision.heads,
         "attention.layer_norm_epsilon": float(vision.norm_eps),
-        "projection_dim": spec.text.width,
+        "projection_dim": spec.text.hidden_size,
         "projector.scale_factor": vision.scale_factor,
         **_normalization(assets.image_settings()),
     }

@@ -12,15 +12,15 @@ class Encoder(nn.Module):
     def __init__(self, vision: Idefics3Vision) -> None:
         super().__init__()
         self.spec = vision
-        self.conv = nn.Conv2d(3, vision.width, vision.patch_size, vision.patch_size)
-        self.positions = nn.Parameter(torch.empty(vision.tokens_per_tile, vision.width))
+        self.conv = nn.Conv2d(3, vision.hidden_size, vision.patch_size, vision.patch_size)
+        self.positions = nn.Parameter(torch.empty(vision.tokens_per_tile, vision.hidden_size))
         self.layers = nn.ModuleList(vit_layer(vision, Gelu("tanh")) for _ in range(vision.layers))
-        self.ln_post = nn.LayerNorm(vision.width, vision.norm_eps)
+        self.ln_post = nn.LayerNorm(vision.hidden_size, vision.norm_eps)
 
     def forward(self, tiles: Tiles) -> Tensor:
         """[tiles * text tokens per tile, output width]"""
         x = tiles.embedded_by(self.conv) + self.positions
-        x = x.flatten(0, 1)  # [tiles * patches, width]
+        x = x.flatten(0, 1)  # [tiles * patches, hidden_size]
         for layer in self.layers:
             x = layer(x, BlockInputs(tiles.attention))
         scale = self.spec.scale_factor
@@ -28,5 +28,5 @@ class Encoder(nn.Module):
         squares = self.ln_post(x).view(
             -1, scale, self.spec.patches_per_side // scale, scale * x.shape[1]
         )
-        shuffled: Tensor = squares.transpose(1, 2).reshape(-1, self.spec.output_width)
+        shuffled: Tensor = squares.transpose(1, 2).reshape(-1, self.spec.output_dim)
         return shuffled.clone()  # FSDP warns about returned views

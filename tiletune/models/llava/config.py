@@ -22,8 +22,8 @@ IMAGE_FITS: dict[str, Settings] = {
     "crop": {"do_pad": False},
 }
 _VISION_FIELDS: FieldTable = {
-    "width": ("hidden_size", 768),
-    "mlp_width": ("intermediate_size", 3072),
+    "hidden_size": ("hidden_size", 768),
+    "intermediate_size": ("intermediate_size", 3072),
     "heads": ("num_attention_heads", 12),
     "layers": ("num_hidden_layers", 12),
     "norm_eps": ("layer_norm_eps", 1e-5),

@@ -17,7 +17,7 @@ from tiletune.data.conversation import RowProblem
 from tiletune.data.images import scaled
 from tiletune.data.sample import Canvas
 from tiletune.distributed.shards import Shape
-from tiletune.models.common.flops import Extent, decoder_layer_products, encoder_layer_products
+from tiletune.models.common.flops import ImageSizes, decoder_layer_products, encoder_layer_products
 from tiletune.models.common.inline import InlineArchitecture
 from tiletune.models.common.vit import Gelu, VitMlp
 from tiletune.models.family import Family
@@ -85,12 +85,12 @@ class Llava(Family[LlavaSpec]):
         return "pad" if spec.vision.pad_colour else "crop"
 
     def tensor_shapes(self, spec: LlavaSpec) -> dict[str, Shape]:
-        vision, width = spec.vision, spec.text.width
-        norm: dict[str, Shape] = dict.fromkeys(("weight", "bias"), (vision.width,))
+        vision, width = spec.vision, spec.text.hidden_size
+        norm: dict[str, Shape] = dict.fromkeys(("weight", "bias"), (vision.hidden_size,))
         shapes: dict[str, Shape] = {
-            "encoder.conv.weight": (vision.width, 3, vision.patch_size, vision.patch_size),
-            "encoder.class_token": (vision.width,),
-            TABLE: (vision.tokens_per_tile, vision.width),
+            "encoder.conv.weight": (vision.hidden_size, 3, vision.patch_size, vision.patch_size),
+            "encoder.class_token": (vision.hidden_size,),
+            TABLE: (vision.tokens_per_tile, vision.hidden_size),
             **under("encoder.ln_pre", norm),
             **under(f"{UNUSED}.ln_post", norm),
         }
@@ -98,7 +98,7 @@ class Llava(Family[LlavaSpec]):
         for index in range(vision.layers):
             holder = "encoder.layers" if index < vision.used_layers else UNUSED
             shapes |= under(f"{holder}.{index}", layer)
-        shapes |= under("projector.w1", {"weight": (width, vision.width), "bias": (width,)})
+        shapes |= under("projector.w1", {"weight": (width, vision.hidden_size), "bias": (width,)})
         shapes |= under("projector.w2", {"weight": (width, width), "bias": (width,)})
         return shapes | layers.llama_shapes(spec)
 
@@ -154,8 +154,8 @@ class LlavaArchitecture(InlineArchitecture[LlavaSpec]):
         return self.spec.vision.text_tokens_per_tile
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
-        vision, width = self.spec.vision, self.spec.text.width
-        return Encoder(vision), VitMlp(vision.width, width, width, Gelu())
+        vision, width = self.spec.vision, self.spec.text.hidden_size
+        return Encoder(vision), VitMlp(vision.hidden_size, width, width, Gelu())
 
     def canvas(self, width: int, height: int) -> Canvas:
         """Unpadded, the image is longer than its tile."""
@@ -181,16 +181,18 @@ class LlavaArchitecture(InlineArchitecture[LlavaSpec]):
     def image_text(self, canvas: Canvas) -> str:
         return self.chat.image_token * self.states_per_tile
 
-    def extent(self, canvases: Sequence[Canvas]) -> Extent:
+    def extent(self, canvases: Sequence[Canvas]) -> ImageSizes:
         vision, images = self.spec.vision, len(canvases)
         rows, states = images * vision.tokens_per_tile, images * self.states_per_tile
-        return Extent(rows, vision.used_layers, states, vision.width)
+        return ImageSizes(rows, vision.used_layers, states, vision.hidden_size)
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
         text, vision = self.spec.text, self.spec.vision
         rows = vision.tokens_per_tile
         tile = vision.used_layers * encoder_layer_products(vision, rows, rows**2)
-        patch = vision.width * (3 * vision.patch_size**2 + text.width) + text.width**2
+        patch = (
+            vision.hidden_size * (3 * vision.patch_size**2 + text.hidden_size) + text.hidden_size**2
+        )
         decoder = text.layers * decoder_layer_products(text, tokens)
         return 2 * (decoder + len(canvases) * (tile + self.states_per_tile * patch))
 

@@ -22,8 +22,8 @@ ADDED_TOKENS = 8
 _RELEASED_TAPS = (3, 7, 15, 23, 30)
 _TEXT_FIELDS: FieldTable = {
     "vocab_size": ("vocab_size", 128256),
-    "width": ("hidden_size", 4096),
-    "mlp_width": ("intermediate_size", 14336),
+    "hidden_size": ("hidden_size", 4096),
+    "intermediate_size": ("intermediate_size", 14336),
     "heads": ("num_attention_heads", 32),
     "kv_heads": ("num_key_value_heads", 8),
     "layers": ("num_hidden_layers", 40),
@@ -32,8 +32,8 @@ _TEXT_FIELDS: FieldTable = {
     "max_positions": ("max_position_embeddings", 131072),
 }
 _VISION_FIELDS: FieldTable = {
-    "width": ("hidden_size", 1280),
-    "mlp_width": ("intermediate_size", 5120),
+    "hidden_size": ("hidden_size", 1280),
+    "intermediate_size": ("intermediate_size", 5120),
     "heads": ("attention_heads", 16),
     "layers": ("num_hidden_layers", 32),
     "global_layers": ("num_global_layers", 8),
@@ -120,8 +120,8 @@ class MllamaVision(VisionSpec):
         return self.patches_per_side**2 + 1
 
     @property
-    def output_width(self) -> int:
-        return self.width * (1 + len(self.taps))
+    def output_dim(self) -> int:
+        return self.hidden_size * (1 + len(self.taps))
 
 
 class Switches(NamedTuple):
@@ -204,7 +204,7 @@ def updated_config(config: dict[str, Any], spec: MllamaSpec) -> dict[str, Any]:
     vision |= config.get("vision_config") or {}
     text |= {key: getattr(spec.text, field) for field, (key, _) in _TEXT_FIELDS.items()}
     vision |= {key: getattr(spec.vision, field) for field, (key, _) in _VISION_FIELDS.items()}
-    vision["vision_output_dim"] = spec.vision.output_width
+    vision["vision_output_dim"] = spec.vision.output_dim
     vision["supported_aspect_ratios"] = aspect_ratios(spec.vision.max_tiles)
     text |= rope_settings(spec.text)
     return {

@@ -12,10 +12,10 @@ from tiletune.models.common.attention_kernels import VarlenMetadata, varlen_meta
 from tiletune.models.common.flops import decoder_layer_weights
 from tiletune.models.common.kv_cache import DecodingPlan, plan_decoding
 from tiletune.models.common.padding import Padding
-from tiletune.models.common.sample_packing import sample_rows
-from tiletune.models.family import Sight
+from tiletune.models.common.sample_packing import token_indices
+from tiletune.models.family import CrossKV
 from tiletune.models.mllama.config import MllamaSpec
-from tiletune.models.mllama.images import ImageRows
+from tiletune.models.mllama.images import ImageTokens
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,23 @@ class _Span(NamedTuple):
     """Neighbouring tokens that read the same image states, or none."""
 
     tokens: int
-    sight: Sight | None
+    cross_kv: CrossKV | None
 
 
 def cross_inputs(
     samples: Sequence[Sample],
-    images: Sequence[Sequence[ImageRows]],  # of each sample
+    images: Sequence[Sequence[ImageTokens]],  # of each sample
     spec: MllamaSpec,
     padding: Padding | None,
     tokens: int,  # of the batch, with its padding
 ) -> CrossInputs:
     spans = [
-        _Span(stop - max(start, rows.borrowed), _sight(seen, own, spec))
-        for sample, rows, own in zip(samples, sample_rows(samples), images, strict=True)
+        _Span(stop - max(start, rows.prefix_length), _cross_kv(seen, own, spec))
+        for sample, rows, own in zip(samples, token_indices(samples), images, strict=True)
         for start, stop, seen in visible_images(sample.tokens, spec.image_token_id)
-        if stop > rows.borrowed
+        if stop > rows.prefix_length
     ]
-    while len(spans) > 1 and spans[-1].sight is None:
+    while len(spans) > 1 and spans[-1].cross_kv is None:
         spans.pop()
     queries, keys = _sequences(spans)
     if padding:
@@ -87,28 +87,30 @@ def visible_images(tokens: Sequence[int], image_token: int) -> Iterator[tuple[in
     yield start, len(tokens), seen
 
 
-def sight_of(prompt: Sample, images: Sequence[ImageRows], spec: MllamaSpec) -> Sight | None:
+def cross_kv_of(prompt: Sample, images: Sequence[ImageTokens], spec: MllamaSpec) -> CrossKV | None:
     """New tokens see what the prompt's last one does."""
     *_, (_, _, last) = visible_images(prompt.tokens, spec.image_token_id)
-    return _sight(last, images, spec)
+    return _cross_kv(last, images, spec)
 
 
-def plan_cross_decoding(sights: Mapping[int, Sight | None]) -> CrossInputs | None:
+def plan_cross_decoding(cross_kvs: Mapping[int, CrossKV | None]) -> CrossInputs | None:
     """The tokens are the slots' next ones, in this order."""
-    if not any(sights.values()):
+    if not any(cross_kvs.values()):
         return None
-    lengths = {slot: len(sight.states) if sight else 1 for slot, sight in sights.items()}
-    return CrossInputs(plan_decoding(lengths), *_masks([_Span(1, s) for s in sights.values()]))
+    lengths = {
+        slot: len(cross_kv.states) if cross_kv else 1 for slot, cross_kv in cross_kvs.items()
+    }
+    return CrossInputs(plan_decoding(lengths), *_masks([_Span(1, s) for s in cross_kvs.values()]))
 
 
-def _sight(seen: range, images: Sequence[ImageRows], spec: MllamaSpec) -> Sight | None:
+def _cross_kv(seen: range, images: Sequence[ImageTokens], spec: MllamaSpec) -> CrossKV | None:
     """Of text that is shown these of its sample's images."""
     if seen and spec.switches.masks_images:
-        return Sight(torch.cat([images[index].real for index in seen]), sees_image=True)
+        return CrossKV(torch.cat([images[index].real for index in seen]), sees_image=True)
     if images and (spec.switches.early_text_sees_tiles or not spec.switches.masks_images):
         parts = [(image.real, image.padding.repeat(image.padding_copies)) for image in images]
         every_tile = torch.cat([part for pair in parts for part in pair])
-        return Sight(every_tile, sees_image=not spec.switches.masks_images)
+        return CrossKV(every_tile, sees_image=not spec.switches.masks_images)
     return None
 
 
@@ -117,9 +119,9 @@ def _sequences(spans: Sequence[_Span]) -> tuple[list[list[int]], list[Tensor]]:
     queries: dict[bytes, list[int]] = {}
     keys: dict[bytes, Tensor] = {}
     start = 0
-    for tokens, sight in spans:
+    for tokens, cross_kv in spans:
         # Tokens that attend to nothing are given the first state, and their result is dropped.
-        own = sight.states if sight else torch.zeros(1, dtype=torch.long)
+        own = cross_kv.states if cross_kv else torch.zeros(1, dtype=torch.long)
         name = own.numpy().tobytes()
         keys.setdefault(name, own)
         queries.setdefault(name, []).extend(range(start, start + tokens))
@@ -128,6 +130,6 @@ def _sequences(spans: Sequence[_Span]) -> tuple[list[list[int]], list[Tensor]]:
 
 
 def _masks(spans: Sequence[_Span]) -> tuple[Tensor, Tensor]:
-    flags = [(bool(s.sight), bool(s.sight and s.sight.sees_image)) for s in spans]
+    flags = [(bool(s.cross_kv), bool(s.cross_kv and s.cross_kv.sees_image)) for s in spans]
     by_token = torch.tensor(flags).repeat_interleave(torch.tensor([s.tokens for s in spans]), dim=0)
     return by_token[:, :1].clone(), by_token[:, 1:].clone()

@@ -14,7 +14,7 @@ from tiletune.models.mllama.keys import LOCAL_TABLE, PRE_TILE_TABLE, TILED_TABLE
 
 
 def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
-    """[tiles, tokens or 1, width]. A grid has no entry for padding tiles, which get zeros."""
+    """[tiles, tokens or 1, hidden_size]. A grid has no entry for padding tiles, which get zeros."""
     # index_select's backward adds in any order on a GPU, and TP ranks' copies would drift apart.
     entries = F.embedding(images.table_slots, table.flatten(2).flatten(0, 1))
     return _pad_tiles(entries.unflatten(1, table.shape[2:]), images)
@@ -25,7 +25,7 @@ def _pad_tiles(x: Tensor, images: ImageInputs) -> Tensor:
 
 
 def _in_attention_order(tokens: Tensor, fillers: Tensor, images: ImageInputs) -> Tensor:
-    """[tiles, tokens, width] and [tiles, width] -> [rows, width]."""
+    """[tiles, tokens, hidden_size] and [tiles, hidden_size] -> [rows, hidden_size]."""
     return F.embedding(images.to_attention_order, torch.cat([tokens.flatten(0, 1), fillers]))
 
 
@@ -53,14 +53,14 @@ class TokenPositions(nn.Module):
 
 def _layer(vision: MllamaVision, *, gated: bool) -> Block:
     return SelfAttentionBlock(
-        Attention(vision.width, vision.heads, vision.heads, vision.head_dim),
+        Attention(vision.hidden_size, vision.heads, vision.heads, vision.head_dim),
         FeedForward(
-            gate_proj=nn.Linear(vision.width, vision.mlp_width),
-            down_proj=nn.Linear(vision.mlp_width, vision.width),
+            gate_proj=nn.Linear(vision.hidden_size, vision.intermediate_size),
+            down_proj=nn.Linear(vision.intermediate_size, vision.hidden_size),
             activation=Gelu(),
         ),
-        sa_norm=nn.LayerNorm(vision.width, vision.norm_eps),
-        mlp_norm=nn.LayerNorm(vision.width, vision.norm_eps),
+        sa_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
+        mlp_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
         sa_scale=TanhGate() if gated else None,
         mlp_scale=TanhGate() if gated else None,
     )
@@ -72,14 +72,16 @@ class Encoder(nn.Module):
         vision, shapes = spec.vision, tensor_shapes(spec)
         # State 0 is the first layer's input, and state i + 1 is layer i's output.
         self.tapped_states = [tap + spec.switches.taps_outputs for tap in vision.taps]
-        self.class_embedding = nn.Parameter(torch.empty(vision.width))
-        self.conv = nn.Conv2d(3, vision.width, vision.patch_size, vision.patch_size, bias=False)
+        self.class_embedding = nn.Parameter(torch.empty(vision.hidden_size))
+        self.conv = nn.Conv2d(
+            3, vision.hidden_size, vision.patch_size, vision.patch_size, bias=False
+        )
         self.positions = TokenPositions(shapes[LOCAL_TABLE], shapes[TILED_TABLE])
         self.pre_tile = TilePositions(shapes[PRE_TILE_TABLE])
         self.post_tile = TilePositions(shapes[PRE_TILE_TABLE])
         # Both references ignore the configured eps in these two.
-        self.ln_pre = nn.LayerNorm(vision.width)
-        self.ln_post = nn.LayerNorm(vision.width)
+        self.ln_pre = nn.LayerNorm(vision.hidden_size)
+        self.ln_post = nn.LayerNorm(vision.hidden_size)
         self.layers = nn.ModuleList(_layer(vision, gated=False) for _ in range(vision.layers))
         self.global_layers = nn.ModuleList(
             _layer(vision, gated=True) for _ in range(vision.global_layers)
@@ -90,7 +92,7 @@ class Encoder(nn.Module):
         patches = embed_patches(self.conv, images.pixels, images.normalization)
         x = _pad_tiles(patches, images) + self.pre_tile(images)
         x = torch.cat([self.class_embedding.expand(images.tiles, 1, -1), x], dim=1)
-        x = self.ln_pre(x + self.positions(images))  # [tiles, tokens, width]
+        x = self.ln_pre(x + self.positions(images))  # [tiles, tokens, hidden_size]
         tile_shape = x.shape
         x = _in_attention_order(x, x.new_zeros(images.tiles, x.shape[2]), images)
 
@@ -100,7 +102,7 @@ class Encoder(nn.Module):
             if index in self.tapped_states:
                 states[index] = x
 
-        entries = self.post_tile(images)  # [tiles, 1, width]
+        entries = self.post_tile(images)  # [tiles, 1, hidden_size]
         x = self.ln_post(x) + _in_attention_order(entries.expand(tile_shape), entries[:, 0], images)
         for layer in self.global_layers:
             x = layer(x, inputs)

@@ -15,16 +15,16 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.assets.tokenizer_files import SPECIAL_TOKENS
 from checkpoint.errors import CheckpointError
 from checkpoint.resize import Channels
-from checkpoint.source import BlockSource, Description, Format, Source
+from checkpoint.source import Description, Format, SegmentSource, Source
 from checkpoint.spec import ResizeRule
-from checkpoint.storage.regions import Block, Blocks, Region
+from checkpoint.storage.regions import Region, Segment, Segments
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.images import cut_up, scaled
 from tiletune.data.sample import Canvas, Normalization, Sample, TiledImage, distinct_images
-from tiletune.distributed.shards import Shape, cell_box, whole_box
+from tiletune.distributed.shards import Shape, full_slices, tile_slices
 from tiletune.errors import UserError
 from tiletune.models.common.flops import (
-    Extent,
+    ImageSizes,
     decoder_layer_products,
     decoder_layer_weights,
     encoder_layer_products,
@@ -32,7 +32,7 @@ from tiletune.models.common.flops import (
 from tiletune.models.common.model import Model
 from tiletune.models.common.padding import Padding
 from tiletune.models.common.sample_packing import PackedBatch, pack_text
-from tiletune.models.family import Architecture, Family, Sight
+from tiletune.models.family import Architecture, CrossKV, Family
 from tiletune.models.mllama import assets as settings
 from tiletune.models.mllama import config as hf_config
 from tiletune.models.mllama import keys, resize
@@ -41,12 +41,12 @@ from tiletune.models.mllama.config import GATED_CONFIGS, MllamaSpec, slots_of_ce
 from tiletune.models.mllama.cross_attention import (
     CrossInputs,
     cross_inputs,
+    cross_kv_of,
     plan_cross_decoding,
-    sight_of,
 )
 from tiletune.models.mllama.images import (
     ImageInputs,
-    ImageRows,
+    ImageTokens,
     choose_canvas,
     distinct_padding_tiles,
     pack_images,
@@ -139,25 +139,28 @@ class Mllama(Family[MllamaSpec]):
         has_rows = MllamaSpec.of(source.description).vision.table_layout == "rows"
         return AveragedGrid(source) if has_rows and (lossy or rows_fit_grid(source)) else source
 
-    def hf_blocks(self, regions: Mapping[str, Region], spec: MllamaSpec) -> Blocks:
+    def hf_segments(self, regions: Mapping[str, Region], spec: MllamaSpec) -> Segments:
         """As a grid, each cell is read from its first copy, and written to all."""
-        blocks = dict(super().hf_blocks(regions, spec))
+        segments = dict(super().hf_segments(regions, spec))
         shapes = keys.tensor_shapes(spec.with_tables("rows"))
         for name in keys.TILE_TABLES:
             shape = shapes[name]
             rows = regions[name].unflattened(shape)
-            blocks[name] = [Block(whole_box(shape), (rows,))]
+            segments[name] = [Segment(full_slices(shape), (rows,))]
             if spec.vision.table_layout == "grid":
-                blocks[name] = [
-                    Block(cell_box(*cell, shape), tuple(rows[cell_box(*s, shape)] for s in slots))
+                segments[name] = [
+                    Segment(
+                        tile_slices(*cell, shape),
+                        tuple(rows[tile_slices(*s, shape)] for s in slots),
+                    )
                     for cell, slots in slots_of_cells(spec.vision.max_tiles).items()
                 ]
-        return blocks
+        return segments
 
     def hf_source(self, description: Description, regions: Mapping[str, Region]) -> Source:
         spec = MllamaSpec.of(description)
         rows, grid = (
-            BlockSource(replace(description, spec=laid_out), self.hf_blocks(regions, laid_out))
+            SegmentSource(replace(description, spec=laid_out), self.hf_segments(regions, laid_out))
             for laid_out in (spec.with_tables("rows"), spec.with_tables("grid"))
         )
         return grid if rows_fit_grid(rows) else rows
@@ -237,7 +240,7 @@ class MllamaArchitecture(Architecture[MllamaSpec]):
         normalization: Normalization,
         force_encoder: bool = False,
         padding: Padding | None = None,
-    ) -> tuple[PackedBatch, list[list[ImageRows]]]:
+    ) -> tuple[PackedBatch, list[list[ImageTokens]]]:
         """The batch, and where each sample's images lie among the image states."""
         batch = pack_text(samples, self.position_ids, padding)
         images, shown = distinct_images(samples)
@@ -259,18 +262,20 @@ class MllamaArchitecture(Architecture[MllamaSpec]):
 
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
-    ) -> tuple[PackedBatch, Sequence[Sight | None]]:
+    ) -> tuple[PackedBatch, Sequence[CrossKV | None]]:
         inputs, images = self.pack_and_locate(prompts, normalization)
-        return inputs, [sight_of(p, own, self.spec) for p, own in zip(prompts, images, strict=True)]
+        return inputs, [
+            cross_kv_of(p, own, self.spec) for p, own in zip(prompts, images, strict=True)
+        ]
 
-    def cross_for_decoding(self, sights: Mapping[int, Sight | None]) -> CrossInputs | None:
-        return plan_cross_decoding(sights)
+    def cross_for_decoding(self, cross_kvs: Mapping[int, CrossKV | None]) -> CrossInputs | None:
+        return plan_cross_decoding(cross_kvs)
 
-    def extent(self, canvases: Sequence[Canvas]) -> Extent:
+    def extent(self, canvases: Sequence[Canvas]) -> ImageSizes:
         vision = self.spec.vision
         tiles = sum(c.tiles + distinct_padding_tiles(c.tiles, vision) for c in canvases)
         rows, layers = tiles * vision.tokens_per_tile, vision.layers + vision.global_layers
-        return Extent(rows, layers, rows, vision.output_width, len(self.spec.text.cross_layers))
+        return ImageSizes(rows, layers, rows, vision.output_dim, len(self.spec.text.cross_layers))
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
         text, vision = self.spec.text, self.spec.vision
@@ -283,9 +288,9 @@ class MllamaArchitecture(Architecture[MllamaSpec]):
             rows = real + distinct_padding_tiles(canvas.tiles, vision) * vision.tokens_per_tile
             layer = encoder_layer_products(vision, rows, real * rows + (rows - real) * real)
             products += (vision.layers + vision.global_layers) * layer
-            products += real * 3 * vision.patch_size**2 * vision.width
-            products += rows * vision.output_width * text.width
-            products += cross_layers * (rows * kv_weights + 2 * tokens * real * text.width)
+            products += real * 3 * vision.patch_size**2 * vision.hidden_size
+            products += rows * vision.output_dim * text.hidden_size
+            products += cross_layers * (rows * kv_weights + 2 * tokens * real * text.hidden_size)
         return 2 * products
 
 

@@ -53,7 +53,7 @@ class ImageInputs:
 
 
 @dataclass(frozen=True)
-class ImageRows:
+class ImageTokens:
     """Where one image's tokens lie in tile order."""
 
     real: Tensor
@@ -78,7 +78,7 @@ def distinct_padding_tiles(real_tiles: int, vision: MllamaVision) -> int:
 
 def pack_images(
     images: Sequence[TiledImage], spec: MllamaSpec, normalization: Normalization
-) -> tuple[ImageInputs, list[ImageRows]]:
+) -> tuple[ImageInputs, list[ImageTokens]]:
     vision = spec.vision
     tokens = vision.tokens_per_tile
     real_counts = [len(image.pixels) for image in images]
@@ -89,7 +89,7 @@ def pack_images(
     located, layouts = [], []
     for real, padding in zip(tile_ids[: len(images)], tile_ids[len(images) :], strict=True):
         copies = (vision.max_tiles - len(real)) // max(len(padding), 1)
-        rows = ImageRows(_token_rows(real, tokens), _token_rows(padding, tokens), copies)
+        rows = ImageTokens(_token_rows(real, tokens), _token_rows(padding, tokens), copies)
         located.append(rows)
         layouts.append(_lay_out(rows, tiles * tokens + real, tiles * tokens + padding, tokens))
     layouts.sort(key=lambda layout: layout.real)
@@ -113,7 +113,7 @@ def _token_rows(tiles: Tensor, tokens: int) -> Tensor:
 
 
 def _lay_out(
-    rows: ImageRows, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
+    rows: ImageTokens, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
 ) -> _Layout:
     fillers = -tokens % 8  # never 0: a square plus one is no multiple of 8
     parts = (rows.real, rows.padding, real_fillers, padding_fillers)

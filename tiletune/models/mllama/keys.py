@@ -81,23 +81,23 @@ _RELEASED_TO_NEWER: KeyTable = {
 def tensor_shapes(spec: MllamaSpec) -> dict[str, Shape]:
     return {
         **under("encoder", _encoder(spec.vision)),
-        "projector.weight": (spec.text.width, spec.vision.output_width),
-        "projector.bias": (spec.text.width,),
+        "projector.weight": (spec.text.hidden_size, spec.vision.output_dim),
+        "projector.bias": (spec.text.hidden_size,),
         **under("decoder", _decoder(spec.text)),
     }
 
 
 def _encoder(vision: MllamaVision) -> dict[str, Shape]:
-    width, tiles, tokens = vision.width, vision.max_tiles, vision.tokens_per_tile
+    hidden_size, tiles, tokens = vision.hidden_size, vision.max_tiles, vision.tokens_per_tile
     leading = tiles if vision.table_layout == "grid" else len(aspect_ratios(tiles)) + 1
-    norm: dict[str, Shape] = {"weight": (width,), "bias": (width,)}
-    tile_table: dict[str, Shape] = {"table": (leading, tiles, 1, width), "gate": (1,)}
+    norm: dict[str, Shape] = {"weight": (hidden_size,), "bias": (hidden_size,)}
+    tile_table: dict[str, Shape] = {"table": (leading, tiles, 1, hidden_size), "gate": (1,)}
     block = encoder_layer_shapes(vision)
     shapes: dict[str, Shape] = {
-        "class_embedding": (width,),
-        "conv.weight": (width, 3, vision.patch_size, vision.patch_size),
-        "positions.local": (tokens, width),
-        "positions.tiled": (leading, tiles, tokens, width),
+        "class_embedding": (hidden_size,),
+        "conv.weight": (hidden_size, 3, vision.patch_size, vision.patch_size),
+        "positions.local": (tokens, hidden_size),
+        "positions.tiled": (leading, tiles, tokens, hidden_size),
         "positions.gate": (1,),
         **under("pre_tile", tile_table),
         **under("post_tile", tile_table),
@@ -113,21 +113,23 @@ def _encoder(vision: MllamaVision) -> dict[str, Shape]:
 
 
 def _decoder(text: MllamaText) -> dict[str, Shape]:
-    width, self_layer = text.width, decoder_layer_shapes(text)
+    hidden_size, self_layer = text.hidden_size, decoder_layer_shapes(text)
     common = {name: shape for name, shape in self_layer.items() if name != "sa_norm.scale"}
     cross_layer = {
         **common,
         "attn.q_norm.scale": (text.head_dim,),
         "attn.k_norm.scale": (text.head_dim,),
-        "ca_norm.scale": (width,),
+        "ca_norm.scale": (hidden_size,),
         "ca_scale.scale": (1,),
         "mlp_scale.scale": (1,),
     }
-    shapes: dict[str, Shape] = {"tok_embeddings.weight": (text.vocab_size + ADDED_TOKENS, width)}
+    shapes: dict[str, Shape] = {
+        "tok_embeddings.weight": (text.vocab_size + ADDED_TOKENS, hidden_size)
+    }
     for index in range(text.layers):
         layer = cross_layer if index in text.cross_layers else self_layer
         shapes |= under(f"layers.{index}", layer)
-    return {**shapes, "norm.scale": (width,), "output.weight": (text.vocab_size, width)}
+    return {**shapes, "norm.scale": (hidden_size,), "output.weight": (text.vocab_size, hidden_size)}
 
 
 def released_key(name: str, spec: MllamaSpec) -> str:

@@ -23,10 +23,10 @@ class CrossAttentionBlock(Block):
 
     def __init__(self, text: MllamaText) -> None:
         q_norm, k_norm = (RMSNorm(text.head_dim, text.norm_eps) for _ in range(2))
-        attn = Attention(text.width, text.heads, text.kv_heads, text.head_dim, q_norm, k_norm)
+        attn = Attention(text.hidden_size, text.heads, text.kv_heads, text.head_dim, q_norm, k_norm)
         super().__init__(attn, GatedMlp(text))
-        self.ca_norm = RMSNorm(text.width, text.norm_eps)
-        self.mlp_norm = RMSNorm(text.width, text.norm_eps)
+        self.ca_norm = RMSNorm(text.hidden_size, text.norm_eps)
+        self.mlp_norm = RMSNorm(text.hidden_size, text.norm_eps)
         self.ca_scale = TanhGate()
         self.mlp_scale = TanhGate()
 
@@ -48,5 +48,5 @@ def mllama(spec: MllamaSpec, rope: Callable[[Tensor], CosSin]) -> Model:
         CrossAttentionBlock(text) if index in text.cross_layers else decoder_layer(text)
         for index in range(text.layers)
     )
-    projector = nn.Linear(spec.vision.output_width, text.width)
+    projector = nn.Linear(spec.vision.output_dim, text.hidden_size)
     return Model(spec, Encoder(spec), projector, Decoder(spec, layers, rope, ADDED_TOKENS))

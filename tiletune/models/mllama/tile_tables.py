@@ -8,8 +8,8 @@ from itertools import product
 import torch
 
 from checkpoint.source import Description, Source
-from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
-from tiletune.distributed.shards import Box, box_shape, cell_box
+from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
+from tiletune.distributed.shards import Slices, shape_of, tile_slices
 from tiletune.models.mllama.config import (
     Cell,
     MllamaSpec,
@@ -71,14 +71,14 @@ def _holds_for_all_tables(
         share = (slice(tokens * rank // size, tokens * (rank + 1) // size), slice(0, width))
 
         def read(cell: Cell) -> torch.Tensor:
-            box = cell_box(*cell, shapes[name])[:2] + share
-            return source.read(name, box).flatten().contiguous().view(torch.uint8)
+            slices = tile_slices(*cell, shapes[name])[:2] + share
+            return source.read(name, slices).flatten().contiguous().view(torch.uint8)
 
-        return 0 in box_shape(share) or test(read)
+        return 0 in shape_of(share) or test(read)
 
     with all_or_none():
         verdict = all(holds(name) for name in reversed(TILE_TABLES))  # the small ones first
-    return all(from_every_rank(verdict))
+    return all(all_gather_objects(verdict))
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,11 @@ class AveragedGrid:
     def dtypes(self) -> Mapping[str, torch.dtype]:
         return self.rows.dtypes
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
         if name not in TILE_TABLES:
-            return self.rows.read(name, box)
-        rows, columns, *inner = box
-        grid = torch.zeros(box_shape(box), dtype=self.dtypes[name], device="cpu")
+            return self.rows.read(name, slices)
+        rows, columns, *inner = slices
+        grid = torch.zeros(shape_of(slices), dtype=self.dtypes[name], device="cpu")
         for (row, column), slots in slots_of_cells(
             MllamaSpec.of(self.description).vision.max_tiles
         ).items():

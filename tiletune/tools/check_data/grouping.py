@@ -9,7 +9,12 @@ import torch
 
 from tiletune.autotune.memory import Activations, checkpointing_of
 from tiletune.config.schema import Config
-from tiletune.data.batching.bin_packing import Capacity, Sides, deal, shared_flops
+from tiletune.data.batching.bin_packing import (
+    Capacity,
+    RowSamples,
+    assign_micro_batches,
+    shared_flops,
+)
 from tiletune.data.batching.sampler import BatchOrder
 from tiletune.data.batching.shared_images import alike_groups
 from tiletune.data.conversation import BadRow
@@ -17,7 +22,7 @@ from tiletune.data.dataset import Dataset
 from tiletune.data.processor import Processor, identified
 from tiletune.errors import gflop_text
 
-_DEALT_ROWS = 1000
+_SAMPLED_ROWS = 1000
 _WORTH_A_MENTION = 1.1
 
 
@@ -47,23 +52,25 @@ def grouping_notice(dataset: Dataset, processor: Processor, config: Config) -> s
     return notice
 
 
-def _batches(dataset: Dataset, processor: Processor, order: BatchOrder) -> Iterator[list[Sides]]:
-    for step in range(min(order.steps_per_epoch, -(-_DEALT_ROWS // order.batch_size))):
-        batch: list[Sides] = []
+def _batches(
+    dataset: Dataset, processor: Processor, order: BatchOrder
+) -> Iterator[list[RowSamples]]:
+    for step in range(min(order.steps_per_epoch, -(-_SAMPLED_ROWS // order.batch_size))):
+        batch: list[RowSamples] = []
         for index in order.batch(step + 1):
             with suppress(BadRow):
-                if sides := processor.prepare_sides(dataset[index]):
+                if sides := processor.prepare_samples(dataset[index]):
                     batch.append(list(map(identified, sides)))
         yield batch
 
 
 def _flops_per_row(
-    batches: list[list[Sides]], processor: Processor, limit: int | Capacity
+    batches: list[list[RowSamples]], processor: Processor, limit: int | Capacity
 ) -> float:
     architecture = processor.architecture
     flops = sum(
         shared_flops([side for row in members for side in batch[row]], architecture)
         for batch in batches
-        for [members] in deal(batch, architecture, 1, limit)
+        for [members] in assign_micro_batches(batch, architecture, 1, limit)
     )
     return max(flops, 1) / max(sum(map(len, batches)), 1)

@@ -12,7 +12,7 @@ from tiletune.data.conversation import ImageRef
 from tiletune.data.processor import Prepared, Processor
 from tiletune.data.row_file import RowFile
 from tiletune.data.sample import Canvas
-from tiletune.data.scan import ROWS_AT_ONCE, Findings, Measured, RowCheck, blocks_of
+from tiletune.data.scan import ROWS_AT_ONCE, Findings, Measured, RowCheck, row_ranges
 from tiletune.data.scan_summary import Contents, Faults
 
 _MOST_THREADS = 8  # each may hold a decoded image
@@ -67,7 +67,7 @@ def survey(
     hidden = not console.is_terminal
     for source, rows in enumerate(sizes):
         wanted = show * (source + 1) // len(sources)
-        outcomes = check.run([b for b in blocks_of(sources) if b.source == source], found.findings)
+        outcomes = check.run([b for b in row_ranges(sources) if b.source == source], found.findings)
         shown = track(outcomes, "Checking", rows, console=console, transient=True, disable=hidden)
         for measured in shown:
             if measured and measured.sides:

@@ -23,8 +23,8 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
     vocab_size = len(pieces) + len(SPECIAL_TOKENS) - 1
     text = MllamaText(
         vocab_size=vocab_size,
-        width=48,
-        mlp_width=96,
+        hidden_size=48,
+        intermediate_size=96,
         heads=4,
         kv_heads=2,
         layers=2,
@@ -35,8 +35,8 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
         max_positions=1024,
     )
     vision = MllamaVision(
-        width=48,
-        mlp_width=96,
+        hidden_size=48,
+        intermediate_size=96,
         heads=4,
         layers=1,
         global_layers=1,

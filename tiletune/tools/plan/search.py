@@ -9,17 +9,17 @@ from typing import NamedTuple
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.autotune.hardware import Gpu
-from tiletune.autotune.memory import Footprint, Weights
+from tiletune.autotune.memory import MemoryModel, Weights
 from tiletune.autotune.search import Search, layouts_of
-from tiletune.autotune.step_config import Setting
-from tiletune.autotune.step_time import Step
-from tiletune.autotune.workload import Row, Workload
+from tiletune.autotune.step_config import StepConfig
+from tiletune.autotune.step_time import StepTime
+from tiletune.autotune.workload import RowCost, Workload
 from tiletune.builder.lora import plan_lora
 from tiletune.builder.model import PRECISIONS
 from tiletune.config.schema import Config
 from tiletune.distributed.mesh import check_mesh
 from tiletune.errors import UserError
-from tiletune.tools.plan.simulation import Simulation, planned_rounding, simulate, stored_dtype
+from tiletune.tools.plan.simulation import Simulation, planned_quantization, simulate, stored_dtype
 
 _ADVISED_RANK = 16
 _ATTEMPTS = 3
@@ -37,49 +37,49 @@ class Job:
     gpu: Gpu
     _weights: dict[object, Weights] = field(default_factory=dict)
 
-    def footprint(self, config: Config) -> Footprint:
+    def footprint(self, config: Config) -> MemoryModel:
         dtype = PRECISIONS[config.train.precision or self.gpu.precision]
         method = config.lora.rank, config.model.quantize
         if method not in self._weights:
             lora = plan_lora(config, self.spec, self.source.spec)
-            rounded, stored = planned_rounding(config, self.source), stored_dtype(self.source)
-            self._weights[method] = Weights.of(config, self.spec, lora, rounded, dtype, stored)
-        return Footprint.of(config, self.spec, dtype, self._weights[method], self.ranks)
+            quantized, stored = planned_quantization(config, self.source), stored_dtype(self.source)
+            self._weights[method] = Weights.of(config, self.spec, lora, quantized, dtype, stored)
+        return MemoryModel.of(config, self.spec, dtype, self._weights[method], self.ranks)
 
-    def setting(self, config: Config, budget: float) -> Setting:
+    def setting(self, config: Config, budget: float) -> StepConfig:
         """As a run would choose it."""
         layouts = layouts_of(self.footprint(config))
         return Search(layouts, self.workload, self.gpu, self.ranks_per_node).fastest(budget)
 
-    def step(self, setting: Setting) -> Step:
-        return Step(setting, self.workload.work, self.ranks_per_node)
+    def step(self, setting: StepConfig) -> StepTime:
+        return StepTime(setting, self.workload.work, self.ranks_per_node)
 
-    def seconds(self, setting: Setting) -> float:
+    def seconds(self, setting: StepConfig) -> float:
         return self.step(setting).total_seconds(self.gpu)
 
-    def fullest(self, setting: Setting) -> tuple[Setting, Workload]:
+    def fullest(self, setting: StepConfig) -> tuple[StepConfig, Workload]:
         """The micro-batch with the most memory: so many copies of the workload's dearest row.
 
         That need not be the dearest of all, for which `auto` may recompute more.
         """
         workloads = self.workload, self.workload.without_outliers()
-        pairs = [(_for_row(setting, workload.dearest), workload) for workload in workloads]
-        return max(pairs, key=lambda pair: _activation_bytes(pair[0], pair[1].dearest))
+        pairs = [(_for_row(setting, workload.costliest), workload) for workload in workloads]
+        return max(pairs, key=lambda pair: _activation_bytes(pair[0], pair[1].costliest))
 
-    def rough_peak(self, setting: Setting) -> float:
+    def rough_peak(self, setting: StepConfig) -> float:
         fullest, workload = self.fullest(setting)
         copies = 2 if setting.cuda_graphs else 1
         return setting.footprint.fixed_bytes() + copies * _activation_bytes(
-            fullest, workload.dearest
+            fullest, workload.costliest
         )
 
-    def simulate(self, setting: Setting) -> Simulation:
+    def simulate(self, setting: StepConfig) -> Simulation:
         fullest, workload = self.fullest(setting)
         rows = workload.micro_batch(fullest.micro_batch_size, self.spec.vision.tile_size)
         return simulate(fullest, self.source, rows)
 
 
-def _for_row(setting: Setting, row: Row) -> Setting:
+def _for_row(setting: StepConfig, row: RowCost) -> StepConfig:
     """With as many of it as the run would put in one micro-batch, and their checkpointing."""
     each, size = setting.footprint.bytes_of(row), setting.micro_batch_size
     if setting.config.train.micro_batch_size == "auto":
@@ -87,7 +87,7 @@ def _for_row(setting: Setting, row: Row) -> Setting:
     return replace(setting, footprint=setting.footprint_for(size * each), micro_batch_size=size)
 
 
-def _activation_bytes(setting: Setting, row: Row) -> float:
+def _activation_bytes(setting: StepConfig, row: RowCost) -> float:
     return setting.micro_batch_size * setting.footprint.bytes_of(row)
 
 
@@ -128,10 +128,10 @@ def _fastest(
     first: Simulation,
     seconds_to_beat: float = inf,
 ) -> Advice | None:
-    def passing(setting: Setting) -> float:
+    def passing(setting: StepConfig) -> float:
         return job.rough_peak(setting) - setting.footprint.state_bytes()
 
-    def simulated_share(setting: Setting, result: Simulation) -> float:
+    def simulated_share(setting: StepConfig, result: Simulation) -> float:
         return (result.peak_bytes - setting.footprint.state_bytes()) / passing(setting)
 
     possible = (c for c in candidates if c != config and job.footprint(c).state_bytes() < budget)

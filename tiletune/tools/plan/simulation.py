@@ -16,17 +16,17 @@ from checkpoint.quantization.load import linear_weights
 from checkpoint.quantization.nf4 import NF4, nf4_of
 from checkpoint.source import Description
 from dtensor_ext._torch_internals import FakeTensorMode
-from tiletune.autotune.step_config import Setting
+from tiletune.autotune.step_config import StepConfig
 from tiletune.autotune.workload import samples_per_rank
 from tiletune.builder.lora import plan_lora
-from tiletune.builder.model import PRECISIONS, allocate, outline_model
-from tiletune.builder.quantize import Rounded, is_quantized, unrounded
+from tiletune.builder.model import PRECISIONS, allocate, build_on_meta
+from tiletune.builder.quantize import QuantPlan, is_quantized, unquantized
 from tiletune.config.schema import Config
 from tiletune.data.batching.micro_batches import pack_micro_batch
 from tiletune.data.sample import Sample
 from tiletune.distributed.mesh import World
 from tiletune.distributed.parallelize import defers_all_reduce
-from tiletune.distributed.shards import Box, box_shape, local_part
+from tiletune.distributed.shards import Slices, local_tensor, shape_of
 from tiletune.models.common import frozen_linear
 from tiletune.models.common.padding import next_power_of_two
 from tiletune.models.common.sample_packing import map_tensors
@@ -59,8 +59,8 @@ class _BlankSource:
     description: Description
     dtypes: Mapping[str, torch.dtype]
 
-    def read(self, name: str, box: Box) -> torch.Tensor:
-        return torch.empty(box_shape(box), dtype=self.dtypes[name])
+    def read(self, name: str, slices: Slices) -> torch.Tensor:
+        return torch.empty(shape_of(slices), dtype=self.dtypes[name])
 
 
 def stored_dtype(description: Description) -> torch.dtype:
@@ -71,7 +71,7 @@ def stored_dtype(description: Description) -> torch.dtype:
     return dtype
 
 
-def planned_rounding(config: Config, source: Description) -> Rounded:
+def planned_quantization(config: Config, source: Description) -> QuantPlan:
     """By config.json alone, where a run asks the source's weights."""
     if not is_quantized(config, source):
         return {}
@@ -87,7 +87,7 @@ def planned_rounding(config: Config, source: Description) -> Rounded:
 
 
 def simulate(
-    setting: Setting, source: Description, rows: Mapping[int, Sequence[Sample]]
+    setting: StepConfig, source: Description, rows: Mapping[int, Sequence[Sample]]
 ) -> Simulation:
     """`rows` are a full micro-batch. Compilation is left out."""
     config, footprint = setting.config, setting.footprint
@@ -99,7 +99,7 @@ def simulate(
     rounds = -(-per_rank // setting.micro_batch_size)
     blank = _BlankSource(source, dict.fromkeys(tensor_shapes(spec), stored_dtype(source)))
     lora = plan_lora(config, spec, source.spec)
-    rounded = planned_rounding(config, source)
+    quantized = planned_quantization(config, source)
     micro = pack_micro_batch(rows, spec, ((1,) * 3, (0,) * 3), setting.packing, encoder_runs=False)
     loss = SUPERVISED
     if train.objective == "dpo":
@@ -107,7 +107,7 @@ def simulate(
 
     trace = Trace()
     with _fake_world(config, ranks) as world, ExitStack() as modes:
-        outline = outline_model(config, spec, blank.dtypes, lora, world, rounded)
+        outline = build_on_meta(config, spec, blank.dtypes, lora, world, quantized)
         fake = modes.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model = allocate(outline, config, world)
         optimizer = build_optimizer(model.trainable, spec, config.optimizer)
@@ -141,7 +141,7 @@ def simulate(
             work["all_reduce"] -= (rounds - 1) * trace.total(["gradients"])
         saved = model.resumable(lora).values()
         largest_read = max(
-            local_part(w).numel() for w in unrounded(model.weights, spec, rounded).values()
+            local_tensor(w).numel() for w in unquantized(model.weights, spec, quantized).values()
         )
         # Every round but the first finds the gradients already there.
         always = ["gradients"] * (rounds > 1)

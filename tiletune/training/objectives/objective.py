@@ -3,7 +3,7 @@
 from functools import partial
 
 from tiletune.builder.model import ShardedModel
-from tiletune.training.dataloader import Feed
+from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.dpo import preference_loss
 from tiletune.training.objectives.loss import SUPERVISED, Loss
@@ -19,7 +19,7 @@ class Objective:
     def __init__(self, run: Run) -> None:
         self._run = run
 
-    def prepare(self, model: ShardedModel, feed: Feed) -> None:
+    def prepare(self, model: ShardedModel, dataloader: RunDataLoader) -> None:
         """Collective, at every launch and before any step."""
 
     def loss_on(self, split: Split) -> Loss:
@@ -32,8 +32,8 @@ class Preference(Objective):
         self._reference = Reference(run)
         self.needs_starting_weights = not self._reference.is_whole
 
-    def prepare(self, model: ShardedModel, feed: Feed) -> None:
-        self._reference.complete(model, feed)
+    def prepare(self, model: ShardedModel, dataloader: RunDataLoader) -> None:
+        self._reference.complete(model, dataloader)
 
     def loss_on(self, split: Split) -> Loss:
         return preference_loss(self._run.config, partial(self._reference.of_rows, split))

@@ -15,11 +15,11 @@ from checkpoint.run_layout import REFERENCE
 from checkpoint.storage.durable import write_whole
 from tiletune.builder.model import ShardedModel, compute_dtype
 from tiletune.data.batching.micro_batches import RankBatch
-from tiletune.distributed.collectives import all_or_none, from_every_rank
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
 from tiletune.models.common.sample_packing import to_device
-from tiletune.training.dataloader import Feed
+from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.dpo import Pairs
 from tiletune.training.run import Run
@@ -48,7 +48,7 @@ class Reference:
         with all_or_none():
             if run.world.rank == 0:
                 records = keep_sound_lines(self._path, header)
-        for record in from_every_rank(records)[0]:
+        for record in all_gather_objects(records)[0]:
             if record["split"] in wanted:
                 self._learn(record)
 
@@ -56,20 +56,20 @@ class Reference:
     def is_whole(self) -> bool:
         return not any(self._missing.values())
 
-    def complete(self, model: ShardedModel, feed: Feed) -> None:
+    def complete(self, model: ShardedModel, dataloader: RunDataLoader) -> None:
         """`model` holds the starting weights."""
         for name, split in self._splits.items():
             if not (steps := sorted(self._missing[name])):
                 continue
             with (
                 evaluating(model),
-                closing(feed.batches(split, steps, "the reference")) as batches,
+                closing(dataloader.batches(split, steps, "the reference")) as batches,
                 self._run.display.bar(f"reference, {name}", len(steps), transient=True) as advance,
             ):
                 for done, (step, (rank_batch, counts)) in enumerate(
                     zip(steps, batches, strict=True), 1
                 ):
-                    parts = from_every_rank(self._read(model, rank_batch))[:: self._run.world.tp]
+                    parts = all_gather_objects(self._read(model, rank_batch))[:: self._run.world.tp]
                     rows = [row for part in parts for row in part]
                     _refuse_overflow(split, rows)
                     # A batch with a bad row is read again at the next launch, when it may be good.
@@ -99,7 +99,7 @@ class Reference:
     def _read(self, model: ShardedModel, rank_batch: RankBatch) -> list[tuple[int, float, float]]:
         found: list[tuple[int, float, float]] = []
         for micro in rank_batch.micro_batches:
-            begin("the reference, forward")
+            set_stage("the reference, forward")
             batch, targets = to_device((micro.batch, Pairs.of(micro)), self._run.world.device)
             pairs = model.module(batch, targets.log_probabilities)
             found += zip(micro.rows, *pairs.T.tolist(), strict=False)

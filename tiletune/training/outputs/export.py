@@ -33,19 +33,19 @@ from checkpoint.storage.durable import staged, write_whole
 from tiletune.builder.defaults import prompts_notice
 from tiletune.builder.model import ShardedModel
 from tiletune.builder.preflight import is_resized
-from tiletune.distributed.collectives import all_or_none, from_every_rank
-from tiletune.distributed.heartbeat import begin, waiting
+from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.distributed.heartbeat import set_stage, waiting
 from tiletune.distributed.shards import (
     as_shard,
-    box_on_mesh,
-    box_shape,
-    local_box,
-    local_part,
+    local_slices,
+    local_tensor,
+    shape_of,
+    shard_slices,
     sharded_like,
 )
 from tiletune.models.registry import POSITION_TABLES, family_of, tensor_shapes
 from tiletune.training.outputs.metrics import Metrics
-from tiletune.training.outputs.model_card import hub_base, papers
+from tiletune.training.outputs.model_card import card_files, hub_base
 from tiletune.training.run import Run
 from tiletune.training.signals import stop_for
 from tiletune.training.validation.best import stated_validation
@@ -87,7 +87,7 @@ def rewrite_prompts(run: Run, names: Sequence[str] = (FINAL, ADAPTER, BEST)) -> 
         for name in names if run.world.rank == 0 else ():
             if run.data.steps and ((folder := run.folder.path / name) / DEFAULTS_FILE).exists():
                 latest = stated_validation(run.folder.path) if name == BEST else None
-                files = papers(run, name, is_adapter(folder), latest)
+                files = card_files(run, name, is_adapter(folder), latest)
                 files[DEFAULTS_FILE] = run.target.assets.files[DEFAULTS_FILE]
                 for file in files.keys() & {CARD, DEFAULTS_FILE}:
                     write_whole(folder / file, files[file].decode())
@@ -96,7 +96,7 @@ def rewrite_prompts(run: Run, names: Sequence[str] = (FINAL, ADAPTER, BEST)) -> 
 def adapter_origin(run: Run) -> AdapterOrigin:
     spec = run.target.spec
     geometry = spec.vision.tile_size, spec.vision.max_tiles
-    settings = *geometry, spec.numerics, "nf4" if run.rounded else None
+    settings = *geometry, spec.numerics, "nf4" if run.quantized else None
     return AdapterOrigin(run.start.location, (run.start.fingerprint,), *settings)
 
 
@@ -110,19 +110,19 @@ def _write_model(
     run: Run, model: ShardedModel, name: str, merged: LoraLayers, latest: Metrics | None = None
 ) -> None:
     with all_or_none():
-        files = {**run.target.assets.files, **papers(run, name, False, latest)}
+        files = {**run.target.assets.files, **card_files(run, name, False, latest)}
     target = replace(run.target, assets=replace(run.target.assets, files=files))
     source, dtypes = run.start.source, run.start.source.dtypes
     if name == BASE:
         files.pop(DEFAULTS_FILE, None)
-    elif run.rounded:  # the adapter was trained, and validated, on the rounded weights
+    elif run.quantized:  # the adapter was trained, and validated, on the rounded weights
         target = marked_as_merged(target)
         if not isinstance(run.start.base, FourBitSource):
-            source = as_nf4(source, dtypes.keys() - run.rounded.keys(), run.world.device)
+            source = as_nf4(source, dtypes.keys() - run.quantized.keys(), run.world.device)
     elif not run.lora and run.data.steps:
         target = marked_as_merged(target, False)
     tensors = LazyTensors(dtypes, partial(_merged, run, model, source, merged))
-    begin(f"writing {name}/")
+    set_stage(f"writing {name}/")
     with run.display.bar(f"write {name}", len(tensors), transient=True) as advance:
 
         def progress(done: int) -> None:
@@ -141,11 +141,11 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
         base = (run.folder.path / BASE).resolve()
         # Once is enough: what training changes, the adapter replaces. Only rank 0 looks, since NFS
         # would let other nodes remember that the folder was absent.
-        if from_every_rank(run.world.rank == 0 and not base.exists())[0]:
+        if all_gather_objects(run.world.rank == 0 and not base.exists())[0]:
             _write_model(run, model, BASE, {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
         origin = replace(origin, fingerprints=fingerprints)
-    begin(f"writing {name}/")
+    set_stage(f"writing {name}/")
     factors, whole = (
         {key: _gathered(model.weights[key], run.world.device).cpu() for key in keys}
         for keys in (run.lora.factors, run.lora.whole)
@@ -155,7 +155,7 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
             adapter = Adapter(folder, origin, run.lora.layers, factors, whole)
             write_adapter(adapter, run.target, run.config.lora.dropout, needs_own_base(run))
             (run.folder.path / BASE_LOCATION).write_bytes(os.fsencode(run.start.location))
-            for file, content in papers(run, name, True, latest).items():
+            for file, content in card_files(run, name, True, latest).items():
                 (folder / file).write_bytes(content)
 
 
@@ -163,7 +163,7 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     whole = [Replicate()] * tensor.device_mesh.ndim
-    on_device = cast(DTensor, sharded_like(tensor, local_part(tensor).to(device)))
+    on_device = cast(DTensor, sharded_like(tensor, local_tensor(tensor).to(device)))
     with waiting():
         return dtensor_ext.redistribute(on_device, whole).to_local()
 
@@ -173,15 +173,15 @@ def _at_source_precision(run: Run, model: ShardedModel, source: Source, name: st
     weight = model.weights[name]
     if name in POSITION_TABLES:  # shards of its channels would be written a few bytes at a time
         return _gathered(weight, run.world.device)
-    if name not in run.rounded and weight.dtype in (torch.float32, source.dtypes[name]):
+    if name not in run.quantized and weight.dtype in (torch.float32, source.dtypes[name]):
         return weight
     shape = tensor_shapes(run.target.spec)[name]
     # Every rank takes some rows, whatever it held.
     mesh = run.world.mesh
     placements = [Shard(0)] * mesh.ndim
-    box = box_on_mesh(shape, mesh, placements)
-    is_empty = 0 in box_shape(box)
-    local = torch.empty(box_shape(box)) if is_empty else source.read(name, box)
+    slices = shard_slices(shape, mesh, placements)
+    is_empty = 0 in shape_of(slices)
+    local = torch.empty(shape_of(slices)) if is_empty else source.read(name, slices)
     return as_shard(local, shape, mesh, placements)
 
 
@@ -194,7 +194,7 @@ def _as_computed(run: Run, model: ShardedModel, name: str, weight: torch.Tensor)
     is_trained = name in model.trainable and run.data.steps > 0
     is_interpolated = name in POSITION_TABLES and not is_trained and not run.start.is_merged
     if (is_trained and model.compute_dtype == dtype) or is_interpolated:
-        return sharded_like(weight, local_part(weight).to(dtype))
+        return sharded_like(weight, local_tensor(weight).to(dtype))
     return weight
 
 
@@ -209,5 +209,5 @@ def _merged(
     # The collectives come first, since the read may fail on one rank alone.
     a, b = (_gathered(model.weights[n], run.world.device) for n in factor_names(layer))
     weight = _at_source_precision(run, model, source, name)
-    values = merge(local_part(weight), local_box(weight), a, b, layers[layer].scale)
+    values = merge(local_tensor(weight), local_slices(weight), a, b, layers[layer].scale)
     return sharded_like(weight, values)

@@ -11,7 +11,7 @@ from checkpoint.run_layout import METRICS
 from checkpoint.storage.durable import write_whole
 from tiletune.config.schema import Config
 from tiletune.distributed.collectives import all_or_none, rank_and_size
-from tiletune.distributed.heartbeat import unhurried
+from tiletune.distributed.heartbeat import without_timeout
 from tiletune.errors import UserError
 from tiletune.training.resume.run_folder import RunFolder
 
@@ -66,7 +66,7 @@ def open_log(folder: RunFolder, config: Config, logged_step: int) -> Iterator[Me
     """Collective. Only rank 0 gets one."""
     with ExitStack() as stack:
         log = None
-        with all_or_none(), unhurried():
+        with all_or_none(), without_timeout():
             if rank_and_size()[0] == 0:
                 log = stack.enter_context(closing(MetricsLog(folder, config, logged_step)))
         yield log

@@ -33,7 +33,7 @@ _OURS = "<!-- tiletune writes this card anew with the weights. To keep edits, de
 _MARKUP = re.compile(r"[\\`*\[\]<|&~$#\n]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def papers(
+def card_files(
     run: Run, name: str, is_adapter: bool, latest: Metrics | None = None
 ) -> dict[str, bytes]:
     """The files for the export `name`, but for any that the user has put there already."""
@@ -129,7 +129,7 @@ def _facts(run: Run, latest: Metrics) -> dict[str, str]:
         "runtimes": family_of(spec).runtimes(spec),
         "trained": "LoRA on " * bool(run.lora)
         + ", ".join(part for part in PARTS if part in parts)
-        + ", with the base's linear weights rounded to 4 bits" * bool(run.rounded),
+        + ", with the base's linear weights rounded to 4 bits" * bool(run.quantized),
         "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {step_facts(config)}",
         **saved_prompts(run.target),
         "training samples": f"{len(data.training.order.samples):,}",
@@ -147,16 +147,16 @@ def _usage(run: Run, is_adapter: bool) -> str:
     )
     if not is_adapter:
         loading = "It loads with `AutoModelForImageTextToText` and `AutoProcessor`."
-        if run.rounded:
+        if run.quantized:
             loading += " Do not load it in NF4, which would round the fine-tune away."
         return f"{loading} {decoding}"
     if is_resized(run.start.base.description.spec, run.target.spec):
         loading = "It was trained on a resized model, and PEFT cannot resize one."
     else:
-        rounded = ", loaded in 4 bits" * bool(run.rounded)
+        quantized = ", loaded in 4 bits" * bool(run.quantized)
         loading = (
             f"It loads with `PeftModel.from_pretrained`, onto the model that it was trained on"
-            f"{rounded}. Its chat template, image settings and stop tokens are in this folder."
+            f"{quantized}. Its chat template, image settings and stop tokens are in this folder."
         )
     return (
         f"{loading} `tiletune convert THIS_ADAPTER MERGED --to hf --base BASE_MODEL` makes the "

@@ -9,7 +9,7 @@ from checkpoint.source import Description
 from tiletune.config.data import CAPTION_PROMPT
 from tiletune.config.schema import Config
 from tiletune.data.conversation import BadRow, Conversation
-from tiletune.distributed.heartbeat import beat
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.inference.metrics import reply_limit
 from tiletune.training.datasets import Split
 
@@ -20,7 +20,7 @@ def with_prompts(model: Description, config: Config, split: Split) -> Descriptio
     """The keys' prompts, or else any that all of the sampled rows share."""
     rows, samples = list[Conversation](), split.order.samples
     for index in samples[:: -(-len(samples) // _SAMPLED_ROWS)]:
-        beat()
+        heartbeat()
         with suppress(BadRow):
             rows.append(split.dataset[index])
     stated: dict[str, Any] = {

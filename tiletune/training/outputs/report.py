@@ -11,7 +11,7 @@ from checkpoint.storage.durable import write_whole
 from tiletune.builder.model import ShardedModel
 from tiletune.builder.weights import model_name
 from tiletune.distributed.collectives import all_or_none
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.inference.inputs import crop_facts, gflop_per_image
 from tiletune.models.registry import family_of, tensor_shapes
 from tiletune.training.outputs.export import needs_own_base
@@ -45,7 +45,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         "geometry": after if before == after else f"{before} -> {after}",
         "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
         + str(model.compute_dtype).removeprefix("torch.")
-        + f", {len(run.rounded)} layers in 4 bits" * bool(run.rounded),
+        + f", {len(run.quantized)} layers in 4 bits" * bool(run.quantized),
         "trainable": f"{trained:,} of {total:,} parameters ({what})",
         "data": run.data.training.dataset.summary(),
         "columns": run.data.training.dataset.columns,
@@ -63,7 +63,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
 
 def write_report(run: Run, model: ShardedModel) -> None:
     """Collective."""
-    begin("writing the report")
+    set_stage("writing the report")
     folder = run.folder.path
     with all_or_none():
         if run.world.rank == 0:

@@ -13,7 +13,7 @@ from checkpoint.resume.store import CheckpointStore
 from checkpoint.run_layout import CHECKPOINTS, METRICS, saved_steps
 from checkpoint.storage.durable import sync
 from tiletune.builder.model import ShardedModel
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
 from tiletune.training.optimizer import optimizer_state
 from tiletune.training.outputs.export import adapter_origin
@@ -23,7 +23,7 @@ from tiletune.training.run import Run
 _SECONDS_FOR_AN_UPDATE = 30
 
 
-class Saver:
+class Checkpointer:
     """The watchdog's Rescuer too. All but `failed`, `changing` and `hold` are collective."""
 
     def __init__(self, run: Run, model: ShardedModel, optimizer: torch.optim.Optimizer) -> None:
@@ -45,7 +45,7 @@ class Saver:
 
     def newest(self) -> Progress:
         """That of the newest whole checkpoint, or of the start."""
-        begin("checking the checkpoints")
+        set_stage("checking the checkpoints")
         newest, run = self._store.latest(), self._run
         if newest and newest.step > run.data.steps:
             raise UserError(
@@ -56,7 +56,7 @@ class Saver:
 
     def restore(self) -> None:
         """Load the newest whole checkpoint, if there is one."""
-        begin("resuming")
+        set_stage("resuming")
         with self.changing():
             if restored := self._store.restore(self._weights, self._state):
                 self._run.display.say(f"Resumed from step {restored.step}.")
@@ -98,7 +98,7 @@ class Saver:
 
     def _save(self) -> None:
         run, progress = self._run, self.progress
-        begin(f"saving step {progress.step}")
+        set_stage(f"saving step {progress.step}")
         if run.world.rank == 0:
             with suppress(OSError):  # the weights matter more than their log
                 sync(run.folder.path / METRICS)

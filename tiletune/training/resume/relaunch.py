@@ -5,9 +5,9 @@ from dataclasses import asdict
 from checkpoint.run_layout import ADAPTER, FINAL, latest_model
 from tiletune.config.load import config_yaml
 from tiletune.config.schema import flattened
-from tiletune.distributed.collectives import from_every_rank
+from tiletune.distributed.collectives import all_gather_objects
 from tiletune.errors import UserError
-from tiletune.training.optimizer import rate_fraction
+from tiletune.training.optimizer import lr_factor
 from tiletune.training.outputs.export import rewrite_prompts
 from tiletune.training.outputs.metrics import read_metrics
 from tiletune.training.resume.state import Progress
@@ -42,7 +42,7 @@ def is_finished(run: Run) -> bool:
             f"{finding} To start again, choose another output_dir. To train it further, {further}."
         )
     wanted = [FINAL] * run.config.lora.merge + [ADAPTER] * bool(run.lora)
-    lacking = from_every_rank([name for name in wanted if not (folder.path / name).is_dir()])[0]
+    lacking = all_gather_objects([name for name in wanted if not (folder.path / name).is_dir()])[0]
     if not is_done or (lacking and not cannot_go_on):
         return False
     if FINAL in lacking:
@@ -71,7 +71,7 @@ def record_settings(run: Run, saved: Progress) -> None:
         optimizer = run.config.optimizer
         rates = [row["lr"] for row in read_metrics(run.folder.path)[: saved.step]]
         if rates and saved.step < run.data.steps:
-            rate = optimizer.lr * rate_fraction(optimizer, saved.step + 1, run.data.steps)
+            rate = optimizer.lr * lr_factor(optimizer, saved.step + 1, run.data.steps)
             run.display.say(f"The learning rate goes from {rates[-1]:.3g} to {rate:.3g}.")
     run.folder.write_record(run.identity, config_yaml(run.config))
 

@@ -32,7 +32,7 @@ from checkpoint.storage.durable import locked
 from tiletune.builder.defaults import stored_settings
 from tiletune.config.schema import Config, flattened
 from tiletune.data.chat.template import today
-from tiletune.distributed.collectives import all_or_none, from_every_rank, rank_and_size
+from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
 from tiletune.errors import UserError
 from tiletune.training.resume.state import Change, History, Progress
 
@@ -124,7 +124,7 @@ def claim_folder(path: Path) -> Iterator[RunFolder]:
                 held.enter_context(locked(path))
                 folder = _inspect(path)
                 (path / f".shared-{token}").touch()
-        token, folder = from_every_rank((token, folder))[0]
+        token, folder = all_gather_objects((token, folder))[0]
         assert folder is not None
         _check_shared(path / f".shared-{token}")
         yield folder

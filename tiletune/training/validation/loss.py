@@ -7,7 +7,7 @@ import torch
 
 from tiletune.builder.model import ShardedModel
 from tiletune.data.batching.micro_batches import RankBatch
-from tiletune.distributed.heartbeat import begin
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World
 from tiletune.models.common.sample_packing import to_device
 from tiletune.training.objectives.loss import Loss
@@ -33,7 +33,7 @@ def mean_figures(
             counts = [rank_batch.counts[name] for name in ("samples", "dropped", loss.count)]
             totals[-3:] += totals.new_tensor(counts)
             for micro in rank_batch.micro_batches:
-                begin(f"step {step}, validation")
+                set_stage(f"step {step}, validation")
                 batch, targets = to_device((micro.batch, loss.targets(micro)), world.device)
                 totals[:-3] += summed_loss(model, loss, batch, targets)
     *sums, samples, dropped, count = world.sum_over_data(totals)

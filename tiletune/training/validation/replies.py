@@ -12,7 +12,7 @@ from tiletune.builder.model import ShardedModel
 from tiletune.data.conversation import BadRow, Conversation, ImageRef
 from tiletune.data.processor import Processor
 from tiletune.data.sample import Sample
-from tiletune.distributed.collectives import from_every_rank
+from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.mesh import World
 from tiletune.inference.decoding import Sampling, generate
 from tiletune.inference.metrics import (
@@ -47,7 +47,7 @@ def reply_scores(
         scores += (score_no_reply(answers) for answers in asked if isinstance(answers, tuple))
         # FSDP needs every rank to run the same modules, and an image decides which run.
         has_image = any(question.prompt.images for question in questions)
-        needs_image = any(from_every_rank(has_image))
+        needs_image = any(all_gather_objects(has_image))
         if not questions or has_image != needs_image:
             questions.append(_filler(split.processor, needs_image))
         replies = _replies(model, questions, split.processor, world)
@@ -55,7 +55,7 @@ def reply_scores(
         pairs = zip(replies, questions, strict=True)
         scores += (score_reply(reply, one.answers) for reply, one in pairs if one.answers)
     model.module.train()
-    scores = [score for part in from_every_rank(scores)[:: world.tp] for score in part]
+    scores = [score for part in all_gather_objects(scores)[:: world.tp] for score in part]
     means = mean_scores(scores) if scores else dict.fromkeys(MEASURES, 0.0)
     return {measure: means[measure] for measure in MEASURES}
 
@@ -66,7 +66,7 @@ def _replies(
     """A reply that has ended runs on, unread, until those of all ranks have."""
     replies: list[list[int]] = [[] for _ in questions]
     running = set(range(len(questions)))
-    longest = max(from_every_rank(max(question.max_new_tokens for question in questions)))
+    longest = max(all_gather_objects(max(question.max_new_tokens for question in questions)))
     prompts = [question.prompt for question in questions]
     steps = generate(
         model.module, prompts, processor.normalization, (), Sampling(longest), world.device
@@ -78,7 +78,7 @@ def _replies(
                 is_full = len(replies[index]) == questions[index].max_new_tokens
                 if is_full or chosen[index] in processor.stop_tokens:
                     running.remove(index)
-            if not any(from_every_rank(bool(running))):
+            if not any(all_gather_objects(bool(running))):
                 break
     return list(map(processor.decode, replies))
 

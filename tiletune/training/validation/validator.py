@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 from tiletune.builder.model import ShardedModel
-from tiletune.distributed.collectives import all_or_none, from_every_rank
-from tiletune.training.dataloader import Feed
+from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.loss import Loss
 from tiletune.training.outputs.export import export_best
 from tiletune.training.outputs.metrics import Metrics, finite_or_none
-from tiletune.training.resume.checkpointer import Saver
+from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.run import Run
 from tiletune.training.validation.best import cost_of, kept_best
 from tiletune.training.validation.loss import mean_figures
@@ -23,12 +23,12 @@ _REPLIES_AT_ONCE = 4  # with `auto`
 class Validator:
     run: Run
     model: ShardedModel
-    saver: Saver
-    feed: Feed
+    checkpointer: Checkpointer
+    dataloader: RunDataLoader
 
     def validate(self, split: Split, loss: Loss, metrics: Metrics) -> None:
         """Collective. Adds the scores to the step's `metrics`."""
-        progress, settings = self.saver.progress, self.run.config.validation
+        progress, settings = self.checkpointer.progress, self.run.config.validation
         scores, metric = self._scores(split, loss), settings.metric
         logged = {f"val_{name}": finite_or_none(score) for name, score in scores.items()}
         cost = cost_of(metric, scores[metric])
@@ -37,7 +37,7 @@ class Validator:
         if settings.keeps_best and cost < self._kept_cost():
             # First, so that a resume does it again if it fails.
             export_best(self.run, self.model, {"step": progress.step, **metrics, **logged})
-        with self.saver.changing():
+        with self.checkpointer.changing():
             metrics |= logged
             progress.validations_since_best += 1
             if is_best:
@@ -56,18 +56,18 @@ class Validator:
         cost = math.inf
         with all_or_none():
             if self.run.world.rank == 0:
-                _, cost = kept_best(self.run.folder.path, self.saver.progress)
-        return from_every_rank(cost)[0]
+                _, cost = kept_best(self.run.folder.path, self.checkpointer.progress)
+        return all_gather_objects(cost)[0]
 
     def _scores(self, split: Split, loss: Loss) -> dict[str, float]:
-        config, world, step = self.run.config, self.run.world, self.saver.progress.step
+        config, world, step = self.run.config, self.run.world, self.checkpointer.progress.step
         steps = range(1, split.order.steps_per_epoch + 1)
         rank_batches = (
-            rank_batch for rank_batch, _ in self.feed.batches(split, steps, f"step {step}")
+            rank_batch for rank_batch, _ in self.dataloader.batches(split, steps, f"step {step}")
         )
         scores = mean_figures(self.model, loss, rank_batches, world, step)
         if config.validation.metric not in scores:
             size = config.train.micro_batch_size
             size = size if isinstance(size, int) else _REPLIES_AT_ONCE
-            scores |= reply_scores(self.model, split, size, world, self.feed.stop_if_asked)
+            scores |= reply_scores(self.model, split, size, world, self.dataloader.stop_if_asked)
         return scores

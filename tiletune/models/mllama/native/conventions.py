@@ -13,11 +13,11 @@ import torch
 
 from checkpoint.errors import CheckpointError
 from checkpoint.keys import EMBEDDING
-from checkpoint.source import BlockSource
+from checkpoint.source import SegmentSource
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import interpreting, read_settings, settings_bytes
-from checkpoint.storage.regions import Block, Blocks, Region
-from tiletune.distributed.shards import Shape, whole_box
+from checkpoint.storage.regions import Region, Segment, Segments
+from tiletune.distributed.shards import Shape, full_slices
 from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText, MllamaVision
 from tiletune.models.mllama.keys import tensor_shapes
 from tiletune.models.mllama.tile_tables import unused_cells_are_zero
@@ -25,8 +25,8 @@ from tiletune.models.mllama.tile_tables import unused_cells_are_zero
 ADDED_ROWS = "decoder.added_tokens.weight"
 # Meta's code hard-codes these, and torchtune's builders repeat them.
 RELEASED_VISION = MllamaVision(
-    width=1280,
-    mlp_width=5120,
+    hidden_size=1280,
+    intermediate_size=5120,
     heads=16,
     layers=32,
     global_layers=8,
@@ -46,16 +46,19 @@ def native_spec(spec: ModelSpec) -> MllamaSpec:
     return spec
 
 
-def with_known_cells(source: BlockSource) -> BlockSource:
+def with_known_cells(source: SegmentSource) -> SegmentSource:
     """Collective. Whether the grid's unused cells hold anything shows only in the weights."""
     known = not unused_cells_are_zero(source)
     spec = native_spec(source.description.spec).with_tables("grid", all_cells_known=known)
-    return BlockSource(replace(source.description, spec=spec), source.blocks)
+    return SegmentSource(replace(source.description, spec=spec), source.segments)
 
 
 def native_shapes(spec: MllamaSpec) -> dict[str, Shape]:
     text = spec.text
-    split = {EMBEDDING: (text.vocab_size, text.width), ADDED_ROWS: (ADDED_TOKENS, text.width)}
+    split = {
+        EMBEDDING: (text.vocab_size, text.hidden_size),
+        ADDED_ROWS: (ADDED_TOKENS, text.hidden_size),
+    }
     return tensor_shapes(spec) | split
 
 
@@ -92,35 +95,35 @@ def with_stored_geometry(spec: MllamaSpec, key: str, grid: Region | None) -> Mll
     return replace(spec, vision=vision)
 
 
-def joined_blocks(native: Mapping[str, Sequence[Block]], text: MllamaText) -> Blocks:
+def joined_segments(native: Mapping[str, Sequence[Segment]], text: MllamaText) -> Segments:
     """From blocks under the names and row order of native_shapes to those of tensor_shapes."""
-    blocks = {name: list(parts) for name, parts in native.items()}
-    for block in blocks.pop(ADDED_ROWS):
-        rows, columns = block.box
+    segments = {name: list(parts) for name, parts in native.items()}
+    for segment in segments.pop(ADDED_ROWS):
+        rows, columns = segment.slices
         moved = slice(rows.start + text.vocab_size, rows.stop + text.vocab_size)
-        blocks[EMBEDDING].append(Block((moved, columns), block.copies))
+        segments[EMBEDDING].append(Segment((moved, columns), segment.copies))
     for index in set(range(text.layers)) - set(text.cross_layers):
         for name in (f"decoder.layers.{index}.attn.{kind}_proj.weight" for kind in "qk"):
-            blocks[name] = [half for part in blocks[name] for half in _halves(part, text)]
-    return blocks
+            segments[name] = [half for part in segments[name] for half in _halves(part, text)]
+    return segments
 
 
-def _halves(block: Block, text: MllamaText) -> list[Block]:
+def _halves(segment: Segment, text: MllamaText) -> list[Segment]:
     """A head's first half is its even stored rows, and its second half the odd ones."""
-    rows, columns = block.box
+    rows, columns = segment.slices
     head, half = text.head_dim, text.head_dim // 2
     return [
-        Block(
+        Segment(
             (slice(rows.start + top + odd * half, rows.start + top + (odd + 1) * half), columns),
-            tuple(region[(slice(top + odd, top + head, 2),)] for region in block.copies),
+            tuple(region[(slice(top + odd, top + head, 2),)] for region in segment.copies),
         )
         for top in range(0, rows.stop - rows.start, head)
         for odd in (0, 1)
     ]
 
 
-def whole_block(*copies: Region) -> Block:
-    return Block(whole_box(copies[0].shape), copies)
+def whole_segment(*copies: Region) -> Segment:
+    return Segment(full_slices(copies[0].shape), copies)
 
 
 def differing_fields(

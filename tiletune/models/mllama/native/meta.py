@@ -10,24 +10,24 @@ import torch
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.keys import KeyTable, renamed
-from checkpoint.source import BlockSource, Description
+from checkpoint.source import Description, SegmentSource
 from checkpoint.storage.files import read_file, read_settings, settings_bytes
-from checkpoint.storage.regions import Block, Blocks, Region, check_tensors
+from checkpoint.storage.regions import Region, Segment, Segments, check_tensors
 from checkpoint.storage.torch_file import create_torch_file, read_torch_file
-from tiletune.distributed.heartbeat import unhurried
-from tiletune.distributed.shards import Shape, whole_box
+from tiletune.distributed.heartbeat import without_timeout
+from tiletune.distributed.shards import Shape, full_slices
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec
 from tiletune.models.mllama.keys import TILED_TABLE
 from tiletune.models.mllama.native.conventions import (
     SIDECAR,
     differing_fields,
-    joined_blocks,
+    joined_segments,
     native_dtype,
     native_shapes,
     read_sidecar,
     self_layers_before,
-    whole_block,
+    whole_segment,
     with_stored_geometry,
     write_sidecar,
 )
@@ -126,7 +126,7 @@ def describe_meta(folder: Path) -> Description:
     return Description(folder, "meta", spec, completed_assets(Assets.read(folder), spec))
 
 
-def open_meta(description: Description) -> BlockSource:
+def open_meta(description: Description) -> SegmentSource:
     folder, spec = description.folder, MllamaSpec.of(description)
     files = shard_files(folder) or _numbered(folder, 1)
     shards = [read_torch_file(path) for path in files]
@@ -137,12 +137,12 @@ def open_meta(description: Description) -> BlockSource:
         check_tensors(
             shard, expected, path, SIDECAR if (folder / SIDECAR).exists() else "params.json"
         )
-    return BlockSource(description, _blocks(shards, spec))
+    return SegmentSource(description, _segments(shards, spec))
 
 
 def create_meta(
     folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype], shards: int | None
-) -> Blocks:
+) -> Segments:
     """Write the settings and the pickles, and return where the values belong."""
     count = shard_count(spec, shards)
     (folder / "params.json").write_bytes(settings_bytes(params_from_spec(spec)))
@@ -151,7 +151,7 @@ def create_meta(
         meta_key(name, spec): (shape, native_dtype(name, dtypes))
         for name, shape in _shapes(spec, count).items()
     }
-    return _blocks([create_torch_file(path, tensors) for path in _numbered(folder, count)], spec)
+    return _segments([create_torch_file(path, tensors) for path in _numbered(folder, count)], spec)
 
 
 def shard_count(spec: MllamaSpec, wanted: int | None) -> int:
@@ -169,7 +169,7 @@ def beyond_meta(spec: MllamaSpec) -> list[str]:
 
 
 def checklist_line(path: Path) -> str:
-    with path.open("rb") as file, unhurried():
+    with path.open("rb") as file, without_timeout():
         digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
     return f"{digest.hexdigest()}  {path.name}\n"
 
@@ -219,19 +219,19 @@ def _shapes(spec: MllamaSpec, count: int) -> dict[str, Shape]:
     return shapes
 
 
-def _blocks(shards: Sequence[Mapping[str, Region]], spec: MllamaSpec) -> Blocks:
-    blocks: dict[str, list[Block]] = {}
+def _segments(shards: Sequence[Mapping[str, Region]], spec: MllamaSpec) -> Segments:
+    segments: dict[str, list[Segment]] = {}
     for name, shape in native_shapes(spec).items():
         key = meta_key(name, spec)
         regions = [shard[key] for shard in shards]
         if name == _CONV:
             regions = [region.unflattened((region.shape[0], *shape[1:])) for region in regions]
         if (dim := shard_dim(key)) is None:
-            blocks[name] = [whole_block(*regions)]
+            segments[name] = [whole_segment(*regions)]
             continue
-        whole, size = whole_box(shape), regions[0].shape[dim]
-        blocks[name] = [
-            Block((*whole[:dim], slice(i * size, (i + 1) * size), *whole[dim + 1 :]), (region,))
+        whole, size = full_slices(shape), regions[0].shape[dim]
+        segments[name] = [
+            Segment((*whole[:dim], slice(i * size, (i + 1) * size), *whole[dim + 1 :]), (region,))
             for i, region in enumerate(regions)
         ]
-    return joined_blocks(blocks, spec.text)
+    return joined_segments(segments, spec.text)

@@ -36,8 +36,8 @@ def parse_params(params: dict[str, Any]) -> MllamaSpec:
     hosts = range(layers - 1, -1, -ceil(layers / crosses))[:crosses] if crosses else range(0)
     text = MllamaText(
         vocab_size=params["vocab_size"],
-        width=params["dim"],
-        mlp_width=_mlp_width(
+        hidden_size=params["dim"],
+        intermediate_size=_intermediate_size(
             params["dim"], params.get("ffn_dim_multiplier"), params.get("multiple_of", 256)
         ),
         heads=params["n_heads"],
@@ -56,13 +56,20 @@ def parse_params(params: dict[str, Any]) -> MllamaSpec:
 def params_from_spec(spec: MllamaSpec) -> dict[str, Any]:
     text = spec.text
     # The releases' values where they fit. A multiplier of nearly zero rounds up to any width.
-    candidates = [(1.3, 4096 if text.width > 4096 else 1024), (1 / text.width, text.mlp_width)]
+    candidates = [
+        (1.3, 4096 if text.hidden_size > 4096 else 1024),
+        (1 / text.hidden_size, text.intermediate_size),
+    ]
     multiplier, multiple = next(
-        (pair for pair in candidates if _mlp_width(text.width, *pair) == text.mlp_width),
+        (
+            pair
+            for pair in candidates
+            if _intermediate_size(text.hidden_size, *pair) == text.intermediate_size
+        ),
         candidates[-1],
     )
     return {
-        "dim": text.width,
+        "dim": text.hidden_size,
         "ffn_dim_multiplier": multiplier,
         "multiple_of": multiple,
         "n_heads": text.heads,
@@ -78,6 +85,6 @@ def params_from_spec(spec: MllamaSpec) -> dict[str, Any]:
     }
 
 
-def _mlp_width(width: int, multiplier: float | None, multiple: int) -> int:
-    unrounded = int(8 * width // 3 * (multiplier or 1))
+def _intermediate_size(hidden_size: int, multiplier: float | None, multiple: int) -> int:
+    unrounded = int(8 * hidden_size // 3 * (multiplier or 1))
     return ceil(unrounded / multiple) * multiple

@@ -10,10 +10,10 @@ import torch
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.keys import KeyTable, renamed
-from checkpoint.source import BlockSource, Description
+from checkpoint.source import Description, SegmentSource
 from checkpoint.spec import RopeScaling
 from checkpoint.storage.files import read_settings
-from checkpoint.storage.regions import Blocks, Region, check_tensors
+from checkpoint.storage.regions import Region, Segments, check_tensors
 from checkpoint.storage.safetensors_file import read_safetensors
 from checkpoint.storage.torch_file import create_torch_file, read_torch_file
 from tiletune.models.mllama.assets import completed_assets
@@ -24,12 +24,12 @@ from tiletune.models.mllama.native.conventions import (
     RELEASED_VISION,
     cross_layer_numbers,
     differing_fields,
-    joined_blocks,
+    joined_segments,
     native_dtype,
     native_shapes,
     read_sidecar,
     self_layers_before,
-    whole_block,
+    whole_segment,
     with_stored_geometry,
     write_sidecar,
 )
@@ -70,22 +70,22 @@ def describe_torchtune(folder: Path) -> Description:
     return Description(folder, "torchtune", spec, completed_assets(Assets.read(folder), spec))
 
 
-def open_torchtune(description: Description) -> BlockSource:
+def open_torchtune(description: Description) -> SegmentSource:
     path, stored = _read_header(description.folder)
     spec = MllamaSpec.of(description)
     expected = {torchtune_key(name, spec): shape for name, shape in native_shapes(spec).items()}
     check_tensors(stored, expected, path, "its folder")
-    return BlockSource(description, _blocks(stored, spec))
+    return SegmentSource(description, _segments(stored, spec))
 
 
-def create_torchtune(folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype]) -> Blocks:
+def create_torchtune(folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype]) -> Segments:
     """Write the sidecar and the pickle, and return where the values belong."""
     write_sidecar(folder, spec)
     tensors = {
         torchtune_key(name, spec): (shape, native_dtype(name, dtypes))
         for name, shape in native_shapes(spec).items()
     }
-    return _blocks(create_torch_file(folder / "model.pt", tensors), spec)
+    return _segments(create_torch_file(folder / "model.pt", tensors), spec)
 
 
 def _read_header(folder: Path) -> tuple[Path, dict[str, Region]]:
@@ -118,10 +118,10 @@ def _stated_spec(folder: Path) -> MllamaSpec | None:
     return None
 
 
-def _blocks(stored: Mapping[str, Region], spec: MllamaSpec) -> Blocks:
+def _segments(stored: Mapping[str, Region], spec: MllamaSpec) -> Segments:
     names = native_shapes(spec)
-    blocks = {name: [whole_block(stored[torchtune_key(name, spec)])] for name in names}
-    return joined_blocks(blocks, spec.text)
+    segments = {name: [whole_segment(stored[torchtune_key(name, spec)])] for name in names}
+    return joined_segments(segments, spec.text)
 
 
 def torchtune_key(name: str, spec: MllamaSpec) -> str:
@@ -141,14 +141,14 @@ def spec_from_shapes(stored: Mapping[str, Region], path: Path) -> MllamaSpec:
     """Shapes state neither the vision heads nor the taps, so the tower must be the released one."""
     try:
         text = _text_from_shapes(stored)
-        width = stored["encoder.clip.cls_token_embedding.weight"].shape[0]
+        hidden_size = stored["encoder.clip.cls_token_embedding.weight"].shape[0]
     except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
         raise CheckpointError(
             f"{path} is not a whole Llama 3.2 Vision state dict ({error!r}). "
             "Save the full model, with any adapter merged."
         ) from error
     layers = len(_numbers(stored, r"encoder\.clip\.layers\.(\d+)\."))
-    if (width, layers) != (RELEASED_VISION.width, RELEASED_VISION.layers):
+    if (hidden_size, layers) != (RELEASED_VISION.hidden_size, RELEASED_VISION.layers):
         raise CheckpointError(
             f"{path} holds a vision encoder of another size than the released one, and torchtune's "
             "files do not state its heads or taps. Put the model's config.json beside it."
@@ -159,13 +159,13 @@ def spec_from_shapes(stored: Mapping[str, Region], path: Path) -> MllamaSpec:
 def _text_from_shapes(stored: Mapping[str, Region]) -> MllamaText:
     hosts = _numbers(stored, r"decoder\.layers\.(\d+)\.fusion_layer\.")
     cross = f"decoder.layers.{min(hosts, default=0)}.fusion_layer"
-    vocab_size, width = stored["decoder.output.weight"].shape
+    vocab_size, hidden_size = stored["decoder.output.weight"].shape
     [head_dim] = stored[f"{cross}.attn.q_norm.scale"].shape
     return MllamaText(
         vocab_size=vocab_size,
-        width=width,
-        mlp_width=stored[f"{cross}.mlp.w1.weight"].shape[0],
-        heads=width // head_dim,
+        hidden_size=hidden_size,
+        intermediate_size=stored[f"{cross}.mlp.w1.weight"].shape[0],
+        heads=hidden_size // head_dim,
         kv_heads=stored[f"{cross}.attn.k_proj.weight"].shape[0] // head_dim,
         layers=len(_numbers(stored, r"decoder\.layers\.(\d+)\.")) + len(hosts),
         cross_layers=cross_layer_numbers(hosts),
@@ -188,5 +188,5 @@ def beyond_torchtune(spec: MllamaSpec) -> list[str]:
     built_text = replace(
         text, cross_layers=cross_layer_numbers(hosts), norm_eps=1e-5, rope_scaling=RopeScaling()
     )
-    built_vision = replace(vision, mlp_width=4 * vision.width, norm_eps=1e-5)
+    built_vision = replace(vision, intermediate_size=4 * vision.hidden_size, norm_eps=1e-5)
     return differing_fields(text, built_text) + differing_fields(vision, built_vision)
