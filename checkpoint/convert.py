@@ -16,6 +16,7 @@ from checkpoint.formats.dcp.index import INDEX
 from checkpoint.formats.dcp.manifest import MANIFEST
 from checkpoint.formats.dcp.writer import ASSETS
 from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
+from checkpoint.formats.native import CHECKLIST, SIDECAR, weight_files
 from checkpoint.load import load_weights
 from checkpoint.locate import detect_format
 from checkpoint.open import describe
@@ -23,9 +24,6 @@ from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
 from tiletune.distributed.collectives import all_or_none, rank_and_size
 from tiletune.distributed.shards import as_shard, full_slices, shape_of, shard_slices
-from tiletune.models.mllama.native.conventions import SIDECAR
-from tiletune.models.mllama.native.meta import CHECKLIST
-from tiletune.models.mllama.native.torchtune import weight_files
 from tiletune.models.registry import family_of, tensor_shapes
 
 _OWN_FILES = (

@@ -15,6 +15,7 @@ from checkpoint.assets.exported import exported_assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import check_names, check_shape, write_dcp
 from checkpoint.formats.hf.folder import create_hf
+from checkpoint.formats.native import CHECKLIST, checklist_line
 from checkpoint.rounding import stochastic_round
 from checkpoint.source import Description, Format
 from checkpoint.spec import ModelSpec
@@ -31,16 +32,7 @@ from tiletune.distributed.shards import (
     sharded_like,
     unique_slices,
 )
-from tiletune.models.mllama.native.conventions import native_spec
-from tiletune.models.mllama.native.meta import (
-    CHECKLIST,
-    beyond_meta,
-    checklist_line,
-    create_meta,
-    shard_count,
-)
-from tiletune.models.mllama.native.torchtune import beyond_torchtune, create_torchtune
-from tiletune.models.registry import family_of, tensor_shapes
+from tiletune.models.registry import NATIVE_FORMATS, family_of, tensor_shapes
 
 # Ranks that waited for each other after every tensor would all write at the pace of the slowest.
 _TENSORS_PER_AGREEMENT = 64
@@ -86,7 +78,6 @@ def save_checkpoint(
     shapes = tensor_shapes(spec)
     with all_or_none():
         check_format(spec, format, meta_shards)
-        family_of(spec).check_tables(spec, format)
         check_names(f"The model to be written to {destination}", list(tensors), shapes)
         if rank_and_size()[0] == 0 or format == "gguf":
             description = replace(description, assets=exported_assets(description, dtypes, format))
@@ -100,7 +91,7 @@ def save_checkpoint(
         if format == "gguf":
             from checkpoint.formats.gguf.writer import write_gguf  # spares the others its imports
 
-            layouts = family_of(spec).gguf_layouts(spec, description.assets)
+            layouts = family_of(spec).gguf_layouts(description.assets)
             write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
             return
         segments = _lay_out(folder, description, dtypes, format, meta_shards)
@@ -117,23 +108,8 @@ def check_format(spec: ModelSpec, format: Format, meta_shards: int | None = None
             f"The {format} format cannot hold {family.title} models. "
             f"Use {' or '.join(family.formats)}."
         )
-    if format == "meta":
-        shard_count(native_spec(spec), meta_shards)
-
-
-def compatibility_notice(spec: ModelSpec, format: Format) -> str | None:
-    """What to tell the user if the format's own runtime cannot build this model."""
-    if format == "meta" and (fields := beyond_meta(native_spec(spec))):
-        runtime = "Meta's code"
-    elif format == "torchtune" and (fields := beyond_torchtune(native_spec(spec))):
-        runtime = "torchtune"
-    else:
-        return None
-    return (
-        f"{runtime} cannot load this model as it is, because it hard-codes other values for "
-        f"{', '.join(fields)}. tiletune reads them from tiletune.json. Keep that file with the "
-        "weights."
-    )
+    if format in NATIVE_FORMATS:
+        NATIVE_FORMATS[format].check_shards(spec, meta_shards)
 
 
 def _in_dtype(
@@ -181,10 +157,8 @@ def _lay_out(
     with all_or_none():
         if rank == 0:
             description.assets.write(folder)
-            if format == "meta":
-                message = [create_meta(folder, native_spec(spec), dtypes, meta_shards)]
-            elif format == "torchtune":
-                message = [create_torchtune(folder, native_spec(spec), dtypes)]
+            if format in NATIVE_FORMATS:
+                message = [NATIVE_FORMATS[format].create(folder, spec, dtypes, meta_shards)]
             else:
                 message = [create_hf(folder, spec, dtypes)]
     if size > 1:

@@ -13,9 +13,9 @@ import yaml
 from checkpoint.assets.bundle import ASSET_NAMES
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.manifest import MANIFEST
+from checkpoint.formats.native import SIDECAR
 from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
 from tiletune.distributed.heartbeat import without_timeout
-from tiletune.models.mllama.native.conventions import SIDECAR
 
 CARD = "README.md"
 LICENCE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")

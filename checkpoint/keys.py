@@ -1,15 +1,13 @@
-"""The names of a model's tensors, and the key tables that map them to a format's keys.
+"""The names of a model's tensors, and the key tables that map them to a format's keys."""
 
-Their order is part of a model's fingerprint.
-"""
-
-from collections.abc import Mapping
-
-from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
-from tiletune.distributed.shards import Shape
+import re
+from collections.abc import Container, Mapping
 
 KeyTable = Mapping[str, str]
+
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 EMBEDDING, HEAD = "decoder.tok_embeddings.weight", "decoder.output.weight"
+POSITIONS = "encoder.positions"
 # Holds what a checkpoint has and its model never runs. It is carried along, and never trains.
 UNUSED = "encoder.unused"
 # What Hugging Face's Llama calls them.
@@ -25,7 +23,7 @@ LLAMA_LAYER_KEYS: KeyTable = {
     "sa_norm.scale": "input_layernorm.weight",
     **LLAMA_MLP_KEYS,
 }
-# And its CLIP and SigLIP.
+# What its CLIP and SigLIP call them.
 VIT_LAYER_KEYS: KeyTable = {
     "attn.output_proj": "self_attn.out_proj",
     "attn": "self_attn",
@@ -36,56 +34,24 @@ VIT_LAYER_KEYS: KeyTable = {
 }
 
 
-def renamed(name: str, table: KeyTable) -> str:
-    """Replace the longest run of leading parts that the table lists."""
-    prefix = name
-    while prefix not in table:
+def layer_keys(ours: str, theirs: str, layer: KeyTable) -> KeyTable:
+    """The key table of a stack of layers, from that of one layer."""
+    return {f"{ours}.*.{name}": f"{theirs}.*.{key}" for name, key in layer.items()}
+
+
+def matching_prefix(name: str, patterns: Container[str]) -> str:
+    """The longest pattern that `name` starts with, where * stands for a layer's number."""
+    prefix = _LAYER_NUMBER.sub("*", name)
+    while prefix not in patterns:
         if not prefix:
             raise KeyError(name)
         prefix = prefix.rpartition(".")[0]
-    return table[prefix] + name[len(prefix) :]
+    return prefix
 
 
-def under(prefix: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
-    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
-
-
-def encoder_layer_shapes(vision: VisionSpec, *, attention_bias: bool = False) -> dict[str, Shape]:
-    hidden_size = vision.hidden_size
-    norm: dict[str, Shape] = {"weight": (hidden_size,), "bias": (hidden_size,)}
-    projections = [f"attn.{name}_proj" for name in ("q", "k", "v", "output")]
-    return {
-        **{f"{name}.weight": (hidden_size, hidden_size) for name in projections},
-        **{f"{name}.bias": (hidden_size,) for name in projections if attention_bias},
-        "mlp.w1.weight": (vision.intermediate_size, hidden_size),
-        "mlp.w1.bias": (vision.intermediate_size,),
-        "mlp.w2.weight": (hidden_size, vision.intermediate_size),
-        "mlp.w2.bias": (hidden_size,),
-        **under("sa_norm", norm),
-        **under("mlp_norm", norm),
-    }
-
-
-def decoder_layer_shapes(text: TextSpec) -> dict[str, Shape]:
-    hidden_size, kv_dim = text.hidden_size, text.kv_heads * text.head_dim
-    return {
-        "attn.q_proj.weight": (hidden_size, hidden_size),
-        "attn.k_proj.weight": (kv_dim, hidden_size),
-        "attn.v_proj.weight": (kv_dim, hidden_size),
-        "attn.output_proj.weight": (hidden_size, hidden_size),
-        "mlp.w1.weight": (text.intermediate_size, hidden_size),
-        "mlp.w2.weight": (hidden_size, text.intermediate_size),
-        "mlp.w3.weight": (text.intermediate_size, hidden_size),
-        "mlp_norm.scale": (hidden_size,),
-        "sa_norm.scale": (hidden_size,),
-    }
-
-
-def llama_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """A whole decoder with no cross layers."""
-    text = spec.text
-    shapes: dict[str, Shape] = {EMBEDDING: (text.vocab_size, text.hidden_size)}
-    for index in range(text.layers):
-        shapes |= under(f"decoder.layers.{index}", decoder_layer_shapes(text))
-    shapes["decoder.norm.scale"] = (text.hidden_size,)
-    return shapes if spec.tied_head else shapes | {HEAD: shapes[EMBEDDING]}
+def renamed(name: str, table: KeyTable) -> str:
+    """Replace the longest prefix that the table lists."""
+    prefix = matching_prefix(name, table)
+    parts, length = name.split("."), prefix.count(".") + 1
+    numbers = (part for part in parts if part.isdigit())
+    return ".".join([re.sub(r"\*", lambda _: next(numbers), table[prefix]), *parts[length:]])

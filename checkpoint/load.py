@@ -26,7 +26,7 @@ def load_weights(
     """Collective if there is a process group. `targets` are any of the tensors of `spec`."""
     stored, wanted = tensor_shapes(source.description.spec), tensor_shapes(spec)
     tables = family_of(spec).position_tables
-    rule = family_of(spec).resize_rule(resize, source.description.spec, spec)
+    rule = family_of(spec).resize_rule(resize, source.description.spec)
     resized = [n for n in tables if n in targets and stored[n] != wanted[n]]
     direct = [name for name in targets if name not in resized]
     with all_or_none():
@@ -82,9 +82,7 @@ def _load_resized(
         table = torch.empty(shape_of(slices), dtype=torch.float32, device="cpu")
         if table.numel():
             table.copy_(source.read(name, slices))
-        table = family_of(spec).resize_table(
-            name, table, source.description.spec, spec, rule, channels
-        )
+        table = family_of(spec).resize_table(name, table, source.description.spec, rule, channels)
     if isinstance(target, DTensor):
         table = channels.redistribute(table, target.placements)
     local_tensor(target).copy_(table)

@@ -7,11 +7,10 @@ from pathlib import Path
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import is_dcp
 from checkpoint.formats.hf.folder import has_hf_weights
+from checkpoint.formats.native import shard_files, weight_files
 from checkpoint.hub import download
 from checkpoint.run_layout import RECORD, latest_model
 from checkpoint.source import Format
-from tiletune.models.mllama.native.meta import shard_files
-from tiletune.models.mllama.native.torchtune import weight_files
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 

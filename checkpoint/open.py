@@ -1,39 +1,19 @@
 """Opening a checkpoint of any format, from a folder or the hub."""
 
-import hashlib
-import json
 from pathlib import Path
-
-import torch
 
 from checkpoint.adapter.merge import Adapter, adapted, described_with
 from checkpoint.adapter.peft import is_adapter, read_adapter, read_origin
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
+from checkpoint.fingerprint import weights_fingerprint
 from checkpoint.formats.dcp.folder import describe_dcp, open_dcp
 from checkpoint.formats.hf.folder import describe_hf, has_hf_weights, open_hf
 from checkpoint.hub import once_per_node
 from checkpoint.locate import detect_format, find_folder
 from checkpoint.source import Description, Source
-from checkpoint.storage.regions import raw_bytes
 from tiletune.distributed.collectives import all_or_none
-from tiletune.models.mllama.native.conventions import with_known_cells
-from tiletune.models.mllama.native.meta import describe_meta, open_meta
-from tiletune.models.mllama.native.torchtune import describe_torchtune, open_torchtune
-from tiletune.models.registry import (
-    GATED_CONFIGS,
-    fingerprinted_sizes,
-    spec_from_config,
-    tensor_shapes,
-)
-
-_DESCRIBE = {
-    "hf": describe_hf,
-    "meta": describe_meta,
-    "torchtune": describe_torchtune,
-    "dcp": describe_dcp,
-}
-_SAMPLED_VALUES = 32
+from tiletune.models.registry import GATED_CONFIGS, NATIVE_FORMATS, spec_from_config
 
 
 def describe(location: str, base: str | None = None) -> Description:
@@ -77,23 +57,7 @@ def _open(folder: Path) -> Source:
         return open_dcp(description.folder)
     if description.format == "hf":
         return open_hf(description)
-    with all_or_none():
-        source = (open_meta if description.format == "meta" else open_torchtune)(description)
-    return with_known_cells(source)
-
-
-def weights_fingerprint(source: Source) -> str:
-    """Tells models apart by a few values of every tensor. It is not a checksum."""
-    spec = source.description.spec
-    digest = hashlib.sha256(json.dumps(fingerprinted_sizes(spec), sort_keys=True).encode())
-    for name, (*leading, last) in tensor_shapes(spec).items():
-        count = min(last, _SAMPLED_VALUES)
-        for halves in range(3):  # the start, the middle and the end
-            rows = [(size - 1) * halves // 2 for size in leading]
-            start = (last - count) * halves // 2
-            slices = (*(slice(row, row + 1) for row in rows), slice(start, start + count))
-            digest.update(raw_bytes(source.read(name, slices).to(torch.float64).contiguous()))
-    return digest.hexdigest()[:32]
+    return NATIVE_FORMATS[description.format].open(description)
 
 
 def _describe(folder: Path) -> Description:
@@ -103,7 +67,9 @@ def _describe(folder: Path) -> Description:
             f"{folder} holds no checkpoint. Give a folder with config.json (Hugging Face), "
             "params.json (Meta), a torchtune state dict or .distcp files, or a run's output_dir."
         )
-    return _DESCRIBE[format](folder)
+    if format in NATIVE_FORMATS:
+        return NATIVE_FORMATS[format].describe(folder)
+    return describe_hf(folder) if format == "hf" else describe_dcp(folder)
 
 
 def _base_of(adapter: Path, given: str | None) -> str | None:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from checkpoint.errors import CheckpointError
+from checkpoint.formats.native import CHECKLIST, verify_checklist
 from checkpoint.source import SegmentSource, Source
 from checkpoint.storage.regions import Segment
 from checkpoint.storage.torch_file import verify_torch_file
 from tiletune.distributed.collectives import all_or_none, rank_and_size
 from tiletune.distributed.shards import full_slices
-from tiletune.models.mllama.native.meta import CHECKLIST, verify_checklist
 from tiletune.models.registry import tensor_shapes
 
 

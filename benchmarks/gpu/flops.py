@@ -24,7 +24,7 @@ def flops_per_sample(inputs: Inputs) -> float:
     for row in range(rows):
         sample = processor.prepare(dataset[row])
         assert sample is not None
-        forward += processor.architecture.forward_flops(len(sample.tokens), sample.canvases)
+        forward += processor.family.forward_flops(len(sample.tokens), sample.canvases)
         forward += 2 * sum(sample.supervised) * text.hidden_size * text.vocab_size
     return 2 * forward / rows
 

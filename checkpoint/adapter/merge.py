@@ -69,7 +69,7 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
     family = family_of(spec)
     has_tables = any(name in whole for name in family.relaid_tables)
     if has_tables:
-        spec = family.in_hf_layout(spec)
+        spec = family.in_hf_layout()
         for name in set(family.relaid_tables) - set(whole):
             whole[name] = family.to_hf_layout(base.read(name, full_slices(base_shapes[name])))
     layers = adapter.layers if merged else {}
@@ -120,7 +120,7 @@ def with_own_settings(model: Description, folder: Path) -> Description:
 
 
 def write_settings(folder: Path, model: Description) -> None:
-    assets = family_of(model.spec).restated(model.assets, model.spec)
+    assets = family_of(model.spec).restated(model.assets)
     files = {name: assets.files[name] for name in _WRITTEN if name in assets.files}
     if isinstance(template := assets.chat_template(), str):
         files[TEMPLATE_FILE] = template.encode()
@@ -131,7 +131,7 @@ def _assets_in(folder: Path) -> Assets:
     if not is_dcp(folder):
         return Assets.read(folder)
     stored = describe_dcp(folder)
-    return family_of(stored.spec).restated(stored.assets, stored.spec)
+    return family_of(stored.spec).restated(stored.assets)
 
 
 def _template(own: Assets, base: Assets) -> str | None:

@@ -76,7 +76,7 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
         raise CheckpointError(f"{folder} has no {_CONFIG}. Give a PEFT adapter's folder.")
     origin = read_origin(folder)
     family = family_of(base)
-    spec = family.in_hf_layout(origin.applied_to(base))
+    spec = family_of(origin.applied_to(base)).in_hf_layout()
     if record := _run_record(folder):
         tensors = read_weights(folder)
         tensors |= {
@@ -105,8 +105,8 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float, own_base
     family = family_of(spec)
     for name, tensor in adapter.whole.items():
         stored = family.to_hf_layout(tensor).flatten(1) if name in family.relaid_tables else tensor
-        tensors[_PREFIX + family.module_key(name, spec)] = stored
-    saved_whole = {family.peft_module(name, spec) for name in adapter.whole}
+        tensors[_PREFIX + family.module_key(name)] = stored
+    saved_whole = {family.peft_module(name) for name in adapter.whole}
     usual = Counter(adapter.layers.values()).most_common(1)[0][0]
     unusual = {modules[name]: update for name, update in adapter.layers.items() if update != usual}
     config = {
@@ -142,14 +142,14 @@ def _target_modules(adapted: Collection[str], spec: ModelSpec) -> list[str]:
         parts = module.split(".")
         return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
 
-    keys = (family_of(spec).module_key(name, spec) for name in tensor_shapes(spec))
+    keys = (family_of(spec).module_key(name) for name in tensor_shapes(spec))
     others = {key.rpartition(".")[0] for key in keys}.difference(adapted)
     taken = {ending for module in others for ending in endings(module)}
     return sorted({next(e for e in endings(module) if e not in taken) for module in adapted})
 
 
 def _model_class(model: Description) -> str:
-    config = family_of(model.spec).restated(model.assets, model.spec).settings("config.json")
+    config = family_of(model.spec).restated(model.assets).settings("config.json")
     return str((config.get("architectures") or ["AutoModelForImageTextToText"])[0])
 
 
@@ -158,7 +158,7 @@ def _run_record(folder: Path) -> dict[str, Any] | None:
 
 
 def _module_key(layer: str, spec: ModelSpec) -> str:
-    return family_of(spec).module_key(f"{layer}.weight", spec).removesuffix(".weight")
+    return family_of(spec).module_key(f"{layer}.weight").removesuffix(".weight")
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -180,7 +180,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
         )
     path, stored = _read_weights(folder)
     family, shapes = family_of(spec), tensor_shapes(spec)
-    names = {key: name for name in shapes for key in family.known_keys(name, spec)}
+    names = {key: name for name in shapes for key in family.known_keys(name)}
     tensors, layers = {}, dict[str, LowRank]()
     # safetensors gives another order each time, and the ranks' collectives follow this one.
     for full_key, tensor in sorted(stored.items()):

@@ -18,7 +18,7 @@ def exported_assets(
     description: Description, dtypes: Mapping[str, torch.dtype], format: Format
 ) -> Assets:
     """The source's files, restating the geometry, dtype and numerics of the export."""
-    assets = family_of(description.spec).restated(description.assets, description.spec)
+    assets = family_of(description.spec).restated(description.assets)
     [(dtype, _)] = Counter(dtypes.values()).most_common(1)
     settings = {"config.json": with_dtype(assets.settings("config.json"), dtype)}
     settings["config.json"].pop("quantization_config", None)  # exports hold restored weights

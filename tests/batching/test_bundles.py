@@ -11,18 +11,18 @@ from tiletune.autotune.memory import Activations, checkpointing_of
 from tiletune.config.schema import Config, TrainConfig
 from tiletune.data.batching.bin_packing import Capacity, assign_micro_batches, linked
 from tiletune.data.processor import Prepared
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 
 @pytest.fixture(scope="module")
-def architecture(tmp_path_factory):
+def family(tmp_path_factory):
     folder = write_released_config(tmp_path_factory.mktemp("11b"), "11b")
-    return architecture_of(describe(str(folder)).spec)
+    return family_of(describe(str(folder)).spec)
 
 
-def dealt(architecture, images, ranks, rows, tokens=40):
+def dealt(family, images, ranks, rows, tokens=40):
     """`images` has the contents of each row's."""
-    canvas, blank = architecture.fullest_canvas(), Prepared("", [], [], [], [], False)
+    canvas, blank = family.fullest_canvas(), Prepared("", [], [], [], [], False)
     batch = [
         [
             replace(
@@ -37,26 +37,24 @@ def dealt(architecture, images, ranks, rows, tokens=40):
     ]
     config, spec = (
         Config(train=TrainConfig(activation_checkpointing="selective")),
-        architecture.spec,
+        family.spec,
     )
     activations = Activations(config, spec, torch.bfloat16, checkpointing_of(config, spec), True)
-    return assign_micro_batches(
-        batch, architecture, ranks, Capacity(activations.sample_bytes, rows=rows)
-    )
+    return assign_micro_batches(batch, family, ranks, Capacity(activations.sample_bytes, rows=rows))
 
 
-def test_an_images_questions_fill_one_micro_batch_in_the_room_of_two_rows(architecture):
-    rounds = dealt(architecture, [[1], [2]] * 4, ranks=2, rows=2)
+def test_an_images_questions_fill_one_micro_batch_in_the_room_of_two_rows(family):
+    rounds = dealt(family, [[1], [2]] * 4, ranks=2, rows=2)
     assert rounds == [[[0, 2, 4, 6], [1, 3, 5, 7]]]
 
 
-def test_they_part_where_a_rank_would_idle(architecture):
-    assert dealt(architecture, [[1]] * 4, ranks=2, rows=4) == [[[0, 1], [2, 3]]]
+def test_they_part_where_a_rank_would_idle(family):
+    assert dealt(family, [[1]] * 4, ranks=2, rows=4) == [[[0, 1], [2, 3]]]
 
 
-def test_they_part_where_their_text_would_outgrow_the_room(architecture):
-    assert dealt(architecture, [[1]] * 4, ranks=1, rows=2, tokens=8000) == [[[0, 1]], [[2, 3]]]
-    assert len(dealt(architecture, [[1]] * 4, ranks=1, rows=1)) == 4
+def test_they_part_where_their_text_would_outgrow_the_room(family):
+    assert dealt(family, [[1]] * 4, ranks=1, rows=2, tokens=8000) == [[[0, 1]], [[2, 3]]]
+    assert len(dealt(family, [[1]] * 4, ranks=1, rows=1)) == 4
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -65,8 +63,8 @@ def test_they_part_where_their_text_would_outgrow_the_room(architecture):
     st.integers(1, 4),
     st.integers(1, 4),
 )
-def test_every_row_lands_once(architecture, images, ranks, rows):
-    rounds = dealt(architecture, images, ranks, rows)
+def test_every_row_lands_once(family, images, ranks, rows):
+    rounds = dealt(family, images, ranks, rows)
     assert all(len(by_rank) == ranks for by_rank in rounds)
     placed = [row for by_rank in rounds for members in by_rank for row in members]
     assert sorted(placed) == list(range(len(images)))

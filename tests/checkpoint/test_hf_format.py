@@ -7,8 +7,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoProcessor, MllamaForConditionalGeneration
 
+from checkpoint.fingerprint import weights_fingerprint
 from checkpoint.formats.hf import folder as hf
-from checkpoint.open import describe, open_source, weights_fingerprint
+from checkpoint.open import describe, open_source
 from tests.checkpoint.weights import assert_same_bits, converted, edit_json, safetensors_in
 from tests.support.tiny import PHOTOS
 from tiletune.models.mllama.runtimes import numerics_notice

@@ -14,7 +14,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from checkpoint.open import open_source, weights_fingerprint
+from checkpoint.fingerprint import weights_fingerprint
+from checkpoint.open import open_source
 from tests.support.runs import RECIPE, torchrun_command
 
 FIRST, SECOND = "c" * 40, "d" * 40

@@ -13,7 +13,6 @@ from safetensors import safe_open
 from torchtune.models.llama3_2_vision import llama3_2_vision_11b, llama3_2_vision_90b
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
-from checkpoint.export import compatibility_notice
 from checkpoint.formats.hf.folder import create_hf
 from checkpoint.open import describe
 from checkpoint.storage.regions import write_slices
@@ -22,6 +21,7 @@ from tests.support.released import TEXT_90B
 from tiletune.models.mllama.keys import newer_key, released_key
 from tiletune.models.mllama.native.meta import create_meta, open_meta
 from tiletune.models.mllama.native.torchtune import create_torchtune, open_torchtune
+from tiletune.models.mllama.runtimes import compatibility_notice
 from tiletune.models.registry import tensor_shapes
 
 ROPE = {

@@ -11,10 +11,10 @@ from torchtune.modules.model_fusion import DeepFusionModel
 from torchtune.training import FullModelTorchTuneCheckpointer
 
 from checkpoint.errors import CheckpointError
-from checkpoint.export import compatibility_notice
 from checkpoint.open import describe
 from tests.checkpoint.weights import assert_same_bits, converted, safetensors_in
 from tests.support.tiny import ratios
+from tiletune.models.mllama.runtimes import compatibility_notice
 
 
 @pytest.fixture

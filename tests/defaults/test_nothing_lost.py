@@ -15,7 +15,8 @@ from unittest.mock import patch
 import pytest
 
 import tiletune
-from checkpoint.open import open_source, weights_fingerprint
+from checkpoint.fingerprint import weights_fingerprint
+from checkpoint.open import open_source
 from checkpoint.run_layout import saved_steps
 from tests.defaults.conftest import write_scans
 from tests.support.receipts import read_lines, write_rows

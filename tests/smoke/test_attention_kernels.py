@@ -21,7 +21,7 @@ from tiletune.models.common.attention_kernels import (
     varlen_metadata,
 )
 from tiletune.models.common.sample_packing import to_device
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 needs_flash = pytest.mark.skipif(
     DEVICE.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False),
@@ -154,7 +154,7 @@ def test_every_attention_call_suits_a_flash_kernel(tiny, tmp_path, monkeypatch):
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", checked)
     samples, normalization = our_samples(checkpoint, write_dataset(tmp_path))
-    batch = architecture_of(model.spec).pack(samples, normalization)
+    batch = family_of(model.spec).pack(samples, normalization)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         model.to(DEVICE, torch.bfloat16)(batch.to(DEVICE)).sum().backward()
     assert len(calls) > len(model.blocks())

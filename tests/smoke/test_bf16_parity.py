@@ -14,7 +14,7 @@ from tests.support.oracle import (
     read_rows,
 )
 from tests.support.runs import DEVICE, write_dataset
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 
 def transformers_results(checkpoint, data, dtype):
@@ -38,7 +38,7 @@ def error_ratios(checkpoint, data):
     """Our error over transformers', for the logits and for the first layer's gradient."""
     model = load_model(checkpoint).to(DEVICE, torch.bfloat16)
     samples, normalization = our_samples(checkpoint, data)
-    inputs = architecture_of(model.spec).pack(samples, normalization)
+    inputs = family_of(model.spec).pack(samples, normalization)
     ours = with_gradient(model(inputs.to(DEVICE)), model.encoder.conv.weight)
     exact = transformers_results(checkpoint, data, torch.float32)
     theirs = transformers_results(checkpoint, data, torch.bfloat16)

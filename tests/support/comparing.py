@@ -74,7 +74,7 @@ def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
     theirs, their_processor = load_transformers(folder)
     model, (processor, samples) = load_model(folder), our_samples(folder, data)
     model, theirs = model.to(dtype), theirs.to(dtype)
-    inputs = processor.architecture.pack(samples, processor.normalization)
+    inputs = processor.family.pack(samples, processor.normalization)
     count, logits = len(inputs.labels), []
 
     def read_out(states, head):
@@ -104,7 +104,7 @@ def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
     close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
     close(logits[0], torch.cat(their_logits))
     close(loss.item(), their_loss.item())
-    key = partial(family_of(model.spec).module_key, spec=model.spec)
+    key = family_of(model.spec).module_key
     gradients = {key(name): weight.grad for name, weight in model.weights().items()}
     wanted = {name: weight.grad for name, weight in theirs.named_parameters()}
     if gradient_as_a_whole:

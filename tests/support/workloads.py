@@ -15,7 +15,7 @@ from tiletune.data.batching.micro_batches import pack_micro_batch
 from tiletune.data.processor import Prepared
 from tiletune.data.sample import Canvas, Sample, TiledImage
 from tiletune.models.common.flops import decoder_layer_weights
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 from tiletune.tools.plan.search import Job
 
 PAGES = [(1240, 1754), (1700, 2200), (1654, 1240)]
@@ -45,19 +45,17 @@ class Rows:
         path = self.config.checkpoint.path
         self.source = describe_gated(path) or describe(path)
         self.spec = target_of(self.source, self.config).spec
-        self.architecture = architecture_of(self.spec)
+        self.family = family_of(self.spec)
         self._sizes, self._answers, self._text_only = sizes, answers, text_only
         self._draws = random.Random(0)
-        workload = workload_of([self.draw() for _ in range(128)], self.architecture)
+        workload = workload_of([self.draw() for _ in range(128)], self.family)
         self.job = Job(self.source, self.spec, workload, 1, 1, GPUS["h100"])
 
     def draw(self):
-        draws, architecture = self._draws, self.architecture
+        draws, family = self._draws, self.family
         images = int(draws.random() >= self._text_only)
-        canvases = [architecture.canvas(*draws.choice(self._sizes))] * images
-        marks = sum(
-            architecture.image_text(c).count(architecture.chat.image_token) for c in canvases
-        )
+        canvases = [family.canvas(*draws.choice(self._sizes))] * images
+        marks = sum(family.image_text(c).count(family.chat.image_token) for c in canvases)
         prompt = [0] * 5 + [self.spec.image_token_id] * marks + [1] * draws.randint(8, 40)
         answer = draws.randint(*self._answers)
         supervised = [False] * len(prompt) + [True] * answer
@@ -84,15 +82,15 @@ class Rows:
                 *(self.spec, normalization, packing),
                 encoder_runs=False,
             )
-            for [members] in assign_micro_batches(rows, self.architecture, 1, packing.limit)
+            for [members] in assign_micro_batches(rows, self.family, 1, packing.limit)
         ]
 
 
-def executed_flops(architecture, batch):
+def executed_flops(family, batch):
     """Of a forward pass, from the shapes that it runs on: padding counts."""
-    spec, text = architecture.spec, architecture.spec.text
+    spec, text = family.spec, family.spec.text
     kv_weights, other_weights = decoder_layer_weights(text)
-    cross_layers = architecture.extent([]).cross_layers
+    cross_layers = family.image_sizes([]).cross_layers
 
     def attended(metadata):
         pairs = sum(queries * keys for queries, keys in metadata.seqlens)
@@ -108,5 +106,5 @@ def executed_flops(architecture, batch):
     flops = 2 * products
     for group in batch.images.attention.groups if batch.images else ():
         tiles = Canvas(1, group.real // spec.vision.tokens_per_tile, 1, 1)
-        flops += group.sequences * architecture.forward_flops(0, [tiles])
+        flops += group.sequences * family.forward_flops(0, [tiles])
     return flops

@@ -6,7 +6,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 from checkpoint import hub
-from checkpoint.open import open_source, weights_fingerprint
+from checkpoint.fingerprint import weights_fingerprint
+from checkpoint.open import open_source
 from tests.support.receipts import write_receipts
 from tests.support.runs import metrics, overrides, run_recipe
 from tiletune.cli import main

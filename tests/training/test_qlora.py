@@ -94,7 +94,7 @@ def first_step_by_peft_keys(pairs):
         spec, world, gradients = run.target.spec, run.world, {}
         for name, gradient in ours.items():
             layer, factor, _ = name.rsplit(".", 2)
-            module = family_of(spec).module_key(f"{layer}.weight", spec).removesuffix(".weight")
+            module = family_of(spec).module_key(f"{layer}.weight").removesuffix(".weight")
             key = f"base_model.model.{module}.lora_{factor[-1].upper()}.default.weight"
             gradients[key] = gradient
         codes, scales = (

@@ -54,7 +54,7 @@ def each_row_alone(checkpoint, data):
 def assert_same_gradients(gradients, expected, spec):
     assert gradients
     for name, gradient in gradients.items():
-        wanted = expected[family_of(spec).module_key(name, spec)]
+        wanted = expected[family_of(spec).module_key(name)]
         if name in TILE_TABLES and spec.vision.table_layout == "grid":
             wanted = summed_over_copies(wanted, gradient.shape)
         torch.testing.assert_close(

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from checkpoint.open import open_source, weights_fingerprint
+from checkpoint.fingerprint import weights_fingerprint
+from checkpoint.open import open_source
 from tests.support.runs import metrics, run_recipe
 
 ARCHIVE = Path(__file__).with_name("run_version_1.tar.xz")

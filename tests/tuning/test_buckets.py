@@ -21,16 +21,16 @@ from tiletune.training.cuda_graphs import bucket_of
 def test_a_thousand_steps_of_mixed_rows(name, keys, text_only, gibibytes):
     """Images of three shapes, and answers of 4 to 220 tokens."""
     padded, exact = (Rows(name, keys, MIXED, (4, 220), text_only) for _ in range(2))
-    setting, architecture = padded.setting(gibibytes), padded.architecture
+    setting, family = padded.setting(gibibytes), padded.family
     assert setting.cuda_graphs
     buckets, flops, least = set(), 0, 0
     with without_pixels():
         for _ in range(1000):
             for micro in padded.step(setting):
                 buckets.add(bucket_of(micro.batch))
-                flops += executed_flops(architecture, micro.batch)
+                flops += executed_flops(family, micro.batch)
             with patch.object(settings, "GRAPH_PADDING", 0):
-                least += sum(executed_flops(architecture, m.batch) for m in exact.step(setting))
+                least += sum(executed_flops(family, m.batch) for m in exact.step(setting))
     print(f"{len(buckets)} buckets, and padding adds {flops / least - 1:.1%}")
     assert len(buckets) <= 24
     assert 1 < flops / least <= 1.1

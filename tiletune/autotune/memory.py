@@ -24,7 +24,7 @@ from tiletune.data.sample import Canvas
 from tiletune.distributed.activation_checkpoint import Checkpointing, Mode
 from tiletune.distributed.loss_parallel import BLOCK_LOGITS, CHUNK_LOGITS, vocabulary_block
 from tiletune.distributed.parallelize import gathers_once, uses_fsdp
-from tiletune.models.registry import architecture_of, family_of, tensor_shapes
+from tiletune.models.registry import family_of, tensor_shapes
 
 # What lies outside of the layers keeps as much as so many more of their inputs.
 _OTHER_STATES = 6
@@ -35,7 +35,7 @@ def checkpointing_of(config: Config, spec: ModelSpec) -> Checkpointing:
     key = config.train.activation_checkpointing
     modes: dict[object, Mode] = {"auto": "none", False: "none", True: "full"}
     mode: Mode = modes.get(key, key)  # type: ignore[arg-type]
-    encoder = (mode,) * architecture_of(spec).extent([]).encoder_layers
+    encoder = (mode,) * family_of(spec).image_sizes([]).encoder_layers
     return Checkpointing(encoder, (mode,) * spec.text.layers, config.lora.dropout > 0)
 
 
@@ -50,17 +50,17 @@ class Activations:
     def sample_bytes(self, tokens: int, canvases: Sequence[Canvas]) -> float:
         """What backward needs of every layer, and the work on one of them."""
         text, vision = self.spec.text, self.spec.vision
-        extent = architecture_of(self.spec).extent(canvases)
+        sizes = family_of(self.spec).image_sizes(canvases)
         (encoder_kept, encoder_work), (decoder_kept, decoder_work) = self._values_per_token
-        values = extent.encoder_tokens * encoder_kept + tokens * decoder_kept
-        values += extent.image_states * (extent.state_dim + 2 * text.hidden_size)
+        values = sizes.encoder_tokens * encoder_kept + tokens * decoder_kept
+        values += sizes.image_states * (sizes.state_dim + 2 * text.hidden_size)
         # Keys and values, before their norm and gathered.
-        cross_kv = extent.image_states * 4 * text.kv_heads * text.head_dim / self.config.mesh.tp
+        cross_kv = sizes.image_states * 4 * text.kv_heads * text.head_dim / self.config.mesh.tp
         if {"none", "selective"} & set(self.checkpointing.decoder):
-            values += extent.cross_layers * cross_kv
+            values += sizes.cross_layers * cross_kv
         values += max(
-            extent.encoder_tokens * encoder_work,
-            extent.image_states * 2 * extent.state_dim,
+            sizes.encoder_tokens * encoder_work,
+            sizes.image_states * 2 * sizes.state_dim,
             tokens * decoder_work,
             # The loss's logits, in fp32 and twice in 16 bits, if every token is a label.
             4
@@ -145,7 +145,7 @@ class Weights:
         stored: torch.dtype,
     ) -> "Weights":
         held = dtype.itemsize if lora or stored == dtype else 4  # of a frozen value, if not packed
-        shapes, part_of = tensor_shapes(spec), architecture_of(spec).part_of
+        shapes, part_of = tensor_shapes(spec), family_of(spec).part_of
         sizes = {name: prod(shape) for name, shape in shapes.items()}
         if lora:
             trained = set(family_of(spec).table_modules if lora.train_tables else ())

@@ -13,7 +13,7 @@ from tiletune.autotune.step_time import StepTime
 from tiletune.autotune.workload import Workload, samples_per_rank
 from tiletune.distributed.activation_checkpoint import MODES, Mode
 from tiletune.models.common.attention_kernels import suits_flash_attention
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 _ENCODER_MIXES, _DECODER_MIXES = 4, 2  # steps from one mode in every layer to the next
 _MOST_IMAGE_MIXES = 10  # of the kinds of images in a micro-batch. Each needs graphs of its own
@@ -109,7 +109,7 @@ class Search:
         suits = suits_flash_attention(footprint.dtype, footprint.spec.text.head_dim)
         if not (suits and self.gpu.has_flash_attention) or footprint.uses_fsdp:
             return False
-        kind_of = architecture_of(footprint.spec).image_kind
+        kind_of = family_of(footprint.spec).image_kind
         kinds = len({kind_of(canvas) for row in self.workload.typical for canvas in row.canvases})
         has_few_shapes = (
             kinds <= 1 or comb(setting.micro_batch_size + kinds, kinds) <= _MOST_IMAGE_MIXES

@@ -19,9 +19,9 @@ from tiletune.data.processor import Prepared, Processor
 from tiletune.data.sample import Canvas, Sample, TiledImage
 from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError, check_flag
-from tiletune.models.common.flops import decoder_layer_weights, encoder_layer_products
-from tiletune.models.family import Architecture
-from tiletune.models.registry import architecture_of
+from tiletune.models.common.flops import count_flops
+from tiletune.models.family import Family
+from tiletune.models.registry import family_of
 
 _SAMPLED_ROWS, _TIMED_ROWS = 2000, 25
 
@@ -35,10 +35,10 @@ class RowCost(NamedTuple):
     forward_flops: int
 
     @classmethod
-    def of(cls, sides: RowSamples, architecture: Architecture[Any]) -> "RowCost":
+    def of(cls, sides: RowSamples, family: Family[Any]) -> "RowCost":
         tokens = sum(len(side.tokens) for side in sides)
         supervised = sum(sum(side.supervised) for side in sides)
-        return cls(tokens, supervised, sides[0].canvases, shared_flops(sides, architecture))
+        return cls(tokens, supervised, sides[0].canvases, shared_flops(sides, family))
 
 
 class Work(NamedTuple):
@@ -57,26 +57,18 @@ class Work(NamedTuple):
         return sum(self[3:])
 
     @classmethod
-    def mean_of(cls, rows: Sequence[RowCost], architecture: Architecture[Any]) -> "Work":
-        each = (cls._of(row, architecture) for row in rows)
+    def mean_of(cls, rows: Sequence[RowCost], family: Family[Any]) -> "Work":
+        each = (cls._of(row, family) for row in rows)
         return cls(*map(fmean, zip(*each, strict=True)))
 
     @classmethod
-    def _of(cls, row: RowCost, architecture: Architecture[Any]) -> "Work":
-        text, extent = architecture.spec.text, architecture.extent(row.canvases)
-        kv_weights, other_weights = decoder_layer_weights(text)
-        images = architecture.forward_flops(0, row.canvases)
-        layer_tokens = extent.encoder_tokens * extent.encoder_layers
-        encoder = 2 * encoder_layer_products(architecture.spec.vision, layer_tokens, 0)
-        state = extent.state_dim * text.hidden_size + extent.cross_layers * kv_weights
-        fusion = 2 * extent.image_states * state
-        # A pair's FLOPs count its prompt once.
-        words = row.forward_flops - images
-        decoder = min(2 * row.tokens * text.layers * (kv_weights + other_weights), words)
-        return cls(
-            *(row.tokens, row.supervised, extent.encoder_tokens),
-            *(encoder, images - encoder - fusion, decoder + fusion, words - decoder),
-        )
+    def _of(cls, row: RowCost, family: Family[Any]) -> "Work":
+        images = family.image_sizes(row.canvases)
+        *encoder, matmuls, _ = count_flops(family.spec, row.tokens, images)
+        decoder = row.forward_flops - sum(encoder)  # which counts a pair's prompt once
+        matmuls = min(matmuls, decoder)
+        sizes = row.tokens, row.supervised, images.encoder_tokens
+        return cls(*sizes, encoder[0], encoder[1], matmuls, decoder - matmuls)
 
 
 @dataclass(frozen=True)
@@ -124,9 +116,9 @@ def choose_workload(
             note = f". data.path was not used: {str(error).splitlines()[0]}"
     tokens, images = tokens or config.data.max_tokens, 1 if images is None else images
     check_flag("--tokens, or else data.max_tokens,", tokens, 2**20)
-    spec, architecture = target.spec, architecture_of(target.spec)
-    canvas = architecture.fullest_canvas()
-    image_tokens = images * architecture.image_text(canvas).count(architecture.chat.image_token)
+    spec, family = target.spec, family_of(target.spec)
+    canvas = family.fullest_canvas()
+    image_tokens = images * family.image_text(canvas).count(family.chat.image_token)
     if images < 0 or tokens < image_tokens + 2:
         raise UserError(
             "--images takes 0 or more, and --tokens at least two more than the images take: "
@@ -136,9 +128,9 @@ def choose_workload(
     supervised = [position > image_tokens for position in range(tokens)]
     sample = Prepared("", ids, supervised, [], [canvas] * images, False, tuple(range(images)))
     sides = [sample] * (2 if config.train.objective == "dpo" else 1)
-    row, answers = RowCost.of(sides, architecture), "2 answers of " * (len(sides) > 1)
+    row, answers = RowCost.of(sides, family), "2 answers of " * (len(sides) > 1)
     explanation = f"({answers}{tokens:,} tokens, {images} x {canvas.tiles} tiles){note}"
-    return Workload(sides, row, [row], Work.mean_of([row], architecture), explanation)
+    return Workload(sides, row, [row], Work.mean_of([row], family), explanation)
 
 
 def _of_dataset(config: Config, target: Description) -> Workload:
@@ -160,20 +152,20 @@ def sampled_workload(
         with suppress(BadRow):  # which is reported when its step comes
             if sides := processor.prepare_samples(dataset[index]):
                 found.append([replace(s, contents=tuple(range(len(s.images)))) for s in sides])
-    return workload_of(found, processor.architecture, len(dataset)) if found else None
+    return workload_of(found, processor.family, len(dataset)) if found else None
 
 
 def workload_of(
-    sampled: Sequence[RowSamples], architecture: Architecture[Any], dataset_rows: int | None = None
+    sampled: Sequence[RowSamples], family: Family[Any], dataset_rows: int | None = None
 ) -> Workload:
-    found = sorted(sampled, key=lambda sides: shared_flops(sides, architecture))
-    rows = [RowCost.of(sides, architecture) for sides in found]
+    found = sorted(sampled, key=lambda sides: shared_flops(sides, family))
+    rows = [RowCost.of(sides, family) for sides in found]
     step = -(-len(rows) // _TIMED_ROWS)
     typical, explanation = (
         rows[step // 2 :: step],
         f"{found[-1][0].origin}, the dearest row sampled",
     )
-    work = Work.mean_of(typical, architecture)
+    work = Work.mean_of(typical, family)
     return Workload(
         found[-1], rows[-1], typical, work, explanation, dataset_rows, found[step // 2 :: step][-1]
     )

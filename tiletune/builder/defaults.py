@@ -23,13 +23,13 @@ def set_training_defaults(config: Config, source: Description) -> None:
     """In place, so that the run records what it had."""
     model, family = config.model, family_of(source.spec)
     resized = source.spec.resized(model.tile_size, model.max_tiles)
-    model.resize = model.resize or family.resize_rule(None, source.spec, resized)
+    model.resize = model.resize or family_of(resized).resize_rule(None, source.spec)
     if config.train.objective == "dpo":
         config.lora.dropout = 0.0  # as in TRL: the reference has none
     if config.train.steps == 0:  # it only exports
         return
     data, is_fine_tune = config.data, DEFAULTS_FILE in source.assets.files
-    fit = family.image_fit(source.spec) if is_fine_tune else next(iter(family.image_fits), None)
+    fit = family.image_fit() if is_fine_tune else next(iter(family.image_fits), None)
     data.image_fit = data.image_fit or fit
     # A supervised run may teach another task, so only DPO keeps the question.
     for name in ("system", "prompt") if config.train.objective == "dpo" else ("system",):

@@ -13,7 +13,7 @@ from tiletune.config.schema import Config
 from tiletune.distributed.shards import local_slices, local_tensor
 from tiletune.errors import UserError
 from tiletune.models.common.lora import choose_layers
-from tiletune.models.registry import POSITION_TABLES, architecture_of, family_of, tensor_shapes
+from tiletune.models.registry import POSITION_TABLES, family_of, tensor_shapes
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def plan_lora(
                 )
     elif settings.rank:
         update = LowRank(settings.rank, settings.alpha or 2.0 * settings.rank)
-        part_of = architecture_of(spec).part_of
+        part_of = family_of(spec).part_of
         names = (name for name in tensor_shapes(spec) if part_of(name) in config.train.trainable)
         layers = dict.fromkeys(choose_layers(names, settings.targets), update)
         if not layers:
@@ -55,7 +55,7 @@ def plan_lora(
         return None
     whole = set(start.whole if start else ())
     # In one layout, since an adapter's tables may be held otherwise than its base's.
-    shapes, base_shapes = (tensor_shapes(family_of(spec).in_hf_layout(s)) for s in (spec, base))
+    shapes, base_shapes = (tensor_shapes(family_of(s).in_hf_layout()) for s in (spec, base))
     own_tables = shapes != base_shapes or not whole.isdisjoint(POSITION_TABLES)
     train_tables = own_tables if settings.train_tables is None else settings.train_tables
     if own_tables or train_tables:

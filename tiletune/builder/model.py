@@ -17,7 +17,7 @@ from tiletune.distributed.mesh import World
 from tiletune.distributed.parallelize import defers_all_reduce, gathers_once, parallelize, reshard
 from tiletune.models.common.lora import add_adapters
 from tiletune.models.common.model import Model
-from tiletune.models.registry import POSITION_TABLES, architecture_of, family_of
+from tiletune.models.registry import POSITION_TABLES, family_of
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -94,7 +94,7 @@ def build_on_meta(
     """Sharded, and still on the meta device."""
     dtype = compute_dtype(config, world.device)
     with torch.device("meta"):
-        model = architecture_of(spec).build()
+        model = family_of(spec).build()
         if quantized and lora and EMBEDDING not in lora.whole:
             keep_embedding_on_host(model, source_dtypes[EMBEDDING], dtype)
         if lora:
@@ -129,7 +129,7 @@ def allocate(model: Model, config: Config, world: World) -> ShardedModel:
 
 def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set[str]:
     if lora is None:
-        part_of = architecture_of(model.spec).part_of
+        part_of = family_of(model.spec).part_of
         return {n for n in model.weights() if part_of(n) in config.train.trainable}
     factors = (name for name in lora.factors if not name.startswith(UNUSED))  # PEFT adapts them
     return {*factors, *(family_of(model.spec).table_modules if lora.train_tables else ())}

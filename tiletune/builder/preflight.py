@@ -31,10 +31,10 @@ from tiletune.models.registry import family_of
 
 def target_of(source: Description, config: Config) -> Description:
     """The source with the geometry, numerics and image fit that the config asks for."""
-    model, family = config.model, family_of(source.spec)
+    model = config.model
     spec = source.spec.resized(model.tile_size, model.max_tiles, model.numerics)
-    family.resize_rule(model.resize, source.spec, spec)
-    return family.with_image_fit(replace(source, spec=spec), config.data.image_fit)
+    family_of(spec).resize_rule(model.resize, source.spec)
+    return family_of(spec).with_image_fit(replace(source, spec=spec), config.data.image_fit)
 
 
 def describe_source(config: Config) -> Description:

@@ -18,7 +18,7 @@ from checkpoint.spec import ModelSpec
 from tiletune.config.schema import Config
 from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.shards import local_slices, local_tensor
-from tiletune.distributed.tensor_parallel import splits_input
+from tiletune.distributed.tensor_parallel import is_rowwise
 from tiletune.errors import UserError
 from tiletune.models.common.decoder import HostEmbedding
 from tiletune.models.common.frozen_linear import FourBitLinear
@@ -64,7 +64,7 @@ def quantize_layers(model: Model, quantized: QuantPlan, tp: int) -> None:
     """A layer whose shards would cut a block stays unpacked, and gets the same rounded values."""
     for name, quant in quantized.items():
         path = name.removesuffix(".weight")
-        columns = quant.block * (tp if splits_input(path) else 1)
+        columns = quant.block * (tp if is_rowwise(model, path) else 1)
         path += ".base" * isinstance(model.get_submodule(path), LoraLinear)
         layer = model.get_submodule(path)
         assert isinstance(layer, nn.Linear)

@@ -100,7 +100,7 @@ def _check_request(args: Namespace) -> None:
         described.spec.vision.check_new_size(args.tile_size)
     spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
     check_format(spec, args.to, args.meta_shards)
-    family_of(spec).resize_rule(args.resize, described.spec, spec)
+    family_of(spec).resize_rule(args.resize, described.spec)
     if args.average_rows and not family_of(spec).relaid_tables:
         raise UserError(f"{args.source} has no rows to average. Leave the flag out.")
     for source in (find_folder(args.source, weights=False), described.folder):  # adapter and base
@@ -111,7 +111,6 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
     import torch
 
     from checkpoint.convert import convert
-    from checkpoint.export import compatibility_notice
     from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
     from checkpoint.locate import find_folder
     from tiletune.builder.defaults import prompts_notice
@@ -143,10 +142,8 @@ def _convert(source: "Source", args: Namespace, display: "Display") -> None:
     if args.to == "gguf":
         model, encoder = (str(Path(args.destination, n)) for n in (DECODER_FILE, ENCODER_FILE))
         display.say(f"Serve it: {shlex.join(['llama-server', '-m', model, '--mmproj', encoder])}")
-    numerics_notice = family_of(spec).numerics_notice(spec, args.to)
-    for notice in (compatibility_notice(spec, args.to), numerics_notice):
-        if notice:
-            display.say(f"warning: {notice}")
+    for notice in family_of(spec).export_notices(args.to):
+        display.say(f"warning: {notice}")
 
 
 def _verify(source: "Source", display: "Display") -> None:
@@ -159,7 +156,7 @@ def _verify(source: "Source", display: "Display") -> None:
 
 
 def _facts(source: "Source") -> dict[str, str]:
-    from checkpoint.open import weights_fingerprint
+    from checkpoint.fingerprint import weights_fingerprint
     from tiletune.models.registry import family_of, tensor_shapes
 
     description = source.description
@@ -179,7 +176,7 @@ def _facts(source: "Source") -> dict[str, str]:
         "encoder": f"{vision.layers} layers, width {vision.hidden_size}, {vision.heads} heads",
         "tiles": f"up to {vision.max_tiles} of {vision.tile_size} px, "
         f"{vision.tokens_per_tile} tokens each",
-        **family_of(spec).facts(spec),
+        **family_of(spec).facts(),
         "numerics": spec.numerics,
         "settings": ", ".join(sorted(description.assets.files)),
         "fingerprint": weights_fingerprint(source),

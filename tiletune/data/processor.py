@@ -17,7 +17,7 @@ from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProble
 from tiletune.data.images import content_of, decode, pixels_of, upright_size
 from tiletune.data.sample import Canvas, Sample, TiledImage
 from tiletune.errors import UserError
-from tiletune.models.registry import architecture_of, family_of, tensor_shapes
+from tiletune.models.registry import family_of, tensor_shapes
 
 Channels = tuple[float, float, float]
 Size = tuple[int, int]  # width, height
@@ -52,8 +52,8 @@ class Processor:
         given, description = description, with_chosen_template(description, config)
         self._replaces_template = description is not given
         spec = description.spec
-        self.architecture = architecture_of(spec)
-        chat = self.architecture.chat
+        self.family = family_of(spec)
+        chat = self.family.chat
         self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
         self._spec = spec
         self._embedded_tokens = tensor_shapes(spec)[EMBEDDING][0]
@@ -72,14 +72,14 @@ class Processor:
         # Skipped rows are dropped at their step, so that every tile size holds out the same ones.
         goes_on = self._drops_overlong or config.bad_rows == "skip" or config.allows_open_endings
         self._refuses_overlong = not (goes_on or for_inference)
-        fullest = self.architecture.image_text(self.architecture.fullest_canvas())
+        fullest = self.family.image_text(self.family.fullest_canvas())
         self._most_image_tokens = len(self._tokenizer.encode_markup(fullest))
         self._last_turn_only = config.supervise == "last"
         self._checked_outlines: set[tuple[object, ...]] = set()
         self._image_tokens: dict[tuple[int, int], list[int]] = {}
         family = family_of(spec)
         settings, usual = family.image_settings(description.assets), family.usual_image_settings
-        self.resample = Image.Resampling(settings.get("resample", usual["resample"]))
+        self.resample = Image.Resampling((usual | settings)["resample"])
         self.normalization = _normalization(settings)  # input = uint8 * scale + shift
         self.stop_tokens = self._tokenizer.stop_tokens
         self.turn_markers = self._tokenizer.turn_markers
@@ -271,12 +271,12 @@ class Processor:
             start = tokens.index(self._spec.image_token_id, end)
             if start >= self._max_tokens:
                 break
-            canvas = self.architecture.canvas(
+            canvas = self.family.canvas(
                 *(sizes[index] if index < len(sizes) else upright_size(image))
             )
             layout = canvas.rows, canvas.columns
             if layout not in self._image_tokens:
-                text = self.architecture.image_text(canvas)
+                text = self.family.image_text(canvas)
                 self._image_tokens[layout] = self._tokenizer.encode_markup(text)
             own = tokens[start : start + 1] = self._image_tokens[layout]
             supervised[start : start + 1] = [False] * len(own)
@@ -286,9 +286,9 @@ class Processor:
 
     def tiled(self, reference: ImageRef, canvas: Canvas, content: int = 0) -> TiledImage:
         image = decode(reference)
-        if self.architecture.canvas(*image.size) != canvas:
+        if self.family.canvas(*image.size) != canvas:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
-        tiles = self.architecture.tiles(pixels_of(image), canvas, self.resample)
+        tiles = self.family.tiles(pixels_of(image), canvas, self.resample)
         return TiledImage(tiles, canvas.rows, canvas.columns, content)
 
 

@@ -1,4 +1,4 @@
-"""Parallelism, applied from outside the model: TP, compilation, then FSDP."""
+"""Parallelism, applied from outside the model: compilation, TP, then FSDP."""
 
 from functools import partial
 from itertools import pairwise
@@ -26,11 +26,11 @@ _GATHERS_BYTES_SINCE = "2.12"
 
 
 def parallelize(model: Model, world: World, config: Config, compute_dtype: torch.dtype) -> None:
-    if world.tp > 1:
-        apply_tensor_parallel(model, world.mesh["tp"])
     if config.train.compile:
         for block in model.blocks():
             _compile(block)
+    if world.tp > 1:  # second, so that the compiled code sees plain local shards
+        apply_tensor_parallel(model, world.mesh["tp"])
     if uses_fsdp(config, world.size, compute_dtype):
         once = gathers_once(config, world.mesh["shard"].size())
         _apply_fsdp(model, world, config.mesh, compute_dtype, once)

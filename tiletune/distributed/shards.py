@@ -32,11 +32,6 @@ def relative_slices(inner: Slices, outer: Slices) -> Slices:
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
 
-def tile_slices(first: int, second: int, shape: tuple[int, ...]) -> Slices:
-    """One tile of a tile table: a grid's cell, or a slot of an aspect ratio's row."""
-    return (slice(first, first + 1), slice(second, second + 1), *full_slices(shape[2:]))
-
-
 @torch.no_grad()
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's values, detached and sharing storage with `tensor`."""

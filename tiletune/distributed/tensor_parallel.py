@@ -1,62 +1,94 @@
-"""The tensor-parallel plan: heads, MLP channels and the vocabulary are split over ranks.
+"""Tensor parallelism by a family's plan: heads, MLP channels and the vocabulary are split.
 
 Parameters are DTensors, but the arithmetic runs on their local shards. Packed batches have a new
-row count almost every time, and with ColwiseParallel and RowwiseParallel each new shape makes
+token count almost every time, and with ColwiseParallel and RowwiseParallel each new shape makes
 DTensor plan every op again.
 """
 
-from collections.abc import Mapping
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Size, Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.func import functional_call
 
+from checkpoint.keys import matching_prefix
 from tiletune.distributed.shards import local_slices
-from tiletune.models.common.decoder import RMSNorm
-from tiletune.models.common.frozen_linear import FourBitLinear, Operands
-from tiletune.models.common.lora import LoraLinear
 from tiletune.models.common.model import Model
+from tiletune.models.common.tp_plan import Style
+from tiletune.models.registry import family_of
 
-# By a parameter's name within its linear layer. With LoRA, B follows the rows and A the columns.
-_SPLIT_OUTPUT = dict.fromkeys(("weight", "scales", "bias", "lora_b.weight"), Shard(0))
-_SPLIT_INPUT = dict.fromkeys(("weight", "scales", "lora_a.weight"), Shard(1))
-_PLAN = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "w1", "w3"), _SPLIT_OUTPUT),
-    **dict.fromkeys(("output_proj", "w2"), _SPLIT_INPUT),
+# By a parameter's name within its linear layer. LoRA's B follows the outputs, and A the inputs.
+_COLWISE: dict[str, Placement] = {
+    **dict.fromkeys(("weight", "scales", "bias", "lora_b.weight"), Shard(0)),
+    "lora_a.weight": Replicate(),
+}
+_ROWWISE: dict[str, Placement] = {
+    **dict.fromkeys(("weight", "scales", "lora_a.weight"), Shard(1)),
+    **dict.fromkeys(("bias", "lora_b.weight"), Replicate()),
+}
+_PLACEMENTS: dict[Style, dict[str, Placement]] = {
+    "colwise": _COLWISE,
+    "colwise_gather": _COLWISE,
+    "rowwise": _ROWWISE,
+    "per_head": dict.fromkeys(("weight", "scale", "bias"), Replicate()),
+    "vocab": {"weight": Shard(0)},
 }
 
 
 def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
     """Outside attention and MLPs, every rank of the group holds the whole activations."""
-    for block in model.blocks():
-        for region in ("attn", "mlp"):
-            _split_region(block.get_submodule(region), mesh)
-    if hasattr(model.projector, "w2"):  # an MLP like any other
-        _split_region(model.projector, mesh)
-        # FSDP warns about returned views.
-        model.projector.register_forward_hook(lambda _, __, output: output.clone())
-    else:
-        _localize(model.projector, _SPLIT_OUTPUT, mesh)
-        model.projector.register_forward_pre_hook(partial(_enter, mesh))
-        # Cross layers' partial gradients add up locally, and are reduced once, at the projector.
-        gradient = Partial() if model.decoder.cross_layers() else Replicate()
-        model.projector.register_forward_hook(partial(_gather_image_states, mesh, gradient))
+    styles, on_host = planned_styles(model), set(model.host_weights())
+    for path, style in styles.items():
+        layer = model.get_submodule(path) if style != "replicate" else nn.Module()
+        for name, parameter in list(layer.named_parameters()):
+            if parameter not in on_host:
+                owner, _, attribute = name.rpartition(".")
+                placement = _PLACEMENTS[style][name.removeprefix("base.")]
+                setattr(
+                    layer.get_submodule(owner), attribute, _distributed(parameter, mesh, placement)
+                )
+        if style == "colwise_gather":
+            # Cross-attention layers' partial gradients add up locally, and are reduced once, here.
+            gradient = Partial() if model.decoder.cross_layers() else Replicate()
+            _localize(layer, mesh).register_forward_hook(partial(_gather, mesh, gradient))
+        elif style == "rowwise":
+            parent, _, name = path.rpartition(".")
+            region = _localize(model.get_submodule(parent), mesh, rowwise=name)
+            region.register_forward_hook(partial(_sum_outputs, mesh))
+            if region is model.projector:  # FSDP warns about returned views
+                region.register_forward_hook(lambda _, __, output: output.clone())
+    if not on_host:  # the LM head needs no hook, since the loss takes its shard as it is
+        embedding = model.decoder.tok_embeddings
+        first_token = local_slices(embedding.weight)[0].start
+        embedding.forward = partial(_embed, mesh, embedding, first_token)  # type: ignore[method-assign]
 
-    embedding, head = model.decoder.tok_embeddings, model.decoder.output
-    if head is not None:  # the loss takes its shard as it is
-        head.weight = _distributed(head.weight, mesh, Shard(0))
-    if model.host_weights():
-        return
-    embedding.weight = _distributed(embedding.weight, mesh, Shard(0))
-    first_token = local_slices(embedding.weight)[0].start
-    embedding.forward = partial(_embed, mesh, embedding, first_token)  # type: ignore[method-assign]
+
+def planned_styles(model: Model) -> dict[str, Style]:
+    """By module name. Raises for a parameter that the plan omits, or that it would get wrong."""
+    family, styles = family_of(model.spec), dict[str, Style]()
+    for name, _ in model.named_parameters():
+        try:
+            pattern = matching_prefix(name, family.tp_plan)
+        except KeyError:
+            raise ValueError(f"{name} is not in the TP plan of {family.title}.") from None
+        styles[".".join(name.split(".")[: pattern.count(".") + 1])] = family.tp_plan[pattern]
+    # The parent of a rowwise layer computes on shards, and its output is summed over the ranks.
+    regions = tuple(p.rpartition(".")[0] + "." for p, style in styles.items() if style == "rowwise")
+    for path, style in styles.items():
+        if path.startswith(regions) != (style in ("colwise", "rowwise", "per_head")):
+            raise ValueError(
+                f"{path} cannot be {style} in the TP plan of {family.title}. The modules beside a "
+                "rowwise layer, and only those, are colwise or per_head."
+            )
+    return styles
 
 
-def splits_input(layer: str) -> bool:
-    return _PLAN.get(layer.rpartition(".")[2]) is _SPLIT_INPUT
+def is_rowwise(model: Model, layer: str) -> bool:
+    plan = family_of(model.spec).tp_plan
+    return plan[matching_prefix(layer, plan)] == "rowwise"
 
 
 def whole_logits(states: Tensor, head: Tensor) -> Tensor:
@@ -70,23 +102,25 @@ def whole_logits(states: Tensor, head: Tensor) -> Tensor:
     return split.full_tensor()
 
 
-def _split_region(region: nn.Module, mesh: DeviceMesh) -> None:
-    for name, child in region.named_children():
-        _localize(child, _PLAN.get(name, {}), mesh)
-    region.register_forward_pre_hook(partial(_enter, mesh))
-    region.register_forward_hook(partial(_sum_outputs, mesh))
+class _LocalForward(nn.Module):
+    """Calls a module's original `forward` with local shards in place of its DTensor parameters."""
+
+    def __init__(self, module: nn.Module, rowwise: str | None) -> None:
+        super().__init__()
+        self.module, self.forward = module, module.forward
+        self.summed_biases = (f"module.{rowwise}.bias", f"module.{rowwise}.base.bias")
+
+    def call(self, *inputs: Any) -> Any:
+        shards = {name: _local(parameter) for name, parameter in self.named_parameters()}
+        for name in shards.keys() & self.summed_biases:  # every rank adds it, before the all-reduce
+            shards[name] = shards[name] / cast(DTensor, self.get_parameter(name)).device_mesh.size()
+        return functional_call(self, shards, inputs, tie_weights=False)
 
 
-def _localize(layer: nn.Module, plan: Mapping[str, Placement], mesh: DeviceMesh) -> None:
-    """Place the parameters, replicating any that the plan omits, and compute on local shards."""
-    for name, parameter in list(layer.named_parameters()):
-        path, _, attribute = name.rpartition(".")
-        placement = plan.get(name.removeprefix("base."), Replicate())
-        owner = layer.get_submodule(path)
-        setattr(owner, attribute, _distributed(parameter, mesh, placement))
-    for module in layer.modules():
-        # A class, unlike a patched instance, lets all layers share their compiled graphs.
-        module.__class__ = _LOCAL_CLASSES.get(type(module), type(module))
+def _localize(module: nn.Module, mesh: DeviceMesh, rowwise: str | None = None) -> nn.Module:
+    module.forward = _LocalForward(module, rowwise).call
+    module.register_forward_pre_hook(partial(_enter, mesh))
+    return module
 
 
 def _distributed(parameter: Tensor, mesh: DeviceMesh, placement: Placement) -> nn.Parameter:
@@ -99,55 +133,6 @@ def _local(parameter: Tensor) -> Tensor:
     distributed = cast(DTensor, parameter)
     replicated = distributed.placements[0].is_replicate()
     return distributed.to_local(grad_placements=[Partial()] if replicated else None)
-
-
-def _local_bias(bias: Tensor | None) -> Tensor | None:
-    if not isinstance(bias, DTensor):
-        return None
-    # A replicated one is added on every rank, and the ranks' outputs are about to be summed.
-    replicated = bias.placements[0].is_replicate()
-    return _local(bias) / bias.device_mesh.size() if replicated else _local(bias)
-
-
-class _LocalLinear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, _local(self.weight), _local_bias(self.bias))
-
-
-def _local_operands(whole: Operands) -> Operands:
-    scales, lora_a, lora_b = whole.scales, whole.lora_a, whole.lora_b
-    return Operands(
-        _local(whole.weight),
-        None if scales is None else _local(scales),
-        _local_bias(whole.bias),
-        None if lora_a is None else _local(lora_a),
-        None if lora_b is None else _local(lora_b),
-        whole.quant,
-        whole.lora_scale,
-    )
-
-
-class _LocalFourBitLinear(FourBitLinear):
-    def operands(self) -> Operands:
-        return _local_operands(super().operands())
-
-
-class _LocalLoraLinear(LoraLinear):
-    def operands(self) -> Operands:
-        return _local_operands(super().operands())
-
-
-class _LocalNorm(RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], _local(self.scale), self.eps)
-
-
-_LOCAL_CLASSES: dict[type, type] = {
-    nn.Linear: _LocalLinear,
-    FourBitLinear: _LocalFourBitLinear,
-    LoraLinear: _LocalLoraLinear,
-    RMSNorm: _LocalNorm,
-}
 
 
 def _embed(mesh: DeviceMesh, module: nn.Embedding, first_token: int, tokens: Tensor) -> Tensor:
@@ -168,7 +153,7 @@ def _sum_outputs(mesh: DeviceMesh, _: nn.Module, __: object, output: Tensor) -> 
     return DTensor.from_local(output, mesh, [Partial()]).full_tensor()
 
 
-def _gather_image_states(
+def _gather(
     mesh: DeviceMesh, gradient: Placement, _: nn.Module, __: object, output: Tensor
 ) -> Tensor:
     whole = DTensor.from_local(output, mesh, [Shard(1)]).full_tensor(grad_placements=[gradient])

@@ -17,7 +17,7 @@ from tiletune.models.common.kv_cache import KVCache, plan_decoding
 from tiletune.models.common.model import Model
 from tiletune.models.common.sample_packing import PackedBatch, token_indices
 from tiletune.models.family import CrossKV
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 
 class DecodeBatch:
@@ -27,7 +27,7 @@ class DecodeBatch:
         self, model: Model, count: int, normalization: Normalization, device: torch.device
     ) -> None:
         self._model, self._normalization, self._device = model, normalization, device
-        self._architecture = architecture_of(model.spec)
+        self._family = family_of(model.spec)
         self._caches = {layer: KVCache(count) for layer in model.decoder.layers}
         self._lengths: dict[int, int] = {}
         self._cross_kvs: dict[
@@ -55,7 +55,7 @@ class DecodeBatch:
         `image_states` stands in for the encoder.
         """
         samples = [*prompts.values(), *scored]
-        inputs, cross_kvs = self._architecture.pack_prompts(samples, self._normalization)
+        inputs, cross_kvs = self._family.pack_prompts(samples, self._normalization)
         rows = {slot: own.all for slot, own in zip(prompts, token_indices(samples), strict=False)}
         ends = torch.stack([own[-1] for own in rows.values()])
         inputs = replace(inputs, logits_to_keep=torch.cat([ends, inputs.logits_to_keep]))
@@ -86,7 +86,7 @@ class DecodeBatch:
         for slot in tokens:
             self._lengths[slot] += 1
         plan = plan_decoding({slot: self._lengths[slot] for slot in tokens})
-        cross = self._architecture.cross_for_decoding({s: self._cross_kvs.get(s) for s in tokens})
+        cross = self._family.cross_for_decoding({s: self._cross_kvs.get(s) for s in tokens})
         every = torch.arange(len(tokens))
         inputs = PackedBatch(torch.tensor([*tokens.values()]), plan.places, plan, every, every[:0])
         logits: Tensor = self._model(replace(inputs, cross=cross).to(self._device), whole_logits)

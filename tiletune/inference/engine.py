@@ -20,7 +20,7 @@ from tiletune.distributed.heartbeat import heartbeat
 from tiletune.inference.decoding import DecodeBatch, greedy_tokens, overflow_error
 from tiletune.models.common.model import Model
 from tiletune.models.common.sample_packing import to_device
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -53,7 +53,7 @@ class Engine:
     def __init__(self, model: Model, processor: Processor, slots: int) -> None:
         self._model, self._processor, self._count = model, processor, slots
         # Not the processor's, which may date from before the tables' layout was known.
-        self._architecture = architecture_of(model.spec)
+        self._family = family_of(model.spec)
         self._device = model.decoder.norm.scale.device
         self.loss = 0.0  # summed over all that has been scored
 
@@ -66,7 +66,7 @@ class Engine:
 
         def image_states(samples: Sequence[Sample]) -> Tensor | None:
             images, _ = distinct_images(samples)
-            join = self._architecture.joined_states
+            join = self._family.joined_states
             return join(images, list(map(encode, images))) if images else None
 
         def take(asked: list[int], logits: Tensor) -> Iterator[tuple[Key, Reply]]:
@@ -100,7 +100,7 @@ class Engine:
             yield from advance(until=0)
 
     def _encode(self, image: TiledImage) -> Tensor:
-        packed = self._architecture.pack_images([image], self._processor.normalization)
+        packed = self._family.pack_images([image], self._processor.normalization)
         heartbeat()
         return self._model.encode(to_device(packed, self._device))
 
@@ -126,8 +126,8 @@ def slots_for(config: Config, model: Model, device: torch.device, max_new_tokens
     """Collective. With `auto`, the longest samples' caches fill half of the free memory."""
     if isinstance(config.train.micro_batch_size, int):
         return config.train.micro_batch_size
-    text, architecture = model.spec.text, architecture_of(model.spec)
-    image = architecture.extent([architecture.fullest_canvas()])
+    text, family = model.spec.text, family_of(model.spec)
+    image = family.image_sizes([family.fullest_canvas()])
     tokens = min(config.data.max_tokens, text.max_positions) + max_new_tokens
     keys = tokens * (text.layers - image.cross_layers) + image.image_states * image.cross_layers
     key_bytes = text.kv_heads * text.head_dim * compute_dtype(config, device).itemsize

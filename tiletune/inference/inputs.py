@@ -38,7 +38,7 @@ def input_facts(config: Config, model: Description, dataset: Dataset) -> dict[st
 
 
 def crop_facts(model: Description) -> dict[str, str]:
-    if family_of(model.spec).image_fit(model.spec) != "crop":
+    if family_of(model.spec).image_fit() != "crop":
         return {}
     return {"images": "cut to their middle square. data.image_fit=pad would keep all of each"}
 
@@ -51,6 +51,6 @@ def gflop_per_image(dataset: Dataset, rows: Sequence[int], processor: Processor)
         with suppress(BadRow):
             prompt = processor.prepare(dataset[row].prompt(), generation_prompt=True)
             if prompt and prompt.images:
-                flops += processor.architecture.forward_flops(len(prompt.tokens), prompt.canvases)
+                flops += processor.family.forward_flops(len(prompt.tokens), prompt.canvases)
                 images += len(prompt.images)
     return flops / images / 1e9 if images else None

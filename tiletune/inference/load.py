@@ -23,7 +23,7 @@ from tiletune.distributed.shards import local_slices, local_tensor
 from tiletune.distributed.tensor_parallel import apply_tensor_parallel
 from tiletune.models.common.lora import add_adapters
 from tiletune.models.common.model import Model
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 
 def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: World) -> Model:
@@ -32,7 +32,7 @@ def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: W
     if is_quantized(config, source.description):
         return _load_in_four_bits(config, spec, world)
     with torch.device("meta"):
-        model = architecture_of(spec).build().to(compute_dtype(config, world.device))
+        model = family_of(spec).build().to(compute_dtype(config, world.device))
     load_weights(source, spec, _allocated(model, world), resize=config.model.resize)
     return model.eval()
 
@@ -45,7 +45,7 @@ def _load_in_four_bits(config: Config, asked: ModelSpec, world: World) -> Model:
     quantized = plan_quantization(config, base, adapter.whole if adapter else ())
     dtype = compute_dtype(config, world.device)
     with torch.device("meta"):
-        model = architecture_of(spec).build()
+        model = family_of(spec).build()
         add_adapters(model, adapter.layers if adapter else {}, dropout=0)
         quantize_layers(model.to(dtype), quantized, world.tp)
         keep_embedding_on_host(model, source.dtypes[EMBEDDING], dtype)

@@ -1,46 +1,45 @@
-"""What each family of models stores. All else finds a family here, by its spec."""
+"""The list of model families. All other code finds a family here, by its spec."""
 
-from importlib import import_module
+from functools import lru_cache
 from typing import Any
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
+from checkpoint.formats.native import NativeFormat
 from checkpoint.quantization.bitsandbytes_folder import states_four_bits
+from checkpoint.source import Format
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import interpreting
 from tiletune.distributed.shards import Shape
-from tiletune.models.family import Architecture, Family
+from tiletune.models.family import Family
 from tiletune.models.idefics3.family import Idefics3
 from tiletune.models.llava.family import Llava
 from tiletune.models.mllama.family import Mllama
+from tiletune.models.mllama.native.meta import META
+from tiletune.models.mllama.native.torchtune import TORCHTUNE
 
-_FAMILIES: dict[str, Family[Any]] = {
-    f.spec_class.family: f for f in (Mllama(), Idefics3(), Llava())
+_FAMILIES: dict[str, type[Family[Any]]] = {
+    family.spec_class.family: family for family in (Mllama, Idefics3, Llava)
 }
+NATIVE_FORMATS: dict[Format, NativeFormat] = {"meta": META, "torchtune": TORCHTUNE}
 POSITION_TABLES = frozenset(name for f in _FAMILIES.values() for name in f.position_tables)
 GATED_CONFIGS = {name: c for f in _FAMILIES.values() for name, c in f.gated_configs.items()}
-_SHARED_FINGERPRINTED = (
-    *("text.vocab_size", "text.width", "text.mlp_width", "text.heads", "text.kv_heads"),
-    *("text.layers", "text.norm_eps", "text.rope_theta", "text.rope_scaling", "text.max_positions"),
-    *("vision.width", "vision.mlp_width", "vision.heads", "vision.layers", "vision.norm_eps"),
-    *("vision.patch_size", "vision.tile_size", "vision.max_tiles", "image_token_id", "numerics"),
-)
 
 
+@lru_cache(maxsize=256)
 def family_of(spec: ModelSpec) -> Family[Any]:
-    return _FAMILIES[spec.family]
+    return _FAMILIES[spec.family](spec)
 
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    return family_of(spec).tensor_shapes(spec)
+    return family_of(spec).shapes
 
 
 def spec_from_json(stated: dict[str, Any]) -> ModelSpec:
     name = stated.get("family", "mllama")  # the first release had no other
     if name not in _FAMILIES:
         raise CheckpointError(f"This tiletune has no family {name!r}. Upgrade it.")
-    spec: ModelSpec = _FAMILIES[name].spec_class.from_json(stated)
-    return spec
+    return _FAMILIES[name].spec_class.from_json(stated)
 
 
 def spec_from_config(config: dict[str, Any], assets: Assets) -> ModelSpec:
@@ -60,18 +59,3 @@ def spec_from_config(config: dict[str, Any], assets: Assets) -> ModelSpec:
         spec: ModelSpec = family.read_spec(config, assets)
         spec.check()
     return spec
-
-
-def fingerprinted_sizes(spec: ModelSpec) -> dict[str, Any]:
-    """Chosen by name, so that a field which a spec gains leaves every fingerprint as it was."""
-    stated, chosen = spec.to_json(), dict[str, Any]()
-    for path in (*_SHARED_FINGERPRINTED, *family_of(spec).fingerprinted):
-        part, _, name = path.rpartition(".")
-        (chosen.setdefault(part, {}) if part else chosen)[name] = stated.get(part, stated)[name]
-    return chosen
-
-
-def architecture_of(spec: ModelSpec) -> Architecture[Any]:
-    module = import_module(f"tiletune.models.{spec.family}.family")
-    architecture: Architecture[Any] = module.ARCHITECTURE(spec)
-    return architecture

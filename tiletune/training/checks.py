@@ -9,7 +9,7 @@ from tiletune.builder.lora import LoraPlan
 from tiletune.config.schema import PARTS, Config
 from tiletune.data.processor import Processor
 from tiletune.errors import UserError
-from tiletune.models.registry import POSITION_TABLES, architecture_of, tensor_shapes
+from tiletune.models.registry import POSITION_TABLES, family_of, tensor_shapes
 from tiletune.training.datasets import RunData
 
 NO_IMAGES = (
@@ -23,7 +23,7 @@ _UNTRAINED_BELOW = 0.01
 
 def trained_parts(config: Config, spec: ModelSpec, lora: LoraPlan | None) -> set[str]:
     """Of PARTS and "table". An adapter that is trained on decides them itself."""
-    part_of = architecture_of(spec).part_of
+    part_of = family_of(spec).part_of
     if lora:
         return {*map(part_of, lora.layers), *["table"] * lora.train_tables} - {"unused"}
     trained = (name for name in tensor_shapes(spec) if part_of(name) in config.train.trainable)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from checkpoint.spec import ModelSpec
 from tiletune.config.schema import OptimizerConfig
 from tiletune.distributed.shards import local_tensor
-from tiletune.models.registry import POSITION_TABLES, architecture_of
+from tiletune.models.registry import POSITION_TABLES, family_of
 
 # DTensor plans a fused call in time quadratic in its tensors: 20 s for the 90B's adapters at once.
 _GROUP_SIZE = 32
@@ -30,7 +30,7 @@ def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
 def build_optimizer(
     parameters: Mapping[str, nn.Parameter], spec: ModelSpec, config: OptimizerConfig
 ) -> torch.optim.AdamW:
-    part_of = architecture_of(spec).part_of
+    part_of = family_of(spec).part_of
     # A fused kernel takes tensors of one mesh.
     groups: dict[tuple[object, bool, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in parameters.items():

@@ -18,7 +18,7 @@ from checkpoint.storage.safetensors_file import create_safetensors, read_safeten
 from checkpoint.storage.torch_file import read_torch_file
 from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.shards import Shape
-from tiletune.models.registry import family_of, spec_from_config
+from tiletune.models.registry import family_of, spec_from_config, tensor_shapes
 
 SHARD_BYTES = 5_000_000_000
 _COMPARED_ROWS = 4096
@@ -46,11 +46,11 @@ def open_hf(description: Description) -> Source:
     with all_or_none():
         stored, shapes = _read_headers(description.folder), hf_shapes(spec)
         packed = take_matrices(stored) if is_four_bit(description) else {}
-        known = zip(*(family.known_keys(name, spec) for name in shapes), strict=True)
+        known = zip(*(family.known_keys(name) for name in shapes), strict=True)
         spellings = [dict(zip(shapes, keys, strict=True)) for keys in known]
         keys = max(spellings, key=lambda keys: len(stored.keys() & keys.values()))
         expected = {keys[name]: shape for name, shape in shapes.items()}
-        head = stored.pop(family.file_key(HEAD, spec), None) if spec.tied_head else None
+        head = stored.pop(family.file_key(HEAD), None) if spec.tied_head else None
         check_tensors(stored, expected, description.folder, "config.json")
         if head is not None:
             _check_tied(head, stored[keys[EMBEDDING]])
@@ -69,7 +69,7 @@ def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) 
         if not shards or filled + size > SHARD_BYTES:
             shards.append({})
             filled = 0
-        shards[-1][family.file_key(name, spec)] = (shape, dtypes[name])
+        shards[-1][family.file_key(name)] = (shape, dtypes[name])
         filled += size
 
     stored: dict[str, Region] = {}
@@ -85,13 +85,13 @@ def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) 
             "weight_map": {key: stored[key].path.name for key in sorted(stored)},
         }
         (folder / f"model.safetensors{_INDEX}").write_bytes(settings_bytes(index))
-    return family.hf_segments({n: stored[family.file_key(n, spec)] for n in hf_shapes(spec)}, spec)
+    return family.hf_segments({n: stored[family.file_key(n)] for n in hf_shapes(spec)})
 
 
 def hf_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """Each tensor's shape in the files, under its own name. An embedding has two dims there."""
     family = family_of(spec)
-    shapes = family.tensor_shapes(family.in_hf_layout(spec))
+    shapes = tensor_shapes(family.in_hf_layout())
     return shapes | {n: (shapes[n][0], prod(shapes[n][1:])) for n in family.relaid_tables}
 
 

@@ -13,7 +13,8 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionEmbeddi
 
 from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
-from checkpoint.open import describe, open_source, weights_fingerprint
+from checkpoint.fingerprint import weights_fingerprint
+from checkpoint.open import describe, open_source
 from tests.support.comparing import check_model, check_samples, our_samples
 from tests.support.idefics3 import VARIANTS
 from tests.support.runs import IMAGE, chat, stored_tensors, text, write_dataset
@@ -21,7 +22,7 @@ from tiletune.config.data import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor
 from tiletune.models.idefics3.config import Idefics3Vision
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 
 def edit(path, change):
@@ -69,9 +70,9 @@ def test_any_image_is_tiled_as_the_image_processor_does(idefics3, width, height,
     vision = replace(
         spec.vision, longest_edge=edge, max_tiles=(-(-edge // 16)) ** 2 if splits else 1
     )
-    architecture = architecture_of(replace(spec, vision=vision))
+    family = family_of(replace(spec, vision=vision))
     pixels = torch.randint(256, (3, height, width), dtype=torch.uint8)
-    ours = architecture.tiles(pixels, architecture.canvas(width, height), Image.Resampling.BICUBIC)
+    ours = family.tiles(pixels, family.canvas(width, height), Image.Resampling.BICUBIC)
     theirs = Idefics3ImageProcessor(
         size={"longest_edge": edge},
         max_image_size={"longest_edge": 16},

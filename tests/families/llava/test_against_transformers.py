@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from checkpoint.assets.bundle import Assets
 from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
-from checkpoint.open import describe, open_source, weights_fingerprint
+from checkpoint.fingerprint import weights_fingerprint
+from checkpoint.open import describe, open_source
 from tests.support.comparing import check_model, check_samples, our_samples, their_inputs
 from tests.support.llava import TEMPLATE, as_released
 from tests.support.oracle import read_rows
@@ -19,7 +20,7 @@ from tests.support.runs import IMAGE, ROWS, chat, stored_tensors, text, write_da
 from tiletune.config.data import DataConfig
 from tiletune.data.conversation import BadRow
 from tiletune.data.processor import Processor
-from tiletune.models.registry import architecture_of, family_of, spec_from_config, tensor_shapes
+from tiletune.models.registry import family_of, spec_from_config, tensor_shapes
 
 
 def as_trained(folder):
@@ -72,9 +73,9 @@ def test_keys_and_shapes_are_those_of_the_7b_on_the_meta_device():
     spec = spec_from_config(config | {"model_type": "llava"}, Assets(Path(), {}))
     with torch.device("meta"):
         theirs = transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(**config))
-        ours = architecture_of(spec).build().weights()
+        ours = family_of(spec).build().weights()
     assert {name: weight.shape for name, weight in ours.items()} == tensor_shapes(spec)
-    shapes = {family_of(spec).module_key(name, spec): ours[name].shape for name in ours}
+    shapes = {family_of(spec).module_key(name): ours[name].shape for name in ours}
     assert shapes == {name: weight.shape for name, weight in theirs.state_dict().items()}
     assert theirs.num_parameters() == 7_063_427_072
 

@@ -49,7 +49,7 @@ def test_a_resumed_steps_loss_and_gradients_equal_transformers_on_every_mesh(
     spec = describe(str(llava())).spec
     assert metrics(tmp_path, "loss")[1] == pytest.approx(loss.item(), abs=1e-4)
     torch.testing.assert_close(
-        {family_of(spec).module_key(name, spec): gradient for name, gradient in found.items()},
+        {family_of(spec).module_key(name): gradient for name, gradient in found.items()},
         {name: p.grad for name, p in model.named_parameters() if p.grad is not None},
         atol=1e-5,
         rtol=1e-4,

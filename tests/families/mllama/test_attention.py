@@ -11,7 +11,7 @@ from transformers.models.mllama.processing_mllama import (
 from checkpoint.open import describe
 from tiletune.data.sample import Sample, TiledImage
 from tiletune.models.common.attention_kernels import attend
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 PLAIN = ((1, 1, 1), (0, 0, 0))
 # A sample is BOS, then text tokens (None) and images (rows, columns).
@@ -34,7 +34,7 @@ def build_sample(parts, spec):
 def test_text_sees_the_tiles_that_the_transformers_processor_unmasks(tiny, batch):
     spec = describe(str(tiny())).spec
     samples = [build_sample(parts, spec) for parts in batch]
-    inputs, located = architecture_of(spec).pack_and_locate(samples, PLAIN, force_encoder=True)
+    inputs, located = family_of(spec).pack_and_locate(samples, PLAIN, force_encoder=True)
     tokens = spec.vision.tokens_per_tile
     tiles = len(inputs.images.to_tile_order) // tokens
     # With equal scores and one-hot values, a row's output is non-zero at the tiles it sees.
@@ -64,6 +64,6 @@ def test_rows_that_share_an_image_gather_its_states_once_for_each_view_of_it(tin
     image = replace(TiledImage.blank(spec.vision.tile_size), content=7)
     texts = ([0, question, spec.image_token_id, 1] for question in range(1, 17))
     samples = [Sample(tokens, [False, False, False, True], [image]) for tokens in texts]
-    keys = architecture_of(spec).pack(samples, PLAIN).cross.attention.key_index
+    keys = family_of(spec).pack(samples, PLAIN).cross.attention.key_index
     # The text before the image sees all four tiles, and the text after it the real one.
     assert len(keys) == (4 + 1) * spec.vision.tokens_per_tile

@@ -10,7 +10,7 @@ from typing import Any
 from tiletune.data.processor import Prepared
 from tiletune.data.sample import Canvas
 from tiletune.models.common.sample_packing import shared_prefixes
-from tiletune.models.family import Architecture
+from tiletune.models.family import Family
 
 RowSamples = Sequence[Prepared]  # a row's one sample, or the two of a pair, which never part
 Assignment = list[list[list[int]]]  # rows' positions by [round][rank]
@@ -26,12 +26,12 @@ class Capacity:
 
 
 def assign_micro_batches(
-    batch: Sequence[RowSamples], architecture: Architecture[Any], ranks: int, limit: int | Capacity
+    batch: Sequence[RowSamples], family: Family[Any], ranks: int, limit: int | Capacity
 ) -> Assignment:
     """The quickest of several ways to cut up the rows that images link. A number counts rows."""
 
     def flops(rows: Iterable[int]) -> int:
-        return shared_flops([side for row in rows for side in batch[row]], architecture)
+        return shared_flops([side for row in rows for side in batch[row]], family)
 
     size, room = _measure(batch, limit)
     groups = linked([{content for side in row for content in side.contents} for row in batch])
@@ -49,9 +49,9 @@ def assign_micro_batches(
         most = -(-most // 2)
 
 
-def shared_flops(samples: Sequence[Prepared], architecture: Architecture[Any]) -> int:
+def shared_flops(samples: Sequence[Prepared], family: Family[Any]) -> int:
     """Of one forward pass over all of them."""
-    flops = architecture.forward_flops
+    flops = family.forward_flops
     texts = sum(flops(len(s.tokens), s.canvases) - flops(0, s.canvases) for s in samples)
     prefix_length = sum(flops(tokens, ()) for _, _, tokens in shared_prefixes(samples))
     return texts - prefix_length + flops(0, _distinct_canvases(samples))

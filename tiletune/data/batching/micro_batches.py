@@ -19,7 +19,7 @@ from tiletune.data.processor import Processor, identified
 from tiletune.data.sample import Canvas, Normalization, Sample, distinct_images
 from tiletune.models.common.padding import Padding
 from tiletune.models.common.sample_packing import PackedBatch, map_tensors
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 # What RankBatch.counts holds. Summed over the data ranks, each describes the whole step.
 COUNTS = (
@@ -86,13 +86,13 @@ def pack_micro_batch(
     rows = dict(sorted(rows.items(), key=lambda row: not row[1][0].images))
     filler = Sample(tokens=[0, 0, 0], supervised=[False] * 3, images=[])
     samples = [sample for sides in rows.values() for sample in sides] or [filler]
-    architecture = architecture_of(spec)
+    family = family_of(spec)
     canvases = [image.canvas for image in distinct_images(samples)[0]]
     lengths = [len(sample.tokens) for sample in samples]
-    flops = architecture.forward_flops(0, canvases)
-    flops += sum(architecture.forward_flops(length, ()) for length in lengths)
+    flops = family.forward_flops(0, canvases)
+    flops += sum(family.forward_flops(length, ()) for length in lengths)
     padding = Padding(packing.padding_fraction * max(flops, packing.typical_flops), spec.text)
-    batch = architecture.pack(samples, normalization, encoder_runs, padding)
+    batch = family.pack(samples, normalization, encoder_runs, padding)
     answer_tokens = [sum(sample.supervised[1:]) for sample in samples]
     return MicroBatch(batch, list(rows), answer_tokens, canvases, sum(lengths))
 
@@ -124,9 +124,7 @@ class RankBatches(torch.utils.data.Dataset[RankBatch]):
         result.batch_digest = zlib.crc32(repr(seen).encode())
         result.image_contents = {content for row in rows for content in row[0].contents}
         mean = fmean([sum(row[0].supervised[1:]) for row in rows] or [1])
-        for by_rank in assign_micro_batches(
-            rows, processor.architecture, self.ranks, packing.limit
-        ):
+        for by_rank in assign_micro_batches(rows, processor.family, self.ranks, packing.limit):
             own = self._load({indices[row]: rows[row] for row in by_rank[self.rank]}, result)
             has_image = any(rows[row][0].images for members in by_rank for row in members)
             if own or packing.in_lockstep:

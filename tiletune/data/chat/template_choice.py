@@ -10,13 +10,13 @@ from tiletune.data.chat.template import EXCHANGE, ChatConventions, ChatTemplate,
 from tiletune.data.conversation import ImageRef, RowProblem, Turn
 from tiletune.data.files.unpack import encoding_of
 from tiletune.errors import UserError
-from tiletune.models.registry import architecture_of
+from tiletune.models.registry import family_of
 
 _LARGEST_TEMPLATE = 2**20
 
 
 def with_chosen_template(description: Description, config: DataConfig) -> Description:
-    chat, choice = architecture_of(description.spec).chat, config.chat_template or ""
+    chat, choice = family_of(description.spec).chat, config.chat_template or ""
     named, path = chat.named_templates, Path(choice).expanduser()
     if not choice:
         if not (chat.template and chat.mends_endings and _lacks_endings(description.assets, chat)):

@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from checkpoint.open import weights_fingerprint
+from checkpoint.fingerprint import weights_fingerprint
 from checkpoint.source import Description, Source
 from tiletune.builder.defaults import default_max_new_tokens
 from tiletune.builder.preflight import start_job, target_of
@@ -210,7 +210,7 @@ def _identity(
         return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
     spec, family = target.spec, family_of(target.spec)
-    rule = family.resize_rule(config.model.resize, source.description.spec, spec)
+    rule = family.resize_rule(config.model.resize, source.description.spec)
     return {
         "format_version": _FORMAT_VERSION,
         "the model (checkpoint.path)": weights_fingerprint(source),
@@ -222,7 +222,7 @@ def _identity(
         **({"model.resize": rule} if rule else {}),
         "model.numerics": spec.numerics,
         "model.quantize": config.model.quantize,
-        "data.image_fit": family.image_fit(spec),
+        "data.image_fit": family.image_fit(),
         LIMIT: max_new_tokens,
     }
 

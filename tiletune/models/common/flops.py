@@ -1,28 +1,51 @@
-"""The matrix work of the layers that families share, in multiply-adds."""
+"""The FLOPs of a forward pass: the one count behind padding, bin packing, `auto` and reports."""
 
 from typing import NamedTuple
 
-from checkpoint.spec import TextSpec, VisionSpec
+from checkpoint.spec import ModelSpec, TextSpec
 
 
 class ImageSizes(NamedTuple):
-    encoder_tokens: int
+    """Summed over one sample's images."""
+
+    patches: int  # of real tiles
+    encoder_tokens: int  # with class tokens and padding tiles
     encoder_layers: int
-    image_states: int  # the projector's rows
-    state_dim: int  # of its input
+    attending_pairs: int  # of a query and a key, in one encoder layer
+    image_states: int  # the projector's outputs
+    state_dim: int  # of the projector's input
+    projector_weights: int
     cross_layers: int = 0
 
 
+class Flops(NamedTuple):
+    encoder_matmuls: int
+    encoder_attention: int
+    decoder_matmuls: int  # with the projector
+    decoder_attention: int
+
+
 def decoder_layer_weights(text: TextSpec) -> tuple[int, int]:
-    """Those of the keys and values, and all others."""
-    kv_weights = 2 * text.hidden_size * text.kv_heads * text.head_dim
-    return kv_weights, 2 * text.hidden_size**2 + 3 * text.hidden_size * text.intermediate_size
+    """The weights of the key and value projections, and all other weights of a layer."""
+    hidden = text.hidden_size
+    kv_weights = 2 * hidden * text.kv_heads * text.head_dim
+    return kv_weights, hidden * (2 * text.heads * text.head_dim + 3 * text.intermediate_size)
 
 
-def decoder_layer_products(text: TextSpec, tokens: int) -> int:
-    return tokens * (sum(decoder_layer_weights(text)) + tokens * text.hidden_size)
-
-
-def encoder_layer_products(vision: VisionSpec, rows: int, attending_pairs: int) -> int:
-    weights = 4 * vision.hidden_size**2 + 2 * vision.hidden_size * vision.intermediate_size
-    return rows * weights + 2 * attending_pairs * vision.hidden_size
+def count_flops(spec: ModelSpec, tokens: int, images: ImageSizes) -> Flops:
+    """Of matrix products and attention, without the LM head."""
+    text, vision, cross = spec.text, spec.vision, images.cross_layers
+    hidden, (kv_weights, other_weights) = vision.hidden_size, decoder_layer_weights(text)
+    encoder = images.encoder_layers * hidden * (4 * hidden + 2 * vision.intermediate_size)
+    patch_embedding = images.patches * 3 * vision.patch_size**2 * hidden
+    fusion = images.image_states * (images.projector_weights + cross * kv_weights)
+    decoder = (text.layers - cross) * (kv_weights + other_weights)
+    if images.image_states:  # text alone skips the cross-attention layers
+        decoder += cross * other_weights
+    keys = (text.layers - cross) * tokens + 2 * cross * images.patches  # causal attention is half
+    return Flops(
+        2 * (images.encoder_tokens * encoder + patch_embedding),
+        4 * images.encoder_layers * images.attending_pairs * hidden,
+        2 * (tokens * decoder + fusion),
+        2 * tokens * keys * text.heads * text.head_dim,
+    )

@@ -7,16 +7,16 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from tiletune.data.sample import Canvas, Normalization, Sample, TiledImage, distinct_images
+from tiletune.data.sample import Normalization, Sample, TiledImage, distinct_images
 from tiletune.models.common.decoder import Decoder, decoder_layer
 from tiletune.models.common.model import Model
 from tiletune.models.common.padding import Padding
 from tiletune.models.common.sample_packing import PackedBatch, pack_text, token_indices
 from tiletune.models.common.vit import Tiles
-from tiletune.models.family import Architecture, Spec
+from tiletune.models.family import Family, Spec
 
 
-class InlineArchitecture(Architecture[Spec]):
+class InlineFamily(Family[Spec]):
     @property
     @abstractmethod
     def states_per_tile(self) -> int: ...
@@ -28,9 +28,6 @@ class InlineArchitecture(Architecture[Spec]):
     def build(self) -> Model:
         layers = (decoder_layer(self.spec.text) for _ in range(self.spec.text.layers))
         return Model(self.spec, *self.image_modules(), Decoder(self.spec, layers, self.rope))
-
-    def fullest_canvas(self) -> Canvas:
-        return self.canvas(1, 1)
 
     def pack_images(self, images: Sequence[TiledImage], normalization: Normalization) -> Tiles:
         pixels = torch.cat([image.pixels for image in images])

@@ -1,8 +1,7 @@
-"""Idefics3 as a family: its tensors, their keys, and its one position table."""
+"""Idefics3 as a family: a SigLIP encoder whose tiles become tokens of a Llama."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from PIL import Image
@@ -10,114 +9,68 @@ from torch import Tensor, nn
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.formats.gguf.layout import Layout
-from checkpoint.keys import (
-    LLAMA_LAYER_KEYS,
-    VIT_LAYER_KEYS,
-    KeyTable,
-    encoder_layer_shapes,
-    llama_shapes,
-    renamed,
-    under,
-)
+from checkpoint.formats.hf.config import Settings
+from checkpoint.keys import LLAMA_LAYER_KEYS, POSITIONS, VIT_LAYER_KEYS, KeyTable, layer_keys
 from checkpoint.resize import Channels, resize_grid
 from checkpoint.spec import ResizeRule
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.images import cut_up, scaled
 from tiletune.data.sample import Canvas
-from tiletune.distributed.shards import Shape
-from tiletune.models.common.flops import ImageSizes, decoder_layer_products, encoder_layer_products
-from tiletune.models.common.inline import InlineArchitecture
-from tiletune.models.family import Family
-from tiletune.models.idefics3 import config as settings
-from tiletune.models.idefics3 import gguf
+from tiletune.models.common.flops import ImageSizes
+from tiletune.models.common.inline import InlineFamily
+from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
+from tiletune.models.idefics3 import config, gguf
 from tiletune.models.idefics3.config import Idefics3Spec
 from tiletune.models.idefics3.images import choose_canvas, scaled_size
 from tiletune.models.idefics3.model import Encoder
 
-TABLE = "encoder.positions"
-_OUTSIDE_LAYERS: KeyTable = {
-    "encoder.conv": "model.vision_model.embeddings.patch_embedding",
-    TABLE: "model.vision_model.embeddings.position_embedding.weight",
-    "encoder.ln_post": "model.vision_model.post_layernorm",
+_BORDER = "<fake_token_around_image>"
+_SIGLIP, _LLAMA = "model.vision_model", "model.text_model"
+_HF_KEYS: KeyTable = {
+    "encoder.conv": f"{_SIGLIP}.embeddings.patch_embedding",
+    POSITIONS: f"{_SIGLIP}.embeddings.position_embedding.weight",
+    **layer_keys("encoder.layers", f"{_SIGLIP}.encoder.layers", VIT_LAYER_KEYS),
+    "encoder.ln_post": f"{_SIGLIP}.post_layernorm",
     "projector": "model.connector.modality_projection.proj",
-    "decoder.tok_embeddings": "model.text_model.embed_tokens",
-    "decoder.norm.scale": "model.text_model.norm.weight",
+    "decoder.tok_embeddings": f"{_LLAMA}.embed_tokens",
+    **layer_keys("decoder.layers", f"{_LLAMA}.layers", LLAMA_LAYER_KEYS),
+    "decoder.norm.scale": f"{_LLAMA}.norm.weight",
     "decoder.output": "lm_head",
 }
-_BORDER = "<fake_token_around_image>"
+_TP_PLAN: TpPlan = {
+    **replicated("encoder.conv", POSITIONS, "encoder.ln_post"),
+    **block_plan("encoder.layers", "decoder.layers"),
+    "projector": "colwise_gather",
+    **DECODER_PLAN,
+}
 
 
-class Idefics3(Family[Idefics3Spec]):
+class Idefics3(InlineFamily[Idefics3Spec]):
     spec_class = Idefics3Spec
     title = "Idefics3"
     model_types = ("idefics3", "smolvlm")
     formats = ("hf", "dcp", "gguf")
-    position_tables = table_modules = (TABLE,)
-    resize_rules = ("bilinear", "crop")
-    shrinking_rule = "crop"
-    usual_image_settings = settings.IMAGE_SETTINGS
-    fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
-
-    def read_spec(self, config: dict[str, Any], assets: Assets) -> Idefics3Spec:
-        return settings.read_spec(config, assets)
-
-    def restated(self, assets: Assets, spec: Idefics3Spec) -> Assets:
-        return settings.restated_assets(assets, spec)
-
-    def image_fields(self, assets: Assets, tile_size: int) -> dict[str, Any]:
-        return settings.tiling(assets, tile_size)
-
-    def tensor_shapes(self, spec: Idefics3Spec) -> dict[str, Shape]:
-        text, vision = spec.text, spec.vision
-        shapes: dict[str, Shape] = {
-            "encoder.conv.weight": (vision.hidden_size, 3, vision.patch_size, vision.patch_size),
-            "encoder.conv.bias": (vision.hidden_size,),
-            TABLE: (vision.tokens_per_tile, vision.hidden_size),
-            **under("encoder.ln_post", dict.fromkeys(("weight", "bias"), (vision.hidden_size,))),
-        }
-        layer = encoder_layer_shapes(vision, attention_bias=True)
-        for index in range(vision.layers):
-            shapes |= under(f"encoder.layers.{index}", layer)
-        shapes["projector.weight"] = (text.hidden_size, vision.output_dim)
-        return shapes | llama_shapes(spec)
-
-    def resize_table(
-        self,
-        name: str,
-        table: Tensor,
-        old: Idefics3Spec,
-        new: Idefics3Spec,
-        rule: ResizeRule,
-        own: Channels,
-    ) -> Tensor:
-        return resize_grid(table, new.vision.patches_per_side, rule, own)
-
-    def file_key(self, name: str, spec: Idefics3Spec) -> str:
-        match name.split(".", 3):
-            case ["encoder", "layers", index, rest]:
-                return f"model.vision_model.encoder.layers.{index}.{renamed(rest, VIT_LAYER_KEYS)}"
-            case ["decoder", "layers", index, rest]:
-                return f"model.text_model.layers.{index}.{renamed(rest, LLAMA_LAYER_KEYS)}"
-        return renamed(name, _OUTSIDE_LAYERS)
-
-    def gguf_layouts(self, spec: Idefics3Spec, assets: Assets) -> dict[str, Layout]:
-        return gguf.gguf_layouts(spec, self.tensor_shapes(spec), assets)
-
-    def facts(self, spec: Idefics3Spec) -> dict[str, str]:
-        tokens = spec.vision.text_tokens_per_tile
-        return {
-            "fusion": f"a tile joins the text as {tokens} tokens"
-            + ", and so does the whole view" * (spec.vision.max_tiles > 1),
-            "LM head": "the embedding" if spec.tied_head else "its own",
-        }
-
-
-class Idefics3Architecture(InlineArchitecture[Idefics3Spec]):
+    hf_keys, tp_plan = _HF_KEYS, _TP_PLAN
     chat = ChatConventions(
         image_token="<image>",
         stop_tokens=("<end_of_utterance>",),
         reserved=re.compile(rf"{_BORDER}|<global-img>|<row_\d+_col_\d+>"),
     )
+    resize_rules = ("bilinear", "crop")
+    shrinking_rule = "crop"
+    usual_image_settings = config.IMAGE_SETTINGS
+    fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
+    read_spec = staticmethod(config.read_spec)
+
+    def restated(self, assets: Assets) -> Assets:
+        return config.restated_assets(assets, self.spec)
+
+    def facts(self) -> dict[str, str]:
+        whole_view = ", and so does the whole view" if self.spec.vision.max_tiles > 1 else ""
+        return {
+            "fusion": f"a tile joins the text as {self.states_per_tile} tokens{whole_view}",
+            "LM head": "the embedding" if self.spec.tied_head else "its own",
+        }
 
     @property
     def states_per_tile(self) -> int:
@@ -126,6 +79,18 @@ class Idefics3Architecture(InlineArchitecture[Idefics3Spec]):
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         vision, width = self.spec.vision, self.spec.text.hidden_size
         return Encoder(vision), nn.Linear(vision.output_dim, width, bias=False)
+
+    def image_sizes(self, canvases: Sequence[Canvas]) -> ImageSizes:
+        vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)
+        tokens, states = tiles * vision.tokens_per_tile, tiles * self.states_per_tile
+        pairs, dim = tokens * vision.tokens_per_tile, vision.output_dim
+        projector = dim * self.spec.text.hidden_size
+        return ImageSizes(tokens, tokens, vision.layers, pairs, states, dim, projector)
+
+    def resize_table(
+        self, name: str, table: Tensor, old: Idefics3Spec, rule: ResizeRule, channels: Channels
+    ) -> Tensor:
+        return resize_grid(table, self.spec.vision.patches_per_side, rule, channels)
 
     def canvas(self, width: int, height: int) -> Canvas:
         return choose_canvas(width, height, self.spec.vision)
@@ -150,18 +115,8 @@ class Idefics3Architecture(InlineArchitecture[Idefics3Spec]):
         )
         return "\n".join([*lines, "", whole])
 
-    def extent(self, canvases: Sequence[Canvas]) -> ImageSizes:
-        vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)
-        states = tiles * vision.text_tokens_per_tile
-        return ImageSizes(tiles * vision.tokens_per_tile, vision.layers, states, vision.output_dim)
+    def image_fields(self, assets: Assets) -> Settings:
+        return config.tiling(assets, self.spec.vision.tile_size)
 
-    def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
-        text, vision = self.spec.text, self.spec.vision
-        patches = vision.tokens_per_tile
-        tile = vision.layers * encoder_layer_products(vision, patches, patches**2)
-        tile += patches * vision.hidden_size * (3 * vision.patch_size**2 + text.hidden_size)
-        decoder = text.layers * decoder_layer_products(text, tokens)
-        return 2 * (decoder + tile * sum(canvas.tiles for canvas in canvases))
-
-
-ARCHITECTURE = Idefics3Architecture
+    def gguf_layouts(self, assets: Assets) -> dict[str, Layout]:
+        return gguf.gguf_layouts(self.spec, self.shapes, assets)

@@ -7,7 +7,7 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.gguf.decoder import ATTENTION_KEYS, decoder_layout
 from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE, Layout, Stored
-from checkpoint.keys import KeyTable, renamed
+from checkpoint.keys import KeyTable, layer_keys, renamed
 from tiletune.models.idefics3.config import Idefics3Spec
 
 # llama.cpp looks each up as one token. The last is two newlines, as the vocabulary spells them.
@@ -20,12 +20,14 @@ _LAYER: KeyTable = {
     "sa_norm": "ln1",
     "mlp_norm": "ln2",
 }
-_OUTSIDE_LAYERS: KeyTable = {
+_KEYS: KeyTable = {
     "encoder.conv": "v.patch_embd",
     "encoder.positions": "v.position_embd.weight",
     "encoder.ln_post": "v.post_ln",
     "projector": "mm.model.fc",
+    **layer_keys("encoder.layers", "v.blk", _LAYER),
 }
+_IN_FP32 = ("encoder.conv", "encoder.positions")
 
 
 def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> dict[str, Layout]:
@@ -52,7 +54,11 @@ def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> 
         "clip.use_gelu": True,
         **{f"clip.vision.{key}": size for key, size in sizes.items()},
     }
-    encoder = {name: _stored(name) for name in names if name not in decoder}
+    encoder = {
+        n: Stored(renamed(n, _KEYS), is_fp32=n.startswith(_IN_FP32))
+        for n in names
+        if n not in decoder
+    }
     text = decoder_layout(spec.text, decoder, assets, spec.image_token_id, "<end_of_utterance>")
     for token in _AROUND_IMAGES:
         if token not in text.settings["tokenizer.ggml.tokens"]:
@@ -61,13 +67,6 @@ def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> 
                 "fails on every image. Use --to hf, and serve it with another runtime."
             )
     return {DECODER_FILE: text, ENCODER_FILE: Layout("clip", settings, encoder)}
-
-
-def _stored(name: str) -> Stored:
-    match name.split(".", 3):
-        case ["encoder", "layers", index, rest]:
-            return Stored(f"v.blk.{index}.{renamed(rest, _LAYER)}")
-    return Stored(renamed(name, _OUTSIDE_LAYERS), is_fp32=name.startswith("encoder."))
 
 
 def _normalization(images: dict[str, Any]) -> dict[str, list[float]]:

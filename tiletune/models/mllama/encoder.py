@@ -1,16 +1,17 @@
 """The vision tower, over the folded rows that image_inputs describes."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchtune.modules import FeedForward, TanhGate
 
 from tiletune.models.common.attention import Attention
 from tiletune.models.common.block import Block, BlockInputs, SelfAttentionBlock
-from tiletune.models.common.vit import Gelu, embed_patches
+from tiletune.models.common.vit import Gelu, VitMlp, embed_patches
 from tiletune.models.mllama.config import MllamaSpec, MllamaVision
 from tiletune.models.mllama.images import ImageInputs
-from tiletune.models.mllama.keys import LOCAL_TABLE, PRE_TILE_TABLE, TILED_TABLE, tensor_shapes
+from tiletune.models.mllama.tile_tables import table_shapes
 
 
 def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
@@ -51,40 +52,37 @@ class TokenPositions(nn.Module):
         return (1 - share) * self.local + share * _per_tile(self.tiled, images)
 
 
-def _layer(vision: MllamaVision, *, gated: bool) -> Block:
+def _layer(vision: MllamaVision, gate: Callable[[], nn.Module]) -> Block:
     return SelfAttentionBlock(
         Attention(vision.hidden_size, vision.heads, vision.heads, vision.head_dim),
-        FeedForward(
-            gate_proj=nn.Linear(vision.hidden_size, vision.intermediate_size),
-            down_proj=nn.Linear(vision.intermediate_size, vision.hidden_size),
-            activation=Gelu(),
-        ),
+        VitMlp(vision.hidden_size, vision.intermediate_size, vision.hidden_size, Gelu()),
         sa_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
         mlp_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
-        sa_scale=TanhGate() if gated else None,
-        mlp_scale=TanhGate() if gated else None,
+        sa_scale=gate(),
+        mlp_scale=gate(),
     )
 
 
 class Encoder(nn.Module):
-    def __init__(self, spec: MllamaSpec) -> None:
+    def __init__(self, spec: MllamaSpec, gate: Callable[[], nn.Module]) -> None:
         super().__init__()
-        vision, shapes = spec.vision, tensor_shapes(spec)
+        vision = spec.vision
+        tiled, pre_tile, post_tile = table_shapes(vision).values()
         # State 0 is the first layer's input, and state i + 1 is layer i's output.
         self.tapped_states = [tap + spec.switches.taps_outputs for tap in vision.taps]
         self.class_embedding = nn.Parameter(torch.empty(vision.hidden_size))
         self.conv = nn.Conv2d(
             3, vision.hidden_size, vision.patch_size, vision.patch_size, bias=False
         )
-        self.positions = TokenPositions(shapes[LOCAL_TABLE], shapes[TILED_TABLE])
-        self.pre_tile = TilePositions(shapes[PRE_TILE_TABLE])
-        self.post_tile = TilePositions(shapes[PRE_TILE_TABLE])
+        self.positions = TokenPositions(tiled[2:], tiled)
+        self.pre_tile = TilePositions(pre_tile)
+        self.post_tile = TilePositions(post_tile)
         # Both references ignore the configured eps in these two.
         self.ln_pre = nn.LayerNorm(vision.hidden_size)
         self.ln_post = nn.LayerNorm(vision.hidden_size)
-        self.layers = nn.ModuleList(_layer(vision, gated=False) for _ in range(vision.layers))
+        self.layers = nn.ModuleList(_layer(vision, nn.Identity) for _ in range(vision.layers))
         self.global_layers = nn.ModuleList(
-            _layer(vision, gated=True) for _ in range(vision.global_layers)
+            _layer(vision, gate) for _ in range(vision.global_layers)
         )
 
     def forward(self, images: ImageInputs) -> Tensor:

@@ -1,43 +1,41 @@
-"""Mllama as a family."""
+"""Mllama as a family: a tiled encoder that a Llama reads through cross-attention layers."""
 
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.assets.tokenizer_files import SPECIAL_TOKENS
-from checkpoint.errors import CheckpointError
+from checkpoint.formats.hf.config import Settings
+from checkpoint.keys import renamed
 from checkpoint.resize import Channels
 from checkpoint.source import Description, Format, SegmentSource, Source
 from checkpoint.spec import ResizeRule
-from checkpoint.storage.regions import Region, Segment, Segments
+from checkpoint.storage.regions import Region, Segments
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.images import cut_up, scaled
 from tiletune.data.sample import Canvas, Normalization, Sample, TiledImage, distinct_images
-from tiletune.distributed.shards import Shape, full_slices, tile_slices
 from tiletune.errors import UserError
-from tiletune.models.common.flops import (
-    ImageSizes,
-    decoder_layer_products,
-    decoder_layer_weights,
-    encoder_layer_products,
-)
+from tiletune.models.common.flops import ImageSizes
 from tiletune.models.common.model import Model
 from tiletune.models.common.padding import Padding
 from tiletune.models.common.sample_packing import PackedBatch, pack_text
-from tiletune.models.family import Architecture, CrossKV, Family
-from tiletune.models.mllama import assets as settings
-from tiletune.models.mllama import config as hf_config
+from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
+from tiletune.models.family import CrossKV, Family
 from tiletune.models.mllama import keys, resize
-from tiletune.models.mllama.assets import CHAT_TEMPLATE, STOP_TOKENS
-from tiletune.models.mllama.config import GATED_CONFIGS, MllamaSpec, slots_of_cells
+from tiletune.models.mllama.assets import (
+    CHAT_TEMPLATE,
+    IMAGE_SETTINGS,
+    STOP_TOKENS,
+    restated_assets,
+)
+from tiletune.models.mllama.config import GATED_CONFIGS, MllamaSpec, parse_config
 from tiletune.models.mllama.cross_attention import (
     CrossInputs,
     cross_inputs,
@@ -51,8 +49,17 @@ from tiletune.models.mllama.images import (
     distinct_padding_tiles,
     pack_images,
 )
-from tiletune.models.mllama.runtimes import numerics_notice, runtimes
-from tiletune.models.mllama.tile_tables import AveragedGrid, as_rows, rows_fit_grid
+from tiletune.models.mllama.model import mllama
+from tiletune.models.mllama.runtimes import compatibility_notice, numerics_notice, runtimes
+from tiletune.models.mllama.tile_tables import AveragedGrid, as_rows, rows_fit_grid, table_segments
+
+_TP_PLAN: TpPlan = {
+    **replicated("encoder.conv", "encoder.class_embedding", "encoder.ln_pre", "encoder.ln_post"),
+    **replicated(*keys.TABLES_AND_GATES, "decoder.layers.*.ca_norm", "decoder.layers.*.ca_scale"),
+    **block_plan("encoder.layers", "encoder.global_layers", "decoder.layers"),
+    "projector": "colwise_gather",
+    **DECODER_PLAN,
+}
 
 
 class Mllama(Family[MllamaSpec]):
@@ -60,113 +67,7 @@ class Mllama(Family[MllamaSpec]):
     title = "Llama 3.2 Vision"
     model_types = ("mllama",)
     formats = ("hf", "meta", "torchtune", "dcp")
-    position_tables = keys.POSITION_TABLES
-    table_modules = keys.TABLES_AND_GATES
-    relaid_tables = keys.TILE_TABLES
-    gated_configs = GATED_CONFIGS
-    usual_image_settings = settings.IMAGE_SETTINGS
-    fingerprinted = (
-        *("text.cross_layers", "vision.global_layers", "vision.taps"),
-        *("vision.table_layout", "vision.all_cells_known"),
-    )
-
-    def read_spec(self, config: dict[str, Any], assets: Assets) -> MllamaSpec:
-        return hf_config.parse_config(config)
-
-    def restated(self, assets: Assets, spec: MllamaSpec) -> Assets:
-        return settings.restated_assets(assets, spec)
-
-    def tensor_shapes(self, spec: MllamaSpec) -> dict[str, Shape]:
-        return keys.tensor_shapes(spec)
-
-    def resize_table(
-        self,
-        name: str,
-        table: Tensor,
-        old: MllamaSpec,
-        new: MllamaSpec,
-        rule: ResizeRule,
-        own: Channels,
-    ) -> Tensor:
-        return resize.resize_table(name, table, old.vision, new.vision, own)
-
-    def file_key(self, name: str, spec: MllamaSpec) -> str:
-        return keys.released_key(name, spec)
-
-    def module_key(self, name: str, spec: MllamaSpec) -> str:
-        return keys.newer_key(name, spec)
-
-    def peft_module(self, name: str, spec: MllamaSpec) -> str:
-        if name in self.table_modules:
-            return self.module_key(name, spec).split(".")[2]
-        return super().peft_module(name, spec)
-
-    def facts(self, spec: MllamaSpec) -> dict[str, str]:
-        vision = spec.vision
-        cells = "every cell" if vision.all_cells_known else "the cells that aspect ratios use"
-        tables = {
-            "grid": f"a grid with {cells}",
-            "rows": "a row per aspect ratio; they fit no grid",
-        }
-        return {
-            "fusion": f"{len(spec.text.cross_layers)} of the decoder's layers are cross-attention, "
-            f"and the encoder has {vision.global_layers} more that are global",
-            "tile tables": tables[vision.table_layout],
-        }
-
-    def check_tables(self, spec: MllamaSpec, format: Format) -> None:
-        if format in ("meta", "torchtune") and spec.vision.table_layout == "rows":
-            raise CheckpointError(
-                f"The {format} format holds one grid of tile positions, and this model's rows for "
-                "the aspect ratios fit none, as happens when transformers trains them. Convert "
-                "with --average-rows, which changes the model, or use hf or dcp, which keep it "
-                "exactly."
-            )
-
-    def runtimes(self, spec: MllamaSpec) -> str:
-        return runtimes(spec)
-
-    def numerics_notice(self, spec: MllamaSpec, format: Format) -> str | None:
-        return numerics_notice(spec, format)
-
-    def in_hf_layout(self, spec: MllamaSpec) -> MllamaSpec:
-        return spec.with_tables("rows")
-
-    def to_hf_layout(self, table: Tensor) -> Tensor:
-        return as_rows(table)
-
-    def compacted(self, source: Source, *, lossy: bool = False) -> Source:
-        has_rows = MllamaSpec.of(source.description).vision.table_layout == "rows"
-        return AveragedGrid(source) if has_rows and (lossy or rows_fit_grid(source)) else source
-
-    def hf_segments(self, regions: Mapping[str, Region], spec: MllamaSpec) -> Segments:
-        """As a grid, each cell is read from its first copy, and written to all."""
-        segments = dict(super().hf_segments(regions, spec))
-        shapes = keys.tensor_shapes(spec.with_tables("rows"))
-        for name in keys.TILE_TABLES:
-            shape = shapes[name]
-            rows = regions[name].unflattened(shape)
-            segments[name] = [Segment(full_slices(shape), (rows,))]
-            if spec.vision.table_layout == "grid":
-                segments[name] = [
-                    Segment(
-                        tile_slices(*cell, shape),
-                        tuple(rows[tile_slices(*s, shape)] for s in slots),
-                    )
-                    for cell, slots in slots_of_cells(spec.vision.max_tiles).items()
-                ]
-        return segments
-
-    def hf_source(self, description: Description, regions: Mapping[str, Region]) -> Source:
-        spec = MllamaSpec.of(description)
-        rows, grid = (
-            SegmentSource(replace(description, spec=laid_out), self.hf_segments(regions, laid_out))
-            for laid_out in (spec.with_tables("rows"), spec.with_tables("grid"))
-        )
-        return grid if rows_fit_grid(rows) else rows
-
-
-class MllamaArchitecture(Architecture[MllamaSpec]):
+    hf_keys, tp_plan = keys.HF_KEYS, _TP_PLAN
     chat = ChatConventions(
         image_token="<|image|>",
         stop_tokens=STOP_TOKENS,
@@ -181,24 +82,78 @@ class MllamaArchitecture(Architecture[MllamaSpec]):
             r"<\|start_header_id\|>assistant<\|end_header_id\|>\n\n(.*?<\|eo[tm]_id\|>)", re.DOTALL
         ),
     )
+    position_tables = keys.POSITION_TABLES
+    table_modules = keys.TABLES_AND_GATES
+    relaid_tables = keys.TILE_TABLES
+    gated_configs = GATED_CONFIGS
+    usual_image_settings = IMAGE_SETTINGS
+    fingerprinted = (
+        *("text.cross_layers", "vision.global_layers", "vision.taps"),
+        *("vision.table_layout", "vision.all_cells_known"),
+    )
+
+    @staticmethod
+    def read_spec(config: Settings, assets: Assets) -> MllamaSpec:
+        return parse_config(config)
+
+    def restated(self, assets: Assets) -> Assets:
+        return restated_assets(assets, self.spec)
+
+    def facts(self) -> dict[str, str]:
+        vision = self.spec.vision
+        cells = "every cell" if vision.all_cells_known else "the cells that aspect ratios use"
+        tables = {
+            "grid": f"a grid with {cells}",
+            "rows": "a row per aspect ratio; they fit no grid",
+        }
+        return {
+            "fusion": f"{len(self.spec.text.cross_layers)} of the decoder's layers are "
+            f"cross-attention, and the encoder has {vision.global_layers} more that are global",
+            "tile tables": tables[vision.table_layout],
+        }
+
+    def runtimes(self) -> str:
+        return runtimes(self.spec)
 
     def build(self) -> Model:
-        # Only now, since importing torchtune takes a second and starts CUDA.
         try:
-            from tiletune.models.mllama.model import mllama
+            from torchtune.modules import TanhGate  # which takes a second, and starts CUDA
         except ImportError as error:
             raise UserError(
                 f"torchtune cannot be imported ({error}). It needs a torchao before 0.16: "
                 "run `pip install 'torchao==0.13.*'`."
             ) from error
+        return mllama(self.spec, self.rope, TanhGate)
 
-        return mllama(self.spec, self.rope)
+    def build_for_shapes(self) -> Model:
+        return mllama(self.spec, self.rope, lambda: nn.ParameterDict({"scale": torch.empty(1)}))
 
     def part_of(self, name: str) -> str:
         match name.split("."):
             case ["decoder", "layers", index, *_] if int(index) in self.spec.text.cross_layers:
                 return "fusion"
         return super().part_of(name)
+
+    def image_sizes(self, canvases: Sequence[Canvas]) -> ImageSizes:
+        vision, text, each = self.spec.vision, self.spec.text, self.spec.vision.tokens_per_tile
+        tiles = [(c.tiles, distinct_padding_tiles(c.tiles, vision)) for c in canvases]
+        tokens = each * sum(map(sum, tiles))
+        return ImageSizes(
+            patches=each * sum(real for real, _ in tiles),
+            encoder_tokens=tokens,
+            encoder_layers=vision.layers + vision.global_layers,
+            # Padding does not attend to padding.
+            attending_pairs=each**2 * sum(real * (real + 2 * padding) for real, padding in tiles),
+            image_states=tokens,
+            state_dim=vision.output_dim,
+            projector_weights=vision.output_dim * text.hidden_size,
+            cross_layers=len(text.cross_layers),
+        )
+
+    def resize_table(
+        self, name: str, table: Tensor, old: MllamaSpec, rule: ResizeRule, channels: Channels
+    ) -> Tensor:
+        return resize.resize_table(name, table, old.vision, self.spec.vision, channels)
 
     def canvas(self, width: int, height: int) -> Canvas:
         return choose_canvas(width, height, self.spec.vision.tile_size, self.spec.vision.max_tiles)
@@ -216,14 +171,6 @@ class MllamaArchitecture(Architecture[MllamaSpec]):
         self, images: Sequence[TiledImage], normalization: Normalization
     ) -> ImageInputs:
         return pack_images(images, self.spec, normalization)[0]
-
-    def image_kind(self, canvas: Canvas) -> Hashable:
-        return canvas.tiles
-
-    def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
-        real = [len(image.pixels) * self.spec.vision.tokens_per_tile for image in images]
-        pairs = list(zip(states, real, strict=True))
-        return torch.cat([own[:end] for own, end in pairs] + [own[end:] for own, end in pairs])
 
     def pack(
         self,
@@ -260,6 +207,14 @@ class MllamaArchitecture(Architecture[MllamaSpec]):
             for _ in range(padding.size(count, self.forward_flops(0, [canvas])) - count):
                 yield TiledImage.blank(self.spec.vision.tile_size, canvas)
 
+    def image_kind(self, canvas: Canvas) -> Hashable:
+        return canvas.tiles
+
+    def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
+        real = [len(image.pixels) * self.spec.vision.tokens_per_tile for image in images]
+        pairs = list(zip(states, real, strict=True))
+        return torch.cat([own[:end] for own, end in pairs] + [own[end:] for own, end in pairs])
+
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
     ) -> tuple[PackedBatch, Sequence[CrossKV | None]]:
@@ -271,27 +226,38 @@ class MllamaArchitecture(Architecture[MllamaSpec]):
     def cross_for_decoding(self, cross_kvs: Mapping[int, CrossKV | None]) -> CrossInputs | None:
         return plan_cross_decoding(cross_kvs)
 
-    def extent(self, canvases: Sequence[Canvas]) -> ImageSizes:
-        vision = self.spec.vision
-        tiles = sum(c.tiles + distinct_padding_tiles(c.tiles, vision) for c in canvases)
-        rows, layers = tiles * vision.tokens_per_tile, vision.layers + vision.global_layers
-        return ImageSizes(rows, layers, rows, vision.output_dim, len(self.spec.text.cross_layers))
+    def file_key(self, name: str) -> str:
+        is_cross = name.startswith("decoder.") and self.part_of(name) == "fusion"
+        return renamed(name, keys.CROSS_KEYS if is_cross else self.hf_keys)
 
-    def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
-        text, vision = self.spec.text, self.spec.vision
-        kv_weights, other_weights = decoder_layer_weights(text)
-        cross_layers = len(text.cross_layers) if canvases else 0
-        products = (text.layers - len(text.cross_layers)) * decoder_layer_products(text, tokens)
-        products += cross_layers * tokens * other_weights
-        for canvas in canvases:
-            real = canvas.tiles * vision.tokens_per_tile
-            rows = real + distinct_padding_tiles(canvas.tiles, vision) * vision.tokens_per_tile
-            layer = encoder_layer_products(vision, rows, real * rows + (rows - real) * real)
-            products += (vision.layers + vision.global_layers) * layer
-            products += real * 3 * vision.patch_size**2 * vision.hidden_size
-            products += rows * vision.output_dim * text.hidden_size
-            products += cross_layers * (rows * kv_weights + 2 * tokens * real * text.hidden_size)
-        return 2 * products
+    def module_key(self, name: str) -> str:
+        return renamed(self.file_key(name), keys.IN_MODULES)
 
+    def peft_module(self, name: str) -> str:
+        if name in self.table_modules:
+            return self.module_key(name).split(".")[2]
+        return super().peft_module(name)
 
-ARCHITECTURE = MllamaArchitecture
+    def export_notices(self, format: Format) -> list[str]:
+        notices = (compatibility_notice(self.spec, format), numerics_notice(self.spec, format))
+        return list(filter(None, notices))
+
+    def in_hf_layout(self) -> MllamaSpec:
+        return self.spec.with_tables("rows")
+
+    def to_hf_layout(self, table: Tensor) -> Tensor:
+        return as_rows(table)
+
+    def compacted(self, source: Source, *, lossy: bool = False) -> Source:
+        has_rows = MllamaSpec.of(source.description).vision.table_layout == "rows"
+        return AveragedGrid(source) if has_rows and (lossy or rows_fit_grid(source)) else source
+
+    def hf_segments(self, regions: Mapping[str, Region]) -> Segments:
+        return {**super().hf_segments(regions), **table_segments(regions, self.spec.vision)}
+
+    def hf_source(self, description: Description, regions: Mapping[str, Region]) -> Source:
+        rows, grid = (
+            SegmentSource(replace(description, spec=spec), Mllama(spec).hf_segments(regions))
+            for spec in (self.spec.with_tables("rows"), self.spec.with_tables("grid"))
+        )
+        return grid if rows_fit_grid(rows) else rows

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torchtune.modules import TanhGate
 
 from tiletune.models.common.attention import Attention
 from tiletune.models.common.block import Block, BlockInputs
@@ -21,14 +20,14 @@ class CrossAttentionBlock(Block):
 
     is_cross_attention = True
 
-    def __init__(self, text: MllamaText) -> None:
+    def __init__(self, text: MllamaText, gate: Callable[[], nn.Module]) -> None:
         q_norm, k_norm = (RMSNorm(text.head_dim, text.norm_eps) for _ in range(2))
         attn = Attention(text.hidden_size, text.heads, text.kv_heads, text.head_dim, q_norm, k_norm)
         super().__init__(attn, GatedMlp(text))
         self.ca_norm = RMSNorm(text.hidden_size, text.norm_eps)
         self.mlp_norm = RMSNorm(text.hidden_size, text.norm_eps)
-        self.ca_scale = TanhGate()
-        self.mlp_scale = TanhGate()
+        self.ca_scale = gate()
+        self.mlp_scale = gate()
 
     def forward(
         self, hidden_states: Tensor, inputs: BlockInputs, image_states: Tensor | None = None
@@ -42,11 +41,14 @@ class CrossAttentionBlock(Block):
         return x if tokens == len(hidden_states) else torch.cat([x, hidden_states[tokens:]])
 
 
-def mllama(spec: MllamaSpec, rope: Callable[[Tensor], CosSin]) -> Model:
+def mllama(
+    spec: MllamaSpec, rope: Callable[[Tensor], CosSin], gate: Callable[[], nn.Module]
+) -> Model:
+    """`gate` makes a tanh gate, with one parameter called `scale`."""
     text = spec.text
     layers = (
-        CrossAttentionBlock(text) if index in text.cross_layers else decoder_layer(text)
+        CrossAttentionBlock(text, gate) if index in text.cross_layers else decoder_layer(text)
         for index in range(text.layers)
     )
     projector = nn.Linear(spec.vision.output_dim, text.hidden_size)
-    return Model(spec, Encoder(spec), projector, Decoder(spec, layers, rope, ADDED_TOKENS))
+    return Model(spec, Encoder(spec, gate), projector, Decoder(spec, layers, rope, ADDED_TOKENS))

@@ -3,6 +3,8 @@
 from checkpoint.source import Format
 from checkpoint.spec import Numerics
 from tiletune.models.mllama.config import MllamaSpec
+from tiletune.models.mllama.native.meta import beyond_meta
+from tiletune.models.mllama.native.torchtune import beyond_torchtune
 
 _RUNTIMES: dict[Numerics, str] = {
     "transformers": "transformers 4.56 and later",
@@ -35,4 +37,19 @@ def numerics_notice(spec: MllamaSpec, format: Format) -> str | None:
     return (
         f"This model uses the {spec.numerics} numerics, which suit {runtimes(spec)}. Its outputs "
         f"will differ in {other}. To serve it there, {remedy}."
+    )
+
+
+def compatibility_notice(spec: MllamaSpec, format: Format) -> str | None:
+    """What to tell the user if the format's own runtime cannot build this model."""
+    if format == "meta" and (fields := beyond_meta(spec)):
+        runtime = "Meta's code"
+    elif format == "torchtune" and (fields := beyond_torchtune(spec)):
+        runtime = "torchtune"
+    else:
+        return None
+    return (
+        f"{runtime} cannot load this model as it is, because it hard-codes other values for "
+        f"{', '.join(fields)}. tiletune reads them from tiletune.json. Keep that file with the "
+        "weights."
     )

@@ -8,16 +8,39 @@ from itertools import product
 import torch
 
 from checkpoint.source import Description, Source
+from checkpoint.storage.regions import Region, Segment, Segments
 from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
-from tiletune.distributed.shards import Slices, shape_of, tile_slices
+from tiletune.distributed.shards import Shape, Slices, full_slices, shape_of
 from tiletune.models.mllama.config import (
     Cell,
     MllamaSpec,
+    MllamaVision,
     aspect_ratios,
     slots_of_cells,
     unused_cells,
 )
-from tiletune.models.mllama.keys import TILE_TABLES, tensor_shapes
+from tiletune.models.mllama.keys import TILE_TABLES, TILED_TABLE
+
+
+def table_shapes(vision: MllamaVision) -> dict[str, Shape]:
+    tiles = vision.max_tiles
+    rows = tiles if vision.table_layout == "grid" else len(aspect_ratios(tiles)) + 1
+    tokens = {name: vision.tokens_per_tile if name == TILED_TABLE else 1 for name in TILE_TABLES}
+    return {name: (rows, tiles, count, vision.hidden_size) for name, count in tokens.items()}
+
+
+def table_segments(regions: Mapping[str, Region], vision: MllamaVision) -> Segments:
+    """In Hugging Face's files. A grid's cell is read from its first copy, and written to all."""
+    segments = {}
+    for name, shape in table_shapes(replace(vision, table_layout="rows")).items():
+        rows = regions[name].unflattened(shape)
+        segments[name] = [Segment(full_slices(shape), (rows,))]
+        if vision.table_layout == "grid":
+            segments[name] = [
+                Segment(tile_slices(*cell, shape), tuple(rows[tile_slices(*s, shape)] for s in at))
+                for cell, at in slots_of_cells(vision.max_tiles).items()
+            ]
+    return segments
 
 
 def as_rows(table: torch.Tensor) -> torch.Tensor:
@@ -64,7 +87,7 @@ def _holds_for_all_tables(
 ) -> bool:
     """Each rank tests the bytes of its share of every tile's tokens."""
     rank, size = rank_and_size()
-    shapes = tensor_shapes(MllamaSpec.of(source.description))
+    shapes = table_shapes(MllamaSpec.of(source.description).vision)
 
     def holds(name: str) -> bool:
         tokens, width = shapes[name][2:]
@@ -113,3 +136,8 @@ class AveragedGrid:
                 total = sum(others, first.double())  # exact, so equal copies come back unchanged
                 grid[row - rows.start, column - columns.start] = total / len(slots)
         return grid
+
+
+def tile_slices(first: int, second: int, shape: tuple[int, ...]) -> Slices:
+    """One tile of a tile table: a grid's cell, or a slot of an aspect ratio's row."""
+    return (slice(first, first + 1), slice(second, second + 1), *full_slices(shape[2:]))

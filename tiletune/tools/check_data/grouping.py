@@ -36,7 +36,7 @@ def grouping_notice(dataset: Dataset, processor: Processor, config: Config) -> s
         list(_batches(dataset, processor, way)) for way in (order, replace(order, groups=groups))
     )
     size = train.micro_batch_size if isinstance(train.micro_batch_size, int) else train.batch_size
-    spec, trains = processor.architecture.spec, "encoder" in train.trainable
+    spec, trains = processor.family.spec, "encoder" in train.trainable
     activations = Activations(config, spec, torch.bfloat16, checkpointing_of(config, spec), trains)
     limit = Capacity(activations.sample_bytes, rows=size) if trains else size
     before, after = (_flops_per_row(batches, processor, limit) for batches in (apart, together))
@@ -67,10 +67,10 @@ def _batches(
 def _flops_per_row(
     batches: list[list[RowSamples]], processor: Processor, limit: int | Capacity
 ) -> float:
-    architecture = processor.architecture
+    family = processor.family
     flops = sum(
-        shared_flops([side for row in members for side in batch[row]], architecture)
+        shared_flops([side for row in members for side in batch[row]], family)
         for batch in batches
-        for [members] in assign_micro_batches(batch, architecture, 1, limit)
+        for [members] in assign_micro_batches(batch, family, 1, limit)
     )
     return max(flops, 1) / max(sum(map(len, batches)), 1)

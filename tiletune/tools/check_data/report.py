@@ -20,7 +20,7 @@ from tiletune.data.processor import Prepared, Processor
 from tiletune.data.sample import Canvas
 from tiletune.data.scan_summary import describe_columns
 from tiletune.errors import count, gflop_text, printable
-from tiletune.models.registry import architecture_of, family_of
+from tiletune.models.registry import family_of
 from tiletune.tools.check_data.survey import Survey
 
 Number = TypeVar("Number", int, float)
@@ -46,9 +46,9 @@ def print_report(
     if found.sizes:
         layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
         console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
-        if notice := _fit_notice(found, processor.architecture.spec):
+        if notice := _fit_notice(found, processor.family.spec):
             console.print(notice, soft_wrap=True)
-        console.print(*_resolution_tables(found, processor.architecture.spec, original))
+        console.print(*_resolution_tables(found, processor.family.spec, original))
     for sides in found.samples:
         names = ("",) if len(sides) == 1 else (", chosen", ", rejected")
         for side, name in zip(sides, names, strict=True):
@@ -80,7 +80,7 @@ def _overview(found: Survey, config: DataConfig) -> str:
 
 
 def _fit_notice(found: Survey, spec: ModelSpec) -> str | None:
-    if not (fit := family_of(spec).image_fit(spec)):
+    if not (fit := family_of(spec).image_fit()):
         return None
     if fit == "pad":
         return "Images are padded to a square. data.image_fit=crop would cut out their middle."
@@ -147,16 +147,16 @@ def _resolution_tables(found: Survey, spec: ModelSpec, original: VisionSpec) -> 
 
 def _resolution_cells(found: Survey, spec: ModelSpec) -> tuple[str, ...]:
     """The cost is that of a forward pass over one image, in a sample of the median's text."""
-    architecture, images = architecture_of(spec), found.sizes.total()
+    family, images = family_of(spec), found.sizes.total()
     kept, canvases = Counter[float](), Counter[Canvas]()
     for (width, height), times in found.sizes.items():
-        canvas = architecture.canvas(width, height)
+        canvas = family.canvas(width, height)
         kept[min(max(canvas.width, canvas.height) / max(width, height), 1.0)] += times
         canvases[canvas._replace(width=0, height=0)] += times
     text, flops = _quantile(found.text_tokens, 0.5), 0
     for canvas, times in canvases.items():
-        tokens = text + architecture.image_text(canvas).count(architecture.chat.image_token)
-        flops += times * architecture.forward_flops(tokens, [canvas])
+        tokens = text + family.image_text(canvas).count(family.chat.image_token)
+        flops += times * family.forward_flops(tokens, [canvas])
     shrunk = images - kept[1.0]
     return (
         f"{shrunk:,} of {images:,} ({shrunk / images:.0%})",
@@ -167,7 +167,7 @@ def _resolution_cells(found: Survey, spec: ModelSpec) -> tuple[str, ...]:
 
 def _highlighted(sample: Prepared, processor: Processor) -> Text:
     """Brackets as well as colour, so that the marks survive a pipe or a log file."""
-    text, image = Text(), processor.architecture.chat.image_token
+    text, image = Text(), processor.family.chat.image_token
     repeats = re.compile(f"(?:{re.escape(image)}){{4,}}")
     pairs = zip(sample.tokens, sample.supervised, strict=True)
     for supervised, run in groupby(pairs, key=lambda pair: pair[1]):

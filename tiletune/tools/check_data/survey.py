@@ -71,7 +71,7 @@ def survey(
         shown = track(outcomes, "Checking", rows, console=console, transient=True, disable=hidden)
         for measured in shown:
             if measured and measured.sides:
-                _add(found, measured, processor.architecture.spec.image_token_id)
+                _add(found, measured, processor.family.spec.image_token_id)
                 if len(found.samples) < wanted:
                     found.samples.append(measured.sides)
     return found

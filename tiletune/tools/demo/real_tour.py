@@ -55,5 +55,5 @@ def _figures(data: Path, output: Path, *keys: str) -> tuple[str, str, str]:
     processor = Processor(describe_target(config), config.data, today())
     sample = processor.prepare(open_dataset(config.data)[0])
     assert sample is not None
-    flops = processor.architecture.forward_flops(len(sample.tokens), sample.canvases)
+    flops = processor.family.forward_flops(len(sample.tokens), sample.canvases)
     return f"{scores.exact_match:.0%}", f"{held:.0%}", f"{flops / 1e9:.0f}"

@@ -153,7 +153,7 @@ def _time(seconds: float) -> str:
 
 def _count(spec: ModelSpec) -> int:
     """As transformers counts."""
-    return sum(map(prod, tensor_shapes(family_of(spec).in_hf_layout(spec)).values()))
+    return sum(map(prod, tensor_shapes(family_of(spec).in_hf_layout()).values()))
 
 
 def _size(size: int) -> str:

@@ -78,10 +78,7 @@ def planned_quantization(config: Config, source: Description) -> QuantPlan:
     spec, family = source.spec, family_of(source.spec)
     stated = source.assets.settings("config.json").get("quantization_config") or {}
     skipped = [f".{module}." for module in stated.get("llm_int8_skip_modules") or ()]
-    keys = {
-        n: f".{family.file_key(n, spec)} .{family.module_key(n, spec)}"
-        for n in linear_weights(spec)
-    }
+    keys = {n: f".{family.file_key(n)} .{family.module_key(n)}" for n in linear_weights(spec)}
     packing = NF4 if stated else nf4_of(stored_dtype(source))
     return {name: packing for name, key in keys.items() if not any(part in key for part in skipped)}
 

@@ -15,8 +15,9 @@ from checkpoint.adapter.merge import Adapter, AdapterOrigin
 from checkpoint.adapter.peft import is_adapter, write_adapter
 from checkpoint.assets.bundle import DEFAULTS_FILE
 from checkpoint.export import LazyTensors, save_checkpoint
+from checkpoint.fingerprint import weights_fingerprint
 from checkpoint.hub import CARD
-from checkpoint.open import open_source, weights_fingerprint
+from checkpoint.open import open_source
 from checkpoint.quantization.bitsandbytes_folder import FourBitSource
 from checkpoint.quantization.load import as_nf4, marked_as_merged
 from checkpoint.run_layout import (
@@ -70,7 +71,7 @@ def export(run: Run, model: ShardedModel, step: int) -> None:
         run.display.say(f"checkpoint.path={folder} now means {folder / BEST}.")
     if notice := prompts_notice(run.target, *written):
         run.display.say(notice)
-    if notice := family_of(run.target.spec).numerics_notice(run.target.spec, "hf"):
+    for notice in family_of(run.target.spec).export_notices("hf"):
         run.display.say(notice)
 
 

@@ -123,10 +123,10 @@ def _facts(run: Run, latest: Metrics) -> dict[str, str]:
     parts = trained_parts(config, spec, run.lora)
     scored = latest.get("val_samples")
     is_partial = data.validation and scored != len(data.validation.order.samples)
-    fit = _FITS.get(family_of(spec).image_fit(spec), "")
+    fit = _FITS.get(family_of(spec).image_fit(), "")
     facts = {
         "images": f"up to {after}" + f", resized from {before}" * (before != after) + fit,
-        "runtimes": family_of(spec).runtimes(spec),
+        "runtimes": family_of(spec).runtimes(),
         "trained": "LoRA on " * bool(run.lora)
         + ", ".join(part for part in PARTS if part in parts)
         + ", with the base's linear weights rounded to 4 bits" * bool(run.quantized),

@@ -41,7 +41,7 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
         total += sum(model.weights[name].numel() for name in run.lora.factors)
     facts = {
         "checkpoint": f"{model_name(config)} ({run.target.format}, {spec.numerics} numerics)",
-        "runtimes": family_of(spec).runtimes(spec),
+        "runtimes": family_of(spec).runtimes(),
         "geometry": after if before == after else f"{before} -> {after}",
         "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
         + str(model.compute_dtype).removeprefix("torch.")

@@ -32,8 +32,8 @@ def identify(
     family, base = family_of(spec), start.base.description.spec
     # Only where they matter, so that the identity of a run of version 1 stays as it was.
     optional: Identity = {}
-    if family.image_fit(spec) != family.image_fit(base):
-        optional["data.image_fit"] = family.image_fit(spec)
+    if family.image_fit() != family_of(base).image_fit():
+        optional["data.image_fit"] = family.image_fit()
     if data.left_out:
         optional["validation.by"] = config.validation.by
     return optional | {

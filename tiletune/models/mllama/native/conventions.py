@@ -4,7 +4,7 @@ Self-attention and cross-attention layers are numbered apart, the added tokens a
 their own, the tile tables are grids, and a head's rotary pairs are neighbouring rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import isqrt
 from pathlib import Path
@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from checkpoint.errors import CheckpointError
+from checkpoint.formats.native import SIDECAR
 from checkpoint.keys import EMBEDDING
-from checkpoint.source import SegmentSource
-from checkpoint.spec import ModelSpec
+from checkpoint.source import Description, SegmentSource, Source
 from checkpoint.storage.files import interpreting, read_settings, settings_bytes
 from checkpoint.storage.regions import Region, Segment, Segments
+from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.shards import Shape, full_slices
 from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText, MllamaVision
-from tiletune.models.mllama.keys import tensor_shapes
 from tiletune.models.mllama.tile_tables import unused_cells_are_zero
 
 ADDED_ROWS = "decoder.added_tokens.weight"
@@ -37,20 +37,16 @@ RELEASED_VISION = MllamaVision(
     max_tiles=4,
 )
 RELEASED_POSITIONS = 131072
-SIDECAR = "tiletune.json"
 _VERSION = 1
 
 
-def native_spec(spec: ModelSpec) -> MllamaSpec:
-    assert isinstance(spec, MllamaSpec)
-    return spec
-
-
-def with_known_cells(source: SegmentSource) -> SegmentSource:
-    """Collective. Whether the grid's unused cells hold anything shows only in the weights."""
+def open_with(reader: Callable[[Description], SegmentSource], description: Description) -> Source:
+    """Collective. Only the weights show whether the grid's unused cells hold anything."""
+    with all_or_none():
+        source = reader(description)
     known = not unused_cells_are_zero(source)
-    spec = native_spec(source.description.spec).with_tables("grid", all_cells_known=known)
-    return SegmentSource(replace(source.description, spec=spec), source.segments)
+    spec = MllamaSpec.of(description).with_tables("grid", all_cells_known=known)
+    return SegmentSource(replace(description, spec=spec), source.segments)
 
 
 def native_shapes(spec: MllamaSpec) -> dict[str, Shape]:
@@ -59,6 +55,8 @@ def native_shapes(spec: MllamaSpec) -> dict[str, Shape]:
         EMBEDDING: (text.vocab_size, text.hidden_size),
         ADDED_ROWS: (ADDED_TOKENS, text.hidden_size),
     }
+    from tiletune.models.registry import tensor_shapes  # which imports this module
+
     return tensor_shapes(spec) | split
 
 
@@ -139,6 +137,12 @@ def differing_fields(
 
 
 def write_sidecar(folder: Path, spec: MllamaSpec) -> None:
+    if spec.vision.table_layout == "rows":
+        raise CheckpointError(
+            "The meta and torchtune formats hold one grid of tile positions, and this model's rows "
+            "for the aspect ratios fit none, as happens when transformers trains them. Convert "
+            "with --average-rows, which changes the model, or use hf or dcp, which keep it exactly."
+        )
     (folder / SIDECAR).write_bytes(settings_bytes({"version": _VERSION, "spec": spec.to_json()}))
 
 

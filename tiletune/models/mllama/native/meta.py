@@ -1,7 +1,7 @@
 """Meta's folders: params.json, and one consolidated.NN.pth for each tensor-parallel rank."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -9,22 +9,22 @@ import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
+from checkpoint.formats.native import SIDECAR, NativeFormat, numbered_shards, shard_files
 from checkpoint.keys import KeyTable, renamed
 from checkpoint.source import Description, SegmentSource
-from checkpoint.storage.files import read_file, read_settings, settings_bytes
+from checkpoint.storage.files import read_settings, settings_bytes
 from checkpoint.storage.regions import Region, Segment, Segments, check_tensors
 from checkpoint.storage.torch_file import create_torch_file, read_torch_file
-from tiletune.distributed.heartbeat import without_timeout
 from tiletune.distributed.shards import Shape, full_slices
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec
 from tiletune.models.mllama.keys import TILED_TABLE
 from tiletune.models.mllama.native.conventions import (
-    SIDECAR,
     differing_fields,
     joined_segments,
     native_dtype,
     native_shapes,
+    open_with,
     read_sidecar,
     self_layers_before,
     whole_segment,
@@ -79,7 +79,6 @@ _CUT_BY_ROWS = {
     *("tok_embeddings", "learnable_embedding", "output"),
 }
 _CUT_BY_COLUMNS = {"wo", "w2", "c_proj"}
-CHECKLIST = "checklist.chk"
 _CONV = "encoder.conv.weight"
 _UNUSED_KEY = "text_model.rope.freqs"
 # Meta cuts the 90B into 8 shards, and leaves the 11B whole.
@@ -108,15 +107,6 @@ def shard_dim(key: str) -> int | None:
     return 1 if module in _CUT_BY_COLUMNS and parameter == "weight" else None
 
 
-def shard_files(folder: Path) -> list[Path]:
-    """The numbered shards, or the one file of a hub's original/ or of torchtune's Meta output."""
-    numbered = sorted(folder.glob("consolidated.[0-9][0-9].pth"))
-    if numbered:
-        return _numbered(folder, int(numbered[-1].name.split(".")[1]) + 1)
-    renamed = (path for path in folder.glob("model-00001-of-00001.bin") if _has_meta_keys(path))
-    return list(folder.glob("consolidated.pth")) or list(renamed)
-
-
 def describe_meta(folder: Path) -> Description:
     path = folder / "params.json"
     spec = read_sidecar(folder) or spec_from_params(read_settings(path), path)
@@ -128,7 +118,7 @@ def describe_meta(folder: Path) -> Description:
 
 def open_meta(description: Description) -> SegmentSource:
     folder, spec = description.folder, MllamaSpec.of(description)
-    files = shard_files(folder) or _numbered(folder, 1)
+    files = shard_files(folder) or numbered_shards(folder, 1)
     shards = [read_torch_file(path) for path in files]
     _check_none_missing(shards[0], len(shards), description)
     expected = {meta_key(name, spec): shape for name, shape in _shapes(spec, len(files)).items()}
@@ -151,7 +141,9 @@ def create_meta(
         meta_key(name, spec): (shape, native_dtype(name, dtypes))
         for name, shape in _shapes(spec, count).items()
     }
-    return _segments([create_torch_file(path, tensors) for path in _numbered(folder, count)], spec)
+    return _segments(
+        [create_torch_file(path, tensors) for path in numbered_shards(folder, count)], spec
+    )
 
 
 def shard_count(spec: MllamaSpec, wanted: int | None) -> int:
@@ -168,35 +160,12 @@ def beyond_meta(spec: MllamaSpec) -> list[str]:
     return differing_fields(spec.text, built.text) + differing_fields(spec.vision, built.vision)
 
 
-def checklist_line(path: Path) -> str:
-    with path.open("rb") as file, without_timeout():
-        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
-    return f"{digest.hexdigest()}  {path.name}\n"
-
-
-def verify_checklist(folder: Path, share: slice) -> None:
-    for line in read_file(folder / CHECKLIST).decode(errors="replace").splitlines()[share]:
-        digest, _, name = line.partition(" ")
-        path = folder / name.strip(" *")
-        # A hub repository's original/ keeps the list, but renames or omits some of its files.
-        if path.is_file() and not checklist_line(path).startswith(f"{digest} "):
-            raise CheckpointError(f"{path} does not match its sum in {CHECKLIST}. Copy it again.")
-
-
-def _has_meta_keys(path: Path) -> bool:
-    return any(key.startswith("text_model.") for key in read_torch_file(path))
-
-
-def _numbered(folder: Path, count: int) -> list[Path]:
-    return [folder / f"consolidated.{index:02}.pth" for index in range(count)]
-
-
 def _check_none_missing(first: Mapping[str, Region], found: int, description: Description) -> None:
     spec = MllamaSpec.of(description)
     head = first.get(meta_key("decoder.output.weight", spec))
     rows = head.shape[0] if head and head.shape else 0
     if rows and spec.text.vocab_size % rows == 0 and spec.text.vocab_size // rows > found:
-        files = _numbered(description.folder, spec.text.vocab_size // rows)
+        files = numbered_shards(description.folder, spec.text.vocab_size // rows)
         raise CheckpointError(
             f"{files[found]} is missing: this checkpoint has {len(files)} shards. Copy them all."
         )
@@ -235,3 +204,6 @@ def _segments(shards: Sequence[Mapping[str, Region]], spec: MllamaSpec) -> Segme
             for i, region in enumerate(regions)
         ]
     return joined_segments(segments, spec.text)
+
+
+META = NativeFormat(describe_meta, partial(open_with, open_meta), create_meta, shard_count)

@@ -3,21 +3,23 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
+from checkpoint.formats.native import NativeFormat, weight_files
 from checkpoint.keys import KeyTable, renamed
 from checkpoint.source import Description, SegmentSource
 from checkpoint.spec import RopeScaling
-from checkpoint.storage.files import read_settings
+from checkpoint.storage.files import interpreting, read_settings
 from checkpoint.storage.regions import Region, Segments, check_tensors
 from checkpoint.storage.safetensors_file import read_safetensors
 from checkpoint.storage.torch_file import create_torch_file, read_torch_file
 from tiletune.models.mllama.assets import completed_assets
-from tiletune.models.mllama.config import MllamaSpec, MllamaText
+from tiletune.models.mllama.config import MllamaSpec, MllamaText, parse_config
 from tiletune.models.mllama.keys import TILED_TABLE
 from tiletune.models.mllama.native.conventions import (
     RELEASED_POSITIONS,
@@ -27,6 +29,7 @@ from tiletune.models.mllama.native.conventions import (
     joined_segments,
     native_dtype,
     native_shapes,
+    open_with,
     read_sidecar,
     self_layers_before,
     whole_segment,
@@ -34,10 +37,7 @@ from tiletune.models.mllama.native.conventions import (
     write_sidecar,
 )
 from tiletune.models.mllama.native.meta_params import spec_from_params
-from tiletune.models.registry import spec_from_config
 
-_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
-_NOT_THE_MODEL = ("adapter", "recipe_state", "training_args", "optimizer", "scheduler", "rng_state")
 _POSITIONS = "encoder.clip.token_pos_embedding"
 _OUTSIDE_DECODER_LAYERS: KeyTable = {
     "encoder": "encoder.clip",
@@ -56,12 +56,6 @@ _OUTSIDE_DECODER_LAYERS: KeyTable = {
 }
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """torchtune fixes no file name."""
-    paths = (path for path in sorted(folder.iterdir()) if path.suffix in _SUFFIXES)
-    return [path for path in paths if not path.name.startswith((".", *_NOT_THE_MODEL))]
-
-
 def describe_torchtune(folder: Path) -> Description:
     path, stored = _read_header(folder)
     spec = _stated_spec(folder) or spec_from_shapes(stored, path)
@@ -78,7 +72,9 @@ def open_torchtune(description: Description) -> SegmentSource:
     return SegmentSource(description, _segments(stored, spec))
 
 
-def create_torchtune(folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype]) -> Segments:
+def create_torchtune(
+    folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype], _: int | None = None
+) -> Segments:
     """Write the sidecar and the pickle, and return where the values belong."""
     write_sidecar(folder, spec)
     tensors = {
@@ -109,9 +105,10 @@ def _stated_spec(folder: Path) -> MllamaSpec | None:
     if spec := read_sidecar(folder):
         return spec
     if (path := folder / "config.json").exists():
-        stated = spec_from_config(read_settings(path), Assets.read(folder))
-        if not isinstance(stated, MllamaSpec):
+        if (config := read_settings(path)).get("model_type") != "mllama":
             raise CheckpointError(f"{path} describes another model than the weights beside it.")
+        with interpreting(path):
+            (stated := parse_config(config)).check()
         return replace(stated, numerics="meta")
     if (path := folder / "params.json").exists():
         return spec_from_params(read_settings(path), path)
@@ -190,3 +187,6 @@ def beyond_torchtune(spec: MllamaSpec) -> list[str]:
     )
     built_vision = replace(vision, intermediate_size=4 * vision.hidden_size, norm_eps=1e-5)
     return differing_fields(text, built_text) + differing_fields(vision, built_vision)
+
+
+TORCHTUNE = NativeFormat(describe_torchtune, partial(open_with, open_torchtune), create_torchtune)
