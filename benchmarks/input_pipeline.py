@@ -10,8 +10,7 @@ from benchmarks.gpu.workloads import BATCH_SIZE
 from tiletune.autotune.step_config import GRAPH_PADDING
 from tiletune.builder.preflight import describe_target
 from tiletune.config.load import compose_config
-from tiletune.data.batching.dataloader import prefetch
-from tiletune.data.batching.micro_batches import PackingConfig
+from tiletune.data.batching.micro_batches import PackingConfig, prefetch
 from tiletune.data.chat.template import today
 from tiletune.data.workers import cores_of_rank
 from tiletune.distributed.mesh import join_world

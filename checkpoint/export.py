@@ -8,7 +8,6 @@ from math import prod
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from checkpoint.assets.bundle import DEFAULTS_FILE
 from checkpoint.assets.exported import exported_assets
@@ -22,7 +21,12 @@ from checkpoint.spec import ModelSpec
 from checkpoint.storage.durable import staged, sync
 from checkpoint.storage.regions import Segment, Segments, write_slices
 from checkpoint.storage.torch_file import seal_torch_file
-from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
+from tiletune.distributed.collectives import (
+    all_gather_objects,
+    all_or_none,
+    from_rank_zero,
+    rank_and_size,
+)
 from tiletune.distributed.shards import (
     Shape,
     local_slices,
@@ -94,7 +98,9 @@ def save_checkpoint(
             layouts = family_of(spec).gguf_layouts(description.assets)
             write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
             return
-        segments = _lay_out(folder, description, dtypes, format, meta_shards)
+        segments = from_rank_zero(
+            partial(_lay_out, folder, description, dtypes, format, meta_shards)
+        )
         _write_tensors(tensors, shapes, segments, progress)
         files = {copy.path for parts in segments.values() for part in parts for copy in part.copies}
         _finish(folder, sorted(files), format)
@@ -151,19 +157,10 @@ def _lay_out(
     format: Format,
     meta_shards: int | None,
 ) -> Segments:
-    rank, size = rank_and_size()
-    spec = description.spec
-    message: list[Segments] = [{}]
-    with all_or_none():
-        if rank == 0:
-            description.assets.write(folder)
-            if format in NATIVE_FORMATS:
-                message = [NATIVE_FORMATS[format].create(folder, spec, dtypes, meta_shards)]
-            else:
-                message = [create_hf(folder, spec, dtypes)]
-    if size > 1:
-        dist.broadcast_object_list(message, src=0)
-    return message[0]
+    description.assets.write(folder)
+    if format in NATIVE_FORMATS:
+        return NATIVE_FORMATS[format].create(folder, description.spec, dtypes, meta_shards)
+    return create_hf(folder, description.spec, dtypes)
 
 
 def _write_tensors(

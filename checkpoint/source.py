@@ -41,6 +41,21 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
+class WrappedSource:
+    """A source that changes some of what another one, `base`, reads."""
+
+    base: Source
+
+    @property
+    def description(self) -> Description:
+        return self.base.description
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return self.base.dtypes
+
+
+@dataclass(frozen=True)
 class SegmentSource:
     description: Description
     segments: Segments

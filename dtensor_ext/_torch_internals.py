@@ -71,24 +71,21 @@ _names = PrivateNames(
 _clipping = PrivateNames("clipping", norm="torch:_foreach_norm", mul_="torch:_foreach_mul_")
 # For tiletune, so that the project keeps its private names in one package.
 _casting = PrivateNames("mixed precision", copy_="torch:_foreach_copy_", add_="torch:_foreach_add_")
+_dcp = PrivateNames("DCP's index", place="torch.distributed.checkpoint.filesystem:_StorageInfo")
+_traces = PrivateNames(
+    "stall reports",
+    dump="torch:_C._distributed_c10d._dump_fr_trace",
+    nccl="torch:_C._distributed_c10d._dump_nccl_trace",
+)
 _graphs = PrivateNames(
     "CUDA graphs",
     end_allocation="torch._C:_cuda_endAllocateToPool",
     release_pool="torch._C:_cuda_releasePool",
 )
-_modes = PrivateNames(
-    "planning",
-    FakeTensorMode="torch._subclasses.fake_tensor:FakeTensorMode",
-    TorchDispatchMode="torch.utils._python_dispatch:TorchDispatchMode",
-)
 
 # Older releases know a strided shard only as FSDP x TP makes it. They cannot redistribute an
 # interleaved one, and transposing a tensor leaves its strided shards on the wrong dim.
 HAS_INTERLEAVED_SHARDS = torch.__version__ >= "2.14"
-
-
-def __getattr__(name: str) -> Any:
-    return getattr(_modes, name)
 
 
 def check_shared_names() -> None:
@@ -120,6 +117,14 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
     """After an invalid capture. It raises in the releases of torch that clean up themselves."""
     _graphs.end_allocation(device.index, pool)
     _graphs.release_pool(device.index, pool)
+
+
+def storage_info(file: str, offset: int, length: int) -> Any:
+    return _dcp.place(file, offset, length)
+
+
+def flight_recorder_dump() -> bytes:
+    return bytes(_traces.nccl() if torch.cuda.is_initialized() else _traces.dump())
 
 
 class Meta(NamedTuple):

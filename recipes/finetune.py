@@ -10,7 +10,7 @@ from contextlib import closing
 
 from torch.distributed.elastic.multiprocessing.errors import record
 
-from tiletune.config.load import add_config_arguments, load_config, parse_arguments
+from tiletune.cli.arguments import add_config_arguments, load_config, parse_arguments
 from tiletune.config.schema import Config
 from tiletune.distributed.watchdog import rescued_by
 from tiletune.exiting import clean_exit

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tiletune.tools.plan.tracing import Trace
+from tests.support.tracing import Trace
 
 _BATCH_SIZE, _LONGEST_REPLY = 10, 24
 

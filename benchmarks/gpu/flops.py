@@ -4,7 +4,7 @@ from benchmarks.gpu.inputs import Inputs
 from benchmarks.gpu.workloads import BATCH_SIZE
 from checkpoint.open import describe
 from tiletune.autotune.hardware import GPUS
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template import today
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor

@@ -16,10 +16,10 @@ from benchmarks.measuring import added_peak_bytes, seconds_of
 from benchmarks.throughput import ours, peers
 from benchmarks.throughput.contender import Contender, Settings, Step
 from benchmarks.throughput.workload import ANSWERS
+from tests.support.tracing import Trace
 from tiletune.config.schema import MeshConfig
 from tiletune.distributed.mesh import World, join_world
 from tiletune.distributed.shards import local_tensor
-from tiletune.tools.plan.tracing import Trace
 from tiletune.training.train_step import update_weights
 
 CONTENDERS: dict[str, Callable[[Settings], Contender]] = {

@@ -24,6 +24,7 @@ from checkpoint.keys import EMBEDDING, HEAD
 from checkpoint.run_layout import BASE, BASE_LOCATION, RECORD
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
+from checkpoint.storage.files import read_settings
 from tiletune.models.registry import family_of, tensor_shapes
 
 FORMAT_VERSION = 2
@@ -55,10 +56,10 @@ def run_record(origin: AdapterOrigin, layers: LoraLayers) -> dict[str, Any]:
 def read_origin(folder: Path) -> AdapterOrigin:
     if record := _run_record(folder):
         return AdapterOrigin(**record["origin"])
-    fields = _read_json(folder / _ORIGIN) if (folder / _ORIGIN).exists() else {}
+    fields = read_settings(folder / _ORIGIN) if (folder / _ORIGIN).exists() else {}
     if fields.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise CheckpointError(f"{folder} was written by a newer tiletune. Upgrade to read it.")
-    config, run = _read_json(folder / _CONFIG), folder.resolve().parent
+    config, run = read_settings(folder / _CONFIG), folder.resolve().parent
     base, hub_id = config.get("base_model_name_or_path") or "", fields.pop("base", "")
     if config.get("revision") and not Path(base).exists():
         base += f"@{config['revision']}"
@@ -161,15 +162,8 @@ def _module_key(layer: str, spec: ModelSpec) -> str:
     return family_of(spec).module_key(f"{layer}.weight").removesuffix(".weight")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. Copy the adapter again.") from error
-
-
 def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], dict[str, LowRank]]:
-    config = _read_json(folder / _CONFIG)
+    config = read_settings(folder / _CONFIG)
     unsupported = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         unsupported.append(f"init_lora_weights={start}")

@@ -12,7 +12,6 @@ from checkpoint.source import Description, Source
 from checkpoint.storage.files import read_file
 from checkpoint.storage.regions import Segments
 from checkpoint.storage.torch_file import read_torch_file
-from tiletune.distributed.heartbeat import without_timeout
 
 SIDECAR = "tiletune.json"
 CHECKLIST = "checklist.chk"
@@ -47,7 +46,7 @@ def numbered_shards(folder: Path, count: int) -> list[Path]:
 
 
 def checklist_line(path: Path) -> str:
-    with path.open("rb") as file, without_timeout():
+    with path.open("rb") as file:
         digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
     return f"{digest.hexdigest()}  {path.name}\n"
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from checkpoint.errors import CheckpointError
 from checkpoint.quantization.nf4 import QuantConfig, Quantized, covering_blocks, dequantize_slices
-from checkpoint.source import Description, Source
+from checkpoint.source import Description, WrappedSource
 from checkpoint.storage.regions import Region, row_major_strides
 from tiletune.distributed.shards import Shape, Slices
 
@@ -62,23 +62,14 @@ class StoredMatrix:
 
 
 @dataclass(frozen=True)
-class FourBitSource:
+class FourBitSource(WrappedSource):
     """Reads as the model with its weights restored."""
 
-    others: Source
     matrices: Mapping[str, StoredMatrix]
-
-    @property
-    def description(self) -> Description:
-        return self.others.description
-
-    @property
-    def dtypes(self) -> Mapping[str, torch.dtype]:
-        return self.others.dtypes
 
     def read(self, name: str, slices: Slices) -> torch.Tensor:
         if name not in self.matrices:
-            return self.others.read(name, slices)
+            return self.base.read(name, slices)
         matrix = self.matrices[name]
         width, quant = matrix.shape[1], matrix.quant
         covering = matrix.read(covering_blocks(slices, width, quant))

@@ -19,7 +19,7 @@ from checkpoint.quantization.nf4 import (
     dequantize_slices,
     quantize,
 )
-from checkpoint.source import Description, Source
+from checkpoint.source import Description, Source, WrappedSource
 from checkpoint.spec import ModelSpec
 from tiletune.distributed.shards import Shape, Slices, shape_of
 from tiletune.models.registry import POSITION_TABLES, tensor_shapes
@@ -54,18 +54,9 @@ def as_nf4(base: Source, kept: Collection[str], device: torch.device) -> Source:
 
 
 @dataclass(frozen=True)
-class _Dequantized:
-    base: Source
+class _Dequantized(WrappedSource):
     shapes: Mapping[str, Shape]
     device: torch.device
-
-    @property
-    def description(self) -> Description:
-        return self.base.description
-
-    @property
-    def dtypes(self) -> Mapping[str, torch.dtype]:
-        return self.base.dtypes
 
     def read(self, name: str, slices: Slices) -> torch.Tensor:
         if name not in self.shapes:

@@ -22,7 +22,6 @@ from pathlib import Path
 
 from checkpoint.errors import CheckpointError
 from tiletune.distributed.collectives import Group, all_gather_objects, all_or_none, rank_and_size
-from tiletune.distributed.heartbeat import heartbeat, without_timeout
 
 _TOKEN_BYTES = 4
 _AT_FDCWD = -100
@@ -34,7 +33,6 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
-        heartbeat()
     finally:
         os.close(descriptor)
 
@@ -144,13 +142,12 @@ def recover(destination: Path) -> None:
 
 
 def _carry_over(old: Path, new: Path, superseded: Collection[str]) -> None:
-    """As copies, since a kill before the swap discards `new`."""
+    """Copy the user's own files. Moved, they would be lost if a kill discarded `new`."""
     for entry in others(old, [*superseded, *(glob.escape(path.name) for path in new.iterdir())]):
-        with without_timeout():
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, new / entry.name, symlinks=True)
-            else:
-                shutil.copy2(entry, new / entry.name, follow_symlinks=False)
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, new / entry.name, symlinks=True)
+        else:
+            shutil.copy2(entry, new / entry.name, follow_symlinks=False)
 
 
 def _hidden(path: Path, state: str) -> Path:

@@ -15,7 +15,6 @@ from typing import Self
 import torch
 
 from checkpoint.errors import CheckpointError
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.shards import Shape, Slices, overlap, relative_slices, shape_of
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -92,7 +91,6 @@ class Region:
                         if not moved:
                             raise CheckpointError(f"{self.path} is truncated. Copy it again.")
                         offset, run = offset + moved, run[moved:]
-                        heartbeat()
             finally:
                 os.close(descriptor)
         except OSError as error:

@@ -16,7 +16,6 @@ import torch
 from checkpoint.errors import CheckpointError
 from checkpoint.storage.files import read_file
 from checkpoint.storage.regions import Region
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.shards import Shape
 
 _CHUNK = 1 << 22
@@ -123,5 +122,4 @@ def _checksum(file: BinaryIO, record: zipfile.ZipInfo) -> int:
     checksum = 0
     for done in range(0, record.file_size, _CHUNK):
         checksum = zlib.crc32(file.read(min(_CHUNK, record.file_size - done)), checksum)
-        heartbeat()
     return checksum

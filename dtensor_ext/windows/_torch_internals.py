@@ -1,8 +1,7 @@
 """The private torch names that only the windows use: the dispatcher's, and the compiler's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from types import FunctionType
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -19,12 +18,11 @@ NAMES = PrivateNames(
     "its windows, which install(windows=False) leaves out",
     dispatcher=_DISPATCHER,
     handlers=f"{_DISPATCHER}._custom_op_handlers",
-    tail=f"{_DISPATCHER}._dispatch_fast_path_python_tail",
+    op_names="torch:_C._dispatch_get_all_op_names",
     implicit_replication=f"{_DISPATCHER}._allow_implicit_replication",
     disable_modes="torch.utils._python_dispatch:_disable_current_modes",
     detect_fake_mode="torch._guards:detect_fake_mode",
     disable_dynamo="torch:_disable_dynamo",
-    skip_code="torch._dynamo.eval_frame:skip_code",
     set_storage="torch:_functionalize_unsafe_set",
     graph_task_id="torch:_C._current_graph_task_id",
     composite="torch:_C.DispatchKey.CompositeImplicitAutograd",
@@ -114,8 +112,6 @@ def is_mutating(op: Op) -> bool:
 
 def written_by(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> Iterator[DTensor]:
     """The DTensors whose values the call changes."""
-    if torch.Tag.inplace_view in op.tags:
-        return
     for position, parameter in enumerate(op._schema.arguments):
         if parameter.alias_info is not None and parameter.alias_info.is_write:
             value = args[position] if position < len(args) else kwargs.get(parameter.name)
@@ -123,43 +119,44 @@ def written_by(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> Ite
             yield from (tensor for tensor in values if isinstance(tensor, DTensor))
 
 
+@cache
+def _mutating_ops() -> list[Op]:
+    names = [n.removeprefix("aten::") for n in NAMES.op_names() if n.startswith("aten::")]
+    ops = _ops(*(name if "." in name else f"{name}.default" for name in names))
+    return [op for op in ops if is_mutating(op) and torch.Tag.inplace_view not in op.tags]
+
+
 def hook_dispatcher(
-    handlers: dict[Op, Handler], after_write: Callable[[Op, Any, Any], None]
+    handlers: dict[Op, Handler], before_write: Callable[[Op, Any, Any], None]
 ) -> Callable[[], None]:
     """Route ops to `handlers`, and report other in-place and out= calls. Returns the undo.
 
-    The dispatcher asks this table before its caches, so those need no clearing. A sharding
-    strategy could not do this work: it picks placements, and cannot move rows between ranks.
+    Both go through DTensor's table of custom op handlers, which it asks before its caches. A
+    sharding strategy could not do this work: it picks placements, and cannot move rows.
     """
     table = NAMES.dispatcher._custom_op_handlers
-    replaced = {op: table[op] for op in handlers if op in table}
-    # C++ keeps the method that it finds at the process's first in-place op, and never looks again.
-    # So the method stays, and its code changes.
-    tail = NAMES.tail.__func__
-    finish = FunctionType(tail.__code__, tail.__globals__, argdefs=tail.__defaults__)
+    stock = dict(table)
+
+    def check_and_dispatch(op: Op, *args: object, **kwargs: object) -> object:
+        before_write(op, args, kwargs)
+        if op in stock:
+            return stock[op](op, args, kwargs)
+        table.pop(op, None)  # DTensor has no other way to ask for its default dispatch
+        try:
+            return op(*args, **kwargs)
+        finally:
+            table[op] = ours[op]
 
     def entry(handler: Handler) -> Any:
         # Dynamo would otherwise compile the handler itself when eager code calls it.
         return NAMES.disable_dynamo(lambda op, args, kwargs: handler(op, *args, **kwargs))
 
-    @NAMES.disable_dynamo  # type: ignore[untyped-decorator]
-    def report_and_finish(op: Op, args: Any, kwargs: Any, *rest: object) -> object:
-        after_write(op, args, kwargs)
-        return finish(NAMES.dispatcher, op, args, kwargs, *rest)
-
     def undo() -> None:
-        for op in handlers:
+        for op in ours:
             del table[op]
-        table.update(replaced)
-        tail.__code__ = finish.__code__
-        del NAMES.dispatcher._dtensor_ext_tail
+        table.update(stock)
 
-    NAMES.skip_code(_ask_our_tail.__code__)
-    NAMES.dispatcher._dtensor_ext_tail = report_and_finish
-    tail.__code__ = _ask_our_tail.__code__
-    table.update({op: entry(handler) for op, handler in handlers.items()})
+    ours = dict.fromkeys(_mutating_ops(), entry(check_and_dispatch))
+    ours |= {op: entry(handler) for op, handler in handlers.items()}
+    table.update(ours)
     return undo
-
-
-def _ask_our_tail(dispatcher: Any, *args: object) -> object:
-    return dispatcher._dtensor_ext_tail(*args)

@@ -12,9 +12,8 @@ from PIL import Image
 
 from checkpoint.open import describe
 from tests.support.runs import ROWS, overrides, write_dataset
-from tiletune.config.data import DataConfig
-from tiletune.data.batching.dataloader import prefetch
-from tiletune.data.batching.micro_batches import PackingConfig, RankBatches
+from tiletune.config.schema import DataConfig
+from tiletune.data.batching.micro_batches import PackingConfig, RankBatches, prefetch
 from tiletune.data.batching.sampler import BatchOrder
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor

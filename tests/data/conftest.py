@@ -8,7 +8,7 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.open import describe
 from tests.data.rows import ACCENTED, DATE
 from tests.support.tiny import PHOTOS
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.processor import Processor
 
 

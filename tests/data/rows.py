@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.errors import UserError
 

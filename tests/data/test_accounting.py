@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from tests.data.rows import ACCENTED, chat, load, outline, refusal, table, write
-from tiletune.config.data import Columns, SourceConfig
+from tiletune.config.schema import Columns, SourceConfig
 
 DOG, PASTA = "img/dog.jpg", ACCENTED
 IMAGE = {"type": "image"}

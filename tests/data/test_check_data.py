@@ -10,8 +10,8 @@ from tests.data.rows import chat, write
 from tests.support.local_model import all_logits, load_model
 from tests.support.oracle import our_samples
 from tests.support.tiny import PHOTOS
+from tests.support.tracing import Trace
 from tiletune.cli import main
-from tiletune.tools.plan.tracing import Trace
 
 
 @pytest.fixture

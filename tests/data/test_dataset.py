@@ -2,7 +2,6 @@ import os
 import pickle
 import shutil
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,12 +13,11 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from tests.data.rows import FLAT, chat, facts, jsonl, load, outline, refusal, seeded, write
-from tiletune.config.data import Columns, SourceConfig
 from tiletune.config.load import compose_config
+from tiletune.config.schema import Columns, SourceConfig
 from tiletune.data import scan
 from tiletune.data.dataset import Mixture, open_dataset
-from tiletune.data.workers import in_processes
-from tiletune.distributed.heartbeat import HEARTBEAT
+from tiletune.data.workers import in_workers
 from tiletune.errors import UserError
 
 BAD = {0, 1, 40, 1023, 1024, 2999, *range(2000, 2030)}
@@ -76,25 +74,15 @@ def test_a_failure_on_one_rank_reaches_all(tmp_path, ranks):
         assert "Give every node the same files" in message
 
 
-def test_a_fork_has_the_environment_of_its_own_start(monkeypatch):
+def test_a_worker_has_the_environment_of_its_own_start(monkeypatch):
     for proxy in ("first", "second"):
         monkeypatch.setenv("SOME_PROXY", proxy)
-        assert in_processes([partial(os.getenv, "SOME_PROXY")] * 2) == [proxy] * 2
+        assert list(in_workers(os.getenv, ["SOME_PROXY"] * 2, workers=2)) == [proxy] * 2
 
 
-def test_a_killed_fork_is_reported():
+def test_a_killed_worker_is_reported():
     with pytest.raises(UserError, match="was killed"):
-        in_processes([int, partial(os._exit, 1)])
-
-
-@pytest.mark.parametrize("advances", [True, False])
-def test_a_forks_progress_is_its_ranks_and_a_stuck_fork_makes_none(advances):
-    # As code, since the fork server would take seconds to import this file.
-    code = f"import time, tiletune.distributed.heartbeat as p; {advances} and p.heartbeat()"
-    code += "; time.sleep(0.5)"
-    before = HEARTBEAT.beats
-    assert in_processes([int, partial(exec, code)]) == [0, None]
-    assert HEARTBEAT.beats == before + advances
+        list(in_workers(os._exit, [1], workers=1))
 
 
 def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path_factory):

@@ -5,9 +5,9 @@ import pytest
 from tests.data.rows import load, write
 from tests.data.test_accounting import BAD_ROWS, DOG, IMAGE, PASTA, answered, chat, flat, text
 from tests.data.test_templates import CALLS, TOOLS, conversation
-from tiletune.config.data import DataConfig
-from tiletune.data.dataset import reopen_dataset
+from tiletune.config.schema import DataConfig
 from tiletune.errors import UserError
+from tiletune.migrations.rows_v1 import reopen_dataset
 
 HARMLESS = [flat(image=DOG, weight=2.5, video="a.mp4"), chat("Q", "A", tools=TOOLS)]
 READ_ANOTHER_WAY = [

@@ -11,7 +11,7 @@ import pytest
 
 from tests.data.rows import FACTS, chat, facts, load, outline, refusal, samples, write
 from tests.support.runs import metrics, overrides, run_recipe
-from tiletune.config.data import Columns
+from tiletune.config.schema import Columns
 from tiletune.errors import UserError
 
 CAPTIONS = [(image, answer) for image, _, answer in FACTS]

@@ -9,7 +9,7 @@ from PIL import Image
 from checkpoint.open import describe
 from tests.data.rows import write
 from tests.data.test_check_data import check as check
-from tiletune.config.data import Columns, DataConfig
+from tiletune.config.schema import Columns, DataConfig
 from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import open_dataset
 from tiletune.data.formats.preference import PairReader

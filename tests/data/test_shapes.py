@@ -23,7 +23,7 @@ from tests.data.rows import (
     table,
     write,
 )
-from tiletune.config.data import Columns
+from tiletune.config.schema import Columns
 
 DOG = "img/dog.jpg"
 

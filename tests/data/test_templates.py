@@ -15,7 +15,7 @@ from checkpoint.open import describe, open_source
 from tests.data.rows import DATE, REFUSING_TEMPLATE, chat, load, refusal, write
 from tests.support import runs
 from tests.support.tiny import CHAT_TEMPLATE
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.processor import Processor
 from tiletune.errors import UserError
 from tiletune.training.checks import refuse_untrained_tokens

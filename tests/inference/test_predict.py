@@ -19,8 +19,8 @@ from tests.support.receipts import (
 )
 from tests.support.runs import IMAGE, chat, overrides, text
 from tiletune.cli import main
-from tiletune.config.data import DataConfig
 from tiletune.config.load import compose_config
+from tiletune.config.schema import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.formats.reader import RowReader
 from tiletune.data.formats.unanswered import UnansweredReader

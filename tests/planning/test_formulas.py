@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from checkpoint.open import describe_gated
+from tests.support.simulation import SHARDED_STATE, simulate_job
 from tiletune.autotune.device import usable_bytes
 from tiletune.autotune.hardware import GPUS
 from tiletune.autotune.workload import choose_workload
 from tiletune.config.load import compose_config
 from tiletune.tools.plan.search import Job
-from tiletune.tools.plan.simulation import SHARDED_STATE
 
 FULL, SELECTIVE = (f"train.activation_checkpointing={mode}" for mode in ("full", "selective"))
 CASES = {
@@ -42,17 +42,17 @@ def job_of(config, ranks, shallow=True):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_memory_counts_a_lone_ranks_16_bit_copies(monkeypatch, stored):
-    for module in ("search", "simulation"):
-        monkeypatch.setattr(f"tiletune.tools.plan.{module}.stored_dtype", lambda _: stored)
+    for module in ("tiletune.tools.plan.search", "tests.support.simulation"):
+        monkeypatch.setattr(f"{module}.stored_dtype", lambda _: stored)
     keys = ["train.trainable=[fusion]", "mesh.reshard_after_forward=false"]
     config = compose_config([*keys, "train.micro_batch_size=1"], "11b_full")
     job = job_of(config, 1)
-    simulated, weights = job.simulate(eager(job, config)), job.footprint(config).weights
+    simulated, weights = simulate_job(job, eager(job, config)), job.footprint(config).weights
     with_copies = weights.frozen_bytes + 2 * weights.frozen_in_fp32 + (4 + 2) * weights.trained
     assert simulated.memory["parameters"] == pytest.approx(with_copies, rel=0.05)
     state = sum(simulated.memory[kind] for kind in SHARDED_STATE)
     assert 1 <= job.footprint(config).fixed_bytes() / state <= 1.15
-    assert 1 <= job.rough_peak(eager(job, config)) / simulated.peak_bytes <= 1.7
+    assert 1 <= job.peak(eager(job, config)).total() / simulated.peak_bytes <= 1.7
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -60,12 +60,12 @@ def test_memory_errs_on_the_high_side_and_work_is_near(name):
     ranks, *keys = CASES[name]
     config = compose_config(keys, name)
     job = job_of(config, ranks)
-    simulated, step = job.simulate(eager(job, config)), job.step(eager(job, config))
-    assert 1 <= job.rough_peak(eager(job, config)) / simulated.peak_bytes <= 1.7
+    simulated, step = simulate_job(job, eager(job, config)), job.step(eager(job, config))
+    assert 1 <= job.peak(eager(job, config)).total() / simulated.peak_bytes <= 1.7
     assert step.flops() == pytest.approx(simulated.work["flops"], rel=0.1)
     if ranks > 1:
         moved = simulated.work["all_gather"] + simulated.work["reduce_scatter"]
-        assert step.fsdp_bytes() == pytest.approx(moved, rel=0.25)
+        assert sum(step.fsdp_bytes().values()) == pytest.approx(moved, rel=0.25)
     if config.mesh.cpu_offload:
         assert (
             step.offload_bytes()["host_to_device"] > 32 * 0.9 * job.footprint(config).gathered_bytes
@@ -80,7 +80,7 @@ def test_keeping_attention_trades_memory_for_flops():
         for kind in ("full", "keep_attention")
     )
     job = job_of(full, 1)
-    redone, spared = (job.simulate(eager(job, config)) for config in (full, kept))
+    redone, spared = (simulate_job(job, eager(job, config)) for config in (full, kept))
     assert spared.work["flops"] < 0.97 * redone.work["flops"]
     assert spared.peak_bytes > redone.peak_bytes
 

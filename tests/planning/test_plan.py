@@ -14,10 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.measuring import added_peak_bytes
 from tests.support.receipts import write_rows
 from tests.support.runs import IMAGE, chat, overrides, run_recipe, text, write_dataset
+from tests.support.simulation import simulate_job
 from tiletune.cli import main
 from tiletune.config.load import compose_config
 from tiletune.data.batching import micro_batches
-from tiletune.tools.plan.report import make_plan
+from tiletune.tools.plan.report import job_of, make_plan
 
 ALL = "train.trainable=[encoder,fusion,decoder]"
 TWO_AT_A_TIME = "train.micro_batch_size=2", "train.activation_checkpointing=selective"
@@ -44,6 +45,13 @@ def data(tmp_path_factory):
     return write_dataset(folder, rows, tile_size=168, distinct=True)
 
 
+def simulated(pairs, ranks):
+    """test_formulas.py holds the planner's formulas to this, at sizes that cannot run here."""
+    config = compose_config(pairs)
+    job = job_of(config, ranks)
+    return simulate_job(job, job.setting(config, 2**36))
+
+
 def real_peak(pairs):
     return added_peak_bytes(lambda: run_recipe(pairs), torch.device("cpu"))
 
@@ -53,10 +61,11 @@ def test_peak_memory_is_within_15_percent_of_a_real_run(ranks, tiny, data, tmp_p
     size, options, settings = SHAPES[shape]
     common = ("train.precision=fp32", "train.batch_size=8", "checkpoint.every=0", *TWO_AT_A_TIME)
     pairs = overrides(tiny(**options), data, tmp_path, *common, *settings)
-    predicted = make_plan(compose_config(pairs), size)["peak_bytes_per_rank"]
+    predicted = simulated(pairs, size).peak_bytes
     measured = ranks(size).run(real_peak, pairs)[0]
     print(f"{shape}: predicted {predicted:,}, measured {measured:,}")
     assert predicted == pytest.approx(measured, rel=0.15)
+    print("formula", make_plan(compose_config(pairs), size)["peak_bytes_per_rank"])
 
 
 def test_it_covers_preference_training(ranks, shallow, data, tmp_path):
@@ -66,7 +75,9 @@ def test_it_covers_preference_training(ranks, shallow, data, tmp_path):
         checkpoint, data.with_name("pairs.jsonl"), tmp_path, *keys, "checkpoint.every=0"
     )
     plan = make_plan(compose_config(pairs), 1)
-    assert plan["peak_bytes_per_rank"] == pytest.approx(ranks(1).run(real_peak, pairs)[0], rel=0.15)
+    assert simulated(pairs, 1).peak_bytes == pytest.approx(
+        ranks(1).run(real_peak, pairs)[0], rel=0.15
+    )
     assert 1.15 < plan["estimated_seconds"] / plan["estimated_seconds_per_step"] < 1.4
 
 
@@ -80,7 +91,7 @@ def test_flops_match_torchs_counter_on_a_real_run(ranks, tiny, data, tmp_path):
     checkpoint = tiny(**SHAPES["wide decoder"][1])
     keys = ("train.batch_size=8", "checkpoint.every=0", "train.cuda_graphs=false")
     pairs = overrides(checkpoint, data, tmp_path, *keys)
-    predicted = make_plan(compose_config(pairs), 1)["flops_per_step"]
+    predicted = simulated(pairs, 1).work["flops"]
     # Flash kernels redo one of attention's products in backward, and the counted kernel does not.
     assert predicted == pytest.approx(ranks(1).run(real_flops, pairs)[0], rel=0.02)
 

@@ -9,9 +9,10 @@ from transformers import MllamaConfig, MllamaForConditionalGeneration
 
 from checkpoint.open import describe, describe_gated
 from tests.support.released import write_released_config
+from tests.support.simulation import simulate_job
 from tests.support.slow import slow
 from tiletune.config.load import compose_config
-from tiletune.tools.plan.report import make_plan
+from tiletune.tools.plan.report import job_of, make_plan
 
 CASES = [
     pytest.param(entry.name.removesuffix(".yaml"), int(gpus), int(gigabytes), marks=marks)
@@ -31,13 +32,32 @@ def test_it_resizes_trains_and_fits_the_hardware_it_names(name, gpus, gigabytes)
     plan = make_plan(
         config, gpus, gpu_bytes=gigabytes * 2**30, tokens=512 if is_small_card else None
     )
-    print(name, plan)
+    job = job_of(config, gpus, tokens=512 if is_small_card else None)
+    simulated = simulate_job(job, job.setting(config, plan["usable_bytes"]))
+    print(
+        "RATIO",
+        name,
+        gpus,
+        gigabytes,
+        plan["fits"],
+        plan["peak_bytes_per_rank"] / simulated.peak_bytes,
+        plan["host_bytes_per_rank"] / simulated.host.total(),
+        plan["checkpoint_bytes"] / simulated.checkpoint_bytes,
+        plan["trainable_parameters"] / simulated.trainable_parameters,
+        plan["flops_per_step"] / gpus / simulated.work["flops"],
+        {
+            k: round(v / max(simulated.work[k], 1), 2)
+            for k, v in plan["traffic_bytes_per_rank"].items()
+            if "_to_" not in k
+        },
+    )
     assert plan["fits"]
     assert plan["parameters"] == RELEASED_COUNTS[name[:3]]
     if is_small_card:
         config.train.micro_batch_size, config.train.activation_checkpointing = 1, "full"
-        leanest = make_plan(config, gpus, gpu_bytes=gigabytes * 2**30, tokens=512)
-        assert leanest["peak_bytes_per_rank"] <= 8.5 * 2**30
+        assert (
+            simulate_job(job, job.setting(config, plan["usable_bytes"])).peak_bytes <= 8.5 * 2**30
+        )
     else:
         assert plan["parameters_after_resize"] > plan["parameters"]
 

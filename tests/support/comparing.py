@@ -10,7 +10,7 @@ from torch.nn.utils import get_total_norm
 from checkpoint.open import describe
 from tests.support.local_model import load_model
 from tests.support.oracle import load_transformers, read_rows
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor
 from tiletune.distributed.loss_parallel import summed_cross_entropy

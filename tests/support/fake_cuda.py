@@ -7,17 +7,18 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import GraphExecGroup
 
-from dtensor_ext._torch_internals import FakeTensorMode, TorchDispatchMode
 from tiletune.builder import model as building
 from tiletune.builder.lora import plan_lora
 from tiletune.models.common import attention_kernels
 from tiletune.models.common.sample_packing import map_tensors
 from tiletune.models.registry import tensor_shapes
-from tiletune.tools.plan.simulation import planned_quantization
+from tiletune.tools.plan.search import planned_quantization
 from tiletune.training.objectives.loss import SUPERVISED
 from tiletune.training.train_step import forward_backward, step_inputs
 

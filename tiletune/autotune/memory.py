@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Self
+from typing import Self, cast
 
 import torch
 
@@ -18,10 +18,10 @@ from checkpoint.spec import ModelSpec
 from tiletune.autotune.workload import RowCost
 from tiletune.builder.lora import LoraPlan
 from tiletune.builder.quantize import QuantPlan
-from tiletune.config.schema import Config
+from tiletune.config.schema import Config, Mode
 from tiletune.data.batching.micro_batches import MicroBatch
 from tiletune.data.sample import Canvas
-from tiletune.distributed.activation_checkpoint import Checkpointing, Mode
+from tiletune.distributed.activation_checkpoint import Checkpointing
 from tiletune.distributed.loss_parallel import BLOCK_LOGITS, CHUNK_LOGITS, vocabulary_block
 from tiletune.distributed.parallelize import gathers_once, uses_fsdp
 from tiletune.models.registry import family_of, tensor_shapes
@@ -33,8 +33,7 @@ _OTHER_STATES = 6
 def checkpointing_of(config: Config, spec: ModelSpec) -> Checkpointing:
     """What the key names, in every layer. `auto` starts from none."""
     key = config.train.activation_checkpointing
-    modes: dict[object, Mode] = {"auto": "none", False: "none", True: "full"}
-    mode: Mode = modes.get(key, key)  # type: ignore[arg-type]
+    mode = cast(Mode, "none" if key == "auto" else key)
     encoder = (mode,) * family_of(spec).image_sizes([]).encoder_layers
     return Checkpointing(encoder, (mode,) * spec.text.layers, config.lora.dropout > 0)
 
@@ -205,14 +204,17 @@ class MemoryModel(Activations):
         weights = self.weights
         return (weights.frozen_bytes + self.dtype.itemsize * weights.trained) / self.config.mesh.tp
 
-    def state_bytes(self) -> float:
-        """Weights, gradients and Adam's moments."""
-        mesh, weights = self.config.mesh, self.weights
-        whole = 0 if mesh.cpu_offload else weights.frozen_bytes + 16 * weights.trained
-        return whole / (self.shards * mesh.tp)
-
     def fixed_bytes(self) -> float:
-        """All that does not grow with the micro-batch."""
+        return sum(self.fixed_by_kind().values())
+
+    def state_by_kind(self) -> dict[str, float]:
+        """The sharded state, on the GPU or offloaded."""
+        parts, frozen = self.shards * self.config.mesh.tp, self.weights.frozen_bytes
+        fp32 = 4 * self.weights.trained / parts
+        return {"parameters": frozen / parts + fp32, "gradients": fp32, "optimizer": 2 * fp32}
+
+    def fixed_by_kind(self) -> dict[str, float]:
+        """All that does not grow with the micro-batch. `communication` has every work buffer."""
         mesh, weights, size = self.config.mesh, self.weights, self.dtype.itemsize
         layer, head = weights.largest_layer / mesh.tp, weights.head / mesh.tp
         moves_frozen = self.shards > 1 or mesh.cpu_offload
@@ -228,4 +230,5 @@ class MemoryModel(Activations):
             summed = max(layer * self.uses_fsdp, head * weights.head_trains)
             passing += max((size + 4 + 4 / self.shards) * summed, size * layer)
         logits = CHUNK_LOGITS if weights.head_trains else BLOCK_LOGITS
-        return self.state_bytes() + passing + 8 * min(logits, head)
+        state = {} if mesh.cpu_offload else self.state_by_kind()
+        return state | {"communication": passing + 8 * min(logits, head)}

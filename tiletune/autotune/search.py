@@ -11,7 +11,8 @@ from tiletune.autotune.memory import MemoryModel
 from tiletune.autotune.step_config import EAGER_PADDING, GRAPH_PADDING, StepConfig
 from tiletune.autotune.step_time import StepTime
 from tiletune.autotune.workload import Workload, samples_per_rank
-from tiletune.distributed.activation_checkpoint import MODES, Mode
+from tiletune.config.schema import Mode
+from tiletune.distributed.activation_checkpoint import MODES
 from tiletune.models.common.attention_kernels import suits_flash_attention
 from tiletune.models.registry import family_of
 

@@ -9,7 +9,7 @@ from tiletune.autotune import hardware
 from tiletune.autotune.memory import MemoryModel
 from tiletune.autotune.step_config import GRAPH_PADDING, StepConfig
 from tiletune.autotune.workload import Work, samples_per_rank
-from tiletune.distributed.activation_checkpoint import Mode
+from tiletune.config.schema import Mode
 from tiletune.distributed.parallelize import defers_all_reduce, gathers_once
 
 # Of one layer's forward pass, by whether it has adapters. Backward takes half as many again.
@@ -74,15 +74,26 @@ class StepTime:
             "device_to_host": self.rounds * trained // parts,
         }
 
-    def fsdp_bytes(self) -> float:
-        """Of the whole tensors that are gathered and scattered."""
-        on = self.footprint
-        gradients = 4 * on.weights.trained / on.config.mesh.tp
+    def fsdp_bytes(self) -> dict[str, float]:
+        """The sizes of the whole tensors that are gathered and scattered."""
+        on, tp = self.footprint, self.footprint.config.mesh.tp
         # The head stays gathered for backward, which never reaches a frozen embedding.
         skips_embedding = not (on.weights.head_trains or on.spec.tied_head or on.weights.packed)
-        once = (1 + skips_embedding) * on.dtype.itemsize * on.weights.head / on.config.mesh.tp
-        gathered = self._gathers * on.gathered_bytes - self._gathers // 2 * once
-        return gathered + self.rounds * gradients
+        once = (1 + skips_embedding) * on.dtype.itemsize * on.weights.head / tp
+        return {
+            "all_gather": self._gathers * on.gathered_bytes - self._gathers // 2 * once,
+            "reduce_scatter": self.rounds * 4 * on.weights.trained / tp,
+        }
+
+    def traffic_bytes(self) -> dict[str, int]:
+        on, mesh = self.footprint, self.footprint.config.mesh
+        reduced = self._tp_bytes() * (mesh.tp > 1) + self._replica_bytes() * (mesh.replicate > 1)
+        sizes = (self.fsdp_bytes() if on.shards > 1 else {}) | {"all_reduce": reduced}
+        return {name: int(size) for name, size in sizes.items() if size} | self.offload_bytes()
+
+    def _replica_bytes(self) -> float:
+        exchanges = 1 if defers_all_reduce(self.footprint.config.mesh) else self.rounds
+        return exchanges * self.footprint.state_by_kind()["gradients"]
 
     def seconds(self, gpu: hardware.Gpu) -> dict[str, float]:
         """By what takes it. Launches and FSDP's traffic count only where they outlast the work."""
@@ -102,9 +113,10 @@ class StepTime:
         if on.uses_fsdp and on.shards == 1:
             cast = self.rounds * _FSDP_CAST_BYTES * on.weights.trained / mesh.tp
             work += cast / (giga * gpu.memory_gb)
-        fsdp = self.fsdp_bytes() * self._seconds_per_gb(gpu, on.shards, mesh.tp) / giga
+        fsdp = (
+            sum(self.fsdp_bytes().values()) * self._seconds_per_gb(gpu, on.shards, mesh.tp) / giga
+        )
         trained = on.weights.trained / (on.shards * mesh.tp)
-        exchanges = 1 if defers_all_reduce(mesh) else self.rounds
         between_replicas = self._seconds_per_gb(gpu, mesh.replicate, on.shards * mesh.tp)
         update_gb = hardware.HOST_MEMORY_GB if mesh.cpu_offload else gpu.memory_gb
         return {
@@ -112,7 +124,7 @@ class StepTime:
             "launches": idle,
             "fsdp": max(fsdp - work - idle, 0),
             "tp": 2 * self._tp_bytes() * self._seconds_per_gb(gpu, mesh.tp, 1) / giga,
-            "replicas": 2 * exchanges * 4 * trained * between_replicas / giga,
+            "replicas": 2 * self._replica_bytes() * between_replicas / giga,
             "offload": sum(self.offload_bytes().values()) / (giga * gpu.host_link_gb),
         }
 

@@ -10,9 +10,8 @@ from tiletune.autotune.device import free_bytes, free_host_bytes
 from tiletune.autotune.search import Search
 from tiletune.autotune.step_config import StepConfig
 from tiletune.autotune.workload import samples_per_rank
-from tiletune.data.batching.dataloader import STEPS_PER_WORKER
 from tiletune.data.batching.micro_batches import MicroBatch
-from tiletune.data.workers import cores_of_rank
+from tiletune.data.workers import PREFETCH_FACTOR, cores_of_rank
 from tiletune.distributed.activation_checkpoint import MODES, Checkpointing
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.errors import count
@@ -107,5 +106,5 @@ def _workers(search: Search, device: torch.device) -> int:
     samples = samples_per_rank(config.train.batch_size, footprint.ranks, config.mesh.tp)
     step_bytes = samples * tiles * 3 * footprint.spec.vision.tile_size**2
     # Pinned memory rounds each batch up to a power of two.
-    held = free_host_bytes() // 4 // (_WORKER_BYTES + 2 * (STEPS_PER_WORKER + 1) * step_bytes)
+    held = free_host_bytes() // 4 // (_WORKER_BYTES + 2 * (PREFETCH_FACTOR + 1) * step_bytes)
     return max(min(spare, max(held, 1), _MOST_WORKERS), 0)

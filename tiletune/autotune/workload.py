@@ -12,12 +12,11 @@ from tiletune.config.schema import Config
 from tiletune.data.batching.bin_packing import RowSamples, shared_flops
 from tiletune.data.batching.sampler import Indices
 from tiletune.data.chat.template import today
-from tiletune.data.conversation import MAX_IMAGES, BadRow
+from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.formats.preference import READERS
 from tiletune.data.processor import Prepared, Processor
-from tiletune.data.sample import Canvas, Sample, TiledImage
-from tiletune.distributed.heartbeat import heartbeat
+from tiletune.data.sample import Canvas
 from tiletune.errors import UserError, check_flag
 from tiletune.models.common.flops import count_flops
 from tiletune.models.family import Family
@@ -88,16 +87,6 @@ class Workload:
             self, costliest_samples=sides, costliest=self.typical[-1], explanation=explanation
         )
 
-    def micro_batch(self, rows: int, tile_size: int) -> dict[int, list[Sample]]:
-        """Of the dearest row, with other images in each copy."""
-
-        def sample(row: int, side: Prepared) -> Sample:
-            blanks = (TiledImage.blank(tile_size, canvas) for canvas in side.canvases)
-            images = [replace(i, content=row * MAX_IMAGES + n) for n, i in enumerate(blanks)]
-            return Sample(side.tokens, side.supervised, images)
-
-        return {row: [sample(row, side) for side in self.costliest_samples] for row in range(rows)}
-
 
 def samples_per_rank(batch_size: int, ranks: int, tp: int) -> int:
     """In one step. The ranks of a TP group hold the same ones."""
@@ -148,7 +137,6 @@ def sampled_workload(
     """Of so many evenly spaced rows. None if none of them can be trained on."""
     found = []
     for index in indices[:: -(-len(indices) // count)]:
-        heartbeat()
         with suppress(BadRow):  # which is reported when its step comes
             if sides := processor.prepare_samples(dataset[index]):
                 found.append([replace(s, contents=tuple(range(len(s.images)))) for s in sides])

@@ -1,19 +1,14 @@
 """Defaults that follow from the checkpoint: how it is best trained, and how it was trained."""
 
-import json
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from checkpoint.assets.bundle import DEFAULTS_FILE
 from checkpoint.locate import find_folder
-from checkpoint.run_layout import CONFIG, RECORD, run_of
+from checkpoint.run_layout import run_of
 from checkpoint.source import Description
-from tiletune.config.data import Columns
-from tiletune.config.schema import Config, flattened
+from tiletune.config.schema import Columns, Config
+from tiletune.migrations.run_v1 import read_record
 from tiletune.models.registry import family_of
 
 _LEAST_NEW_TOKENS = 256
@@ -44,7 +39,7 @@ def set_training_defaults(config: Config, source: Description) -> None:
 def set_inference_defaults(config: Config, model: Description) -> None:
     """In place. A fine-tuned model is asked as it was in training."""
     data, run = config.data, run_behind(config)
-    trained = stored_settings(run) if run else {}
+    trained = ((run and read_record(run)) or {}).get("settings", {})
     exported = model.assets.settings(DEFAULTS_FILE)
     for name in ("prompt", "system", "caption_prompt"):
         value = exported.get(name) or trained.get(f"data.{name}")
@@ -83,12 +78,3 @@ def prompts_notice(model: Description, *folders: Path) -> str | None:
 def run_behind(config: Config) -> Path | None:
     """The run that trained the model, if the model still lies in its folder."""
     return run_of(find_folder(config.lora.adapter or config.checkpoint.path, weights=False))
-
-
-def stored_settings(run: Path) -> dict[str, Any]:
-    """Every key of a run, by dotted names. The first release kept them in config.yaml alone."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        return dict(json.loads((run / RECORD).read_bytes())["settings"])
-    with suppress(OSError, yaml.YAMLError, AttributeError):
-        return flattened(yaml.safe_load((run / CONFIG).read_bytes()))
-    return {}

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from tiletune.config.load import parse_arguments
+from tiletune.cli.arguments import parse_arguments
 from tiletune.exiting import clean_exit
 
 _COMMANDS = {

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from tiletune.config.load import add_config_arguments, load_config
+from tiletune.cli.arguments import add_config_arguments, load_config
 from tiletune.data.chat.template import today
 from tiletune.errors import UserError
 

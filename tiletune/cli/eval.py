@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from tiletune.cli.arguments import add_limit_argument, config_or_launch
+from tiletune.cli.arguments import add_config_arguments, add_limit_argument, config_or_launch
 from tiletune.cli.launch import add_ranks_argument
-from tiletune.config.load import add_config_arguments
 
 
 def _sizes(text: str) -> list[int]:

@@ -3,9 +3,8 @@
 import argparse
 import sys
 
-from tiletune.cli.arguments import add_limit_argument
+from tiletune.cli.arguments import add_config_arguments, add_limit_argument, load_config
 from tiletune.cli.launch import launch, ranks_to_start, world_size
-from tiletune.config.load import add_config_arguments, load_config
 from tiletune.errors import MAX_NEW_TOKENS, UserError, check_flag, printable
 
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from tiletune.autotune.hardware import GPUS
-from tiletune.config.load import add_config_arguments, load_config
+from tiletune.cli.arguments import add_config_arguments, load_config
 from tiletune.errors import check_flag
 
 
@@ -50,22 +50,13 @@ def run(args: argparse.Namespace) -> None:
     check_flag("--gpu-memory", args.gpu_memory, 2**16, least=0)
     check_flag("--images", args.images, 256, least=0)
 
-    from rich.console import Console
-
     from tiletune.display import Display
     from tiletune.tools.plan.report import make_plan, plan_facts
 
     gpu_bytes = None if args.gpu_memory is None else args.gpu_memory * 2**30
-    with Console(stderr=True).status("Running a step on fake tensors"):
-        plan = make_plan(
-            config,
-            args.gpus,
-            args.gpus_per_node,
-            gpu_bytes,
-            args.tokens,
-            args.images,
-            args.gpu_model,
-        )
+    plan = make_plan(
+        config, args.gpus, args.gpus_per_node, gpu_bytes, args.tokens, args.images, args.gpu_model
+    )
     if args.json:
         print(json.dumps(plan, indent=2))
     else:

@@ -5,6 +5,7 @@ import gc
 import os
 from pathlib import Path
 
+from tiletune.cli.arguments import add_config_arguments, load_config
 from tiletune.cli.launch import (
     add_ranks_argument,
     launch,
@@ -12,7 +13,7 @@ from tiletune.cli.launch import (
     run_finetune_here,
     world_size,
 )
-from tiletune.config.load import add_config_arguments, config_yaml, load_config
+from tiletune.config.load import config_yaml
 from tiletune.errors import UserError
 
 _REQUIRED = ("checkpoint.path", "data.path", "output_dir")
@@ -22,9 +23,6 @@ _KILLED_BY_A_SIGNAL = 128  # plus its number
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
-    parser.add_argument(
-        "--show-config", action="store_true", help="print every key with its value, and exit"
-    )
     parser.add_argument(
         "--multirun",
         "-m",
@@ -39,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    args.cfg = args.cfg or args.show_config
     if args.multirun:
         _sweep(args)
         return

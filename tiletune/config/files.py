@@ -1,117 +1,115 @@
-"""A user's YAML file and the config groups beside it, with each error named by line and key."""
+"""Composes a user's YAML file, its config groups and the shipped configs, with Hydra."""
 
-import difflib
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import is_dataclass, make_dataclass
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, cast, get_origin
+from typing import Any
 
 import yaml
+from hydra import compose, initialize_config_module
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tiletune.config.overrides import children, kind_of, known_keys, shield_yaml
+from tiletune.config.keys import kind_of, unknown_key
+from tiletune.config.overrides import check_shape, scalar
+from tiletune.config.schema import Config
 from tiletune.errors import UserError
 
-# As transformers, TRL and PEFT call them.
-_OTHER_TRAINERS_KEYS = {
-    "learning_rate": "optimizer.lr",
-    "warmup_ratio": "optimizer.warmup",
-    "lr_scheduler_type": "optimizer.schedule",
-    "num_train_epochs": "train.epochs",
-    "max_steps": "train.steps",
-    "per_device_train_batch_size": "train.micro_batch_size",
-    "gradient_accumulation_steps": "train.batch_size",
-    "gradient_checkpointing": "train.activation_checkpointing",
-    "max_length": "data.max_tokens",
-    "max_seq_length": "data.max_tokens",
-    "model_name_or_path": "checkpoint.path",
-    "dataset_name": "data.path",
-    "save_steps": "checkpoint.every",
-    "eval_steps": "validation.every",
-    "load_in_4bit": "model.quantize",
-    "lora_r": "lora.rank",
-    "target_modules": "lora.targets",
-}
-_SCHEME = "tiletune"
+DEFAULT_CONFIG, _CONFIG_MODULE, _SCHEME = "finetune", "tiletune.configs", "tiletune"
 _PACKAGE = re.compile(rb"\A(?:\s*#.*\n)*?\s*#\s*@package\s+([\w.]+)")
 
 
-def read_file(path: Path, shipped: Sequence[str] = (), section: str = "") -> DictConfig:
+def shipped_configs() -> list[str]:
+    names = (entry.name for entry in files(_CONFIG_MODULE).iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
+def compose_files(name: str, group_choices: Sequence[str]) -> DictConfig:
+    """`name` is a shipped config or a file."""
+    store = ConfigStore.instance()
+    store.store(name="schema", node=Config)
+    if name not in shipped_configs():
+        content, _UserFolder.folder = read_file(Path(name)), Path(name).absolute().parent
+        if not isinstance(defaults := content.get("defaults", []), list):
+            raise UserError(f"{name}: defaults takes a list, such as [smolvlm_lora, _self_].")
+        # Every file builds on the default config, and its own keys come last unless it says when.
+        first, last = ([] if entry in defaults else [entry] for entry in (DEFAULT_CONFIG, "_self_"))
+        content |= {"defaults": first + defaults + last, "hydra": {"searchpath": [f"{_SCHEME}://"]}}
+        SourcesRegistry.instance().register(_UserFolder)
+        store.store(name=(name := "user_file"), node=content)
+    theirs = GlobalHydra.instance().hydra  # a caller of the Python API may use Hydra too
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_module(_CONFIG_MODULE, version_base="1.3"):
+            return compose(name, list(group_choices))
+    except (HydraException, ValueError) as error:
+        options = ", ".join(getattr(error, "options", None) or ())
+        reason = (
+            f"{reason_of(error)}. Use one of: {options}" if options else error.__cause__ or error
+        )
+        raise UserError(f"Bad config: {' '.join(str(reason).split())}.") from error
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def read_file(path: Path, section: str = "") -> dict[str, Any]:
     """`section` is where its keys belong, for a file of a config group."""
     try:
         with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader) or yaml.compose("{}")
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} is not a config. It must map keys to values.")
-        shield_yaml(section, root)
-        _check_keys(path, section and f"{section}.", root)
-        content = cast(DictConfig, OmegaConf.create(yaml.serialize(root)))
+        return _children(path, section, root)
     except (OSError, yaml.YAMLError, RecursionError) as error:
-        others = f" or one of: {', '.join(shipped)}" * bool(shipped)
         raise UserError(
-            f"Cannot read the config {path}: {error}. Give a YAML file{others}."
+            f"Cannot read the config {path}: {error}. Give a YAML file or one of: "
+            f"{', '.join(shipped_configs())}."
         ) from error
-    return content
 
 
-def _check_keys(path: Path, prefix: str, section: Any) -> None:
-    """One at a time, because Hydra's error for a whole file names neither it nor the key."""
-
-    for name, node in children(section):
-        key, place = prefix + name, f"{path}, line {node.start_mark.line + 1}"
-        kind = kind_of(key)
-        if key == "hydra" or name in ("defaults", "<<"):
-            continue
-        if kind is None:
-            raise UserError(f"{place}: {unknown_key(key)}")
-        nests = is_dataclass(kind) or get_origin(kind) is list
-        if nests and isinstance(
-            node, yaml.MappingNode if is_dataclass(kind) else yaml.SequenceNode
-        ):
-            _check_keys(path, f"{key}.", node)
-        elif nests and "${" not in str(node.value):
-            wanted = "keys of its own" if is_dataclass(kind) else "a list, such as [a, b]"
-            raise UserError(f"{place}: {key} takes {wanted}.")
-        else:
-            try:
-                holder = OmegaConf.structured(make_dataclass("Holder", [("value", kind)]))
-                holder.merge_with(OmegaConf.create(yaml.serialize(_keyed("value", node))))
-            except OmegaConfBaseException as error:
-                raise UserError(f"{place}: Bad value for {key}: {reason_of(error)}.") from error
+def _children(path: Path, prefix: str, node: Any) -> dict[str, Any]:
+    names = [str(name.value) for name, _ in node.value]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"{path}, line {node.start_mark.line + 1}: duplicate key {repeated}.")
+    yaml.SafeLoader("").flatten_mapping(node)  # resolves <<
+    return {n.value: _value(path, f"{prefix}.{n.value}".lstrip("."), v) for n, v in node.value}
 
 
-def _keyed(name: str, node: Any) -> Any:
-    mapping = yaml.compose(f"{name}: null")
-    mapping.value = [(mapping.value[0][0], node)]
-    return mapping
-
-
-def closest_key(key: str) -> str | None:
-    known, name = list(known_keys()), key.split(".")[-1]
-    same_name = [other for other in known if other.split(".")[-1] == name]
-    close = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0 if same_name else 0.6)
-    return _OTHER_TRAINERS_KEYS.get(name) or next(iter(close), None)
-
-
-def unknown_key(key: str) -> str:
-    hint = f"Did you mean {close}? " if (close := closest_key(key)) else ""
-    return f"There is no config key {key}. {hint}`tiletune train --show-config` lists them all."
+def _value(path: Path, key: str, node: Any) -> Any:
+    """Scalars stay text, since YAML would read 2014_01 as a number, and `no` as false."""
+    if key == "hydra" or key.rpartition(".")[2] == "defaults":
+        return yaml.safe_load(yaml.serialize(node))
+    is_mapping, is_list = isinstance(node, yaml.MappingNode), isinstance(node, yaml.SequenceNode)
+    try:
+        if (kind := kind_of(key)) is None:
+            raise UserError(unknown_key(key))
+        if not (is_mapping or is_list):
+            is_null, is_missing = node.tag.endswith(":null"), node.value == "???"
+            value = None if is_null else node.value if is_missing else scalar(key, node.value)
+            # Hydra's error for a whole file would name neither the file nor the key.
+            OmegaConf.structured(make_dataclass("Holder", [("value", kind)])).value = value
+            return value
+        check_shape(key, dict if is_mapping else list)
+    except (UserError, OmegaConfBaseException) as error:
+        reason = (
+            error if isinstance(error, UserError) else f"Bad value for {key}: {reason_of(error)}."
+        )
+        raise UserError(f"{path}, line {node.start_mark.line + 1}: {reason}") from error
+    if is_mapping:
+        return _children(path, key, node)
+    return [_value(path, f"{key}.{index}", item) for index, item in enumerate(node.value)]
 
 
 def reason_of(error: BaseException) -> str:
     return str(error).splitlines()[0].rstrip(".")
-
-
-def search_path(folder: Path) -> str:
-    """For hydra.searchpath. In hex, since no grammar of Hydra's should read a user's path."""
-    SourcesRegistry.instance().register(_UserFolder)
-    return f"{_SCHEME}://{os.fsencode(folder).hex()}"
 
 
 def is_group(folder: Path, name: str) -> bool:
@@ -121,9 +119,10 @@ def is_group(folder: Path, name: str) -> bool:
 
 
 class _UserFolder(FileConfigSource):
+    folder: Path  # not in hydra.searchpath, where Hydra's grammar would misread some paths
+
     def __init__(self, provider: str, path: str) -> None:
-        folder = os.fsdecode(bytes.fromhex(path.removeprefix(f"{_SCHEME}://")))
-        super().__init__(provider, f"{_SCHEME}://{folder}")
+        super().__init__(provider, f"{_SCHEME}://{self.folder}")
 
     @staticmethod
     def scheme() -> str:
@@ -139,7 +138,7 @@ class _UserFolder(FileConfigSource):
         package = stated[1].decode() if stated else ".".join(name.parent.parts)
         section = package.removeprefix("_global_").lstrip(".")
         return ConfigResult(
-            config=read_file(path, section=section),
+            config=OmegaConf.create(read_file(path, section)),
             path=self.full_path(),
             provider=self.provider,
             header={"package": package if stated else None},

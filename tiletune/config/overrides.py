@@ -1,44 +1,63 @@
-"""Keeps a key's text as it was typed, past YAML's, Hydra's and OmegaConf's grammars."""
+"""A key's value from the text that was typed. The schema's type decides how the text is read."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import is_dataclass
-from functools import cache
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_origin
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from omegaconf import OmegaConf
 
-from tiletune.config.schema import Config
+from tiletune.config.keys import is_text, kind_of, unknown_key
+from tiletune.errors import UserError
 
-# `${...}` is text in these, and interpolation in any other key.
+# `${...}` is plain text in these keys, and an interpolation in any other.
 _PROMPTS = ("prompt", "system", "caption_prompt")
 _QUOTED = r"""'(?:[^'\\]|\\[\s\S])*'|"(?:[^"\\]|\\[\s\S])*\""""
-# A key and its value within braces, as in data.mix=[{path: a.jsonl, weight: 2}].
-_PAIR = re.compile(rf"(?<=[{{,])\s*(\w+)\s*:\s*({_QUOTED}|(?![\s{{])(?:\$\{{[^}}]*\}}|[^,}}])+)")
-_YAML_TEXT, _YAML_NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+_ITEM = re.compile(rf"{_QUOTED}|(?:\$\{{[^}}]*\}}|[^,\]}}])+")
+_FIELD = re.compile(
+    rf"\s*(\w+)\s*:\s*({_QUOTED}|\[[^\]]*\]|\{{[^}}]*\}}|(?:\$\{{[^}}]*\}}|[^,}}])*)\s*"
+)
+_SECTION = re.compile(rf"\{{(?:{_FIELD.pattern}(?:,|(?=\}})))*\}}")
 
 
-def _decoded(code: str) -> str:
-    return bytes.fromhex(code.removeprefix("x")).decode(errors="surrogatepass")
+def parse_value(key: str, text: str) -> Any:
+    """The VALUE of KEY=VALUE: text, or a list or dict of it. OmegaConf converts it to the type."""
+    kind = kind_of(key)
+    if kind is None:
+        raise UserError(unknown_key(key))
+    if get_origin(kind) is list and text[:1] + text[-1:] == "[]":
+        items = re.finditer(rf"\s*({_SECTION.pattern}|{_ITEM.pattern})", text[1:-1].strip())
+        return [parse_value(f"{key}.{i}", item[1].strip()) for i, item in enumerate(items)]
+    if is_dataclass(kind) and _SECTION.fullmatch(text):
+        return {k: parse_value(f"{key}.{k}", v.strip()) for k, v in _FIELD.findall(text[1:-1])}
+    if re.fullmatch(_QUOTED, text):
+        text = str(OverridesParser.create().parse_override(f"key={text}").value())
+    elif text == "null":
+        return None
+    elif "," in text and not is_text(key) and "${" not in text:
+        raise UserError(f"{key} has several values. Give one, or sweep with `train --multirun`.")
+    return scalar(key, text)
 
 
-OmegaConf.register_new_resolver("tiletune.text", _decoded, replace=True)
+def scalar(key: str, text: str) -> str:
+    """Escaped for OmegaConf, unless it holds an interpolation that is meant as one."""
+    if "${" not in text:
+        check_shape(key, str)
+    if key.rpartition(".")[2] not in _PROMPTS and re.search(r"(?<!\\)\$\{", text):
+        return text
+    if text == "???":  # which OmegaConf would take for a missing value
+        return "${oc.select:nothing,'???'}"
+    return re.sub(r"(\\*?)\\?\$\{", lambda found: 2 * found[1] + r"\${", text)
 
 
-def shield_override(key: str, value: str) -> str:
-    """The value of KEY=VALUE, for Hydra."""
-    if is_text(key):
-        return _shield_typed(key, value)
-
-    def shield_pair(pair: re.Match[str]) -> str:
-        name, text = pair[1], pair[2].strip()
-        return f"{name}:{_shield_typed(name, text) if name in _text_names() else text}"
-
-    return _PAIR.sub(shield_pair, value) if value.startswith(("{", "[")) else value
+def check_shape(key: str, given: type) -> None:
+    kind = kind_of(key)
+    wanted = dict if is_dataclass(kind) else list if get_origin(kind) is list else str
+    if given is not wanted:
+        words = {dict: "keys of its own", list: "a list, such as [a, b]", str: "one value"}
+        raise UserError(f"{key} takes {words[wanted]}.")
 
 
 def text_choices(key: str, value: str) -> list[str]:
@@ -65,16 +84,6 @@ def override_of(key: str, value: Any) -> str:
     return f"{key}={written(value)}"
 
 
-def shield_yaml(key: str, node: yaml.Node) -> None:
-    """In place. YAML would read 2014_01 as a number, and `no` as false."""
-    if isinstance(node, yaml.ScalarNode):
-        if is_text(key) and node.tag != _YAML_NULL and node.value != "???":
-            node.tag, node.value = _YAML_TEXT, _shielded(key, node.value)
-    else:
-        for name, child in children(node):
-            shield_yaml(f"{key}.{name}".lstrip("."), child)
-
-
 def escaped(value: Any) -> Any:
     """Plain settings as a file must hold them, to be read back the same."""
     if isinstance(value, dict):
@@ -82,52 +91,3 @@ def escaped(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(escaped, value))
     return value.replace("${", r"\${") if isinstance(value, str) else value
-
-
-def children(node: yaml.Node) -> list[tuple[str, yaml.Node]]:
-    if isinstance(node, yaml.MappingNode):
-        return [(str(name.value), child) for name, child in node.value]
-    return [(str(index), child) for index, child in enumerate(node.value)]
-
-
-@cache
-def kind_of(key: str) -> Any:
-    """The type of a dotted key, or None if there is no such key."""
-    kind: Any = Config
-    for name in key.split("."):
-        if name.isdigit() and get_origin(kind) is list:
-            [kind] = get_args(kind)
-        else:
-            kind = get_type_hints(kind).get(name) if is_dataclass(kind) else None
-    return kind
-
-
-def is_text(key: str) -> bool:
-    return kind_of(key) in (str, str | None)
-
-
-def known_keys(kind: Any = Config, prefix: str = "") -> Iterator[str]:
-    for name, child in get_type_hints(kind).items():
-        yield prefix + name
-        if is_dataclass(child):
-            yield from known_keys(child, f"{prefix}{name}.")
-
-
-@cache
-def _text_names() -> set[str]:
-    return {key.rpartition(".")[2] for key in known_keys() if is_text(key)}
-
-
-def _shield_typed(key: str, value: str) -> str:
-    if value == "null":
-        return value
-    if re.fullmatch(_QUOTED, value):
-        value = OverridesParser.create().parse_override(f"key={value}").value()  # type: ignore[assignment]
-    return "'{}'".format(_shielded(key, value).replace("'", r"\'"))
-
-
-def _shielded(key: str, text: str) -> str:
-    if key.rpartition(".")[2] not in _PROMPTS and re.search(r"(?<!\\)\$\{", text):
-        return text
-    plain = text.replace(r"\${", "${").encode(errors="surrogatepass")
-    return f"${{tiletune.text:x{plain.hex()}}}"

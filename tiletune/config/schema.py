@@ -1,18 +1,15 @@
-"""The keys of a run. docs/configuration.md explains each."""
+"""The config keys, with their types, defaults and limits. docs/configuration.md explains each."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from operator import ge
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from omegaconf import MISSING
 
 from checkpoint.spec import Numerics, ResizeRule
-from tiletune.config.data import DataConfig
-from tiletune.errors import UserError
 
+CAPTION_PROMPT = "Describe this image."
 PARTS = ("encoder", "fusion", "decoder")
 # As transformers and PEFT name them.
 LORA_TARGETS = (
@@ -21,77 +18,171 @@ LORA_TARGETS = (
 )
 
 
+# What a layer recomputes in backward, from the fastest to the leanest: nothing, its MLP, all but
+# the attention kernel, or all.
+Mode = Literal["none", "selective", "keep_attention", "full"]
+
+# A limit is a test of a value, and the words for what passes it.
+Limit = tuple[Callable[[Any], bool], str]
+_POSITIVE: Limit = (lambda value: 0 < value < math.inf), "a number above 0"
+_NOT_NEGATIVE: Limit = (lambda value: 0 <= value < math.inf), "0 or more"
+_FRACTION: Limit = (lambda value: 0 <= value <= 1), "a fraction from 0 to 1"
+_BELOW_ONE: Limit = (lambda value: 0 <= value < 1), "at least 0 and below 1"
+
+
+def _at_most(most: int) -> Limit:
+    """These limits are far above any use. Beyond them, a typo would take hours to fail."""
+    return (lambda value: value == "auto" or value <= most), f"at most {most:,}"
+
+
+def _auto_or(least: int) -> Limit:
+    wanted = f"auto, or a number of {least} or more"
+    return (lambda value: value == "auto" or (type(value) is int and value >= least)), wanted
+
+
+def _one_of(*choices: str) -> Limit:
+    return choices.__contains__, f"one of: {', '.join(choices)}"
+
+
+def _key(default: Any, *limits: Limit) -> Any:
+    """The limits of a list hold for each of its items."""
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata={"limits": limits})
+    return field(default=default, metadata={"limits": limits})
+
+
+class RowsInMemory(str):
+    """A dataset's path, for rows that were given to the Python API and saved in `file`."""
+
+    file: str
+
+
+@dataclass
+class Columns:
+    """The columns to read, where their names are not among the usual ones."""
+
+    messages: str | None = None
+    image: str | None = None
+    question: str | None = None
+    answer: str | None = None
+    system: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+
+
+@dataclass
+class SourceConfig:
+    """One dataset, and how to read it."""
+
+    path: str = MISSING  # a file, folder, glob or hub id
+    split: str | None = None  # of a folder or hub dataset; "train" if it has splits
+    subset: str | None = None  # a hub dataset's configuration, or a dataset_info.json entry
+    image_root: str | None = None  # relative image paths start here, not beside the data
+    encoding: str | None = None  # of text files that are not Unicode, such as cp1252
+    columns: Columns = field(default_factory=Columns)
+    ignore_columns: list[str] = field(default_factory=list)  # whatever their names suggest
+    prompt: str | None = None  # the question of rows that have none
+    system: str | None = None  # the system prompt of rows that have none
+    caption_prompt: str = CAPTION_PROMPT  # the question for captions, without `prompt`
+    weight: float | None = _key(None, _POSITIVE)
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    mix: list[SourceConfig] = field(default_factory=list)  # further datasets
+    shuffle: bool = True
+    group_by_image: bool = False
+    workers: int | str = _key("auto", _auto_or(0), _at_most(256))
+    supervise: str = _key("all", _one_of("all", "last"))
+    max_tokens: int = _key(4096, (lambda value: value >= 2, "2 or more"))
+    overlong: str = _key("cut", _one_of("cut", "drop"))
+    bad_rows: str = _key("stop", _one_of("stop", "skip"))
+    allow_urls: bool = False
+    chat_template: str | None = None  # a jinja file or a template's name, for the checkpoint's
+    image_fit: str | None = _key(None, _one_of("pad", "crop"))
+
+    # These two are unannotated, so they are not keys.
+    # Set where the columns are those of a run, and the file may have others.
+    columns_are_optional = False
+    # Set for a run of version 1, whose answers may be cut midway or end with no stop token.
+    allows_open_endings = False
+
+    def sources(self) -> dict[str, SourceConfig]:
+        """Every dataset, by the prefix of its keys."""
+        return {"data": self} | {f"data.mix.{i}": source for i, source in enumerate(self.mix)}
+
+
 @dataclass
 class CheckpointConfig:
     path: str = MISSING
-    every: int = 200
-    keep: int = 3
+    every: int = _key(200, _NOT_NEGATIVE)
+    keep: int = _key(3, _POSITIVE)
     save_prompts: bool = True
 
 
 @dataclass
 class ModelConfig:
-    tile_size: int | None = None
-    max_tiles: int | None = None
-    resize: str | None = None
-    numerics: str | None = None
-    quantize: str | None = None
+    tile_size: int | None = _key(None, _POSITIVE)
+    max_tiles: int | None = _key(None, _POSITIVE)
+    resize: str | None = _key(None, _one_of(*get_args(ResizeRule)))
+    numerics: str | None = _key(None, _one_of(*get_args(Numerics)))
+    quantize: str | None = _key(None, _one_of("nf4", "none"))
 
 
 @dataclass
 class MeshConfig:
-    tp: int = 1
-    replicate: int = 1
+    tp: int = _key(1, _POSITIVE)
+    replicate: int = _key(1, _POSITIVE)
     cpu_offload: bool = False
     reshard_after_forward: bool = True
-    timeout: float = 900.0
+    timeout: float = _key(900.0, _POSITIVE)
 
 
 @dataclass
 class TrainConfig:
-    steps: int | None = None
-    epochs: int = 1
-    batch_size: int = 16
-    micro_batch_size: int | str = "auto"
-    trainable: list[str] = field(default_factory=lambda: ["encoder", "fusion"])
-    precision: str | None = None
-    activation_checkpointing: bool | str = "auto"
+    steps: int | None = _key(None, _NOT_NEGATIVE, _at_most(10**9))
+    epochs: int = _key(1, _POSITIVE, _at_most(10**6))
+    batch_size: int = _key(16, _POSITIVE, _at_most(2**16))
+    micro_batch_size: int | str = _key("auto", _auto_or(1))
+    trainable: list[str] = _key(["encoder", "fusion"], _one_of(*PARTS))
+    precision: str | None = _key(None, _one_of("fp32", "bf16", "fp16"))
+    activation_checkpointing: str = _key("auto", _one_of("auto", *get_args(Mode)))
     cuda_graphs: bool = True
     compile: bool = False
     deterministic: bool = False
-    seed: int = 0
-    max_skipped_steps: int = 5
-    objective: str = "sft"
+    seed: int = _key(0, _NOT_NEGATIVE, _at_most(2**63 - 1))
+    max_skipped_steps: int = _key(5, _POSITIVE)
+    objective: str = _key("sft", _one_of("sft", "dpo"))
 
 
 @dataclass
 class DpoConfig:
-    beta: float = 0.1
-    sft_weight: float = 0.0
+    beta: float = _key(0.1, _POSITIVE)
+    sft_weight: float = _key(0.0, _NOT_NEGATIVE)
 
 
 @dataclass
 class OptimizerConfig:
-    lr: float = MISSING  # until `default_lr` fills it in
-    encoder_lr: float | None = None
-    fusion_lr: float | None = None
-    decoder_lr: float | None = None
-    table_lr: float | None = None
-    warmup: float = 0.05
-    schedule: str = "cosine"
-    final_lr_fraction: float = 0.1
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1e-8
-    weight_decay: float = 0.0
-    max_grad_norm: float | None = 1.0
+    lr: float = _key(MISSING, _NOT_NEGATIVE)  # until `default_lr` fills it in
+    encoder_lr: float | None = _key(None, _NOT_NEGATIVE)
+    fusion_lr: float | None = _key(None, _NOT_NEGATIVE)
+    decoder_lr: float | None = _key(None, _NOT_NEGATIVE)
+    table_lr: float | None = _key(None, _NOT_NEGATIVE)
+    warmup: float = _key(0.05, _FRACTION)
+    schedule: str = _key("cosine", _one_of("cosine", "linear", "constant"))
+    final_lr_fraction: float = _key(0.1, _FRACTION)
+    betas: list[float] = _key([0.9, 0.999], _BELOW_ONE)
+    eps: float = _key(1e-8, _POSITIVE)
+    weight_decay: float = _key(0.0, _NOT_NEGATIVE)
+    max_grad_norm: float | None = _key(1.0, _POSITIVE)
 
 
 @dataclass
 class LoraConfig:
-    rank: int = 0
-    alpha: float | None = None
-    dropout: float = 0.0
-    targets: list[str] = field(default_factory=lambda: list(LORA_TARGETS))
+    rank: int = _key(0, _NOT_NEGATIVE, _at_most(4096))
+    alpha: float | None = _key(None, _POSITIVE)
+    dropout: float = _key(0.0, _BELOW_ONE)
+    targets: list[str] = _key(list(LORA_TARGETS), _one_of(*LORA_TARGETS))
     train_tables: bool | None = None
     adapter: str | None = None
     merge: bool = True
@@ -105,12 +196,12 @@ class LoraConfig:
 class ValidationConfig:
     path: str | None = None
     split: str | None = None
-    fraction: float = 0.0
-    by: str = "image"
-    every: int = 100
-    metric: str = "loss"
+    fraction: float = _key(0.0, _BELOW_ONE)
+    by: str = _key("image", _one_of("row", "image"))
+    every: int = _key(100, _POSITIVE)
+    metric: str = _key("loss", _one_of("loss", "exact_match", "anls", "accuracy"))
     keep_best: bool | None = None
-    patience: int | None = None
+    patience: int | None = _key(None, _POSITIVE)
 
     @property
     def keeps_best(self) -> bool:
@@ -139,7 +230,7 @@ class Config:
 
     # The keys that have their defaults because nothing set them. Unannotated, so it is not a key.
     defaulted = frozenset[str]()
-    # Set for a stored run, by training/resuming/version_1.py.
+    # Set for a stored run, by migrations/run_v1.py.
     is_version_1 = False
 
 
@@ -150,132 +241,10 @@ def default_lr(objective: str, is_lora: bool) -> float:
     return 1e-4 if is_lora else 2e-5
 
 
-_POSITIVE = (
-    *("checkpoint.keep", "model.tile_size", "model.max_tiles", "mesh.tp", "mesh.replicate"),
-    *("mesh.timeout", "train.epochs", "train.batch_size"),
-    *("train.max_skipped_steps", "optimizer.eps", "optimizer.max_grad_norm", "lora.alpha"),
-    *("validation.every", "validation.patience", "dpo.beta"),
-)
-_NOT_NEGATIVE = (
-    *("checkpoint.every", "train.steps", "train.seed", "optimizer.lr", "optimizer.weight_decay"),
-    *(f"optimizer.{part}_lr" for part in (*PARTS, "table")),
-    *("lora.rank", "dpo.sft_weight"),
-)
-# Far above any use. Beyond them, a typo would take hours or all memory to fail.
-_LIMITS = {
-    "train.batch_size": 2**16,
-    "train.steps": 10**9,
-    "train.epochs": 10**6,
-    "train.seed": 2**63 - 1,
-    "lora.rank": 4096,
-}
-_MOST_WORKERS = 256
-_FRACTIONS = ("optimizer.warmup", "optimizer.final_lr_fraction")
-_BELOW_ONE = ("optimizer.betas", "lora.dropout", "validation.fraction")
-_CHOICES: dict[str, Collection[object]] = {
-    "model.resize": get_args(ResizeRule),
-    "model.numerics": get_args(Numerics),
-    "model.quantize": ("nf4", "none"),
-    "train.trainable": PARTS,
-    "train.precision": ("fp32", "bf16", "fp16"),
-    "train.activation_checkpointing": (
-        "auto",
-        "none",
-        "selective",
-        "keep_attention",
-        "full",
-        True,
-        False,
-    ),
-    "optimizer.schedule": ("cosine", "linear", "constant"),
-    "lora.targets": LORA_TARGETS,
-    "validation.by": ("row", "image"),
-    "validation.metric": ("loss", "exact_match", "anls", "accuracy"),
-    "train.objective": ("sft", "dpo"),
-}
-
-
-def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted keys."""
-
-    def pairs(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in node.items():
-            if isinstance(value, Mapping):
-                yield from pairs(value, f"{prefix}{name}.")
-            else:
-                yield prefix + name, value
-
-    return {key: value for key, value in pairs(config, "") if key != "output_dir"}
-
-
-def check_values(config: Config) -> None:
-    """Refuse values that have the right type and still make no sense."""
-    rules: list[tuple[Collection[str], Callable[[Any], bool], str]] = [
-        (_POSITIVE, lambda value: 0 < value < math.inf, "a number above 0"),
-        (_NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
-        (_FRACTIONS, lambda value: 0 <= value <= 1, "a fraction from 0 to 1"),
-        (_BELOW_ONE, lambda value: 0 <= value < 1, "at least 0 and below 1"),
-        *(((key,), partial(ge, most), f"at most {most:,}") for key, most in _LIMITS.items()),
-        *(
-            ((key,), choices.__contains__, "one of: " + ", ".join(map(str, choices)).lower())
-            for key, choices in _CHOICES.items()
-        ),
-    ]
-    for keys, accepts, wanted in rules:
-        for key in keys:
-            section, name = key.split(".")
-            setting = getattr(getattr(config, section), name)
-            if setting == []:
-                raise UserError(f"{key} is empty. Give {wanted}.")
-            for value in setting if isinstance(setting, list) else [setting]:
-                if value is not None and not accepts(value):
-                    raise UserError(f"{key} cannot be {value}. Give {wanted}.")
-    train, data = config.train, config.data
-    train.micro_batch_size = _count_or_auto("train.micro_batch_size", train.micro_batch_size, 1)
-    data.workers = _count_or_auto("data.workers", data.workers, 0, _MOST_WORKERS)
-    _check_combinations(config)
-    config.data.validate()
-
-
-def _count_or_auto(key: str, value: object, least: int, most: float = math.inf) -> int | str:
-    text = str(value)  # a number from ${oc.env:...} arrives as text
-    if text == "auto":
-        return text
-    if not text.isdecimal() or int(text) < least:
-        raise UserError(f"{key} cannot be {text}. Give auto, or a number of {least} or more.")
-    if int(text) > most:
-        raise UserError(f"{key} cannot be {text}. Give at most {most:,}.")
-    return int(text)
-
-
-def _check_combinations(config: Config) -> None:
-    validation = config.validation
-    if len(config.optimizer.betas) != 2:
-        raise UserError("optimizer.betas takes two numbers, such as [0.9,0.999].")
-    if validation.path and validation.fraction:
-        raise UserError("Give validation.path or validation.fraction, not both.")
-    validates = validation.path or validation.fraction or validation.split
-    if validation.metric != "loss" and not validates:
-        raise UserError("validation.metric needs validation.path or validation.fraction. Set one.")
-    if (validation.keep_best or validation.patience) and not validates:
-        raise UserError(
-            "validation.keep_best and validation.patience need validation data. "
-            "Set validation.path or validation.fraction."
-        )
-    if config.train.compile and config.train.activation_checkpointing == "keep_attention":
-        raise UserError(
-            "train.activation_checkpointing=keep_attention watches each op, and train.compile "
-            "hides them. Use full or selective, or leave compilation off."
-        )
-    if config.train.objective != "dpo":
-        if config.dpo != DpoConfig():
-            raise UserError(
-                "A dpo key is set, but train.objective is sft. Set train.objective=dpo."
-            )
-        if validation.metric == "accuracy":
-            raise UserError(
-                "validation.metric=accuracy is that of preference pairs. Use exact_match, or set "
-                "train.objective=dpo."
-            )
-    if not config.lora.is_on and config.lora != LoraConfig():
-        raise UserError("A lora key is set, but lora.rank is 0. Set lora.rank, such as 16.")
+def flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted keys, and without output_dir."""
+    flat = dict[str, Any]()
+    for name, value in node.items():
+        is_section = isinstance(value, Mapping)
+        flat |= flattened(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
+    return {key: value for key, value in flat.items() if key != "output_dir"}

@@ -1,8 +1,7 @@
 """The checked rows of a user's datasets, mixed by weight, by index."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, islice
@@ -10,7 +9,7 @@ from typing import Self
 
 import xxhash
 
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.conversation import MAX_EPOCH_GROWTH, BadRow, Conversation
 from tiletune.data.formats.reader import RowReader
 from tiletune.data.processor import Processor
@@ -18,9 +17,8 @@ from tiletune.data.row_file import RowFile, open_row_files
 from tiletune.data.scan import Findings, row_ranges, scan
 from tiletune.data.scan_summary import describe_columns
 from tiletune.distributed.collectives import on_every_rank, rank_and_size
-from tiletune.distributed.heartbeat import without_timeout
+from tiletune.distributed.heartbeat import heartbeat, without_timeout
 from tiletune.errors import UserError, count
-from tiletune.migrations.rows_v1 import FirstReleaseReader
 
 _LISTED_FAULTS = 20
 
@@ -81,6 +79,7 @@ class _GoodRows:
         return self._starts[-1] - len(self._good_before_bad)
 
     def locate(self, index: int) -> tuple[RowFile, int]:
+        heartbeat()  # for every loop over rows
         index += bisect_right(self._good_before_bad, index)
         file = bisect_right(self._starts, index) - 1
         return self.files[file], index - self._starts[file]
@@ -162,16 +161,13 @@ class Dataset:
                 + (f" in a sample of {findings.prepared:,}" if sampled else "")
                 + f" at data.max_tokens={config.max_tokens}"
             )
-        if isinstance(self._sources[0].files[0].reader, FirstReleaseReader):
-            parts.append("read as release 0.1.0 did, so that the run goes on with the same samples")
-        return ", ".join(parts)
+        return ", ".join(filter(None, [*parts, self._sources[0].files[0].reader.remark]))
 
 
 def open_dataset(
     config: DataConfig, processor: Processor | None = None, reader: type[RowReader] = RowReader
 ) -> Dataset:
     """Index and check every row. Under a process group, all ranks must call it."""
-    config.validate()
     rank, ranks = rank_and_size()
     sources: list[list[RowFile]] = []
 
@@ -190,30 +186,6 @@ def open_dataset(
     spans = row_ranges(sources)[rank::ranks]
     shares = on_every_rank(lambda: scan(sources, spans, processor, config.allow_urls))
     return Dataset(config, sources, Findings.merged(shares))
-
-
-def reopen_dataset(
-    config: DataConfig,
-    processor: Processor | None,
-    fingerprints: Collection[object],
-    reader: type[RowReader] = RowReader,
-) -> Dataset:
-    """For a run that has recorded these. The first release made other samples of some rows."""
-    outcome: Dataset | UserError
-    try:
-        outcome = open_dataset(config, processor, reader)
-        if outcome.fingerprint in fingerprints:
-            return outcome
-    except UserError as error:
-        outcome = error
-    if fingerprints and reader is RowReader:
-        with suppress(UserError):
-            as_it_was = open_dataset(config, processor, FirstReleaseReader)
-            if as_it_was.fingerprint in fingerprints:
-                return as_it_was
-    if isinstance(outcome, UserError):
-        raise outcome
-    return outcome
 
 
 def _refuse_bad_rows(

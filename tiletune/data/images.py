@@ -2,16 +2,16 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import xxhash
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from tiletune.data.conversation import MAX_PIXELS, Excerpt, ImageRef, RowProblem
@@ -20,15 +20,6 @@ from tiletune.data.conversation import MAX_PIXELS, Excerpt, ImageRef, RowProblem
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 
 _LARGEST_TRAILER = 2**18  # EXIF comes from JPEG, which has room for a quarter of this
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 # Pillow's own limit is below a phone's full resolution. Ours is an error, so its warning is noise.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
@@ -60,7 +51,12 @@ def decode(reference: ImageRef) -> Image.Image:
     with _opened(reference) as (image, orientation):
         image.load()
         rgb = _on_white(_eight_bit(image))
-        return rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
+        # Only the orientation is passed on, since Pillow would fail to rewrite broken EXIF.
+        rgb.info = {}
+        (exif := rgb.getexif()).clear()
+        exif[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(rgb, in_place=True)
+        return rgb
 
 
 @contextmanager
@@ -96,10 +92,10 @@ def _orientation(image: Image.Image, file: IO[bytes]) -> int:
         # PNG's own getexif decodes the image, which is worth it only if EXIF follows the pixels.
         if image.format == "PNG" and "exif" not in image.info and _may_end_in_exif(file):
             image.load()
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     except Exception:  # viewers show a photo with broken EXIF as it is stored
         return 1
-    return int(orientation) if orientation in _UPRIGHT else 1
+    return int(orientation) if orientation in range(1, 9) else 1
 
 
 def _may_end_in_exif(file: IO[bytes]) -> bool:
@@ -150,3 +146,14 @@ def cut_up(pixels: Tensor, side: int) -> Tensor:
     """[3, rows * side, columns * side] -> [tiles, 3, side, side], row by row."""
     grid = pixels.reshape(3, pixels.shape[1] // side, side, -1, side)
     return grid.permute(1, 3, 0, 2, 4).flatten(0, 1).contiguous()
+
+
+def pixel_statistics(settings: Mapping[str, Any]) -> tuple[float, list[float], list[float]]:
+    """An image processor's rescale factor, mean and std, with transformers' defaults."""
+
+    def channels(name: str, off: float) -> list[float]:
+        value = settings.get(name, 0.5) if settings.get("do_normalize", True) else off
+        return [value] * 3 if isinstance(value, int | float) else list(value)
+
+    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    return factor, channels("image_mean", off=0), channels("image_std", off=1)

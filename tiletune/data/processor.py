@@ -4,22 +4,20 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 from PIL import Image
 
 from checkpoint.keys import EMBEDDING
 from checkpoint.source import Description
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template_choice import with_chosen_template
 from tiletune.data.chat.tokenizer import ChatTokenizer
 from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
-from tiletune.data.images import content_of, decode, pixels_of, upright_size
+from tiletune.data.images import content_of, decode, pixel_statistics, pixels_of, upright_size
 from tiletune.data.sample import Canvas, Sample, TiledImage
 from tiletune.errors import UserError
 from tiletune.models.registry import family_of, tensor_shapes
 
-Channels = tuple[float, float, float]
 Size = tuple[int, int]  # width, height
 
 REMEMBERED_IMAGES = 8
@@ -80,7 +78,9 @@ class Processor:
         family = family_of(spec)
         settings, usual = family.image_settings(description.assets), family.usual_image_settings
         self.resample = Image.Resampling((usual | settings)["resample"])
-        self.normalization = _normalization(settings)  # input = uint8 * scale + shift
+        factor, mean, std = pixel_statistics(settings)
+        shift = tuple(-m / s for m, s in zip(mean, std, strict=True))
+        self.normalization = tuple(factor / s for s in std), shift  # input = uint8 * scale + shift
         self.stop_tokens = self._tokenizer.stop_tokens
         self.turn_markers = self._tokenizer.turn_markers
 
@@ -299,16 +299,3 @@ def identified(prepared: Prepared, contents: Sequence[int] = ()) -> Prepared:
         return replace(prepared, contents=tuple(own))
     except RowProblem as problem:
         raise BadRow(prepared.origin, str(problem)) from None
-
-
-def _normalization(settings: dict[str, Any]) -> tuple[Channels, Channels]:
-    """Absent settings have the defaults of transformers' image processor."""
-
-    def channels(name: str, off: float) -> list[float]:
-        value = settings.get(name, 0.5) if settings.get("do_normalize", True) else off
-        return [value] * 3 if isinstance(value, int | float) else list(value)
-
-    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-    mean, std = channels("image_mean", off=0), channels("image_std", off=1)
-    scale = (factor / std[0], factor / std[1], factor / std[2])
-    return scale, (-mean[0] / std[0], -mean[1] / std[1], -mean[2] / std[2])

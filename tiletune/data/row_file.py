@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tiletune.config.data import DataConfig, RowsInMemory
+from tiletune.config.schema import DataConfig, RowsInMemory
 from tiletune.data.conversation import BadRow, Conversation, RowProblem
 from tiletune.data.files.discovery import container_of, find_files, is_hub_id
 from tiletune.data.files.image_list import ImageList

@@ -15,7 +15,7 @@ from tiletune.data.images import decode
 from tiletune.data.processor import Prepared, Processor, Size
 from tiletune.data.row_file import RowFile
 from tiletune.data.scan_summary import Contents, Faults
-from tiletune.data.workers import in_processes, spare_cores
+from tiletune.data.workers import in_workers, spare_cores
 from tiletune.distributed.heartbeat import heartbeat
 
 ROWS_PER_RANGE = 1024
@@ -56,6 +56,7 @@ class Findings:
     def merged(cls, shares: Iterable[Self]) -> Self:
         whole = cls()
         for share in shares:
+            heartbeat()
             whole.digests |= share.digests
             whole.bad |= share.bad
             whole.faults.merge(share.faults)
@@ -143,11 +144,10 @@ def scan(
     """What is found in these blocks. It does not depend on how they are divided."""
     stride = -(-sum(len(file) for files in sources for file in files) // PREPARED_ROWS)
     check = RowCheck(sources, processor, [stride] * len(sources), DOWNLOADS_AT_ONCE if urls else 1)
-    shares = min(spare_cores(), 1 + len(spans) // RANGES_PER_PROCESS)
-    if len(spans) < RANGES_TO_SHARE:
-        shares = 1
-    jobs = [partial(check.findings, spans[i::shares]) for i in range(shares)]
-    return Findings.merged(in_processes(jobs))
+    workers = min(spare_cores(), 1 + len(spans) // RANGES_PER_PROCESS)
+    if workers == 1 or len(spans) < RANGES_TO_SHARE or urls:
+        return check.findings(spans)
+    return Findings.merged(in_workers(check.findings, [[span] for span in spans], workers))
 
 
 def _in_threads(

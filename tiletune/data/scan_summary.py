@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.conversation import BadRow, Conversation
 from tiletune.data.formats.ignored_columns import may_matter
 from tiletune.errors import count

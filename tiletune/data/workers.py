@@ -1,49 +1,86 @@
-"""Work shared among a rank's spare cores, where a failure leaves nobody waiting."""
+"""A rank's worker processes, run by torch's DataLoader. None of them outlives the rank."""
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from multiprocessing import forkserver, resource_tracker
-from multiprocessing.connection import Connection
 from multiprocessing.context import ForkServerContext
-from threading import Lock, Thread
+from threading import Thread
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest.mock import patch
 
+import torch
+from torch.utils.data import DataLoader
+
+from tiletune.data.shared_memory import InSharedMemory
 from tiletune.distributed.collectives import shareable
-from tiletune.distributed.heartbeat import HEARTBEAT, heartbeat
 from tiletune.errors import UserError
 from tiletune.exiting import STOP_SIGNALS
 
+PREFETCH_FACTOR = 2
+_SECONDS_BETWEEN_CHECKS = 0.5  # of whether the rank is alive
 _MOST_PROCESSES = 8
 _LONGEST_SOCKET_FOLDER = 70  # bytes. The path of a socket has at most 107
-_SECONDS_BETWEEN_BEATS = 0.1
 # Our own, since it blocks signals, and a program that calls tiletune may need Python's.
 _SERVER = forkserver.ForkServer()
-_SERVER.set_forkserver_preload(["tiletune.data.batching.dataloader", "tiletune.autotune.memory"])
+_SERVER.set_forkserver_preload(["tiletune.data.scan", "tiletune.autotune.memory"])
 Result = TypeVar("Result")
 
 
-def attempt(work: Callable[[], Result]) -> Result | Exception:
+def in_workers(
+    work: Callable[[Any], Result], keys: Iterable[Any], workers: int, pin_memory: bool = False
+) -> Iterator[Result]:
+    """`work` of each key, in order and ahead of its use. With 0 workers, in this process."""
+    with warnings.catch_warnings(), _fork_server() if workers else nullcontext() as context:
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Outcomes(pickle.dumps(work) if workers else work),
+            batch_size=None,
+            sampler=keys,
+            num_workers=workers,
+            prefetch_factor=PREFETCH_FACTOR if workers else None,
+            collate_fn=InSharedMemory if workers else lambda outcome: outcome,
+            pin_memory=pin_memory,
+            worker_init_fn=partial(_start_worker, {**os.environ}),
+            multiprocessing_context=context,
+            generator=torch.Generator(),  # or it draws from the global one
+        )
+        return _results(iter(loader))
+
+
+def _results(outcomes: Iterator[Any]) -> Iterator[Any]:
+    outcome = None
     try:
-        return work()
-    except Exception as error:
-        return shareable(error)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                break
+            yield outcome
+    except RuntimeError as error:  # the DataLoader's own, since those of `work` come as values
+        raise UserError(f"A data worker was killed, perhaps for lack of memory: {error}") from error
+    if isinstance(outcome, Exception):
+        raise outcome
 
 
-def results_of(outcomes: Sequence[Result | Exception]) -> list[Result]:
-    results = []
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-        results.append(outcome)
-    return results
+class _Outcomes(torch.utils.data.Dataset[Any]):
+    """Returns errors as values, since a DataLoader would bury their messages in a traceback."""
+
+    def __init__(self, work: Any) -> None:
+        self._work = work  # pickled, so that workers load it side by side: a tokenizer takes 1 s
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            self._work = pickle.loads(self._work) if isinstance(self._work, bytes) else self._work
+            return self._work(key)
+        except Exception as error:
+            return shareable(error)
 
 
 def cores_of_rank() -> int:
@@ -80,8 +117,8 @@ def start_fork_server() -> None:
 
 
 @contextmanager
-def fork_server() -> Iterator[ForkServerContext]:
-    """For processes that are started within the block. Each should call `adopt_environment`."""
+def _fork_server() -> Iterator[ForkServerContext]:
+    """For processes that are started within the block."""
     start_fork_server()
     method = multiprocessing.get_start_method(allow_none=True)
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
@@ -91,12 +128,6 @@ def fork_server() -> Iterator[ForkServerContext]:
     finally:
         sys.modules["__main__"] = main
         multiprocessing.set_start_method(method, force=True)  # which starting a process fixes
-
-
-def adopt_environment(of_rank: Mapping[str, str]) -> None:
-    """The server has that of its start, and a notebook may have set a proxy since."""
-    os.environ.clear()
-    os.environ.update(of_rank)
 
 
 @contextmanager
@@ -112,56 +143,20 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(earlier)
 
 
-def in_processes(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
-    """Run the first job here and each other in a process. A pool's would outlive a kill."""
-    helpers = []
-    try:
-        for job in jobs[1:]:
-            with fork_server() as context:
-                ours, theirs = context.Pipe(duplex=False)
-                process = context.Process(
-                    target=_serve, args=(job, theirs, {**os.environ}), daemon=True
-                )
-                process.start()
-            theirs.close()
-            helpers.append((process, ours))
-        return results_of([jobs[0](), *(_receive(pipe) for _, pipe in helpers)])
-    finally:
-        for process, pipe in helpers:
-            process.kill()
-            process.join()
-            pipe.close()
+def _start_worker(environment: Mapping[str, str], _: int) -> None:
+    # The server has the environment of its start, and a notebook may have set a proxy since.
+    os.environ.clear()
+    os.environ.update(environment)
+    Thread(target=_exit_with_the_rank, daemon=True).start()
 
 
-def _serve(job: Callable[[], Result], pipe: Connection, environment: Mapping[str, str]) -> None:
-    adopt_environment(environment)
-    sending = Lock()
-    Thread(target=_relay_beats, args=(pipe, sending, HEARTBEAT.beats), daemon=True).start()
-    try:
-        outcome = attempt(job)
-        sending.acquire()
-        pipe.send([outcome])
-    finally:
-        os._exit(0)
-
-
-def _relay_beats(pipe: Connection, sending: Lock, beats: int) -> None:
-    """As empty messages. The rank's watchdog cannot see a fork's own."""
-    with suppress(OSError):
-        while True:
-            time.sleep(_SECONDS_BETWEEN_BEATS)
-            if HEARTBEAT.beats != beats:
-                beats = HEARTBEAT.beats
-                with sending:
-                    pipe.send([])
-    os._exit(1)  # the parent is gone
-
-
-def _receive(pipe: Connection) -> Result | Exception:
-    try:
-        while not (message := pipe.recv()):
-            heartbeat()
-    except EOFError:
-        return UserError("A process that checks rows was killed. The machine may be out of memory.")
-    outcome: Result | Exception = message[0]
-    return outcome
+def _exit_with_the_rank() -> None:
+    """A stop signal reaches the whole job, but the rank has yet to save, so only its own counts."""
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+    # torch's own check watches the fork server, which lives as long as its workers do.
+    while rank.is_alive():
+        received = signal.sigtimedwait({signal.SIGTERM}, _SECONDS_BETWEEN_CHECKS)
+        if received and received.si_pid == rank.pid:
+            break
+    os._exit(0)

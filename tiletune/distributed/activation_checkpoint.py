@@ -4,16 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from tiletune.config.schema import Mode
 from tiletune.models.common.model import Model
 
-# What a layer recomputes in backward, from the fastest to the leanest: nothing, its MLP, all but
-# the attention kernel, or all.
-Mode = Literal["none", "selective", "keep_attention", "full"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 _ATTENTION_KERNELS = [

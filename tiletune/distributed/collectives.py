@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -76,6 +76,13 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
     with all_or_none():
         result = work()
     return all_gather_objects(result)
+
+
+def from_rank_zero(work: Callable[[], T]) -> T:
+    """Only rank 0 does the work. Every rank gets its result, or raises its error."""
+    with all_or_none():
+        result = work() if rank_and_size()[0] == 0 else None
+    return cast(T, all_gather_objects(result)[0])
 
 
 def shareable(error: Exception) -> Exception:

@@ -1,31 +1,46 @@
-"""This rank's signs of progress, for a watchdog to read from another thread."""
+"""This rank's heartbeat: its signs of progress, which the watchdog reads from another thread.
 
+File I/O counts by itself, so code that reads or writes a checkpoint needs no call from here.
+"""
+
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass
 class _Heartbeat:
     beats: int = 0
     stage: str = "the start"
-    waits: int = 0  # how many of its threads wait for other ranks
+    waits: int = 0  # how many of the rank's threads are waiting for other ranks
     without_timeout: int = 0
-    # An error that this rank is waiting to share with the others.
-    failure: Exception | None = None
+    failure: Exception | None = None  # that the rank is waiting to share with the others
 
 
 HEARTBEAT = _Heartbeat()
 
 
 def heartbeat() -> None:
-    """Call this in every loop whose length grows with the model or the data."""
+    """For a long loop that touches no file, such as one that only computes."""
     HEARTBEAT.beats += 1
 
 
 def set_stage(stage: str) -> None:
+    """Name what the rank is doing, for the report of a stall."""
     HEARTBEAT.stage = stage
     heartbeat()
+
+
+def signs_of_progress(main: threading.Thread) -> list[object]:
+    """A value that changes with each heartbeat, and each read or write by `main` or a save."""
+    signs: list[object] = [HEARTBEAT.beats]
+    for thread in threading.enumerate():
+        if thread is main or thread.name == "save":
+            with suppress(OSError):  # the thread has ended
+                signs.append(Path(f"/proc/self/task/{thread.native_id}/io").read_bytes())
+    return signs
 
 
 @contextmanager
@@ -41,7 +56,7 @@ def waiting() -> Iterator[None]:
 
 @contextmanager
 def without_timeout() -> Iterator[None]:
-    """For a library's download or indexing, which shows no progress. To be alive is enough."""
+    """For a library's download or indexing, which shows no progress but has its own timeouts."""
     HEARTBEAT.without_timeout += 1
     try:
         yield

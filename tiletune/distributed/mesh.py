@@ -104,6 +104,7 @@ def join_ranks(device: torch.device, timeout: float) -> Iterator[None]:
         start_gpu(device)
     ours = not dist.is_initialized()
     if ours:
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # turns the flight recorder on
         store, rank, size = fresh_store()
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(

@@ -11,14 +11,18 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from threading import Event, Lock, Thread
+from functools import partial
+from pathlib import Path
+from tempfile import gettempdir
+from threading import Event, Lock, Thread, current_thread
 from typing import NoReturn, Protocol
 
 import torch.distributed as dist
 
+from dtensor_ext._torch_internals import flight_recorder_dump
 from tiletune.distributed.collectives import LostContact, all_gather_objects, shareable
 from tiletune.distributed.failures import append, explained
-from tiletune.distributed.heartbeat import HEARTBEAT, set_stage
+from tiletune.distributed.heartbeat import HEARTBEAT, set_stage, signs_of_progress
 from tiletune.distributed.status_store import Status, StatusStore
 from tiletune.errors import UserError, printable
 
@@ -55,7 +59,7 @@ class _Watchdog:
         self._timeout, self._interval = timeout, min(timeout / 8, 1.0)
         self._store, self._ticks = StatusStore(), 0
         self._closed, self._leaving, self._has_left = Event(), Lock(), False
-        self._watcher = _start(self._watch)
+        self._watcher = _start(partial(self._watch, current_thread()))
         _start(self._watch_the_watcher)
 
     def close(self) -> None:
@@ -84,17 +88,15 @@ class _Watchdog:
         agreed = self._store.all_hold(rescuer.hold() if rescuer else None)
         return rescuer.rescue() if rescuer and agreed else ""
 
-    def _watch(self) -> None:
-        store, beats = self._store, HEARTBEAT.beats
+    def _watch(self, main: Thread) -> None:
+        store, signs = self._store, signs_of_progress(main)
         job, neighbour, alarm, failure = (_IdleTimer(self._interval) for _ in range(4))
         with suppress(dist.DistError):  # the store is gone, which the other thread will notice
             while not self._closed.wait(self._interval):
                 self._ticks += 1
                 store.post(Status(self._ticks, HEARTBEAT.stage, HEARTBEAT.waits > 0))
-                moved, beats = (
-                    HEARTBEAT.beats != beats or HEARTBEAT.without_timeout > 0,
-                    HEARTBEAT.beats,
-                )
+                earlier, signs = signs, signs_of_progress(main)
+                moved = signs != earlier or HEARTBEAT.without_timeout > 0
                 idle = job.seconds_at(store.add_progress(moved))
                 silent = neighbour.seconds_at(store.status_of(store.rank + 1).ticks)
                 cause, own = store.alarm(), HEARTBEAT.failure
@@ -141,6 +143,7 @@ class _Watchdog:
         stuck = silent or [rank for rank in ranks if not after[rank].waits] or ranks
         if self._store.rank in stuck:
             faulthandler.dump_traceback(sys.__stderr__ or 2)
+        trace = _dump_flight_recorder(self._store.rank)
         by_stage = defaultdict(list)
         for rank in stuck:
             by_stage[after[rank].stage].append(str(rank))
@@ -152,6 +155,7 @@ class _Watchdog:
         remedy = (
             "If that is only slow, raise mesh.timeout (--timeout for convert). Otherwise a rank, "
             "a disk or a link has failed: run the same command again."
+            f" torch's flight recorder has each rank's last collectives in {trace}RANK."
         )
         return self._store.raise_alarm(f"{findings} {remedy}"), not silent
 
@@ -202,6 +206,14 @@ def rescued_by(rescuer: Rescuer | None) -> Iterator[None]:
         raise told from error
     finally:
         watchdog.rescuer = None
+
+
+def _dump_flight_recorder(rank: int) -> str:
+    """Returns the start of the files' names. `torchfrtrace` reads them."""
+    prefix = os.environ.get("TORCH_FR_DUMP_TEMP_FILE") or f"{gettempdir()}/tiletune-collectives-"
+    with suppress(OSError):
+        Path(f"{prefix}{rank}").write_bytes(flight_recorder_dump())
+    return prefix
 
 
 def _start(work: Callable[[], None]) -> Thread:

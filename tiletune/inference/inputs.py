@@ -11,7 +11,6 @@ from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.files.discovery import held_out_split
 from tiletune.data.formats.reader import RowReader
 from tiletune.data.processor import Processor
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.models.registry import family_of
 
 _MEASURED_ROWS = 200
@@ -47,7 +46,6 @@ def gflop_per_image(dataset: Dataset, rows: Sequence[int], processor: Processor)
     """Over evenly spaced rows. None if they show no image."""
     flops = images = 0
     for row in rows[:: -(-len(rows) // _MEASURED_ROWS)]:
-        heartbeat()
         with suppress(BadRow):
             prompt = processor.prepare(dataset[row].prompt(), generation_prompt=True)
             if prompt and prompt.images:

@@ -1,11 +1,10 @@
 """Which images a run has trained on, so that an evaluation can tell if it is scoring those."""
 
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from checkpoint.run_layout import RECORD, TRAINED_IMAGES
+from checkpoint.run_layout import TRAINED_IMAGES
 
 
 def short_digest(content: int) -> str:
@@ -22,11 +21,3 @@ def trained_among(run: Path, contents: Iterable[int]) -> set[int]:
     with suppress(FileNotFoundError), (run / TRAINED_IMAGES).open(errors="replace") as file:
         return {by_digest[digest] for line in file if (digest := line.strip()) in by_digest}
     return set()
-
-
-def is_training_data(run: Path, fingerprint: str) -> bool:
-    """It also knows rows of text alone, and runs that recorded no images."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        identity = json.loads((run / RECORD).read_bytes())["identity"]
-        return bool(identity["the dataset (data.path)"] == fingerprint)
-    return False

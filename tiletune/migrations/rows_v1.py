@@ -1,15 +1,21 @@
 """Rows as release 0.1.0 read them, passing over what it did not know. Only its runs need this."""
 
 import re
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from tiletune.config.schema import DataConfig
 from tiletune.data.conversation import ImageRef, RowProblem, Turn
+from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.formats.cells import as_items, is_empty
 from tiletune.data.formats.columns import ColumnRoles
 from tiletune.data.formats.image_placement import place_at_plain_tags
 from tiletune.data.formats.messages import MessageReader
 from tiletune.data.formats.reader import RowReader
+from tiletune.data.processor import Processor
+from tiletune.errors import UserError
 
 _IMAGE_NAME = re.compile(r"data:image/|[^\n]{1,300}\.(jpe?g|png|webp|gif|bmp|tiff?|avif)\s*$", re.I)
 _PAIR_FIELDS = ("user", "human", "assistant", "question", "answer")
@@ -20,43 +26,46 @@ class _Messages(MessageReader):
     def turn(self, role: str, content: Any, ignored: list[str], trained: bool = True) -> Turn:
         if isinstance(content, list | dict):  # never JSON to be learned
             trained = trained and role == "assistant"
-            return Turn(role, self._parts(content, ignored, trained), trained)
+            return Turn(role, self.read_parts(content, ignored, trained), trained)
         return super().turn(role, content, ignored, trained)
 
-    def _message(self, message: dict[str, Any], ignored: list[str]) -> list[Turn]:
+    def read_message(self, message: dict[str, Any], ignored: list[str]) -> list[Turn]:
         fields = {str(k).strip().lower(): v for k, v in message.items() if v is not None}
-        spoken = (*self._role_fields, *self._content_fields, *_MESSAGE_FIELDS)
-        known = spoken if fields.keys() & self._role_fields else _PAIR_FIELDS
-        turns = super()._message({name: fields[name] for name in known if name in fields}, ignored)
+        spoken = (*self.role_fields, *self.content_fields, *_MESSAGE_FIELDS)
+        known = spoken if fields.keys() & self.role_fields else _PAIR_FIELDS
+        turns = super().read_message(
+            {name: fields[name] for name in known if name in fields}, ignored
+        )
         if any(turn.tool_use for turn in turns):
             raise RowProblem("a message uses a tool")
         return turns
 
-    def _part(self, part: dict[str, Any], ignored: list[str], trained: bool) -> str | ImageRef:
+    def read_part(self, part: dict[str, Any], ignored: list[str], trained: bool) -> str | ImageRef:
         if part.get("type") == "text":
             part = {
                 name: part[name] for name in ("type", "text", "content", "value") if name in part
             }
         elif "type" in part and "image" in str(part["type"]):
             part = {name: value for name, value in part.items() if name != "value"}
-        return super()._part(part, ignored, trained)
+        return super().read_part(part, ignored, trained)
 
 
 class FirstReleaseReader(RowReader):
     """It also refuses what that release refused, since a run may have skipped those rows."""
 
-    _message_reader = _Messages
-    _place_images = staticmethod(place_at_plain_tags)
-    _refuses_placeholders = False
+    remark = "read as release 0.1.0 did, so that the run goes on with the same samples"
+    message_reader = _Messages
+    place = staticmethod(place_at_plain_tags)
+    refuses_placeholders = False
 
     def answers_with_list(self, cells: Any) -> bool:
         return False
 
-    def _assign(self, names: tuple[str, ...]) -> ColumnRoles:
-        roles = super()._assign(names)
+    def assign_roles(self, names: tuple[str, ...]) -> ColumnRoles:
+        roles = super().assign_roles(names)
         return replace(roles, image_id=(), options=(), single_options=(), tools=(), cautions=())
 
-    def _account_for(
+    def check_unread(
         self, cells: dict[str, Any], unread: list[str], roles: ColumnRoles, turns: list[Turn]
     ) -> None:
         shown = any(not isinstance(part, str) for turn in turns for part in turn.parts)
@@ -71,3 +80,17 @@ class FirstReleaseReader(RowReader):
 def _is_image(cell: Any) -> bool:
     cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
     return isinstance(cell, bytes) or (isinstance(cell, str) and bool(_IMAGE_NAME.match(cell)))
+
+
+def reopen_dataset(
+    config: DataConfig,
+    processor: Processor | None,
+    fingerprints: Collection[object],
+    reader: type[RowReader] = RowReader,
+) -> Dataset:
+    """A run of version 1 does not record its reader, so its `fingerprints` decide between two."""
+    for kind in (reader, FirstReleaseReader) if fingerprints and reader is RowReader else ():
+        with suppress(UserError):
+            if (dataset := open_dataset(config, processor, kind)).fingerprint in fingerprints:
+                return dataset
+    return open_dataset(config, processor, reader)

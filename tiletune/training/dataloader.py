@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from tiletune.data.batching.dataloader import prefetch
-from tiletune.data.batching.micro_batches import COUNTS, RankBatch
+from tiletune.data.batching.micro_batches import COUNTS, RankBatch, prefetch
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.heartbeat import set_stage, waiting
 from tiletune.distributed.mesh import World

@@ -12,12 +12,13 @@ from tiletune.config.schema import Config
 from tiletune.data.batching.micro_batches import PackingConfig, RankBatches
 from tiletune.data.batching.sampler import BatchOrder, Indices, hold_out
 from tiletune.data.batching.shared_images import alike_groups, image_groups, trained_on
-from tiletune.data.dataset import Dataset, reopen_dataset
+from tiletune.data.dataset import Dataset
 from tiletune.data.files.discovery import held_out_split
 from tiletune.data.formats.preference import READERS
 from tiletune.data.processor import Processor
 from tiletune.distributed.mesh import World
 from tiletune.errors import UserError, count
+from tiletune.migrations.rows_v1 import reopen_dataset
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def open_run_data(
     previous: Mapping[str, object] | None = None,
 ) -> RunData:
     """Collective. Checks every row. `previous` is the identity of the run that is resumed."""
-    recorded = list((previous or {}).values())
+    recorded = list(previous.values()) if previous and config.is_version_1 else []
     reader = READERS[config.train.objective]
     processor = Processor(description, config.data, date)
     if config.train.steps != 0:

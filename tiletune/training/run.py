@@ -15,7 +15,7 @@ from tiletune.autotune.device import hardware_of
 from tiletune.autotune.memory import MemoryModel, Weights
 from tiletune.autotune.search import Search, layouts_of
 from tiletune.autotune.tuner import Tuner
-from tiletune.autotune.workload import Workload, choose_workload, sampled_workload
+from tiletune.autotune.workload import choose_workload, sampled_workload
 from tiletune.builder.defaults import set_training_defaults
 from tiletune.builder.lora import LoraPlan, initialize_factors, plan_lora
 from tiletune.builder.model import ShardedModel, build_model, compute_dtype
@@ -25,7 +25,7 @@ from tiletune.builder.weights import StartingWeights, open_weights
 from tiletune.config.schema import Config
 from tiletune.data.workers import start_fork_server
 from tiletune.display import Display
-from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.distributed.collectives import all_or_none, from_rank_zero
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World, launched_ranks
 from tiletune.migrations.run_v1 import keep_rules
@@ -68,7 +68,7 @@ def open_run(config: Config) -> Iterator[Run]:
         if folder.previous:
             folder.history.keep_defaults(config)
         described = describe_source(config)
-        if folder.format_version == 1:
+        if folder.rules_version == 1:
             keep_rules(config, folder.history.settings)
         else:
             set_training_defaults(config, described)
@@ -136,16 +136,9 @@ def start_tuner(
     dtype = compute_dtype(config, world.device)
     weights = Weights.of(config, target.spec, lora, quantized, dtype, source.dtypes[EMBEDDING])
     layouts = layouts_of(MemoryModel.of(config, target.spec, dtype, weights, world.size))
-    workload = _workload(split, world) or choose_workload(config, target, None, images=0)
+    # On one rank, so that a read which fails on some cannot give the ranks different settings.
+    rows = split.dataset, split.order.samples, split.processor
+    sampled = from_rank_zero(lambda: sampled_workload(*rows, _SAMPLED_ROWS))
+    workload = sampled or choose_workload(config, target, None, images=0)
     search = Search(layouts, workload, hardware_of(world.device), launched_ranks()[1])
     return Tuner.start(search, world.device, earlier_budget)
-
-
-def _workload(split: Split, world: World) -> Workload | None:
-    """Rank 0's, so that a read which fails on one rank cannot set the ranks apart."""
-    workload = None
-    with all_or_none():
-        if world.rank == 0:
-            rows = split.order.samples
-            workload = sampled_workload(split.dataset, rows, split.processor, _SAMPLED_ROWS)
-    return all_gather_objects(workload)[0]

@@ -3,7 +3,6 @@
 import io
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from checkpoint.errors import CheckpointError
+from dtensor_ext._torch_internals import storage_info
 from tiletune.distributed.shards import Shape
 
 INDEX = ".metadata"
@@ -41,19 +41,6 @@ class StoredTensor(NamedTuple):
     chunks: list[Chunk]
 
 
-@dataclass
-class _Place:
-    relative_path: str
-    offset: int
-    length: int
-
-
-# DCP has no public class for a chunk's place, but the name of its private one is part of the file
-# format. Protocol 2 spells class names as lines of text, so ours can be exchanged for it.
-_OUR_PLACE = f"c{__name__}\n{_Place.__name__}\n".encode()
-_DCP_PLACE = b"ctorch.distributed.checkpoint.filesystem\n_StorageInfo\n"
-
-
 def encode_index(tensors: Mapping[str, StoredTensor]) -> bytes:
     entries: dict[str, STORAGE_TYPES] = {}
     places = {}
@@ -64,12 +51,12 @@ def encode_index(tensors: Mapping[str, StoredTensor]) -> bytes:
             chunk_shapes.append(
                 ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
             )
-            place = _Place(chunk.file, chunk.offset, chunk.length)
+            place = storage_info(chunk.file, chunk.offset, chunk.length)
             places[MetadataIndex(name, chunk.offsets, position)] = place
         properties = TensorProperties(tensor.dtype)
         entries[name] = TensorStorageMetadata(properties, torch.Size(tensor.shape), chunk_shapes)
     metadata = Metadata(entries, {name: (name,) for name in entries}, places, version="1.0.0")
-    return pickle.dumps(metadata, protocol=2).replace(_OUR_PLACE, _DCP_PLACE)
+    return pickle.dumps(metadata, protocol=2)
 
 
 def read_index(folder: Path) -> dict[str, StoredTensor]:

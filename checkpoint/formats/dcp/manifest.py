@@ -16,9 +16,8 @@ import xxhash
 
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.files import LFS_POINTER
+from checkpoint.storage.files import LFS_POINTER, refuse_lfs_pointer
 from tiletune.distributed.collectives import Group, all_gather_objects, all_or_none, rank_and_size
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.models.registry import spec_from_json
 
 MANIFEST = "manifest.json"
@@ -50,13 +49,6 @@ def write_recorded(path: Path, content: bytes) -> FileRecord:
     return FileRecord(len(content), xxhash.xxh3_128_hexdigest(content))
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
-    if start.startswith(LFS_POINTER):
-        raise DamagedCheckpoint(
-            path, "is a Git LFS pointer, not the file itself", "Run `git lfs pull` there."
-        )
-
-
 def check_file(path: Path, record: FileRecord) -> None:
     digest = xxhash.xxh3_128()
     try:
@@ -68,7 +60,6 @@ def check_file(path: Path, record: FileRecord) -> None:
                 raise DamagedCheckpoint(path, f"{fault}: {size} bytes instead of {record.size}")
             while block := file.read(_BLOCK_BYTES):
                 digest.update(block)
-                heartbeat()
     except FileNotFoundError:
         raise DamagedCheckpoint(path, "is missing") from None
     except OSError as error:

@@ -15,7 +15,6 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.index import INDEX, Chunk, load_inert, read_index
 from checkpoint.formats.dcp.manifest import MANIFEST, Manifest
 from checkpoint.storage.torch_file import seek_record
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.shards import Slices, overlap, relative_slices, shape_of
 
 
@@ -48,7 +47,6 @@ class DcpReader:
             shared = overlap(slices, held)
             if shared is None:
                 continue
-            heartbeat()
             offsets = [span.start for span in relative_slices(shared, held)]
             path = self.folder / chunk.file
             try:

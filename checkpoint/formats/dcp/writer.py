@@ -22,7 +22,6 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.index import INDEX, Chunk, StoredTensor, encode_index
 from checkpoint.formats.dcp.manifest import FileRecord, Manifest, write_manifest, write_recorded
 from tiletune.distributed.collectives import Group, all_or_none, rank_and_size
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.shards import Shape, local_slices, shape_of
 
 ASSETS = "assets"
@@ -105,7 +104,6 @@ class DataFile:
                 self._failure = error
         self._digest.update(block)
         self._size += len(block)
-        heartbeat()
         return len(block)
 
     def flush(self) -> None:

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 
 from checkpoint.formats.gguf.layout import Layout, Stored
 from tiletune.distributed.collectives import all_or_none, rank_and_size
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.shards import Shape
 
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -51,7 +50,6 @@ def write_gguf(
                         writer.write_tensor_data(
                             _bytes_of(_laid_out(whole.to(stored_as[name]), stored))
                         )
-                    heartbeat()
                     if progress:
                         progress(next(done))
 

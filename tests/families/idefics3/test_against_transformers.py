@@ -18,7 +18,7 @@ from checkpoint.open import describe, open_source
 from tests.support.comparing import check_model, check_samples, our_samples
 from tests.support.idefics3 import VARIANTS
 from tests.support.runs import IMAGE, chat, stored_tensors, text, write_dataset
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor
 from tiletune.models.idefics3.config import Idefics3Vision

@@ -17,7 +17,7 @@ from tests.support.comparing import check_model, check_samples, our_samples, the
 from tests.support.llava import TEMPLATE, as_released
 from tests.support.oracle import read_rows
 from tests.support.runs import IMAGE, ROWS, chat, stored_tensors, text, write_dataset
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.conversation import BadRow
 from tiletune.data.processor import Processor
 from tiletune.models.registry import family_of, spec_from_config, tensor_shapes

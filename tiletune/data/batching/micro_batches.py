@@ -1,8 +1,8 @@
-"""One rank's part of each step, as micro-batches that are packed and padded."""
+"""One rank's part of each step, as packed and padded micro-batches that workers prefetch."""
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Self
@@ -12,11 +12,12 @@ import torch
 from checkpoint.spec import ModelSpec
 from tiletune.data.batching.bin_packing import Capacity, RowSamples, assign_micro_batches
 from tiletune.data.batching.sampler import BatchOrder
-from tiletune.data.batching.shared_images import ImageHeaders, RowImages
+from tiletune.data.batching.shared_images import ImageHeaders, RowImages, gather_image_headers
 from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset
 from tiletune.data.processor import Processor, identified
 from tiletune.data.sample import Canvas, Normalization, Sample, distinct_images
+from tiletune.data.workers import PREFETCH_FACTOR, in_workers
 from tiletune.models.common.padding import Padding
 from tiletune.models.common.sample_packing import PackedBatch, map_tensors
 from tiletune.models.registry import family_of
@@ -98,7 +99,7 @@ def pack_micro_batch(
 
 
 @dataclass(frozen=True)
-class RankBatches(torch.utils.data.Dataset[RankBatch]):
+class RankBatches:
     """Indexed by step, or by a step and what is known of its images.
 
     Every rank tokenizes the whole batch, and so knows without a collective who takes what and
@@ -166,3 +167,24 @@ class RankBatches(torch.utils.data.Dataset[RankBatch]):
             encoded_tiles=sum(len(image.pixels) for image in distinct_images(samples)[0]),
         )
         return loaded
+
+
+def prefetch(
+    batches: RankBatches, steps: Sequence[int], workers: int, device: torch.device
+) -> Generator[RankBatch, None, None]:
+    """Each batch is taken by all ranks together. For a GPU, it comes in pinned memory."""
+    workers = min(workers, len(steps))
+    ahead = workers * PREFETCH_FACTOR
+    known: dict[int, ImageHeaders] = {}
+
+    def measure(coming: Sequence[int]) -> None:
+        for step in coming if batches.ranks > 1 else ():
+            known[step] = gather_image_headers(batches.dataset, batches.order.batch(step))
+
+    measure(steps[:ahead])
+    keys = ((step, known.pop(step, {})) for step in steps)
+    loaded = in_workers(batches.__getitem__, keys, workers, pin_memory=device.type == "cuda")
+    for position in range(ahead, ahead + len(steps)):
+        # First, so that a rank whose worker has failed leaves nobody waiting for its facts.
+        measure(steps[position : position + 1])
+        yield next(loaded)

@@ -16,7 +16,6 @@ from tiletune.data.dataset import Dataset
 from tiletune.data.images import content_of, upright_size
 from tiletune.data.processor import Size
 from tiletune.distributed.collectives import all_gather_objects, on_every_rank, rank_and_size
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError
 
 _Content = tuple[int, int]  # a file's size and digest
@@ -94,7 +93,6 @@ def _contents(
     def own_share() -> list[tuple[int, _Content]]:
         found = []
         for sample in samples[rank::ranks]:
-            heartbeat()
             with suppress(
                 BadRow, RowProblem, OSError
             ):  # which are reported when the row's turn comes

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.source import Description
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template import EXCHANGE, ChatConventions, ChatTemplate, syntax_fault, today
 from tiletune.data.conversation import ImageRef, RowProblem, Turn
 from tiletune.data.files.unpack import encoding_of

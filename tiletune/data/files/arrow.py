@@ -109,14 +109,15 @@ def open_arrow(path: Path) -> ArrowTable:
 
 
 def _read(path: Path) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    with suppress(pa.ArrowInvalid):
+    options, content = pa.ipc.IpcReadOptions(use_threads=False), pa.memory_map(str(path))
+    magic = content.read_at(min(4, content.size()), 0)
+    if magic == b"PAR1":
         parquet = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         return parquet.schema_arrow, parquet.iter_batches(4 * _ROWS_AT_ONCE, use_threads=False)
-    with suppress(pa.ArrowInvalid):
-        file = pa.ipc.open_file(pa.memory_map(str(path)), options=options)
+    if magic == b"ARRO":
+        file = pa.ipc.open_file(content, options=options)
         return file.schema, map(file.get_batch, range(file.num_record_batches))
-    stream = pa.ipc.open_stream(pa.memory_map(str(path)), options=options)
+    stream = pa.ipc.open_stream(content, options=options)
     return stream.schema, iter(stream)
 
 

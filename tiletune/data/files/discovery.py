@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tiletune.config.data import SourceConfig
+from tiletune.config.schema import SourceConfig
 from tiletune.data.files.llama_factory import listed_files
 from tiletune.data.files.same_name import are_captioned, natural_order
 from tiletune.data.files.tar_shard import shards_or_rows

@@ -5,7 +5,7 @@ from typing import Any
 import datasets
 from datasets.exceptions import DatasetNotFoundError
 
-from tiletune.config.data import SourceConfig
+from tiletune.config.schema import SourceConfig
 from tiletune.data.files.arrow import ArrowTable
 from tiletune.distributed.heartbeat import without_timeout
 from tiletune.errors import UserError

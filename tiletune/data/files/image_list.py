@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tiletune.config.data import SourceConfig
+from tiletune.config.schema import SourceConfig
 from tiletune.data.files.discovery import holds_rows, in_split_folders, walk
 from tiletune.data.files.same_name import natural_order, suffix_of
 from tiletune.data.formats.image_finder import IMAGE_SUFFIXES

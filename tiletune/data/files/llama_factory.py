@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tiletune.config.data import SourceConfig
+from tiletune.config.schema import SourceConfig
 from tiletune.errors import UserError
 
 _COLUMNS = {

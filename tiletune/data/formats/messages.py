@@ -40,8 +40,8 @@ class MessageReader:
     def __init__(self, images: ImageFinder, tags: Mapping[str, str]) -> None:
         """`tags` are LLaMA-Factory's names for a message's fields and roles."""
         self._images = images
-        self._role_fields = (tags.get("role_tag", "role").lower(), "role", "from", "speaker")
-        self._content_fields = (
+        self.role_fields = (tags.get("role_tag", "role").lower(), "role", "from", "speaker")
+        self.content_fields = (
             *(tags.get("content_tag", "content").lower(), "content", "value", "text"),
         )
         self._roles = _ROLES | {
@@ -66,7 +66,7 @@ class MessageReader:
                     role, content = message.get("from"), message.get("value")
                 role = self._roles.get(role) if type(role) is str else None
                 if role is None or not content:
-                    _extend(turns, self._message(message, ignored))
+                    _extend(turns, self.read_message(message, ignored))
                 elif type(content) is str:
                     turns.append(Turn(role, (content,), role == "assistant"))
                 else:
@@ -88,11 +88,11 @@ class MessageReader:
             return self.turn(role, as_text(content, "content"), ignored, trained)
         if role != "user" and role != "system" and is_json_answer(content):
             return Turn(role, (as_json(content),), trained)
-        return Turn(role, self._parts(content, ignored, trained), trained)
+        return Turn(role, self.read_parts(content, ignored, trained), trained)
 
-    def _message(self, message: dict[str, Any], ignored: list[str]) -> list[Turn]:
+    def read_message(self, message: dict[str, Any], ignored: list[str]) -> list[Turn]:
         fields = _lowercased(message)
-        stated = _take(fields, self._role_fields)
+        stated = _take(fields, self.role_fields)
         if stated is None:
             question, answer = next((pair for pair in _PAIRS if pair[0] in fields), ("", ""))
             if not question:
@@ -123,7 +123,7 @@ class MessageReader:
         role = self._roles.get(name) or self._tool_roles.get(name)
         if role is None:
             raise RowProblem(f"role {stated!r:.40} is unknown. Use system, user, assistant or tool")
-        content = _take(fields, self._content_fields)
+        content = _take(fields, self.content_fields)
         calls = fields and tool_calls(
             _take(fields, ("tool_calls",)) or _take(fields, ("function_call",))
         )
@@ -153,12 +153,14 @@ class MessageReader:
             more["content"], content = content, as_json(content)  # templates write it their way
         return self.turn(role, content, ignored)._replace(tool_use=as_json(more))
 
-    def _parts(self, content: Any, ignored: list[str], trained: bool) -> tuple[str | ImageRef, ...]:
+    def read_parts(
+        self, content: Any, ignored: list[str], trained: bool
+    ) -> tuple[str | ImageRef, ...]:
         items = content if isinstance(content, list) else [content]
         parts: list[str | ImageRef] = []
         for item in items:
             if isinstance(item, dict):
-                part = self._part(item, ignored, trained)
+                part = self.read_part(item, ignored, trained)
             elif len(items) == 1 or any(isinstance(other, dict) for other in items[:2]):
                 part = as_text(item, "a part")
             else:
@@ -169,7 +171,7 @@ class MessageReader:
                 parts.append(part)
         return tuple(parts)
 
-    def _part(self, part: dict[str, Any], ignored: list[str], trained: bool) -> str | ImageRef:
+    def read_part(self, part: dict[str, Any], ignored: list[str], trained: bool) -> str | ImageRef:
         kind = part.get("type")
         if kind == "text" and isinstance(text := part.get("text"), str):
             if len(part) == 2 or len(part) == 2 + [*part.values()].count(None):

@@ -95,10 +95,13 @@ class _Row:
 
 
 class RowReader:
+    """Its subclasses read preference pairs, rows with no answer, and rows as release 0.1.0 did."""
+
     needs_answers = True
-    _message_reader = MessageReader
-    _place_images = staticmethod(place_images)
-    _refuses_placeholders = True
+    remark = ""  # for the run's summary
+    message_reader = MessageReader
+    place = staticmethod(place_images)
+    refuses_placeholders = True
 
     def __init__(
         self,
@@ -110,7 +113,7 @@ class RowReader:
         self._stated = columns
         self._images = images
         self._key = images.key
-        self._messages = self._message_reader(images, tags)
+        self._messages = self.message_reader(images, tags)
         self._settings = settings
         self._roles: dict[tuple[str, ...], ColumnRoles] = {}
         # In a dataset whose answers are lists, ["cat"] and [] are answers too.
@@ -152,19 +155,19 @@ class RowReader:
         tools = _tools(row) if roles.tools else ""
         if len(row.read) < len(names):
             unread = [name for name in roles.considered if name not in row.read]
-            self._account_for(cells, unread, roles, turns)
-        if not _check_turns(turns, self._refuses_placeholders):
+            self.check_unread(cells, unread, roles, turns)
+        if not _check_turns(turns, self.refuses_placeholders):
             self._check_text_alone(row)
         return Conversation(
             origin, tuple(turns), accepted, (*names, *row.ignored_fields), tuple(row.read), tools
         )
 
-    def _account_for(
+    def check_unread(
         self, cells: dict[str, Any], unread: list[str], roles: ColumnRoles, turns: list[Turn]
     ) -> None:
         account_for(cells, unread, roles, turns, self._images)
 
-    def _assign(self, names: tuple[str, ...]) -> ColumnRoles:
+    def assign_roles(self, names: tuple[str, ...]) -> ColumnRoles:
         for key, text in (("prompt", self._settings.prompt), ("system", self._settings.system)):
             for name in names:
                 if text and f"{{{name}}}" in text:
@@ -178,7 +181,7 @@ class RowReader:
 
     def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
         if names not in self._roles:
-            roles = self._assign(names)
+            roles = self.assign_roles(names)
             if len(self._roles) > _REMEMBERED_HEADERS:
                 self._roles = {}
             self._roles[names] = roles
@@ -290,13 +293,13 @@ class RowReader:
         if len(cells) > MAX_IMAGES:
             raise RowProblem(_TOO_MANY_IMAGES)
         if roles.image_id and not cells and (images := self._by_id(row, turns)):
-            return self._place_images(turns, images, {}, self._images)
+            return self.place(turns, images, {}, self._images)
         images, tags = [], {}
         for tag, cell in cells:
             images.append(self._images.find(cell))
             if tag:
                 tags[tag] = images[-1]
-        return self._place_images(turns, images, tags, self._images)
+        return self.place(turns, images, tags, self._images)
 
     def _by_id(self, row: _Row, turns: list[Turn]) -> list[ImageRef]:
         if any(not isinstance(p, str) or "</img>" in p for turn in turns for p in turn.parts):

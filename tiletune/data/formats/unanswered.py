@@ -46,11 +46,11 @@ class UnansweredReader(RowReader):
     def answers_with_list(self, cells: Any) -> bool:
         return False
 
-    def _assign(self, names: tuple[str, ...]) -> ColumnRoles:
+    def assign_roles(self, names: tuple[str, ...]) -> ColumnRoles:
         # Without an answer, a row is read as a captioned image is: data.prompt is its question.
         answering = {*USUAL_NAMES["answer"], *USUAL_NAMES["answers"]} - self._settings.ignored
         has_answer = not answering.isdisjoint(map(plain_name, names))
-        roles = super()._assign(names if has_answer else (*names, "caption"))
+        roles = super().assign_roles(names if has_answer else (*names, "caption"))
         answers = {*roles.answer, *roles.answers, *roles.caption}
         return replace(
             roles,

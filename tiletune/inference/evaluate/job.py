@@ -21,7 +21,7 @@ from tiletune.data.formats.preference import READERS
 from tiletune.data.processor import Processor
 from tiletune.display import Display
 from tiletune.distributed.collectives import all_or_none
-from tiletune.distributed.heartbeat import heartbeat, set_stage
+from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
 from tiletune.inference.evaluate.report import Page
 from tiletune.inference.evaluate.results import (
@@ -36,7 +36,8 @@ from tiletune.inference.inputs import gflop_per_image, input_facts, open_held_ou
 from tiletune.inference.load import load_for_inference
 from tiletune.inference.metrics import mean_scores
 from tiletune.inference.records import Record, image_path, record_of, with_results
-from tiletune.inference.trained_images import is_training_data, trained_among
+from tiletune.inference.trained_images import trained_among
+from tiletune.migrations.run_v1 import read_record
 from tiletune.models.registry import family_of
 
 _OF_JSON = ("json_valid", "fields")  # results that only some replies have
@@ -119,7 +120,8 @@ def _refuse_other_run(output: Path, run: Path | None) -> None:
 def _trained_on(tally: Tally, dataset: Dataset, run: Path) -> int:
     """How many of the scored rows."""
     trained = trained_among(run, chain.from_iterable(tally.images.values()))
-    is_same = is_training_data(run, dataset.fingerprint)
+    # For rows of text alone, and for runs that recorded no images.
+    is_same = (read_record(run) or {}).get("identity", {}).get("dataset") == dataset.fingerprint
     return sum(
         not trained.isdisjoint(images) if images and trained else is_same
         for images in tally.images.values()
@@ -129,7 +131,6 @@ def _trained_on(tally: Tally, dataset: Dataset, run: Path) -> int:
 def _groups(dataset: Dataset, rows: Sequence[int], column: str) -> dict[int, str]:
     groups, seen = {}, dict[str, None]()
     for row in rows:
-        heartbeat()
         cells = cells if isinstance(cells := dataset.cells(row), dict) else {}
         seen |= dict.fromkeys(cells)
         cell = cells.get(column)
@@ -206,7 +207,6 @@ def _summarize(
 def _records(tile_size: int, tally: Tally, dataset: Dataset, output: Path) -> list[Record]:
     records = []
     for (row, turn), reply in tally.replies.items():
-        heartbeat()
         conversation = up_to_turn(dataset[row], turn)
         results = {
             "tile_size": tile_size,

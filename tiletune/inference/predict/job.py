@@ -31,13 +31,14 @@ from tiletune.inference.engine import Engine, Reply, Request, slots_for
 from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.load import load_for_inference
 from tiletune.inference.predict.output_file import (
+    JOURNAL,
     LIMIT,
     PredictionFile,
     RowDigests,
     claim_predictions,
-    is_version_1,
 )
 from tiletune.inference.records import Record, image_path, record_of, with_results
+from tiletune.migrations.predictions_v1 import is_version_1, keep_defaults
 from tiletune.models.common.model import Model
 from tiletune.models.registry import family_of
 
@@ -51,8 +52,8 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
     """Collective. Writes predictions.jsonl to output_dir, or goes on with the one there."""
     output = Path(config.output_dir).expanduser()
     _refuse_output_among_data(config, output)
-    if is_old := is_version_1(output):
-        _keep_defaults_of_version_1(config)
+    if is_old := is_version_1(output / JOURNAL):
+        keep_defaults(config)
     with start_job(config) as (world, planned), ExitStack() as stack:
         display, limit = Display(world.rank == 0), max_new_tokens or default_max_new_tokens(planned)
         set_stage("reading the data")
@@ -225,12 +226,6 @@ def _identity(
         "data.image_fit": family.image_fit(),
         LIMIT: max_new_tokens,
     }
-
-
-def _keep_defaults_of_version_1(config: Config) -> None:
-    """Release 002c9a1 took nothing from the model's training, and had one resize rule."""
-    config.defaulted = frozenset(key for key in config.defaulted if not key.startswith("data."))
-    config.model.resize = config.model.resize or "bilinear"
 
 
 def _refuse_output_among_data(config: Config, output: Path) -> None:

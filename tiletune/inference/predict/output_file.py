@@ -211,13 +211,6 @@ class PredictionFile:
         )
 
 
-def is_version_1(folder: Path) -> bool:
-    """Whether release 002c9a1 began the predictions that are there."""
-    with suppress(OSError), (folder / JOURNAL).open("rb") as journal:
-        return (folder / PREDICTIONS).exists() and b"format_version" not in journal.readline()
-    return False
-
-
 @contextmanager
 def claim_predictions(folder: Path) -> Iterator[None]:
     path = folder / PREDICTIONS

@@ -1,13 +1,13 @@
 """Idefics3 as the two GGUF files that llama.cpp serves."""
 
 from collections.abc import Collection
-from typing import Any
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.gguf.decoder import ATTENTION_KEYS, decoder_layout
 from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE, Layout, Stored
 from checkpoint.keys import KeyTable, layer_keys, renamed
+from tiletune.data.images import pixel_statistics
 from tiletune.models.idefics3.config import Idefics3Spec
 
 # llama.cpp looks each up as one token. The last is two newlines, as the vocabulary spells them.
@@ -31,7 +31,7 @@ _IN_FP32 = ("encoder.conv", "encoder.positions")
 
 
 def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> dict[str, Layout]:
-    vision = spec.vision
+    vision, (factor, mean, std) = spec.vision, pixel_statistics(assets.image_settings())
     decoder = [name for name in names if name.startswith("decoder.")]
     sizes = {
         "image_size": vision.tile_size,
@@ -45,7 +45,9 @@ def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> 
         "attention.layer_norm_epsilon": float(vision.norm_eps),
         "projection_dim": spec.text.hidden_size,
         "projector.scale_factor": vision.scale_factor,
-        **_normalization(assets.image_settings()),
+        # llama.cpp always divides by 255 first, so any other factor goes into these two.
+        "image_mean": [each / (255 * factor) for each in mean],
+        "image_std": [each / (255 * factor) for each in std],
     }
     settings = {
         "general.type": "mmproj",
@@ -67,15 +69,3 @@ def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> 
                 "fails on every image. Use --to hf, and serve it with another runtime."
             )
     return {DECODER_FILE: text, ENCODER_FILE: Layout("clip", settings, encoder)}
-
-
-def _normalization(images: dict[str, Any]) -> dict[str, list[float]]:
-    """llama.cpp always divides by 255 first, so any other factor goes into these."""
-    factor = 255 * (images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1)
-    settings = {}
-    for key, off in (("image_mean", 0), ("image_std", 1)):
-        value = images.get(key, 0.5) if images.get("do_normalize", True) else off
-        settings[key] = [
-            each / factor for each in (value if isinstance(value, list) else [value] * 3)
-        ]
-    return settings

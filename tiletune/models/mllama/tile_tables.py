@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import product
 
 import torch
 
-from checkpoint.source import Description, Source
+from checkpoint.source import Description, Source, WrappedSource
 from checkpoint.storage.regions import Region, Segment, Segments
 from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
 from tiletune.distributed.shards import Shape, Slices, full_slices, shape_of
@@ -105,23 +104,17 @@ def _holds_for_all_tables(
 
 
 @dataclass(frozen=True)
-class AveragedGrid:
+class AveragedGrid(WrappedSource):
     """A source's rows as a grid. A cell is the mean of its copies; padding slots are dropped."""
 
-    rows: Source
-
-    @cached_property
-    def description(self) -> Description:
-        original = self.rows.description
-        return replace(original, spec=MllamaSpec.of(original).with_tables("grid"))
-
     @property
-    def dtypes(self) -> Mapping[str, torch.dtype]:
-        return self.rows.dtypes
+    def description(self) -> Description:
+        original = self.base.description
+        return replace(original, spec=MllamaSpec.of(original).with_tables("grid"))
 
     def read(self, name: str, slices: Slices) -> torch.Tensor:
         if name not in TILE_TABLES:
-            return self.rows.read(name, slices)
+            return self.base.read(name, slices)
         rows, columns, *inner = slices
         grid = torch.zeros(shape_of(slices), dtype=self.dtypes[name], device="cpu")
         for (row, column), slots in slots_of_cells(
@@ -129,7 +122,7 @@ class AveragedGrid:
         ).items():
             if rows.start <= row < rows.stop and columns.start <= column < columns.stop:
                 first, *others = (
-                    self.rows.read(name, (slice(i, i + 1), slice(j, j + 1), *inner))[0, 0]
+                    self.base.read(name, (slice(i, i + 1), slice(j, j + 1), *inner))[0, 0]
                     for i, j in slots
                 )
                 grid = grid.to(first.dtype)  # a resumable checkpoint stores more than it exports

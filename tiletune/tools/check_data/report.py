@@ -14,7 +14,7 @@ from rich.text import Text
 
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec, VisionSpec
-from tiletune.config.data import DataConfig
+from tiletune.config.schema import DataConfig
 from tiletune.data.dataset import Mixture
 from tiletune.data.processor import Prepared, Processor
 from tiletune.data.sample import Canvas

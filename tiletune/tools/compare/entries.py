@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
-from tiletune.builder.defaults import stored_settings
 from tiletune.data.files.same_name import natural_order
 from tiletune.errors import UserError
 from tiletune.inference.evaluate.results import SCORES
+from tiletune.migrations.run_v1 import migrated_record
 from tiletune.training.outputs.metrics import read_metrics
 from tiletune.training.validation.best import stated_validation
 
@@ -77,16 +77,15 @@ def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
 
 def _of_run(folder: Path, name: str) -> Iterator[Entry]:
     """By its last validation, and best/ by its own."""
-    record = json.loads((folder / RECORD).read_bytes())
-    identity = record["identity"]
-    settings = stored_settings(folder)
+    record = migrated_record(json.loads((folder / RECORD).read_bytes()), folder)
+    identity, settings = record["identity"], record["settings"]
     settings |= {
         key: identity[key] for key in ("model.tile_size", "model.max_tiles", "model.numerics")
     }
     cost = json.loads((folder / COST).read_bytes()) if (folder / COST).exists() else {}
-    scored_on = identity["the validation data"]
+    scored_on = identity["validation_data"]
     if fraction := identity["validation.fraction"]:
-        scored_on = scored_on, fraction, identity["train.seed"]
+        scored_on = scored_on, fraction, identity["validation.by"], identity["train.seed"]
 
     def entry(title: str, step: Any) -> Entry:
         figures = {key: step.get(f"val_{key}") for key in _FIGURES}

@@ -1,15 +1,18 @@
 """A plan's figures, as JSON and as text."""
 
+from collections import Counter
 from contextlib import suppress
 from math import inf, prod
 from typing import Any
 
 from checkpoint.errors import ExpectedError
+from checkpoint.keys import EMBEDDING
 from checkpoint.open import describe, describe_gated
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.autotune.device import usable_bytes
 from tiletune.autotune.hardware import GPUS
+from tiletune.autotune.memory import MemoryModel
 from tiletune.autotune.workload import choose_workload
 from tiletune.builder.preflight import target_of
 from tiletune.builder.quantize import check_trainable
@@ -17,8 +20,10 @@ from tiletune.config.schema import Config
 from tiletune.distributed.mesh import check_mesh
 from tiletune.errors import UserError
 from tiletune.models.registry import family_of, tensor_shapes
-from tiletune.tools.plan.search import Job, find_faster, find_fit
-from tiletune.tools.plan.simulation import stored_dtype
+from tiletune.tools.plan.search import Job, find_faster, find_fit, stored_dtype
+
+# Pinned memory rounds each tensor up to a power of two, which adds about this much to a Llama.
+_PINNED = 1.25
 
 
 def make_plan(
@@ -30,18 +35,12 @@ def make_plan(
     images: int | None = None,
     gpu_model: str = "h100",
 ) -> dict[str, Any]:
-    if config.lora.adapter:
-        raise UserError("A plan cannot read lora.adapter. Give its lora.rank and lora.targets.")
-    source = _describe(config)
-    check_trainable(config, source)
-    target = target_of(source, config)
-    spec, ranks = target.spec, (gpus, min(gpus, gpus_per_node))
-    check_mesh(config.mesh, spec, *ranks)
-    workload = choose_workload(config, target, tokens, images)
-    job = Job(source, spec, workload, *ranks, GPUS[gpu_model])
+    job = job_of(config, gpus, gpus_per_node, tokens, images, gpu_model)
+    source, spec, workload = job.source, job.spec, job.workload
     budget = usable_bytes(job.gpu.gibibytes * 2**30 if gpu_bytes is None else gpu_bytes, gpus)
     setting = job.setting(config, budget)
-    result, step = job.simulate(setting), job.step(setting)
+    peak, step, weights = job.peak(setting), job.step(setting), setting.footprint.weights
+    host, frozen = _host_bytes(job, setting.footprint), int(weights.frozen_bytes)
     fullest, rows_of_peak = job.fullest(setting)
     steps = config.train.steps
     if steps is None and workload.dataset_rows:
@@ -62,31 +61,62 @@ def make_plan(
         "cuda_graphs": setting.cuda_graphs,
         "parameters": _count(source.spec),
         "parameters_after_resize": _count(spec),
-        "trainable_parameters": result.trainable_parameters,
-        "peak_bytes_per_rank": result.peak_bytes,
-        "peak_bytes_by_kind": dict(result.memory.most_common()),
-        "host_bytes_per_rank": result.host.total(),
-        "host_bytes_by_kind": dict(result.host.most_common()),
-        "flops_per_step": result.work["flops"] * gpus,
-        "traffic_bytes_per_rank": {
-            **{k: v for k, v in result.work.items() if k != "flops" and gpus > 1},
-            **step.offload_bytes(),
-        },
+        "trainable_parameters": weights.trained,
+        "peak_bytes_per_rank": peak.total(),
+        "peak_bytes_by_kind": dict(peak.most_common()),
+        "host_bytes_per_rank": host.total(),
+        "host_bytes_by_kind": dict(host.most_common()),
+        "flops_per_step": int(step.flops() * gpus),
+        "traffic_bytes_per_rank": step.traffic_bytes(),
         "gpu_model": gpu_model,
         "estimated_seconds_per_step": job.seconds(setting),
         "estimated_seconds_by_kind": {k: v for k, v in step.seconds(job.gpu).items() if v},
         "estimated_seconds": None
         if steps is None
         else (steps + reference_steps) * job.seconds(setting),
-        "checkpoint_bytes": result.checkpoint_bytes,
+        "checkpoint_bytes": 12 * weights.trained + (0 if config.lora.is_on else frozen),
         "export_bytes": _count(spec) * stored_dtype(source).itemsize,
     }
     if gpu_bytes is not None:
-        fits = result.peak_bytes <= budget
-        found = (find_faster if fits else find_fit)(job, config, budget, result)
+        fits = peak.total() <= budget
+        found = (find_faster if fits else find_fit)(job, config, budget)
         plan |= {"usable_bytes": budget, "fits": fits, "suggestion": None, "faster": None}
         plan["faster" if fits else "suggestion"] = found and found._asdict()
     return plan
+
+
+def job_of(
+    config: Config,
+    gpus: int,
+    gpus_per_node: int = 8,
+    tokens: int | None = None,
+    images: int | None = None,
+    gpu_model: str = "h100",
+) -> Job:
+    if config.lora.adapter:
+        raise UserError("A plan cannot read lora.adapter. Give its lora.rank and lora.targets.")
+    source = _describe(config)
+    check_trainable(config, source)
+    target = target_of(source, config)
+    spec, ranks = target.spec, (gpus, min(gpus, gpus_per_node))
+    check_mesh(config.mesh, spec, *ranks)
+    workload = choose_workload(config, target, tokens, images)
+    return Job(source, spec, workload, *ranks, GPUS[gpu_model])
+
+
+def _host_bytes(job: Job, memory: MemoryModel) -> Counter[str]:
+    config, stored, state = memory.config, stored_dtype(job.source).itemsize, memory.state_by_kind()
+    sizes = {name: prod(shape) for name, shape in tensor_shapes(job.spec).items()}
+    host = {"loading": stored * max(sizes.values()) / memory.shards / config.mesh.tp}
+    if memory.weights.packed and not job.spec.tied_head:
+        host["embedding"] = stored * sizes[EMBEDDING]
+    if config.mesh.cpu_offload:
+        host["offloaded"] = (
+            _PINNED * (state["parameters"] + state["gradients"]) + state["optimizer"]
+        )
+    if config.checkpoint.every:
+        host["saving"] = state["gradients"] + state["optimizer"]
+    return +Counter({kind: int(size) for kind, size in host.items()})
 
 
 def plan_facts(plan: dict[str, Any]) -> dict[str, str]:

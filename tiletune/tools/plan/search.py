@@ -1,11 +1,15 @@
-"""The fastest settings that fit a GPU: ranked by formula, and then confirmed by simulation."""
+"""The fastest settings that fit a GPU, by the models of memory and time that `auto` uses."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
-from math import inf
 from typing import NamedTuple
 
+import torch
+
+from checkpoint.quantization.load import linear_weights
+from checkpoint.quantization.nf4 import NF4, nf4_of
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.autotune.hardware import Gpu
@@ -16,13 +20,13 @@ from tiletune.autotune.step_time import StepTime
 from tiletune.autotune.workload import RowCost, Workload
 from tiletune.builder.lora import plan_lora
 from tiletune.builder.model import PRECISIONS
+from tiletune.builder.quantize import QuantPlan, is_quantized
 from tiletune.config.schema import Config
 from tiletune.distributed.mesh import check_mesh
 from tiletune.errors import UserError
-from tiletune.tools.plan.simulation import Simulation, planned_quantization, simulate, stored_dtype
+from tiletune.models.registry import family_of
 
 _ADVISED_RANK = 16
-_ATTEMPTS = 3
 # What a change must save of a run that fits as it is.
 _WORTHWHILE = 0.9
 
@@ -66,17 +70,33 @@ class Job:
         pairs = [(_for_row(setting, workload.costliest), workload) for workload in workloads]
         return max(pairs, key=lambda pair: _activation_bytes(pair[0], pair[1].costliest))
 
-    def rough_peak(self, setting: StepConfig) -> float:
+    def peak(self, setting: StepConfig) -> Counter[str]:
+        """Bytes of one GPU by kind, at the fullest moment."""
         fullest, workload = self.fullest(setting)
-        copies = 2 if setting.cuda_graphs else 1
-        return setting.footprint.fixed_bytes() + copies * _activation_bytes(
-            fullest, workload.costliest
-        )
+        activations = _activation_bytes(fullest, workload.costliest)
+        sizes = setting.footprint.fixed_by_kind() | {"activations": activations}
+        sizes["cuda_graphs"] = activations if setting.cuda_graphs else 0
+        return +Counter({kind: int(size) for kind, size in sizes.items()})
 
-    def simulate(self, setting: StepConfig) -> Simulation:
-        fullest, workload = self.fullest(setting)
-        rows = workload.micro_batch(fullest.micro_batch_size, self.spec.vision.tile_size)
-        return simulate(fullest, self.source, rows)
+
+def stored_dtype(description: Description) -> torch.dtype:
+    config = description.assets.settings("config.json")
+    dtype: torch.dtype = getattr(
+        torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    )
+    return dtype
+
+
+def planned_quantization(config: Config, source: Description) -> QuantPlan:
+    """By config.json alone, where a run asks the source's weights."""
+    if not is_quantized(config, source):
+        return {}
+    spec, family = source.spec, family_of(source.spec)
+    stated = source.assets.settings("config.json").get("quantization_config") or {}
+    skipped = [f".{module}." for module in stated.get("llm_int8_skip_modules") or ()]
+    keys = {n: f".{family.file_key(n)} .{family.module_key(n)}" for n in linear_weights(spec)}
+    packing = NF4 if stated else nf4_of(stored_dtype(source))
+    return {name: packing for name, key in keys.items() if not any(part in key for part in skipped)}
 
 
 def _for_row(setting: StepConfig, row: RowCost) -> StepConfig:
@@ -97,60 +117,29 @@ class Advice(NamedTuple):
     estimated_seconds_per_step: float
 
 
-def find_faster(job: Job, config: Config, budget: int, first: Simulation) -> Advice | None:
-    """For a run that fits. It learns the same."""
+def find_faster(job: Job, config: Config, budget: int) -> Advice | None:
+    """For a run that fits. The advice does not change what it learns."""
+    found = _fastest(job, config, _layouts(job, config, offload=False), budget)
     limit = _WORTHWHILE * job.seconds(job.setting(config, budget))
-    others = _layouts(job, config, offload=False)
-    return _fastest(job, config, others, budget, first, seconds_to_beat=limit)
+    return found if found and found.estimated_seconds_per_step < limit else None
 
 
-def find_fit(job: Job, config: Config, budget: int, first: Simulation) -> Advice | None:
-    """Only if no layout fits on the GPUs do offload, LoRA and QLoRA compete."""
+def find_fit(job: Job, config: Config, budget: int) -> Advice | None:
+    """Offload, LoRA and QLoRA are considered only if no mesh fits without them."""
     lora = replace(config, lora=replace(config.lora, rank=config.lora.rank or _ADVISED_RANK))
     qlora = replace(lora, model=replace(lora.model, quantize="nf4"))
-    on_gpus = _layouts(job, config, offload=False)
-    others = [
-        *_layouts(job, config, offload=True),
-        *(other for method in (lora, qlora) for other in _layouts(job, method, offload=False)),
-        *_layouts(job, lora, offload=True),
-        *_layouts(job, qlora, offload=True),
-    ]
-    return _fastest(job, config, on_gpus, budget, first) or _fastest(
-        job, config, others, budget, first
-    )
+    methods = product((config, lora, qlora), (False, True))
+    others = (c for method, offload in methods for c in _layouts(job, method, offload=offload))
+    on_gpus = _fastest(job, config, _layouts(job, config, offload=False), budget)
+    return on_gpus or _fastest(job, config, others, budget)
 
 
-def _fastest(
-    job: Job,
-    config: Config,
-    candidates: Iterable[Config],
-    budget: int,
-    first: Simulation,
-    seconds_to_beat: float = inf,
-) -> Advice | None:
-    def passing(setting: StepConfig) -> float:
-        return job.rough_peak(setting) - setting.footprint.state_bytes()
-
-    def simulated_share(setting: StepConfig, result: Simulation) -> float:
-        return (result.peak_bytes - setting.footprint.state_bytes()) / passing(setting)
-
-    possible = (c for c in candidates if c != config and job.footprint(c).state_bytes() < budget)
-    left = [(other, job.setting(other, budget)) for other in possible]
-    left = [pair for pair in left if job.seconds(pair[1]) < seconds_to_beat]
-    left.sort(key=lambda pair: (round(job.seconds(pair[1]), 2), job.rough_peak(pair[1])))
-    share = simulated_share(job.setting(config, budget), first)
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        likely = [p for p in left if p[1].footprint.state_bytes() + share * passing(p[1]) <= budget]
-        if seconds_to_beat == inf and left and not (likely and attempts_left):
-            last_hope = min(left, key=lambda pair: job.rough_peak(pair[1]))
-            likely, left = [last_hope], []
-        if not likely:
-            return None
-        (chosen, setting), result = likely[0], job.simulate(likely[0][1])
-        if result.peak_bytes <= budget:
-            return Advice(_changes(config, chosen), result.peak_bytes, job.seconds(setting))
-        left, share = [p for p in left if p[0] is not chosen], simulated_share(setting, result)
-    return None
+def _fastest(job: Job, config: Config, candidates: Iterable[Config], budget: int) -> Advice | None:
+    fitting = []
+    for other in (c for c in candidates if job.footprint(c).fixed_bytes() < budget):
+        if (peak := job.peak(setting := job.setting(other, budget)).total()) <= budget:
+            fitting.append(Advice(_changes(config, other), peak, job.seconds(setting)))
+    return min(fitting, key=lambda advice: (round(advice[2], 2), advice[1]), default=None)
 
 
 def _layouts(job: Job, config: Config, *, offload: bool) -> Iterator[Config]:

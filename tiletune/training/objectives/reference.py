@@ -15,9 +15,10 @@ from checkpoint.run_layout import REFERENCE
 from checkpoint.storage.durable import write_whole
 from tiletune.builder.model import ShardedModel, compute_dtype
 from tiletune.data.batching.micro_batches import RankBatch
-from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.distributed.collectives import all_gather_objects, all_or_none, from_rank_zero
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
+from tiletune.migrations.run_v1 import migrated_identity
 from tiletune.models.common.sample_packing import to_device
 from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.datasets import Split
@@ -44,11 +45,7 @@ class Reference:
         self._missing = {name: set(range(1, steps + 1)) for name, (_, steps) in wanted.items()}
         header = {"format_version": _FORMAT_VERSION, "date": run.folder.date, **run.identity}
         header["computed_in"] = str(compute_dtype(run.config, run.world.device))
-        records = []
-        with all_or_none():
-            if run.world.rank == 0:
-                records = keep_sound_lines(self._path, header)
-        for record in all_gather_objects(records)[0]:
+        for record in from_rank_zero(lambda: keep_sound_lines(self._path, header)):
             if record["split"] in wanted:
                 self._learn(record)
 
@@ -127,7 +124,11 @@ def keep_sound_lines(path: Path, header: dict[str, Any]) -> list[dict[str, Any]]
     lines = path.read_bytes().splitlines() if path.exists() else []
     texts = (line.partition(b" ") for line in lines)
     records = [json.loads(text) for check, _, text in texts if check == _checksum(text)]
-    kept = records[1:] if records[:1] == [json.loads(json.dumps(header))] else []
+    kept = (
+        records[1:]
+        if [*map(migrated_identity, records[:1])] == [json.loads(json.dumps(header))]
+        else []
+    )
     write_whole(path, "".join(map(_line, (header, *kept))))
     return kept
 

@@ -6,10 +6,8 @@ from typing import Any
 
 from checkpoint.assets.bundle import DEFAULTS_FILE
 from checkpoint.source import Description
-from tiletune.config.data import CAPTION_PROMPT
-from tiletune.config.schema import Config
+from tiletune.config.schema import CAPTION_PROMPT, Config
 from tiletune.data.conversation import BadRow, Conversation
-from tiletune.distributed.heartbeat import heartbeat
 from tiletune.inference.metrics import reply_limit
 from tiletune.training.datasets import Split
 
@@ -20,7 +18,6 @@ def with_prompts(model: Description, config: Config, split: Split) -> Descriptio
     """The keys' prompts, or else any that all of the sampled rows share."""
     rows, samples = list[Conversation](), split.order.samples
     for index in samples[:: -(-len(samples) // _SAMPLED_ROWS)]:
-        heartbeat()
         with suppress(BadRow):
             rows.append(split.dataset[index])
     stated: dict[str, Any] = {

@@ -26,38 +26,34 @@ _PIXEL_SETTINGS = (
 def identify(
     config: Config, start: StartingWeights, spec: ModelSpec, data: RunData, lora: LoraPlan | None
 ) -> Identity:
-    """Keys are stored with the run and shown to the user. Later ones may be added, none changed."""
+    """The keys are stored in run.json. Add one freely, but change none without a migration."""
     assets = with_chosen_template(start.base.description, config.data).assets
     images, quantized = assets.image_settings(), is_quantized(config, start.base.description)
-    family, base = family_of(spec), start.base.description.spec
-    # Only where they matter, so that the identity of a run of version 1 stays as it was.
-    optional: Identity = {}
-    if family.image_fit() != family_of(base).image_fit():
-        optional["data.image_fit"] = family.image_fit()
-    if data.left_out:
-        optional["validation.by"] = config.validation.by
-    return optional | {
-        "the model (checkpoint.path)": start.fingerprint,
-        "the model's chat template": _digest(assets.chat_template()),
-        "the model's tokenizer": _digest(
+    fit, validation = family_of(spec).image_fit(), config.validation
+    splits_by_image = data.left_out or (validation.fraction and validation.by != "row")
+    return {
+        "weights": start.fingerprint,
+        "chat_template": _digest(assets.chat_template()),
+        "tokenizer": _digest(
             assets.settings("tokenizer.json") or assets.files.get("tokenizer.model")
         ),
-        "the model's special-token rows": _special_rows(start.base),
-        **{f"the model's {name}": images.get(name) for name in _PIXEL_SETTINGS},
+        "special_token_rows": _special_rows(start.base),
+        **{name: images.get(name) for name in _PIXEL_SETTINGS},
         "model.tile_size": spec.vision.tile_size,
         "model.max_tiles": spec.vision.max_tiles,
         "model.resize": config.model.resize,
-        # Under a key that every stored run has, so that none of them resumes in 4 bits.
-        "model.numerics": spec.numerics + " with model.quantize=nf4" * quantized,
-        "the dataset (data.path)": data.training.dataset.fingerprint,
-        "the dataset's sample count": len(data.training.order.samples),
-        "the validation data": data.validation and data.validation.dataset.fingerprint,
-        "validation.fraction": config.validation.fraction
-        if config.validation.by == "row" or not config.validation.fraction
-        else f"{config.validation.fraction} with validation.by={config.validation.by}",
-        "data.shuffle": f"{config.data.shuffle} with data.group_by_image=true"
-        if config.data.group_by_image
-        else config.data.shuffle,
+        "model.numerics": spec.numerics,
+        "model.quantize": "nf4" if quantized else None,
+        "data.image_fit": None
+        if fit == family_of(start.base.description.spec).image_fit()
+        else fit,
+        "dataset": data.training.dataset.fingerprint,
+        "sample_count": len(data.training.order.samples),
+        "validation_data": data.validation and data.validation.dataset.fingerprint,
+        "validation.fraction": validation.fraction,
+        "validation.by": validation.by if splits_by_image else None,
+        "data.shuffle": config.data.shuffle,
+        "data.group_by_image": config.data.group_by_image,
         "data.supervise": config.data.supervise,
         "data.max_tokens": config.data.max_tokens,
         "data.overlong": config.data.overlong,

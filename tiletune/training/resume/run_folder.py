@@ -29,17 +29,24 @@ from checkpoint.run_layout import (
 )
 from checkpoint.storage import durable
 from checkpoint.storage.durable import locked
-from tiletune.builder.defaults import stored_settings
 from tiletune.config.schema import Config, flattened
 from tiletune.data.chat.template import today
 from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
 from tiletune.errors import UserError
+from tiletune.migrations.run_v1 import FORMAT_VERSION, migrated_record, read_record
 from tiletune.training.resume.state import Change, History, Progress
 
-FORMAT_VERSION = 2
 _REPORTS = ("README.md", CONFIG, METRICS, COST, REFERENCE, PLOT, TRAINED_IMAGES)
-_OPTIONAL_IN_IDENTITY = ("data.image_fit", "validation.by")
-_DIGESTS_OF_ROWS = ("the dataset (data.path)", "the validation data")
+# The identity's digests, as a message names them.
+_DIGESTS = {
+    "weights": "the model (checkpoint.path)",
+    "chat_template": "the model's chat template",
+    "tokenizer": "the model's tokenizer",
+    "special_token_rows": "the model's special-token rows",
+    "dataset": "the dataset (data.path)",
+    "validation_data": "the validation data",
+}
+_DIGESTS_OF_ROWS = ("dataset", "validation_data")
 # The keys that change those digests, though the files stay the same.
 _SHAPING_ROWS = (
     *("data.prompt", "data.system", "data.caption_prompt", "data.columns.", "data.ignore_columns"),
@@ -62,31 +69,33 @@ class RunFolder:
     history: History = field(default_factory=History)
     saved: Progress = field(default_factory=Progress)  # of the newest checkpoint, not yet verified
     exported_step: int | None = None
-    format_version: int = FORMAT_VERSION  # of its beginning, whose rules it keeps
+    rules_version: int = FORMAT_VERSION  # that it began with. It also decides the reader of rows
 
     def record(self, identity: Identity) -> dict[str, Any]:
         return {
-            "format_version": self.format_version,
+            "format_version": FORMAT_VERSION,
+            "rules_version": self.rules_version,
             "run_id": self.run_id,
             "date": self.date,
             "identity": identity,
-            **self.history.to_json(),
+            **asdict(self.history),
+            "changes": [change._asdict() for change in self.history.changes],
         }
 
     def refuse_another_run(self, identity: Identity, config: Config) -> None:
         if self.previous is None:
             return
-        stored = dict.fromkeys(_OPTIONAL_IN_IDENTITY) | self.previous
-        changed = {key: was for key, was in stored.items() if identity.get(key) != was}
+        changed = {key: was for key, was in self.previous.items() if identity.get(key) != was}
         keys = self.history.differences(flattened(asdict(config)), 0)
         causes = {c.key: c for c in keys if c.key in changed or c.key.startswith(_SHAPING_ROWS)}
         differences = []
         for key, was in changed.items():
             if key in _DIGESTS_OF_ROWS and causes.keys() - changed.keys():
                 continue  # the keys that follow are the cause
-            is_digest = key.startswith("the ") and isinstance(was, str)
             change = causes.pop(key, None) or Change(0, key, was, identity.get(key))
-            differences.append(f"{key} has changed" if is_digest else _was_and_now(change))
+            differences.append(
+                f"{_DIGESTS[key]} has changed" if key in _DIGESTS else _was_and_now(change)
+            )
         if not changed.keys().isdisjoint(_DIGESTS_OF_ROWS):
             differences += map(_was_and_now, causes.values())
         if differences:
@@ -162,9 +171,9 @@ def _inspect(path: Path) -> RunFolder:
         stale.unlink()
     steps = list(saved_steps(path).values())
     results = steps + [path / name for name in EXPORTS if (path / name).exists()]
-    own, newest = _read_record(path), _newest_progress(steps)
+    own, newest = read_record(path), _newest_progress(steps)
     # Each checkpoint has a copy of the record, so it resumes even when moved on its own.
-    record = newest.get("record") or own
+    record = migrated_record(newest["record"], path) if "record" in newest else own
     taken = results + [path / name for name in (*_REPORTS, RECORD) if (path / name).exists()]
     if record is None and taken:
         raise CheckpointError(
@@ -175,6 +184,8 @@ def _inspect(path: Path) -> RunFolder:
         return RunFolder(path, uuid.uuid4().hex[:12], today())
     if record["format_version"] > FORMAT_VERSION:
         raise CheckpointError(f"{path} was written by a newer tiletune. Upgrade to resume it.")
+    latest = own or record
+    changes = [Change(**change) for change in latest["changes"]]
     exported, log = exported_step(path), path / METRICS
     if exported is None and not steps and (path / FINAL).exists() and log.exists():
         exported = log.read_bytes().count(b"\n")
@@ -183,18 +194,11 @@ def _inspect(path: Path) -> RunFolder:
         record["run_id"],
         record["date"],
         previous=record["identity"] if results else None,
-        history=_read_history(path, own or record),
+        history=History(latest["settings"], changes, latest["defaulted"]),
         saved=Progress(**newest.get("trainer", {})),
         exported_step=exported,
-        format_version=record["format_version"] if results else FORMAT_VERSION,
+        rules_version=record["rules_version"] if results else FORMAT_VERSION,
     )
-
-
-def _read_record(path: Path) -> dict[str, Any] | None:
-    with suppress(OSError, ValueError, TypeError):
-        record = dict(json.loads((path / RECORD).read_bytes()))
-        return record if record.keys() >= {"format_version", "run_id"} else None
-    return None
 
 
 def _newest_progress(steps: list[Path]) -> dict[str, Any]:
@@ -202,10 +206,6 @@ def _newest_progress(steps: list[Path]) -> dict[str, Any]:
         with suppress(CheckpointError):
             return read_progress(step)
     return {}
-
-
-def _read_history(path: Path, record: dict[str, Any]) -> History:
-    return History.from_json(record) if "settings" in record else History(stored_settings(path))
 
 
 def _check_shared(marker: Path) -> None:

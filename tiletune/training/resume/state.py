@@ -1,12 +1,11 @@
 """A run's state apart from its tensors: its progress, and the history of its settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tiletune.config.schema import Config
-from tiletune.migrations.run_v1 import CHANGED_DEFAULTS
 
 Settings = dict[str, Any]
 
@@ -51,16 +50,7 @@ class Change(NamedTuple):
 class History:
     settings: Settings = field(default_factory=dict)  # the latest
     changes: list[Change] = field(default_factory=list)
-    defaulted: Sequence[str] = CHANGED_DEFAULTS  # the settings that the user did not give
-
-    @classmethod
-    def from_json(cls, stated: Mapping[str, Any]) -> Self:
-        changes = [Change(**change) for change in stated["changes"]]
-        return cls(stated["settings"], changes, stated.get("defaulted", CHANGED_DEFAULTS))
-
-    def to_json(self) -> dict[str, Any]:
-        changes = [change._asdict() for change in self.changes]
-        return {"settings": self.settings, "changes": changes, "defaulted": list(self.defaulted)}
+    defaulted: Sequence[str] = ()  # the settings that the user did not give
 
     def keep_defaults(self, config: Config) -> None:
         """A key that is left out now, as it was then, keeps the default that the run had."""

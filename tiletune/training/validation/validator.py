@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tiletune.builder.model import ShardedModel
-from tiletune.distributed.collectives import all_gather_objects, all_or_none
+from tiletune.distributed.collectives import from_rank_zero
 from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.loss import Loss
@@ -29,12 +29,12 @@ class Validator:
     def validate(self, split: Split, loss: Loss, metrics: Metrics) -> None:
         """Collective. Adds the scores to the step's `metrics`."""
         progress, settings = self.checkpointer.progress, self.run.config.validation
-        scores, metric = self._scores(split, loss), settings.metric
+        scores, metric, folder = self._scores(split, loss), settings.metric, self.run.folder.path
         logged = {f"val_{name}": finite_or_none(score) for name, score in scores.items()}
         cost = cost_of(metric, scores[metric])
         best = progress.best_loss if metric == progress.best_metric else None
         is_best = cost < (math.inf if best is None else best)
-        if settings.keeps_best and cost < self._kept_cost():
+        if settings.keeps_best and cost < from_rank_zero(lambda: kept_best(folder, progress))[1]:
             # First, so that a resume does it again if it fails.
             export_best(self.run, self.model, {"step": progress.step, **metrics, **logged})
         with self.checkpointer.changing():
@@ -50,14 +50,6 @@ class Validator:
                 f". The loss is of {scored:,} of {all_rows:,} samples: the rest are too long or bad"
             )
         self.run.display.say(f"Step {progress.step}: validation {figures}")
-
-    def _kept_cost(self) -> float:
-        """That of the weights in best/, which rank 0 reads."""
-        cost = math.inf
-        with all_or_none():
-            if self.run.world.rank == 0:
-                _, cost = kept_best(self.run.folder.path, self.checkpointer.progress)
-        return all_gather_objects(cost)[0]
 
     def _scores(self, split: Split, loss: Loss) -> dict[str, float]:
         config, world, step = self.run.config, self.run.world, self.checkpointer.progress.step

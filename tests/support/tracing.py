@@ -10,9 +10,10 @@ from unittest.mock import patch
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from dtensor_ext._torch_internals import TorchDispatchMode, local_of
+from dtensor_ext._torch_internals import local_of
 
 ACTIVATIONS, COMMUNICATION = "activations", "communication"
 _DEVICE = torch.ops.prim.device.default

@@ -10,20 +10,20 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from checkpoint.load import load_weights
-from checkpoint.quantization.load import linear_weights
-from checkpoint.quantization.nf4 import NF4, nf4_of
 from checkpoint.source import Description
-from dtensor_ext._torch_internals import FakeTensorMode
+from tests.support.tracing import ACTIVATIONS, COMMUNICATION, Trace
 from tiletune.autotune.step_config import StepConfig
 from tiletune.autotune.workload import samples_per_rank
 from tiletune.builder.lora import plan_lora
 from tiletune.builder.model import PRECISIONS, allocate, build_on_meta
-from tiletune.builder.quantize import QuantPlan, is_quantized, unquantized
+from tiletune.builder.quantize import unquantized
 from tiletune.config.schema import Config
 from tiletune.data.batching.micro_batches import pack_micro_batch
-from tiletune.data.sample import Sample
+from tiletune.data.conversation import MAX_IMAGES
+from tiletune.data.sample import Sample, TiledImage
 from tiletune.distributed.mesh import World
 from tiletune.distributed.parallelize import defers_all_reduce
 from tiletune.distributed.shards import Slices, local_tensor, shape_of
@@ -31,7 +31,7 @@ from tiletune.models.common import frozen_linear
 from tiletune.models.common.padding import next_power_of_two
 from tiletune.models.common.sample_packing import map_tensors
 from tiletune.models.registry import family_of, tensor_shapes
-from tiletune.tools.plan.tracing import ACTIVATIONS, COMMUNICATION, Trace
+from tiletune.tools.plan.search import planned_quantization, stored_dtype
 from tiletune.training import train_step
 from tiletune.training.objectives.dpo import preference_loss
 from tiletune.training.objectives.loss import SUPERVISED
@@ -61,26 +61,6 @@ class _BlankSource:
 
     def read(self, name: str, slices: Slices) -> torch.Tensor:
         return torch.empty(shape_of(slices), dtype=self.dtypes[name])
-
-
-def stored_dtype(description: Description) -> torch.dtype:
-    config = description.assets.settings("config.json")
-    dtype: torch.dtype = getattr(
-        torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-    )
-    return dtype
-
-
-def planned_quantization(config: Config, source: Description) -> QuantPlan:
-    """By config.json alone, where a run asks the source's weights."""
-    if not is_quantized(config, source):
-        return {}
-    spec, family = source.spec, family_of(source.spec)
-    stated = source.assets.settings("config.json").get("quantization_config") or {}
-    skipped = [f".{module}." for module in stated.get("llm_int8_skip_modules") or ()]
-    keys = {n: f".{family.file_key(n)} .{family.module_key(n)}" for n in linear_weights(spec)}
-    packing = NF4 if stated else nf4_of(stored_dtype(source))
-    return {name: packing for name, key in keys.items() if not any(part in key for part in skipped)}
 
 
 def simulate(
@@ -181,3 +161,16 @@ def _fake_world(config: Config, ranks: int) -> Iterator[World]:
         yield World.of_process_group(config.mesh, torch.device("cpu"))
     finally:
         dist.destroy_process_group()
+
+
+def simulate_job(job, setting):
+    fullest, workload = job.fullest(setting)
+    tile_size, rows = job.spec.vision.tile_size, range(fullest.micro_batch_size)
+
+    def sample(row, side):
+        blanks = (TiledImage.blank(tile_size, canvas) for canvas in side.canvases)
+        images = [replace(i, content=row * MAX_IMAGES + n) for n, i in enumerate(blanks)]
+        return Sample(side.tokens, side.supervised, images)
+
+    copies = {row: [sample(row, side) for side in workload.costliest_samples] for row in rows}
+    return simulate(fullest, job.source, copies)
