@@ -18,8 +18,7 @@ from checkpoint.formats.dcp.writer import ASSETS
 from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
 from checkpoint.formats.native import CHECKLIST, SIDECAR, weight_files
 from checkpoint.load import load_weights
-from checkpoint.locate import detect_format
-from checkpoint.open import describe
+from checkpoint.open import describe, detect_format
 from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
 from tiletune.distributed.collectives import all_or_none, rank_and_size

@@ -77,6 +77,11 @@ class VisionSpec:
         return self.patches_per_side**2
 
     @property
+    def text_tokens_per_tile(self) -> int:
+        """In the decoder's text, for a family whose images become tokens."""
+        return self.patches_per_side**2
+
+    @property
     def tile_step(self) -> int:
         """Every tile size is a multiple of this."""
         return self.patch_size

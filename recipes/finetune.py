@@ -10,7 +10,7 @@ from contextlib import closing
 
 from torch.distributed.elastic.multiprocessing.errors import record
 
-from tiletune.cli.arguments import add_config_arguments, load_config, parse_arguments
+from tiletune.cli.arguments import ALL_PATHS, add_config_arguments, load_config, parse_arguments
 from tiletune.config.schema import Config
 from tiletune.distributed.watchdog import rescued_by
 from tiletune.exiting import clean_exit
@@ -56,7 +56,7 @@ def main() -> None:
     add_config_arguments(parser)
     args = parse_arguments(parser, sys.argv[1:])
     with clean_exit():
-        finetune(load_config(args, required=("checkpoint.path", "data.path", "output_dir")))
+        finetune(load_config(args, required=ALL_PATHS))
 
 
 if __name__ == "__main__":

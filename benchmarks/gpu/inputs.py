@@ -13,8 +13,7 @@ from benchmarks.gpu.workloads import BATCH_SIZE, Workload
 from benchmarks.throughput.workload import SMOLVLM
 from benchmarks.whole_11b import write_checkpoint, write_random_weights
 from checkpoint.convert import convert
-from checkpoint.locate import find_folder, holds_model
-from checkpoint.open import describe, open_source
+from checkpoint.open import describe, find_folder, holds_model, open_source
 from tests.support.tiny import PHOTOS
 
 _IMAGE_SIZES = {

@@ -17,7 +17,7 @@ from checkpoint.spec import RopeScaling
 from tiletune.distributed.shards import Slices, shape_of
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec, MllamaText
-from tiletune.models.mllama.native.conventions import RELEASED_VISION
+from tiletune.models.mllama.native.common import RELEASED_VISION
 from tiletune.models.registry import tensor_shapes
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

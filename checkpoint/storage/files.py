@@ -8,11 +8,13 @@ from typing import Any
 
 from checkpoint.errors import CheckpointError
 
-LFS_POINTER = b"version https://git-lfs"
+
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.startswith(b"version https://git-lfs")
 
 
 def refuse_lfs_pointer(path: Path, content: bytes) -> None:
-    if content.startswith(LFS_POINTER):
+    if is_lfs_pointer(content):
         raise CheckpointError(
             f"{path} is a Git LFS pointer, not the file itself. "
             f"Run `git lfs pull` in {path.parent}."

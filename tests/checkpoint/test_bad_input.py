@@ -117,7 +117,7 @@ def test_missing_files(tiny, tmp_path):
 def test_a_mistyped_path_never_asks_the_hub(tmp_path, monkeypatch, location):
     (tmp_path / "models").mkdir()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("checkpoint.locate.download", lambda *_, **__: pytest.fail("asked the hub"))
+    monkeypatch.setattr("checkpoint.open.download", lambda *_, **__: pytest.fail("asked the hub"))
     assert f"{location!r} does not exist" in refusal(describe, location)
 
 

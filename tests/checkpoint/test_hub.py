@@ -22,9 +22,10 @@ FIRST, SECOND = "c" * 40, "d" * 40
 # The hub's client reads its address when it is imported, so it needs a process of its own.
 CLIENT = """
 import sys, time
-from checkpoint import downloading
+from checkpoint import hub as downloading
 from checkpoint.errors import CheckpointError
-from checkpoint.open import describe, open_source, weights_fingerprint
+from checkpoint.open import describe, open_source
+from checkpoint.fingerprint import weights_fingerprint
 
 time.sleep = lambda _: None  # between the client's retries
 for line in sys.stdin:

@@ -18,11 +18,10 @@ from checkpoint.open import describe
 from checkpoint.storage.regions import write_slices
 from tests.support.meta_reference import model_parallel_group
 from tests.support.released import TEXT_90B
-from tiletune.models.mllama.keys import newer_key, released_key
 from tiletune.models.mllama.native.meta import create_meta, open_meta
 from tiletune.models.mllama.native.torchtune import create_torchtune, open_torchtune
 from tiletune.models.mllama.runtimes import compatibility_notice
-from tiletune.models.registry import tensor_shapes
+from tiletune.models.registry import family_of, tensor_shapes
 
 ROPE = {
     "rope_type": "llama3",
@@ -73,7 +72,10 @@ def test_hugging_face(size, config, spec, tmp_path):
             stored |= {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     with torch.device("meta"):
         expected = shapes_of(MllamaForConditionalGeneration(config).state_dict())
-    ours = {newer_key(name, spec): stored[released_key(name, spec)] for name in tensor_shapes(spec)}
+    ours = {
+        family_of(spec).module_key(name): stored[family_of(spec).file_key(name)]
+        for name in tensor_shapes(spec)
+    }
     assert ours == expected
     totals = json.loads((tmp_path / "model.safetensors.index.json").read_text())["metadata"]
     released = {"11B": (906, 2 * 10_670_220_835), "90B": (1494, 2 * 88_593_355_323)}

@@ -23,8 +23,8 @@ from tests.checkpoint.weights import assert_same_bits, converted, loaded
 from tests.support.ranks import shared_mesh
 from tiletune.distributed.shards import local_tensor
 from tiletune.models.mllama.keys import TILED_TABLE
-from tiletune.models.mllama.native.conventions import RELEASED_VISION
-from tiletune.models.mllama.resize import resize_table
+from tiletune.models.mllama.native.common import RELEASED_VISION
+from tiletune.models.mllama.tile_tables import resize_table
 from tiletune.models.registry import tensor_shapes
 
 MESHES = {"fsdp3": (1, 3, 1), "tp2": (1, 1, 2), "fsdp2xtp2": (1, 2, 2), "hsdp2x2": (2, 2, 1)}

@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tiletune.distributed import mesh, process_group
+from tiletune.distributed import mesh
+from tiletune.distributed import mesh as process_group
 from tiletune.distributed.mesh import local_device
 from tiletune.errors import UserError
 

@@ -17,7 +17,7 @@ def screen_after(work, monkeypatch):
     with redirect_stdout(written := io.StringIO()):
         work(written)
     screen = pyte.Screen(100, 50)
-    pyte.Stream(screen).dataloader(written.getvalue().replace("\n", "\r\n"))
+    pyte.Stream(screen).feed(written.getvalue().replace("\n", "\r\n"))
     return [line.rstrip() for line in screen.display if line.strip()]
 
 

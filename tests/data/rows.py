@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tiletune.config.schema import DataConfig
+from tiletune.config.checks import check_config
+from tiletune.config.schema import Config, DataConfig, OptimizerConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.errors import UserError
 
@@ -89,7 +90,9 @@ def write(path, content):
 
 
 def load(path, processor=None, **keys):
-    return open_dataset(DataConfig(path=str(path), **keys), processor)
+    config = Config(data=DataConfig(path=str(path), **keys), optimizer=OptimizerConfig(lr=0))
+    check_config(config)
+    return open_dataset(config.data, processor)
 
 
 def refusal(path, processor=None, **keys):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tiletune
-from checkpoint.locate import find_folder
+from checkpoint.open import find_folder
 from tests.support.runs import metrics
 from tiletune.cli import main
 

@@ -9,7 +9,7 @@ from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
 from tiletune.inference.decoding import DecodeBatch, Sampling, generate
 from tiletune.inference.engine import Engine, Request
-from tiletune.models.common.attention import Attention
+from tiletune.models.common.block import Attention
 
 
 def test_a_token_takes_one_call_per_layer_and_no_copy_of_the_cache(tiny, tmp_path):

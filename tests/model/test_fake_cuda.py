@@ -29,7 +29,7 @@ def test_a_step_takes_the_intended_kernels_and_few_of_them(name, encoder_calls, 
     calls = [rows.spec.text.layers, encoder_calls, 0]
     assert [kernels.ops[op] for op in ATTENTION] == calls
     assert [kernels.ops[f"{op}_backward"] for op in ATTENTION] == calls
-    assert (setting.cuda_graphs, setting.footprint.uses_fsdp) == (has_graphs, False)
+    assert (setting.cuda_graphs, setting.memory.uses_fsdp) == (has_graphs, False)
     launched = kernels.count * len(micro_batches)
     print(name, launched)
     assert launched <= 30_000
@@ -49,5 +49,5 @@ def test_a_head_that_trains_stays_on_the_device_too():
     name, keys, *data = WORKLOADS["smolvlm at 256 px"]
     rows = Rows(name, [*keys, "lora.rank=0"], *data)
     setting = rows.setting()
-    assert setting.cuda_graphs and not setting.footprint.uses_fsdp
+    assert setting.cuda_graphs and not setting.memory.uses_fsdp
     assert kernels_of(rows, setting, rows.step(setting)[0]).ops["_varlen_attn_backward"] == 30

@@ -22,7 +22,7 @@ def test_values_and_gradients_are_autograds_on_bitsandbytes_weights(
         layer = Operands(weight, None, bias)
         if at_once:
             codes, scales = (part.view(rows, -1).view(torch.uint8) for part in quantize(weight))
-            layer = Operands(codes, scales, bias, packing=NF4)
+            layer = Operands(codes, scales, bias, quant=NF4)
             weight = bnb.dequantize_nf4(*bnb.quantize_nf4(weight, blocksize=64))
         plain.append(F.linear(x, weight, bias))
         if ranks:

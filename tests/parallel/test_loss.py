@@ -20,11 +20,11 @@ def split_over_ranks(head):
 
 
 @small_pieces
-def compare_with_torch(states_train, head_trains, bin_pack):
+def compare_with_torch(states_train, head_trains, spread):
     torch.manual_seed(0)
     vocabulary, rows = 100, 170
     states = torch.randn(rows, 2, requires_grad=True)
-    head = (bin_pack * torch.randn(vocabulary, 2)).requires_grad_()
+    head = (spread * torch.randn(vocabulary, 2)).requires_grad_()
     labels = torch.arange(rows) % vocabulary
     expected = F.cross_entropy(states.double() @ head.double().T, labels, reduction="sum")
     expected_gradients = torch.autograd.grad(expected / 7, (states, head))
@@ -46,9 +46,9 @@ def compare_with_torch(states_train, head_trains, bin_pack):
 @pytest.mark.parametrize("head_trains", [True, False])
 @pytest.mark.parametrize("spread", [1, 50], ids=["mild", "exp would overflow"])
 def test_chunked_and_split_loss_equals_torch_cross_entropy(
-    ranks, size, states_train, head_trains, bin_pack
+    ranks, size, states_train, head_trains, spread
 ):
-    ranks(size).run(compare_with_torch, states_train, head_trains, bin_pack)
+    ranks(size).run(compare_with_torch, states_train, head_trains, spread)
 
 
 @small_pieces

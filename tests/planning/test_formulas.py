@@ -47,11 +47,11 @@ def test_memory_counts_a_lone_ranks_16_bit_copies(monkeypatch, stored):
     keys = ["train.trainable=[fusion]", "mesh.reshard_after_forward=false"]
     config = compose_config([*keys, "train.micro_batch_size=1"], "11b_full")
     job = job_of(config, 1)
-    simulated, weights = simulate_job(job, eager(job, config)), job.footprint(config).weights
+    simulated, weights = simulate_job(job, eager(job, config)), job.memory(config).weights
     with_copies = weights.frozen_bytes + 2 * weights.frozen_in_fp32 + (4 + 2) * weights.trained
     assert simulated.memory["parameters"] == pytest.approx(with_copies, rel=0.05)
     state = sum(simulated.memory[kind] for kind in SHARDED_STATE)
-    assert 1 <= job.footprint(config).fixed_bytes() / state <= 1.15
+    assert 1 <= job.memory(config).fixed_bytes() / state <= 1.15
     assert 1 <= job.peak(eager(job, config)).total() / simulated.peak_bytes <= 1.7
 
 
@@ -67,11 +67,9 @@ def test_memory_errs_on_the_high_side_and_work_is_near(name):
         moved = simulated.work["all_gather"] + simulated.work["reduce_scatter"]
         assert sum(step.fsdp_bytes().values()) == pytest.approx(moved, rel=0.25)
     if config.mesh.cpu_offload:
-        assert (
-            step.offload_bytes()["host_to_device"] > 32 * 0.9 * job.footprint(config).gathered_bytes
-        )
+        assert step.offload_bytes()["host_to_device"] > 32 * 0.9 * job.memory(config).gathered_bytes
         assert simulated.memory["communication"] > 0
-        assert simulated.host["offloaded"] > job.footprint(config).gathered_bytes
+        assert simulated.host["offloaded"] > job.memory(config).gathered_bytes
 
 
 def test_keeping_attention_trades_memory_for_flops():

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.ranks import process_context
 from tests.support.runs import ROWS, overrides, run_recipe, write_dataset
-from tiletune.tools.plan.search import Job
+from tiletune.scripts.kill_and_resume import Job
 
 # Two steps of text alone come first, so step-2 is saved before the encoder's first gradient.
 TEXT_FIRST = [ROWS[1], ROWS[2]] * 3 + ROWS

@@ -6,9 +6,8 @@ import signal
 import subprocess
 import time
 
-from checkpoint.run_layout import saved_steps
 from tests.support.runs import refusal, run_recipe, torchrun_command
-from tiletune.scripts.kill_and_resume import check_identical, kill_and_resume
+from tiletune.scripts.kill_and_resume import check_identical, kill_and_resume, saved_steps
 from tiletune.training.outputs.metrics import read_metrics
 
 # The learning rate does not depend on the length, so a run can be cut short afterwards.

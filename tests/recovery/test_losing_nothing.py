@@ -10,13 +10,12 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
-from checkpoint.run_layout import saved_steps
 from checkpoint.storage.regions import Region
 from tests.support.runs import metrics, overrides, refusal, run_recipe, write_dataset
 from tiletune.config.load import compose_config
 from tiletune.errors import UserError
 from tiletune.inference.evaluate import job
-from tiletune.scripts.kill_and_resume import check_identical
+from tiletune.scripts.kill_and_resume import check_identical, saved_steps
 from tiletune.training import train_step
 
 Disk = namedtuple("Disk", "total used free")

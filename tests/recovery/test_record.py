@@ -42,6 +42,7 @@ def test_each_change_on_a_resume_is_announced_and_recorded_with_its_step(
     if first_release:  # whose settings stand in config.yaml alone
         record = json.loads((output / "run.json").read_text())
         del record["settings"], record["changes"]
+        record["format_version"] = 1
         (output / "run.json").write_text(json.dumps(record))
     [said] = ranks(1).run(run_and_listen, reference.command(output, "train.steps=7"))
     assert "After step 6, this launch changes train.steps from 6 to 7" in said

@@ -11,11 +11,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import MllamaForConditionalGeneration
 
 from checkpoint.resume.store import CheckpointStore
-from checkpoint.run_layout import saved_steps
 from tests.checkpoint.dcp_samples import assert_same, flip_bit, truncate
 from tests.checkpoint.test_resumable import whole
 from tests.support.runs import ROWS, metrics, refusal, run_recipe, stored_tensors, write_dataset
-from tiletune.scripts.kill_and_resume import check_identical
+from tiletune.scripts.kill_and_resume import check_identical, saved_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -13,13 +13,8 @@ from tests.support.graphs_on_cpu import varlen_on_cpu
 from tests.support.local_model import load_model
 from tests.support.oracle import our_samples
 from tests.support.runs import DEVICE, write_dataset
-from tiletune.models.common import attention_kernels
-from tiletune.models.common.attention_kernels import (
-    DenseMetadata,
-    SequenceGroup,
-    attend,
-    varlen_metadata,
-)
+from tiletune.models.common import attention
+from tiletune.models.common.attention import DenseMetadata, SequenceGroup, attend, varlen_metadata
 from tiletune.models.common.sample_packing import to_device
 from tiletune.models.registry import family_of
 
@@ -73,10 +68,10 @@ DTYPES = [
 def test_text_attention_is_within_rounding_of_float64(
     monkeypatch, seqlens, causal, is_fused, dtype
 ):
-    if is_fused and DEVICE.type == "cuda" and not attention_kernels.has_flash_attention(DEVICE):
+    if is_fused and DEVICE.type == "cuda" and not attention.has_flash_attention(DEVICE):
         pytest.skip("this card has no flash kernel")
     if not is_fused:
-        monkeypatch.setattr(attention_kernels, "has_flash_attention", lambda _: False)
+        monkeypatch.setattr(attention, "has_flash_attention", lambda _: False)
     seen = torch.block_diag(*(torch.ones(*lengths) for lengths in seqlens))
     bias = (seen.tril() if causal else seen).log()
     shapes = (len(seen), 4), (seen.shape[1], 1), 128

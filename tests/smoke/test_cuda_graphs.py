@@ -22,7 +22,7 @@ from tests.support.runs import (
 )
 from tests.training.test_qlora import WIDE
 from tiletune.autotune import step_config
-from tiletune.models.common.attention_kernels import has_flash_attention
+from tiletune.models.common.attention import has_flash_attention
 from tiletune.training import cuda_graphs
 
 pytestmark = pytest.mark.skipif(

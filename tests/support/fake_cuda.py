@@ -15,7 +15,7 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from tiletune.builder import model as building
 from tiletune.builder.lora import plan_lora
-from tiletune.models.common import attention_kernels
+from tiletune.models.common import attention as attention_kernels
 from tiletune.models.common.sample_packing import map_tensors
 from tiletune.models.registry import tensor_shapes
 from tiletune.tools.plan.search import planned_quantization

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tiletune.autotune.hardware import GPUS
-from tiletune.models.common import attention_kernels
+from tiletune.models.common import attention
 from tiletune.training import cuda_graphs, run
 
 
@@ -55,7 +55,7 @@ def varlen_on_cpu():
     """torch's own `varlen_attn` runs, down to its kernel."""
     with (
         torch.library._scoped_library("aten", "IMPL") as kernels,
-        patch.object(attention_kernels, "has_flash_attention", lambda _: True),
+        patch.object(attention, "has_flash_attention", lambda _: True),
     ):
         kernels.impl("_flash_attention_forward", _flash_forward, "CPU")
         kernels.impl("_flash_attention_backward", _flash_backward, "CPU")

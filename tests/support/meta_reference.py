@@ -20,7 +20,7 @@ from llama_models.llama3.multimodal import model as reference
 
 from checkpoint.convert import convert
 from checkpoint.open import open_source
-from tiletune.models.mllama.native.conventions import read_sidecar, self_layers_before
+from tiletune.models.mllama.native.common import read_sidecar, self_layers_before
 from tiletune.models.mllama.native.meta import beyond_meta
 
 

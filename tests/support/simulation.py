@@ -67,7 +67,7 @@ def simulate(
     setting: StepConfig, source: Description, rows: Mapping[int, Sequence[Sample]]
 ) -> Simulation:
     """`rows` are a full micro-batch. Compilation is left out."""
-    config, footprint = setting.config, setting.footprint
+    config, footprint = setting.config, setting.memory
     spec, ranks, offload = footprint.spec, footprint.ranks, config.mesh.cpu_offload
     precision = next(name for name, dtype in PRECISIONS.items() if dtype == footprint.dtype)
     train = replace(config.train, compile=False, precision=precision)

@@ -84,7 +84,8 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
             return args[0].device
         result = op(*args, **(kwargs or {}))
         for tensor in _tensors(result):
-            self._note(_storage(tensor))
+            if not tensor.is_meta:  # as in the build that finds a model's shapes
+                self._note(_storage(tensor))
         if "c10d" in op.namespace:
             self._count_collective(op, args, result)
         else:

@@ -41,7 +41,7 @@ def test_fp16_loses_no_step_tracks_fp32_and_resumes_with_its_scale(ranks, tiny, 
 
 
 def test_the_scale_doubles_after_steady_steps_and_is_kept_when_the_loss_overflows():
-    progress = Progress(step_runner=8.0, steps_at_loss_scale=1999)
+    progress = Progress(loss_scale=8.0, steps_at_loss_scale=1999)
     scale = step_runner.LossScale.of(progress, torch.float16)
     assert not scale.lower_after(loss=math.inf, grad_norm=math.nan)
     scale.record(progress)

@@ -10,7 +10,8 @@ from tests.support.oracle import load_transformers, read_rows, token_mean_loss
 from tests.support.runs import ROWS, overrides, write_dataset
 from tests.support.stepping import first_step
 from tests.support.tiny import ratios
-from tiletune.models.mllama.keys import TILE_TABLES, newer_key
+from tiletune.models.mllama.keys import TILE_TABLES
+from tiletune.models.registry import family_of
 
 FROZEN_DECODER = "train.trainable=[encoder,fusion]"
 VISION_KEYS = r"vision_model|projector|language_model\.layers\.[02]\."
@@ -70,7 +71,7 @@ def test_loss_and_gradients_equal_transformers(
     trained = VISION_KEYS if FROZEN_DECODER in settings else ""
     assert len(gradients) == sum(bool(re.search(trained, key)) for key in expected)
     for name, gradient in gradients.items():
-        wanted = expected[newer_key(name, spec)]
+        wanted = expected[family_of(spec).module_key(name)]
         if name in TILE_TABLES and spec.vision.table_layout == "grid":
             wanted = summed_over_copies(wanted, gradient.shape)
         scale = wanted.abs().max()

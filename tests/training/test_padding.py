@@ -15,7 +15,7 @@ from tests.training.test_shared_images import (
 )
 from tiletune.autotune import step_config
 from tiletune.data.batching import micro_batches
-from tiletune.models.common import attention_kernels
+from tiletune.models.common import attention as attention_kernels
 
 
 @pytest.fixture(scope="module")

@@ -190,7 +190,7 @@ def test_a_resized_run_resumes_exactly_and_merges_only_when_asked(ranks, shallow
     losses, adapter = metrics(tmp_path, "loss"), stored_tensors(tmp_path / "adapter")
     assert not (tmp_path / "final").exists()
     assert open_source(str(tmp_path)).description.spec.vision.tile_size == 42
-    assert "quantize=nf4" in ranks(2).run(refusal, [*pairs, "model.quantize=none"])[0]
+    assert "model.quantize was nf4" in ranks(2).run(refusal, [*pairs, "model.quantize=none"])[0]
 
     shutil.rmtree(tmp_path / "checkpoints" / "step-3")
     ranks(2).run(run_recipe, pairs)

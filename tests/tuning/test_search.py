@@ -19,7 +19,7 @@ def test_it_fits_each_memory_and_more_is_never_slower(workload):
     rows, seconds = rows_of(workload), []
     for gibibytes in (11.5, 16, 24, 32, 48, 80)[3 * (workload == "11b_lora") :]:
         setting = rows.setting(gibibytes)
-        assert rows.job.rough_peak(setting) <= usable_bytes(gibibytes * 2**30, ranks=1)
+        assert rows.job.peak(setting).total() <= usable_bytes(gibibytes * 2**30, ranks=1)
         seconds.append(rows.job.seconds(setting))
     assert seconds == sorted(seconds, reverse=True)
 
@@ -27,7 +27,7 @@ def test_it_fits_each_memory_and_more_is_never_slower(workload):
 def test_some_layers_recompute_less_than_others_where_that_is_faster():
     rows = rows_of("11b_qlora")
     chosen = rows.setting(11.5)
-    modes = chosen.footprint.checkpointing
+    modes = chosen.memory.checkpointing
     assert len({*modes.encoder, *modes.decoder}) > 1
     uniform = rows_of("11b_qlora", "train.activation_checkpointing=full").setting(11.5)
     assert rows.job.seconds(chosen) < 0.95 * rows.job.seconds(uniform)
@@ -37,14 +37,14 @@ def test_keys_that_are_set_stay():
     keys = ("train.micro_batch_size=2", "train.activation_checkpointing=true")
     setting = rows_of("smolvlm at 256 px", *keys, "train.cuda_graphs=false").setting()
     assert (setting.micro_batch_size, setting.cuda_graphs) == (2, False)
-    assert str(setting.footprint.checkpointing) == "full"
+    assert str(setting.memory.checkpointing) == "full"
 
 
 def test_one_gpu_takes_fsdp_only_if_the_weights_16_bit_copy_does_not_fit():
     rows = rows_of("11b_lora", "lora.rank=0", "train.trainable=[encoder,fusion]")
-    assert [rows.setting(gibibytes).footprint.uses_fsdp for gibibytes in (80, 65)] == [False, True]
+    assert [rows.setting(gibibytes).memory.uses_fsdp for gibibytes in (80, 65)] == [False, True]
     asked = rows_of("11b_lora", "lora.rank=0", "mesh.reshard_after_forward=true")
-    assert asked.setting(gibibytes=999).footprint.uses_fsdp
+    assert asked.setting(gibibytes=999).memory.uses_fsdp
 
 
 def test_a_row_that_outgrows_the_room_recomputes_everything():

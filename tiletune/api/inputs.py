@@ -13,8 +13,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from tiletune.config.keys import kind_of
-from tiletune.config.overrides import override_of
+from tiletune.config.overrides import kind_of, override_of
 from tiletune.config.schema import RowsInMemory
 from tiletune.errors import UserError
 

@@ -9,7 +9,7 @@ import torch
 
 from tiletune.autotune.hardware import CPU, GPUS, Gpu
 from tiletune.distributed.mesh import launched_ranks
-from tiletune.models.common import attention_kernels
+from tiletune.models.common import attention
 
 # No tensor accounts for these. The libraries are cuBLAS, cuDNN and the kernels' code.
 _CONTEXT_BYTES, _LIBRARY_BYTES, _NCCL_BYTES = 2**29, 2**30, 2**29
@@ -24,7 +24,7 @@ _CGROUP_FILES = (
 
 def hardware_of(device: torch.device) -> Gpu:
     """The nearest of the known GPUs, scaled to this one's multiprocessors."""
-    has_flash = attention_kernels.has_flash_attention(device)
+    has_flash = attention.has_flash_attention(device)
     if device.type != "cuda":
         return CPU._replace(has_flash_attention=has_flash)
     own = torch.cuda.get_device_properties(device)

@@ -15,7 +15,7 @@ EAGER_PADDING, GRAPH_PADDING = 0.01, 0.11
 
 @dataclass(frozen=True)
 class StepConfig:
-    footprint: MemoryModel  # with the config and the checkpointing
+    memory: MemoryModel  # with the config and the checkpointing
     room: float  # bytes for the activations of one micro-batch
     micro_batch_size: int  # the key's number, or with `auto` how many typical rows fit the room
     cuda_graphs: bool
@@ -23,28 +23,26 @@ class StepConfig:
 
     @property
     def config(self) -> Config:
-        return self.footprint.config
+        return self.memory.config
 
     @property
     def packing(self) -> PackingConfig:
-        footprint, limit = self.footprint, self.config.train.micro_batch_size
-        capacity: int | Capacity = Capacity(footprint.sample_bytes, self.room)
+        memory, limit = self.memory, self.config.train.micro_batch_size
+        capacity: int | Capacity = Capacity(memory.sample_bytes, self.room)
         if isinstance(limit, int):
             # An encoder that keeps nothing for backward frees no room by running less often.
-            by_rows = Capacity(footprint.sample_bytes, rows=limit)
-            capacity = by_rows if footprint.encoder_trains else limit
+            by_rows = Capacity(memory.sample_bytes, rows=limit)
+            capacity = by_rows if memory.encoder_trains else limit
         padding = GRAPH_PADDING if self.cuda_graphs else EAGER_PADDING
         return PackingConfig(
-            capacity, footprint.uses_fsdp, padding, self.micro_batch_size * self.row_flops
+            capacity, memory.uses_fsdp, padding, self.micro_batch_size * self.row_flops
         )
 
     def checkpointing_for(self, micro: MicroBatch) -> Checkpointing:
-        return self.footprint_for(self.footprint.bytes_of(micro)).checkpointing
+        return self.memory_for(self.memory.bytes_of(micro)).checkpointing
 
-    def footprint_for(self, activation_bytes: float) -> MemoryModel:
+    def memory_for(self, activation_bytes: float) -> MemoryModel:
         """With `auto`, a micro-batch that outgrows the room recomputes everything."""
         if activation_bytes <= self.room or self.config.train.activation_checkpointing != "auto":
-            return self.footprint
-        return replace(
-            self.footprint, checkpointing=self.footprint.checkpointing.everywhere("full")
-        )
+            return self.memory
+        return replace(self.memory, checkpointing=self.memory.checkpointing.everywhere("full"))

@@ -42,13 +42,13 @@ class StepTime:
     ranks_per_node: int
 
     @property
-    def footprint(self) -> MemoryModel:
-        return self.setting.footprint
+    def memory(self) -> MemoryModel:
+        return self.setting.memory
 
     @property
     def samples(self) -> int:
-        config = self.footprint.config
-        return samples_per_rank(config.train.batch_size, self.footprint.ranks, config.mesh.tp)
+        config = self.memory.config
+        return samples_per_rank(config.train.batch_size, self.memory.ranks, config.mesh.tp)
 
     @property
     def rounds(self) -> int:
@@ -62,10 +62,10 @@ class StepTime:
 
     def forward_share(self) -> float:
         """Of a step's work."""
-        return self.samples * self.work.forward_flops / self.footprint.config.mesh.tp / self.flops()
+        return self.samples * self.work.forward_flops / self.memory.config.mesh.tp / self.flops()
 
     def offload_bytes(self) -> dict[str, int]:
-        on, mesh = self.footprint, self.footprint.config.mesh
+        on, mesh = self.memory, self.memory.config.mesh
         if not mesh.cpu_offload:
             return {}
         trained, parts = 4 * on.weights.trained, on.shards * mesh.tp
@@ -76,7 +76,7 @@ class StepTime:
 
     def fsdp_bytes(self) -> dict[str, float]:
         """The sizes of the whole tensors that are gathered and scattered."""
-        on, tp = self.footprint, self.footprint.config.mesh.tp
+        on, tp = self.memory, self.memory.config.mesh.tp
         # The head stays gathered for backward, which never reaches a frozen embedding.
         skips_embedding = not (on.weights.head_trains or on.spec.tied_head or on.weights.packed)
         once = (1 + skips_embedding) * on.dtype.itemsize * on.weights.head / tp
@@ -86,18 +86,18 @@ class StepTime:
         }
 
     def traffic_bytes(self) -> dict[str, int]:
-        on, mesh = self.footprint, self.footprint.config.mesh
+        on, mesh = self.memory, self.memory.config.mesh
         reduced = self._tp_bytes() * (mesh.tp > 1) + self._replica_bytes() * (mesh.replicate > 1)
         sizes = (self.fsdp_bytes() if on.shards > 1 else {}) | {"all_reduce": reduced}
         return {name: int(size) for name, size in sizes.items() if size} | self.offload_bytes()
 
     def _replica_bytes(self) -> float:
-        exchanges = 1 if defers_all_reduce(self.footprint.config.mesh) else self.rounds
-        return exchanges * self.footprint.state_by_kind()["gradients"]
+        exchanges = 1 if defers_all_reduce(self.memory.config.mesh) else self.rounds
+        return exchanges * self.memory.state_by_kind()["gradients"]
 
     def seconds(self, gpu: hardware.Gpu) -> dict[str, float]:
         """By what takes it. Launches and FSDP's traffic count only where they outlast the work."""
-        on, mesh = self.footprint, self.footprint.config.mesh
+        on, mesh = self.memory, self.memory.config.mesh
         giga = 1e9 * hardware.BANDWIDTH_SHARE
         padding = 1 + 0.7 * GRAPH_PADDING if self.setting.cuda_graphs else 1
         work = idle = 0.0
@@ -133,7 +133,7 @@ class StepTime:
 
     @property
     def _gathers(self) -> int:
-        return 1 if gathers_once(self.footprint.config, self.footprint.shards) else 2 * self.rounds
+        return 1 if gathers_once(self.memory.config, self.memory.shards) else 2 * self.rounds
 
     def _seconds_per_gb(self, gpu: hardware.Gpu, group: int, stride: int) -> float:
         """Around a ring. Between nodes, it uses the adapters of all its ranks on each."""
@@ -144,7 +144,7 @@ class StepTime:
         return (group - 1) / group / link
 
     def _tp_bytes(self) -> float:
-        on, work, values = self.footprint, self.work, 0.0
+        on, work, values = self.memory, self.work, 0.0
         for modes, tokens, hidden_size in (
             (on.checkpointing.encoder, work.encoder_tokens, on.spec.vision.hidden_size),
             (on.checkpointing.decoder, work.tokens, on.spec.text.hidden_size),
@@ -154,7 +154,7 @@ class StepTime:
 
     @cached_property
     def _parts(self) -> tuple[_Part, _Part]:
-        on, work = self.footprint, self.work
+        on, work = self.memory, self.work
         text, vision, weights = on.spec.text, on.spec.vision, on.weights
         is_lora = on.config.lora.is_on
         # Recomputation stops short of an MLP's last product, unless an adapter needs its input.
@@ -198,7 +198,7 @@ class StepTime:
         other_flops: float,
         weight_bytes: float,  # that one pass waits for
     ) -> _Part:
-        on, layers, (matmuls, attention) = self.footprint, len(modes), forward_flops
+        on, layers, (matmuls, attention) = self.memory, len(modes), forward_flops
         passes = float(layers) if tokens else 0.0  # over single layers, counted as forward passes
         launches = passes
         if has_backward and tokens:

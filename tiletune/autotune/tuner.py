@@ -1,25 +1,148 @@
-"""A run's setting: chosen as it starts, and made leaner if its memory runs out."""
+"""Finds the fastest step config that fits the memory, and a leaner one if memory runs out."""
 
 import multiprocessing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from math import comb, sqrt
+from statistics import fmean
 
 import torch
 
 from tiletune.autotune.device import free_bytes, free_host_bytes
-from tiletune.autotune.search import Search
-from tiletune.autotune.step_config import StepConfig
-from tiletune.autotune.workload import samples_per_rank
+from tiletune.autotune.hardware import Gpu
+from tiletune.autotune.memory import MemoryModel
+from tiletune.autotune.step_config import EAGER_PADDING, GRAPH_PADDING, StepConfig
+from tiletune.autotune.step_time import StepTime
+from tiletune.autotune.workload import Workload, samples_per_rank
+from tiletune.config.schema import Mode
 from tiletune.data.batching.micro_batches import MicroBatch
 from tiletune.data.workers import PREFETCH_FACTOR, cores_of_rank
 from tiletune.distributed.activation_checkpoint import MODES, Checkpointing
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.errors import count
+from tiletune.models.common.attention import suits_flash_attention
+from tiletune.models.registry import family_of
 
+_ENCODER_MIXES, _DECODER_MIXES = 4, 2  # steps from one mode in every layer to the next
+_MOST_IMAGE_MIXES = 10  # of the kinds of images in a micro-batch. Each needs graphs of its own
+_LEAST_GRAPH_GAIN = 1.05  # which repays the captures
 _LEANER = 0.7  # of the activations that did not fit
 _DRIFT = 1.02  # of the free memory between launches, which its margins absorb
 _MOST_WORKERS = 16
 _WORKER_BYTES = 2**29  # of its own: the tokenizer, and an image that is being decoded
+
+
+@dataclass(frozen=True)
+class Search:
+    layouts: Sequence[MemoryModel]  # of the config as it is given, and as it may be instead
+    workload: Workload
+    gpu: Gpu
+    ranks_per_node: int
+
+    def fastest(self, budget: float) -> StepConfig:
+        """Within so many bytes of a device. If nothing fits, the leanest."""
+        fitting = [setting for setting in self._settings(budget) if self._fits(setting)]
+        return min(fitting, key=self._cost) if fitting else self._leanest(budget)
+
+    def _cost(self, setting: StepConfig) -> float:
+        seconds = StepTime(setting, self.workload.work, self.ranks_per_node).total_seconds(self.gpu)
+        return seconds * (_LEAST_GRAPH_GAIN if setting.cuda_graphs else 1)
+
+    def _settings(self, budget: float) -> Iterator[StepConfig]:
+        for layout in self.layouts:
+            room = budget - layout.fixed_bytes()
+            for memory in self._checkpointings(layout) if room > 0 else ():
+                eager = room / self._padded_share(memory, EAGER_PADDING)
+                yield self._setting(memory, eager, cuda_graphs=False)
+                # The graphs' pool holds one micro-batch, and eager passes need as much again.
+                half = room / 2 / self._padded_share(memory, GRAPH_PADDING)
+                graphed = self._setting(memory, half, cuda_graphs=True)
+                if self._can_capture(graphed):
+                    yield graphed
+
+    def _padded_share(self, memory: MemoryModel, padding: float) -> float:
+        """How much padding may grow the memory. Text can be cheap in FLOPs and not in bytes."""
+        work, row = self.workload.work, self.workload.typical[-1]
+        text_growth = min(padding * work.forward_flops / work.decoder_matmuls, 1)
+        text_share = memory.sample_bytes(row.tokens, ()) / memory.bytes_of(row)
+        return 1 + padding + text_growth * text_share
+
+    def _setting(self, memory: MemoryModel, room: float, cuda_graphs: bool) -> StepConfig:
+        config = memory.config
+        most = samples_per_rank(config.train.batch_size, memory.ranks, config.mesh.tp)
+        size = config.train.micro_batch_size
+        if not isinstance(size, int):
+            # So many rows should fit in most steps, and not only in an average one.
+            each = [memory.bytes_of(row) for row in self.workload.typical]
+            mean = fmean(each)
+            deviation = sqrt(fmean((own - mean) ** 2 for own in each))
+            size = max(int((room - deviation * sqrt(min(room / mean, most))) / mean), 1)
+        row_flops = self.workload.work.forward_flops
+        return StepConfig(memory, room, min(size, most), cuda_graphs, row_flops)
+
+    def _fits(self, setting: StepConfig) -> bool:
+        is_auto = setting.config.train.micro_batch_size == "auto"
+        rows, memory = 1 if is_auto else setting.micro_batch_size, setting.memory
+        if rows * memory.bytes_of(self.workload.typical[-1]) > setting.room:
+            return False
+        if not setting.cuda_graphs:
+            return True
+        # A rare large row could have had the pool's memory.
+        costliest = self.workload.costliest
+        return setting.memory_for(memory.bytes_of(costliest)).bytes_of(costliest) <= setting.room
+
+    def _leanest(self, budget: float) -> StepConfig:
+        """The formula errs high, so it may yet fit."""
+        layout = min(self.layouts, key=MemoryModel.fixed_bytes)
+        *_, memory = self._checkpointings(layout)
+        room = max(budget - layout.fixed_bytes(), 0)
+        return self._setting(memory, room, cuda_graphs=False)
+
+    def _checkpointings(self, layout: MemoryModel) -> Iterator[MemoryModel]:
+        """The leanest comes last."""
+        train, given = layout.config.train, layout.checkpointing
+        if train.activation_checkpointing != "auto":
+            yield layout
+            return
+        # Keeping attention watches each op, and compilation hides them.
+        modes = [mode for mode in MODES if not (train.compile and mode == "keep_attention")]
+        encoders = _mixes(modes, len(given.encoder), _ENCODER_MIXES)
+        for encoder, decoder in product(
+            encoders if layout.encoder_trains else [given.encoder],
+            _mixes(modes, len(given.decoder), _DECODER_MIXES),
+        ):
+            yield replace(layout, checkpointing=replace(given, encoder=encoder, decoder=decoder))
+
+    def _can_capture(self, setting: StepConfig) -> bool:
+        memory = setting.memory
+        # Only varlen attention takes the sequences' lengths from a tensor.
+        suits = suits_flash_attention(memory.dtype, memory.spec.text.head_dim)
+        if not (suits and self.gpu.has_flash_attention) or memory.uses_fsdp:
+            return False
+        kind_of = family_of(memory.spec).image_kind
+        kinds = len({kind_of(canvas) for row in self.workload.typical for canvas in row.canvases})
+        has_few_shapes = (
+            kinds <= 1 or comb(setting.micro_batch_size + kinds, kinds) <= _MOST_IMAGE_MIXES
+        )
+        return setting.config.train.cuda_graphs and has_few_shapes
+
+
+def layouts_of(given: MemoryModel) -> list[MemoryModel]:
+    """Where nothing is sharded, FSDP only saves the weights' 16-bit copy, at a cost in time."""
+    mesh = replace(given.config.mesh, reshard_after_forward=False)
+    copied = replace(given, config=replace(given.config, mesh=mesh))
+    is_open = "mesh.reshard_after_forward" in given.config.defaulted
+    return [given, copied] if is_open and given.uses_fsdp and not copied.uses_fsdp else [given]
+
+
+def _mixes(modes: Sequence[Mode], layers: int, steps: int) -> list[tuple[Mode, ...]]:
+    """The first layers get the leaner mode, since they are recomputed last, with the most room."""
+    mixes = [(modes[0],) * layers]
+    for faster, leaner in pairwise(modes):
+        for first in (-(-layers * step // steps) for step in range(1, steps + 1)):
+            mixes.append((leaner,) * first + (faster,) * (layers - first))
+    return list(dict.fromkeys(mixes))
 
 
 @dataclass
@@ -54,9 +177,9 @@ class Tuner:
         )
         if not (can_split or can_recompute or setting.cuda_graphs):
             return False
-        sizes = map(setting.footprint.bytes_of, failed)
+        sizes = map(setting.memory.bytes_of, failed)
         used = min(max(sizes, default=0), setting.room) * (2 if setting.cuda_graphs else 1)
-        self.budget = int(setting.footprint.fixed_bytes() + _LEANER * used)
+        self.budget = int(setting.memory.fixed_bytes() + _LEANER * used)
         self.setting = self.search.fastest(self.budget)
         return True
 
@@ -78,7 +201,7 @@ class Tuner:
 
     @property
     def _full_checkpointing(self) -> Checkpointing:
-        return self.setting.footprint.checkpointing.everywhere("full")
+        return self.setting.memory.checkpointing.everywhere("full")
 
     def facts(self) -> dict[str, str]:
         setting = self.setting
@@ -87,14 +210,14 @@ class Tuner:
             rows = f"about {rows}, within {max(self.budget, 0) / 2**30:.1f} GiB"
         return {
             "micro-batch": rows,
-            "checkpointing": str(setting.footprint.checkpointing),
+            "checkpointing": str(setting.memory.checkpointing),
             "CUDA graphs": "on" if setting.cuda_graphs else "off",
             "workers": f"{self.workers} per rank",
         }
 
 
 def _workers(search: Search, device: torch.device) -> int:
-    footprint, config = search.layouts[0], search.layouts[0].config
+    memory, config = search.layouts[0], search.layouts[0].config
     if isinstance(config.data.workers, int):
         return config.data.workers
     if multiprocessing.current_process().daemon:  # which can start no process
@@ -103,8 +226,8 @@ def _workers(search: Search, device: torch.device) -> int:
     cores = cores_of_rank()
     spare = max(cores - 2, 1) if device.type == "cuda" else cores - torch.get_num_threads()
     tiles = sum(canvas.tiles for canvas in search.workload.typical[-1].canvases)
-    samples = samples_per_rank(config.train.batch_size, footprint.ranks, config.mesh.tp)
-    step_bytes = samples * tiles * 3 * footprint.spec.vision.tile_size**2
+    samples = samples_per_rank(config.train.batch_size, memory.ranks, config.mesh.tp)
+    step_bytes = samples * tiles * 3 * memory.spec.vision.tile_size**2
     # Pinned memory rounds each batch up to a power of two.
     held = free_host_bytes() // 4 // (_WORKER_BYTES + 2 * (PREFETCH_FACTOR + 1) * step_bytes)
     return max(min(spare, max(held, 1), _MOST_WORKERS), 0)

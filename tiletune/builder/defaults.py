@@ -4,7 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from checkpoint.assets.bundle import DEFAULTS_FILE
-from checkpoint.locate import find_folder
+from checkpoint.open import find_folder
 from checkpoint.run_layout import run_of
 from checkpoint.source import Description
 from tiletune.config.schema import Columns, Config

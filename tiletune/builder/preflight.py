@@ -9,8 +9,7 @@ from pathlib import Path
 from checkpoint.adapter.merge import described_with
 from checkpoint.adapter.peft import read_origin
 from checkpoint.hub import once_per_node
-from checkpoint.locate import find_folder, refuse_ambiguous
-from checkpoint.open import describe
+from checkpoint.open import describe, find_folder, refuse_ambiguous
 from checkpoint.run_layout import RECORD
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec

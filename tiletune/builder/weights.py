@@ -6,8 +6,7 @@ from pathlib import Path
 from checkpoint.adapter.merge import Adapter, adapted
 from checkpoint.adapter.peft import is_adapter, read_adapter
 from checkpoint.fingerprint import weights_fingerprint
-from checkpoint.locate import find_folder
-from checkpoint.open import open_apart, open_source
+from checkpoint.open import find_folder, open_apart, open_source
 from checkpoint.run_layout import ADAPTER, FINAL, latest_model
 from checkpoint.source import Source
 from tiletune.config.schema import Config

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from tiletune.cli.launch import launch, ranks_to_start, world_size
 from tiletune.config.files import DEFAULT_CONFIG, shipped_configs
-from tiletune.config.keys import closest_key
 from tiletune.config.load import compose_config, config_yaml, for_inference
+from tiletune.config.overrides import closest_key
 from tiletune.config.schema import Config
 from tiletune.errors import MAX_NEW_TOKENS, check_flag, printable
+
+ALL_PATHS = ("checkpoint.path", "data.path", "output_dir")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,15 +67,27 @@ def add_limit_argument(
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help=f"(default: {default})")
 
 
-def config_or_launch(args: argparse.Namespace) -> Config | None:
+def config_or_launch(
+    args: argparse.Namespace, required: Sequence[str] = ALL_PATHS
+) -> Config | None:
     """None if the work was done by ranks that it started."""
-    required = ("checkpoint.path", "data.path", "output_dir")
     config = load_config(args, required=required, infers=True)
     check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
-    if not (ranks := ranks_to_start(args.nproc_per_node)):
+    # `generate` has no such flag, since only a TP group can share its one question.
+    asked = (args.nproc_per_node,) if "nproc_per_node" in args else (None, config.mesh.tp)
+    if not (ranks := ranks_to_start(*asked)):
         return config
     from tiletune.builder.preflight import preflight
 
     preflight(config, *world_size(ranks))
     launch(args.command_line, ranks)
     return None
+
+
+def add_ranks_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nproc-per-node",
+        type=int,
+        metavar="N",
+        help="ranks to start on this machine (default: one per GPU, or 1 without GPUs)",
+    )

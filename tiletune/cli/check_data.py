@@ -44,9 +44,8 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.data.processor import Processor
     from tiletune.data.row_file import open_row_files
     from tiletune.errors import count
-    from tiletune.tools.check_data.grouping import grouping_notice
     from tiletune.tools.check_data.picture import save_tiling_picture
-    from tiletune.tools.check_data.report import print_report
+    from tiletune.tools.check_data.report import grouping_notice, print_report
     from tiletune.tools.check_data.survey import survey
     from tiletune.training.checks import NO_IMAGES
 

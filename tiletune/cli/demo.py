@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     if args.steps is not None and args.steps < 1:
         raise UserError(f"--steps is {args.steps}. Use 1 or more.")
     if args.real:
-        from tiletune.tools.demo.real_tour import take_real_tour
+        from tiletune.tools.demo.tour import take_real_tour
 
         take_real_tour(args.output_dir, args.steps or _REAL_STEPS)
         return

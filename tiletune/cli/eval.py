@@ -3,8 +3,12 @@
 import argparse
 from pathlib import Path
 
-from tiletune.cli.arguments import add_config_arguments, add_limit_argument, config_or_launch
-from tiletune.cli.launch import add_ranks_argument
+from tiletune.cli.arguments import (
+    add_config_arguments,
+    add_limit_argument,
+    add_ranks_argument,
+    config_or_launch,
+)
 
 
 def _sizes(text: str) -> list[int]:
@@ -30,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="which of a row's assistant turns to score (default: %(default)s)",
     )
     parser.add_argument("--group-by", metavar="COLUMN", help="also score each value of a column")
-    add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
+    add_ranks_argument(parser)
     parser.epilog = (
         "checkpoint.path, data.path and output_dir are required. "
         "predictions.jsonl, scores.json and report.html go to output_dir."

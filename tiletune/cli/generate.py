@@ -3,9 +3,8 @@
 import argparse
 import sys
 
-from tiletune.cli.arguments import add_config_arguments, add_limit_argument, load_config
-from tiletune.cli.launch import launch, ranks_to_start, world_size
-from tiletune.errors import MAX_NEW_TOKENS, UserError, check_flag, printable
+from tiletune.cli.arguments import add_config_arguments, add_limit_argument, config_or_launch
+from tiletune.errors import UserError, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args, required=("checkpoint.path",), infers=True)
-    check_flag("--max-new-tokens", args.max_new_tokens, MAX_NEW_TOKENS)
     if not args.temperature >= 0 or not 0 < args.top_p <= 1:
         raise UserError("--temperature takes 0 or more, and --top-p above 0 and at most 1.")
-    if ranks := ranks_to_start(None, default=config.mesh.tp):
-        from tiletune.builder.preflight import preflight
-
-        preflight(config, *world_size(ranks))
-        launch(args.command_line, ranks)
+    if not (config := config_or_launch(args, required=("checkpoint.path",))):
         return
 
     from tiletune.inference.decoding import Sampling

@@ -1,6 +1,5 @@
 """Starting ranks on this machine."""
 
-import argparse
 import logging
 import os
 import runpy
@@ -12,15 +11,6 @@ from importlib.resources import files
 from tiletune.errors import UserError, check_flag
 
 _MOST_RANKS = 512  # on one machine
-
-
-def add_ranks_argument(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument(
-        "--nproc-per-node",
-        type=int,
-        metavar="N",
-        help=f"ranks to start on this machine (default: {default})",
-    )
 
 
 def ranks_to_start(asked: int | None, default: int | None = None) -> int:

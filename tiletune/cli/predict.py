@@ -3,14 +3,18 @@
 import argparse
 from pathlib import Path
 
-from tiletune.cli.arguments import add_config_arguments, add_limit_argument, config_or_launch
-from tiletune.cli.launch import add_ranks_argument
+from tiletune.cli.arguments import (
+    add_config_arguments,
+    add_limit_argument,
+    add_ranks_argument,
+    config_or_launch,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_limit_argument(parser)
-    add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
+    add_ranks_argument(parser)
     parser.epilog = (
         "checkpoint.path, data.path and output_dir are required. data.prompt is the question for "
         "a folder of images. predictions.jsonl goes to output_dir, and the same command resumes it."

@@ -5,24 +5,17 @@ import gc
 import os
 from pathlib import Path
 
-from tiletune.cli.arguments import add_config_arguments, load_config
-from tiletune.cli.launch import (
-    add_ranks_argument,
-    launch,
-    ranks_to_start,
-    run_finetune_here,
-    world_size,
-)
+from tiletune.cli.arguments import ALL_PATHS, add_config_arguments, add_ranks_argument, load_config
+from tiletune.cli.launch import launch, ranks_to_start, run_finetune_here, world_size
 from tiletune.config.load import config_yaml
 from tiletune.errors import UserError
 
-_REQUIRED = ("checkpoint.path", "data.path", "output_dir")
 _KILLED_BY_A_SIGNAL = 128  # plus its number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    add_ranks_argument(parser, default="one per GPU, or 1 without GPUs")
+    add_ranks_argument(parser)
     parser.add_argument(
         "--multirun",
         "-m",
@@ -40,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if args.multirun:
         _sweep(args)
         return
-    config = load_config(args, required=_REQUIRED)
+    config = load_config(args, required=ALL_PATHS)
     if ranks := ranks_to_start(args.nproc_per_node):
         from tiletune.builder.preflight import preflight
 
@@ -58,12 +51,12 @@ def _train(arguments: list[str], ranks: int) -> None:
 def _sweep(args: argparse.Namespace) -> None:
     from tiletune.tools.sweep import plan_sweep
 
-    runs = plan_sweep(args.overrides, args.config, () if args.cfg else _REQUIRED)
+    runs = plan_sweep(args.overrides, args.config, () if args.cfg else ALL_PATHS)
     if args.cfg:
         print("---\n".join(config_yaml(swept.config) for swept in runs), end="")
         return
 
-    from checkpoint.locate import holds_model
+    from checkpoint.open import holds_model
     from checkpoint.run_layout import RECORD
     from tiletune.builder.preflight import preflight
     from tiletune.data.files.discovery import find_files, is_hub_id

@@ -18,8 +18,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tiletune.config.keys import kind_of, unknown_key
-from tiletune.config.overrides import check_shape, scalar
+from tiletune.config.overrides import check_shape, kind_of, scalar, unknown_key
 from tiletune.config.schema import Config
 from tiletune.errors import UserError
 

@@ -14,8 +14,7 @@ from tiletune.data.conversation import MAX_EPOCH_GROWTH, BadRow, Conversation
 from tiletune.data.formats.reader import RowReader
 from tiletune.data.processor import Processor
 from tiletune.data.row_file import RowFile, open_row_files
-from tiletune.data.scan import Findings, row_ranges, scan
-from tiletune.data.scan_summary import describe_columns
+from tiletune.data.scan import Findings, describe_columns, row_ranges, scan
 from tiletune.distributed.collectives import on_every_rank, rank_and_size
 from tiletune.distributed.heartbeat import heartbeat, without_timeout
 from tiletune.errors import UserError, count

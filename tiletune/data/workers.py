@@ -1,5 +1,13 @@
-"""A rank's worker processes, run by torch's DataLoader. None of them outlives the rank."""
+"""A rank's worker processes, run by torch's DataLoader. None of them outlives the rank.
 
+Through a pipe, the rank would copy the pixels while it holds the GIL, and so launch no kernel.
+torch's own sharing takes a file descriptor for each tensor, and more of /dev/shm than a container
+has by default.
+"""
+
+import ctypes
+import io
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -12,6 +20,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext
+from multiprocessing.reduction import DupFd
 from threading import Thread
 from types import ModuleType
 from typing import Any, TypeVar
@@ -20,7 +29,6 @@ from unittest.mock import patch
 import torch
 from torch.utils.data import DataLoader
 
-from tiletune.data.shared_memory import InSharedMemory
 from tiletune.distributed.collectives import shareable
 from tiletune.errors import UserError
 from tiletune.exiting import STOP_SIGNALS
@@ -33,6 +41,7 @@ _LONGEST_SOCKET_FOLDER = 70  # bytes. The path of a socket has at most 107
 _SERVER = forkserver.ForkServer()
 _SERVER.set_forkserver_preload(["tiletune.data.scan", "tiletune.autotune.memory"])
 Result = TypeVar("Result")
+_ALIGNMENT = 64
 
 
 def in_workers(
@@ -160,3 +169,44 @@ def _exit_with_the_rank() -> None:
         if received and received.si_pid == rank.pid:
             break
     os._exit(0)
+
+
+class InSharedMemory:
+    """It is pickled once, and is unpickled as its content."""
+
+    def __init__(self, content: object) -> None:
+        stream, spans = io.BytesIO(), []
+        with open(_memory_file(), "wb") as file:
+
+            def write(buffer: pickle.PickleBuffer) -> None:
+                start = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)
+                spans.append(slice(start, start + file.write(buffer.raw())))
+
+            _Pickler(stream, protocol=5, buffer_callback=write).dump(content)
+            file.write(b"\0")  # an empty file cannot be mapped
+            self._parts = stream.getvalue(), spans, DupFd(file.fileno())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mapped, self._parts
+
+
+def _memory_file() -> int:
+    """From the C library, since conda's Python has no os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"tiletune-batch", 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        """Unlike a tensor, an array hands its memory to `buffer_callback`."""
+        if isinstance(value, torch.Tensor):
+            return torch.from_numpy, (value.contiguous().numpy(),)
+        return NotImplemented
+
+
+def _mapped(pickled: bytes, spans: list[slice], descriptor: Any) -> Any:
+    with open(descriptor.detach(), "r+b") as file:
+        memory = memoryview(mmap.mmap(file.fileno(), 0))
+    return pickle.loads(pickled, buffers=[memory[span] for span in spans])

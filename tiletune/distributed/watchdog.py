@@ -1,13 +1,15 @@
-"""Ends every rank of a job when one fails or stalls, and first saves what can be saved.
+"""The watchdog: detects a stall or a failed rank, saves what it can, and ends every rank.
 
 A slow rank is waited for: only a job in which no rank makes progress has stalled. Time is counted
 in looks, so a job that is suspended as a whole and continued has lost none.
 """
 
 import faulthandler
+import json
 import os
 import sys
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,20 +17,75 @@ from functools import partial
 from pathlib import Path
 from tempfile import gettempdir
 from threading import Event, Lock, Thread, current_thread
-from typing import NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 import torch.distributed as dist
 
 from dtensor_ext._torch_internals import flight_recorder_dump
-from tiletune.distributed.collectives import LostContact, all_gather_objects, shareable
+from tiletune.distributed.collectives import (
+    LostContact,
+    all_gather_objects,
+    rank_and_size,
+    shareable,
+)
 from tiletune.distributed.failures import append, explained
 from tiletune.distributed.heartbeat import HEARTBEAT, set_stage, signs_of_progress
-from tiletune.distributed.status_store import Status, StatusStore
 from tiletune.errors import UserError, printable
 
+_SECONDS_TO_AGREE = 60.0
 # Ranks that fail alike get this long to reach their own errors.
 _GRACE_SECONDS = 5.0
 _SECONDS_TO_SHARE_A_FAILURE = 15.0
+
+
+class Status(NamedTuple):
+    ticks: int  # how often the rank's watchdog has woken
+    stage: str
+    waits: bool
+
+
+class StatusStore:
+    """Collective to create. A look costs a few keys, however many ranks there are."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = rank_and_size()
+        store: dist.Store = dist.HashStore()
+        if self.size > 1:
+            assert dist.group.WORLD is not None
+            # A connection of its own, since the rank's may be held by a wait for a new group.
+            store = dist.group.WORLD.get_group_store().clone()
+        self._store = dist.PrefixStore(all_gather_objects(uuid.uuid4().hex)[0], store)
+        self.post(Status(0, "the start", waits=False))
+        all_gather_objects(None)
+
+    def post(self, status: Status) -> None:
+        self._store.set(f"status/{self.rank}", json.dumps(status))
+
+    def status_of(self, rank: int) -> Status:
+        return Status(*json.loads(self._store.get(f"status/{rank % self.size}")))
+
+    def add_progress(self, moved: bool) -> int:
+        """Returns the whole job's."""
+        return self._store.add("progress", int(moved))
+
+    def raise_alarm(self, cause: str) -> str:
+        """Returns the first cause that any rank gave."""
+        return str(json.loads(self._store.compare_set("alarm", "", json.dumps(cause))))
+
+    def alarm(self) -> str | None:
+        return json.loads(self._store.get("alarm")) if self._store.check(["alarm"]) else None
+
+    def all_hold(self, step: int | None) -> bool:
+        """Whether every rank has sound weights of this step. Each may ask once."""
+        self._store.add(f"holds/{step}", 1)
+        self._store.add("holds", 1)
+        deadline = time.monotonic() + _SECONDS_TO_AGREE
+        while step is not None and time.monotonic() < deadline:
+            answers, alike = self._store.add("holds", 0), self._store.add(f"holds/{step}", 0)
+            if alike == self.size or alike < answers:
+                return alike == self.size
+            time.sleep(0.02)
+        return False
 
 
 class Rescuer(Protocol):

@@ -12,7 +12,7 @@ from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.loss_parallel import summed_cross_entropy
 from tiletune.distributed.tensor_parallel import whole_logits
 from tiletune.errors import UserError
-from tiletune.models.common.attention import Attention
+from tiletune.models.common.block import Attention
 from tiletune.models.common.kv_cache import KVCache, plan_decoding
 from tiletune.models.common.model import Model
 from tiletune.models.common.sample_packing import PackedBatch, token_indices

@@ -1,8 +1,10 @@
-"""The rows that `eval` and `predict` read, and what they say of those and of the model."""
+"""The rows that `eval` and `predict` read: their split, their cost, and which were trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
+from checkpoint.run_layout import TRAINED_IMAGES
 from checkpoint.source import Description
 from tiletune.builder.weights import model_name
 from tiletune.config.schema import Config
@@ -52,3 +54,19 @@ def gflop_per_image(dataset: Dataset, rows: Sequence[int], processor: Processor)
                 flops += processor.family.forward_flops(len(prompt.tokens), prompt.canvases)
                 images += len(prompt.images)
     return flops / images / 1e9 if images else None
+
+
+def short_digest(content: int) -> str:
+    return f"{content % 2**64:016x}"
+
+
+def record_images(run: Path, contents: Iterable[int]) -> None:
+    with (run / TRAINED_IMAGES).open("a") as file:
+        file.write("".join(f"{short_digest(content)}\n" for content in contents))
+
+
+def trained_among(run: Path, contents: Iterable[int]) -> set[int]:
+    by_digest = {short_digest(content): content for content in contents}
+    with suppress(FileNotFoundError), (run / TRAINED_IMAGES).open(errors="replace") as file:
+        return {by_digest[digest] for line in file if (digest := line.strip()) in by_digest}
+    return set()

@@ -4,6 +4,7 @@ import torch
 
 from checkpoint.keys import EMBEDDING
 from checkpoint.load import load_weights
+from checkpoint.quantization.nf4 import QuantConfig
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
 from tiletune.builder.model import compute_dtype
@@ -29,37 +30,27 @@ from tiletune.models.registry import family_of
 def load_for_inference(config: Config, source: Source, spec: ModelSpec, world: World) -> Model:
     """No FSDP, so ranks that hold different samples never wait for each other."""
     set_stage("loading the weights")
-    if is_quantized(config, source.description):
-        return _load_in_four_bits(config, spec, world)
-    with torch.device("meta"):
-        model = family_of(spec).build().to(compute_dtype(config, world.device))
-    load_weights(source, spec, _allocated(model, world), resize=config.model.resize)
-    return model.eval()
-
-
-def _load_in_four_bits(config: Config, asked: ModelSpec, world: World) -> Model:
-    """An adapter stays beside the rounded weights, as it was trained."""
-    base, adapter, source = open_unmerged(config)
-    vision = asked.vision
-    spec = source.description.spec.resized(vision.tile_size, vision.max_tiles, asked.numerics)
-    quantized = plan_quantization(config, base, adapter.whole if adapter else ())
+    base, adapter, quantized = source, None, dict[str, QuantConfig]()
+    if is_four_bit := is_quantized(config, source.description):
+        # An adapter stays beside the quantized weights, as it was trained.
+        base, adapter, source = open_unmerged(config)
+        geometry = spec.vision.tile_size, spec.vision.max_tiles
+        spec = source.description.spec.resized(*geometry, spec.numerics)
+        quantized |= plan_quantization(config, base, adapter.whole if adapter else ())
     dtype = compute_dtype(config, world.device)
     with torch.device("meta"):
         model = family_of(spec).build()
         add_adapters(model, adapter.layers if adapter else {}, dropout=0)
         quantize_layers(model.to(dtype), quantized, world.tp)
-        keep_embedding_on_host(model, source.dtypes[EMBEDDING], dtype)
-    weights = _allocated(model, world)
+        if is_four_bit:
+            keep_embedding_on_host(model, source.dtypes[EMBEDDING], dtype)
+    model.requires_grad_(False)
+    if world.tp > 1:
+        apply_tensor_parallel(model, world.mesh["tp"])
+    model.allocate(world.device)
+    weights = model.weights()
     load_quantized(base, quantized, weights, world.device)
     load_weights(source, spec, unquantized(weights, spec, quantized), resize=config.model.resize)
     for name, factor in adapter.factors.items() if adapter else ():
         local_tensor(weights[name]).copy_(factor[local_slices(weights[name])])
     return model.eval()
-
-
-def _allocated(model: Model, world: World) -> dict[str, torch.nn.Parameter]:
-    model.requires_grad_(False)
-    if world.tp > 1:
-        apply_tensor_parallel(model, world.mesh["tp"])
-    model.allocate(world.device)
-    return model.weights()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -94,11 +94,10 @@ class Family(ABC, Generic[Spec]):
         """Override this if `build` imports something that conversion should not wait for."""
         return self.build()
 
-    @cached_property
+    @property
     def shapes(self) -> dict[str, Shape]:
         """By parameter name. Every checkpoint format maps its keys to and from these names."""
-        with torch.device("meta"):
-            return {n: tuple(p.shape) for n, p in self.build_for_shapes().named_parameters()}
+        return _shapes(type(self), self.spec)
 
     def part_of(self, name: str) -> str:
         """The part that a module or parameter belongs to: encoder, fusion, decoder or unused."""
@@ -135,7 +134,7 @@ class Family(ABC, Generic[Spec]):
                 f"{self.title} models cannot be resized by the rule {name!r}. "
                 f"Use {' or '.join(self.resize_rules)}."
             )
-        before = self.shapes if old == self.spec else type(self)(old).shapes
+        before = type(self)(old).shapes
         if all(before[table] == self.shapes[table] for table in self.position_tables):
             return None
         shrinks = self.spec.vision.tile_size < old.vision.tile_size
@@ -276,3 +275,9 @@ class Family(ABC, Generic[Spec]):
     def hf_source(self, description: Description, regions: Mapping[str, Region]) -> Source:
         """Collective."""
         return SegmentSource(description, self.hf_segments(regions))
+
+
+@lru_cache(maxsize=64)
+def _shapes(family: type[Family[Any]], spec: ModelSpec) -> dict[str, Shape]:
+    with torch.device("meta"):
+        return {n: tuple(p.shape) for n, p in family(spec).build_for_shapes().named_parameters()}

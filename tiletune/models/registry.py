@@ -1,6 +1,5 @@
 """The list of model families. All other code finds a family here, by its spec."""
 
-from functools import lru_cache
 from typing import Any
 
 from checkpoint.assets.bundle import Assets
@@ -26,7 +25,6 @@ POSITION_TABLES = frozenset(name for f in _FAMILIES.values() for name in f.posit
 GATED_CONFIGS = {name: c for f in _FAMILIES.values() for name, c in f.gated_configs.items()}
 
 
-@lru_cache(maxsize=256)
 def family_of(spec: ModelSpec) -> Family[Any]:
     return _FAMILIES[spec.family](spec)
 

@@ -11,9 +11,8 @@ import xxhash
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from tiletune.config.keys import is_text
 from tiletune.config.load import compose_config
-from tiletune.config.overrides import override_of, text_choices
+from tiletune.config.overrides import is_text, override_of, text_choices
 from tiletune.config.schema import Config
 from tiletune.errors import UserError
 

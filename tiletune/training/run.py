@@ -13,8 +13,7 @@ from checkpoint.load import load_weights
 from checkpoint.source import Description, Source
 from tiletune.autotune.device import hardware_of
 from tiletune.autotune.memory import MemoryModel, Weights
-from tiletune.autotune.search import Search, layouts_of
-from tiletune.autotune.tuner import Tuner
+from tiletune.autotune.tuner import Search, Tuner, layouts_of
 from tiletune.autotune.workload import choose_workload, sampled_workload
 from tiletune.builder.defaults import set_training_defaults
 from tiletune.builder.lora import LoraPlan, initialize_factors, plan_lora

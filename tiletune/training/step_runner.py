@@ -15,7 +15,7 @@ from tiletune.display import Display
 from tiletune.distributed.failures import out_of_memory, out_of_memory_line
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
-from tiletune.inference.trained_images import record_images
+from tiletune.inference.inputs import record_images
 from tiletune.training import train_step
 from tiletune.training.cuda_graphs import CudaGraphs
 from tiletune.training.dataloader import AGAIN, Batches

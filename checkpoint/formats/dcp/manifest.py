@@ -16,7 +16,7 @@ import xxhash
 
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec
-from checkpoint.storage.files import LFS_POINTER, refuse_lfs_pointer
+from checkpoint.storage.files import is_lfs_pointer, refuse_lfs_pointer
 from tiletune.distributed.collectives import Group, all_gather_objects, all_or_none, rank_and_size
 from tiletune.models.registry import spec_from_json
 
@@ -55,7 +55,8 @@ def check_file(path: Path, record: FileRecord) -> None:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size != record.size:
-                refuse_lfs_pointer(path, file.read(len(LFS_POINTER)))
+                if is_lfs_pointer(file.read(64)):  # damage, so that a resume passes over it
+                    raise DamagedCheckpoint(path, "is a Git LFS pointer", "Run `git lfs pull`.")
                 fault = "is truncated" if size < record.size else "has grown"
                 raise DamagedCheckpoint(path, f"{fault}: {size} bytes instead of {record.size}")
             while block := file.read(_BLOCK_BYTES):

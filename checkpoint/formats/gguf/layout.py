@@ -1,12 +1,37 @@
-"""What one GGUF file holds."""
+"""What a GGUF file holds, and that layout for the Llama decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from checkpoint.assets.bundle import GENERATION_FILE, Assets
+from checkpoint.formats.gguf.tokenizer import vocabulary_settings
+from checkpoint.keys import KeyTable, renamed
+from checkpoint.spec import RopeScaling, TextSpec
+
 DECODER_FILE, ENCODER_FILE = "model.gguf", "mmproj.gguf"
+ATTENTION_KEYS: KeyTable = {
+    "attn.q_proj": "attn_q",
+    "attn.k_proj": "attn_k",
+    "attn.v_proj": "attn_v",
+}
+_LAYER: KeyTable = {
+    **ATTENTION_KEYS,
+    "attn.output_proj": "attn_output",
+    "mlp.w1": "ffn_gate",
+    "mlp.w2": "ffn_down",
+    "mlp.w3": "ffn_up",
+    "sa_norm.scale": "attn_norm.weight",
+    "mlp_norm.scale": "ffn_norm.weight",
+}
+_OUTSIDE_LAYERS: KeyTable = {
+    "decoder.tok_embeddings": "token_embd",
+    "decoder.norm.scale": "output_norm.weight",
+    "decoder.output": "output",
+}
 
 
 class Stored(NamedTuple):
@@ -21,3 +46,51 @@ class Layout:
     settings: Mapping[str, Any]
     tensors: Mapping[str, Stored]  # by the names of the model's parameters
     constants: Mapping[str, Tensor] = field(default_factory=dict)  # by key
+
+
+def decoder_layout(
+    text: TextSpec, names: Iterable[str], assets: Assets, image_token_id: int, turn_end: str
+) -> Layout:
+    sizes = {
+        "vocab_size": text.vocab_size,
+        "context_length": text.max_positions,
+        "embedding_length": text.hidden_size,
+        "feed_forward_length": text.intermediate_size,
+        "block_count": text.layers,
+        "attention.head_count": text.heads,
+        "attention.head_count_kv": text.kv_heads,
+        "attention.layer_norm_rms_epsilon": float(text.norm_eps),
+        "rope.dimension_count": text.head_dim,
+        "rope.freq_base": float(text.rope_theta),
+    }
+    scaling = text.rope_scaling
+    return Layout(
+        "llama",
+        {f"llama.{key}": size for key, size in sizes.items()}
+        | vocabulary_settings(assets, text.vocab_size, image_token_id, turn_end)
+        | {"general.sampling.temp": _temperature(assets)},
+        {name: _stored(name, text) for name in names},
+        {"rope_freqs.weight": _rope_divisors(text, scaling)} if scaling else {},
+    )
+
+
+def _temperature(assets: Assets) -> float:
+    """As transformers would decode. Left unsaid, llama.cpp samples at 0.8."""
+    stated = assets.settings(GENERATION_FILE)
+    return float(stated.get("temperature", 1) if stated.get("do_sample") else 0)
+
+
+def _stored(name: str, text: TextSpec) -> Stored:
+    match name.split(".", 3):
+        case ["decoder", "layers", index, rest]:
+            heads = {"attn.q_proj.weight": text.heads, "attn.k_proj.weight": text.kv_heads}
+            return Stored(f"blk.{index}.{renamed(rest, _LAYER)}", heads.get(rest, 0))
+    return Stored(renamed(name, _OUTSIDE_LAYERS))
+
+
+def _rope_divisors(text: TextSpec, scaling: RopeScaling) -> torch.Tensor:
+    """By how much each rotary frequency is slowed."""
+    frequencies = text.rope_theta ** -(torch.arange(0, text.head_dim, 2) / text.head_dim)
+    kept = scaling.share_kept(frequencies)
+    divisors: torch.Tensor = 1 / (kept + (1 - kept) / scaling.factor)
+    return divisors

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from checkpoint.errors import CheckpointError
-from checkpoint.locate import find_folder
+from checkpoint.open import find_folder
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ from PIL import Image
 from transformers import AutoProcessor
 
 import tiletune
-from checkpoint.assets.exported import exported_assets
 from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
+from checkpoint.export import exported_assets
 from checkpoint.open import describe, open_source
 from tests.support.comparing import check_model, check_samples, their_loss
 from tests.support.oracle import load_transformers

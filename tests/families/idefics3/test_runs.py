@@ -149,7 +149,7 @@ def test_the_real_demo_shows_three_stages_and_a_next_command_that_runs(
         f"defaults: [smolvlm_lora, _self_]\ncheckpoint: {{path: {idefics3('smolvlm')}}}"
     )
     for name, value in {"_CONFIG": str(config), "_TILE_SIZE": 8, "_HELD_OUT": 2}.items():
-        monkeypatch.setattr(f"tiletune.tools.demo.real_tour.{name}", value)
+        monkeypatch.setattr(f"tiletune.tools.demo.tour.{name}", value)
     main(["demo", "--real", "--steps=1", f"--output-dir={tmp_path / 'a demo'}"])
     shown = capsys.readouterr().out
     assert len(re.findall(r"\d+% +\d+% +\d+", shown)) == 3

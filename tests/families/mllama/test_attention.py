@@ -10,7 +10,7 @@ from transformers.models.mllama.processing_mllama import (
 
 from checkpoint.open import describe
 from tiletune.data.sample import Sample, TiledImage
-from tiletune.models.common.attention_kernels import attend
+from tiletune.models.common.attention import attend
 from tiletune.models.registry import family_of
 
 PLAIN = ((1, 1, 1), (0, 0, 0))

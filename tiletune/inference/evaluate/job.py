@@ -32,11 +32,10 @@ from tiletune.inference.evaluate.results import (
     write_results,
 )
 from tiletune.inference.evaluate.scorer import Scorer, Tally, Turns, up_to_turn
-from tiletune.inference.inputs import gflop_per_image, input_facts, open_held_out
+from tiletune.inference.inputs import gflop_per_image, input_facts, open_held_out, trained_among
 from tiletune.inference.load import load_for_inference
 from tiletune.inference.metrics import mean_scores
 from tiletune.inference.records import Record, image_path, record_of, with_results
-from tiletune.inference.trained_images import trained_among
 from tiletune.migrations.run_v1 import read_record
 from tiletune.models.registry import family_of
 

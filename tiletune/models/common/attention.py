@@ -1,66 +1,233 @@
-"""The attention module of encoders and decoders."""
+"""Attention over packed tokens: its varlen or dense metadata, and the fastest kernel for each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from inspect import signature
+from itertools import accumulate, groupby
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
-from tiletune.models.common.attention_kernels import DenseMetadata, VarlenMetadata, attend
-from tiletune.models.common.kv_cache import DecodingPlan, KVCache
-from tiletune.models.common.lora import project
-from tiletune.models.common.rope import CosSin, apply_rope
+from tiletune.models.common.padding import next_power_of_two
 
-AttentionMetadata = VarlenMetadata | DenseMetadata | DecodingPlan
+_MIN_SEQUENCES = 32
+_MIN_SEQLEN = 512
+_FLASH_HEAD_STEP, _FLASH_MAX_HEAD_DIM = 8, 192
+# torch 2.11 takes grouped heads without being asked.
+_VARLEN_ASKS_FOR_GQA = "enable_gqa" in signature(varlen_attn).parameters
+# cuDNN plans each new shape for up to a second. Shapes beyond so many go to flash attention.
+_MAX_CUDNN_SHAPES = 64
+_cudnn_shapes: set[torch.Size] = set()
 
 
-class Attention(nn.Module):
-    """Head counts follow from the projections' outputs, so any subset of the heads works."""
+@dataclass(frozen=True)
+class VarlenMetadata:
+    """For text. Sequence i has the queries from cu_seqlens_q[i] up to cu_seqlens_q[i + 1]."""
 
-    def __init__(
-        self,
-        hidden_size: int,
-        num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        q_norm: nn.Module | None = None,
-        k_norm: nn.Module | None = None,
-        bias: bool = False,
-    ) -> None:
-        super().__init__()
-        self.head_dim = head_dim
-        self.q_proj = nn.Linear(hidden_size, num_heads * head_dim, bias=bias)
-        self.k_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
-        self.v_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
-        self.output_proj = nn.Linear(num_heads * head_dim, hidden_size, bias=bias)
-        self.q_norm = q_norm or nn.Identity()
-        self.k_norm = k_norm or nn.Identity()
-        self.cache: KVCache | None = None
+    cu_seqlens_q: Tensor  # int32
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int  # an upper bound, rounded so that most batches of a bucket have the same
+    max_seqlen_k: int
+    causal: bool
+    # Each sequence's (queries, keys) again, for the plain path. No CUDA graph runs that path.
+    seqlens: tuple[tuple[int, int], ...] = field(compare=False)
+    # Where sequences share tokens, these gather them. None if the tokens lie in order.
+    query_index: Tensor | None = None
+    key_index: Tensor | None = None
+    output_index: Tensor | None = None  # each token's place among the gathered queries
 
-    def forward(
-        self, x: Tensor, y: Tensor | None, metadata: AttentionMetadata, rope: CosSin | None = None
-    ) -> Tensor:
-        """Queries come from x and keys from y, [tokens, hidden_size]. Without y, from the cache."""
-        queries, *new = self.project_self(x, rope) if y is x else self.project_cross(x, y)
-        if isinstance(metadata, DecodingPlan):
-            assert self.cache is not None
-            attended = self.cache.attend(queries, new, metadata)
+
+def varlen_metadata(
+    seqlens: Sequence[tuple[int, int]],
+    *,
+    causal: bool,
+    query_index: Tensor | None = None,
+    key_index: Tensor | None = None,
+    output_index: Tensor | None = None,
+) -> VarlenMetadata:
+    """The sequences must cover every query and key: a kernel leaves the others uninitialized."""
+    empty = [(0, 0)] * (padded_sequences(len(seqlens)) - len(seqlens))
+    cu_q, cu_k = ([0, *accumulate(lengths)] for lengths in zip(*seqlens, *empty, strict=True))
+    return VarlenMetadata(
+        torch.tensor(cu_q, dtype=torch.int32),
+        torch.tensor(cu_k, dtype=torch.int32),
+        _max_seqlen([queries for queries, _ in seqlens]),
+        _max_seqlen([keys for _, keys in seqlens]),
+        causal,
+        tuple(seqlens),
+        query_index,
+        key_index,
+        output_index,
+    )
+
+
+def _max_seqlen(lengths: Sequence[int]) -> int:
+    """A kernel launches blocks for so many tokens in every sequence. The empty ones end at once."""
+    bound = _MIN_SEQLEN
+    while bound < max(lengths):
+        bound *= 4
+    return min(bound, max(sum(lengths), _MIN_SEQLEN))
+
+
+def padded_sequences(count: int) -> int:
+    """An empty sequence costs next to nothing, so their number can be rounded up generously."""
+    return max(next_power_of_two(count), _MIN_SEQUENCES)
+
+
+@dataclass(frozen=True)
+class SequenceGroup:
+    """Neighbouring sequences of one length, which an encoder attends to as one batch."""
+
+    sequences: int
+    length: int
+    # A sequence's first so many tokens see all of it. The others, its padding, see only those.
+    real: int
+    log_copies: Tensor | None = None  # [length] of how many identical tokens each key stands for
+
+
+@dataclass(frozen=True)
+class DenseMetadata:
+    """For encoders, whose sequences have few lengths."""
+
+    groups: tuple[SequenceGroup, ...]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata | DenseMetadata) -> Tensor:
+    """All of [tokens, heads, head_dim]."""
+    if isinstance(metadata, DenseMetadata):
+        sizes = [group.sequences * group.length for group in metadata.groups]
+        parts = (_split(x, sizes) for x in (q, k, v))
+        return _cat(list(map(_dense, metadata.groups, *parts)))
+    q = _gather(q, metadata.query_index)
+    k, v = _gather(k, metadata.key_index), _gather(v, metadata.key_index)
+    is_fused = has_flash_attention(q.device) and suits_flash_attention(q.dtype, q.shape[2])
+    kernel = _varlen if is_fused else _plain
+    return _gather(kernel(q, k, v, metadata), metadata.output_index)
+
+
+def suits_flash_attention(dtype: torch.dtype, head_dim: int) -> bool:
+    fits = head_dim % _FLASH_HEAD_STEP == 0 and head_dim <= _FLASH_MAX_HEAD_DIM
+    return fits and dtype.itemsize == 2
+
+
+@cache
+def has_flash_attention(device: torch.device) -> bool:
+    """NVIDIA's cards from Ampere on."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def keep_cudnn_for_encoders() -> None:
+    """At the start of a job. Text has a new shape in every batch, and cuDNN would plan for each."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    _cudnn_shapes.clear()
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor:
+    grouped = {"enable_gqa": q.shape[1] != k.shape[1]} if _VARLEN_ASKS_FOR_GQA else {}
+    output = varlen_attn(
+        q,
+        k,
+        v,
+        metadata.cu_seqlens_q,
+        metadata.cu_seqlens_k,
+        metadata.max_seqlen_q,
+        metadata.max_seqlen_k,
+        window_size=(-1, 0) if metadata.causal else (-1, -1),
+        **grouped,  # type: ignore[arg-type]
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor:
+    """One call for each run of sequences that have the same lengths."""
+    if q.is_cuda and (group := q.shape[1] // k.shape[1]) > 1:
+        # The one fused kernel of such a card or dtype takes no grouped heads.
+        k, v = (x.unsqueeze(2).expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
+    runs = [(len(list(same)), *lengths) for lengths, same in groupby(metadata.seqlens)]
+    queries = _split(q, [count * length for count, length, _ in runs])
+    keys, values = (_split(x, [count * length for count, _, length in runs]) for x in (k, v))
+    outputs = []
+    for (count, _, _), *own in zip(runs, queries, keys, values, strict=True):
+        q, k, v = (torch.unflatten(x, 0, (count, -1)) for x in own)
+        outputs.append(_sdpa(q, k, v, causal=metadata.causal).flatten(0, 1))
+    return _cat(outputs)
+
+
+def _dense(group: SequenceGroup, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = (torch.unflatten(x, 0, (group.sequences, group.length)) for x in (q, k, v))
+    head_dim = q.shape[-1]
+    scale = head_dim**-0.5
+    if group.log_copies is not None:
+        q = _widened(q, q.new_ones(()))
+        k = _widened(k, _bias_channels(group.log_copies / scale, k.dtype))
+        v = _widened(v, v.new_zeros(()))
+    with _cudnn_allowed(q):
+        if group.real == group.length:
+            output = _sdpa(q, k, v, scale=scale)
         else:
-            keys, values = new
-            attended = attend(queries, keys, values, metadata)
-            if self.cache:
-                self.cache.fresh = new
-        output: Tensor = self.output_proj(attended.flatten(1))
-        return output
+            real, padding = _split(q, [group.real, group.length - group.real], dim=1)
+            seen = k[:, : group.real], v[:, : group.real]
+            outputs = [_sdpa(real, k, v, scale=scale), _sdpa(padding, *seen, scale=scale)]
+            output = _cat([own[..., :head_dim] for own in outputs], dim=1)
+    return output[..., :head_dim].flatten(0, 1)
 
-    def project_self(self, x: Tensor, rope: CosSin | None) -> Sequence[Tensor]:
-        return self._heads(project(x, self.q_proj, self.k_proj, self.v_proj), rope)
 
-    def project_cross(self, x: Tensor, y: Tensor | None) -> Sequence[Tensor]:
-        keys_and_values = [] if y is None else project(y, self.k_proj, self.v_proj)
-        return self._heads([self.q_proj(x), *keys_and_values], rope=None)
+def _sdpa(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None
+) -> Tensor:
+    """All of [sequences, tokens, heads, head_dim]."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    output = F.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return output.transpose(1, 2)
 
-    def _heads(self, projected: Sequence[Tensor], rope: CosSin | None) -> Sequence[Tensor]:
-        """Queries, then any keys and values, each [tokens, heads, head_dim]."""
-        heads = [torch.unflatten(own, 1, (-1, self.head_dim)) for own in projected]
-        normed = [norm(own) for norm, own in zip((self.q_norm, self.k_norm), heads, strict=False)]
-        return [apply_rope(own, rope) for own in normed] + heads[2:]
+
+@contextmanager
+def _cudnn_allowed(q: Tensor) -> Iterator[None]:
+    """Within the block, torch may choose cuDNN's attention, and does where that is the fastest."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    if q.is_cuda and len(_cudnn_shapes) < _MAX_CUDNN_SHAPES:
+        _cudnn_shapes.add(q.shape)
+    torch.backends.cuda.enable_cudnn_sdp(q.shape in _cudnn_shapes)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def _gather(x: Tensor, index: Tensor | None) -> Tensor:
+    return x if index is None else x.index_select(0, index)
+
+
+# Even with one part, torch's split and cat each copy, in forward or in backward.
+def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> Sequence[Tensor]:
+    return x.split_with_sizes(sizes, dim) if len(sizes) > 1 else [x]
+
+
+def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
+
+
+def _widened(x: Tensor, channels: Tensor) -> Tensor:
+    """Unlike F.pad, cat fills nothing first, and its backward is a view."""
+    return torch.cat([x, channels.expand(*x.shape[:-1], _FLASH_HEAD_STEP)], dim=-1)
+
+
+def _bias_channels(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """Key channels that sum to `bias`, [keys], for queries that hold ones there.
+
+    Adding log(n) to a key's score weighs it as n copies. Two channels carry the bias, as one
+    in bf16 would be off by up to 0.4%.
+    """
+    coarse = bias.to(dtype)
+    pieces = torch.stack([coarse, (bias - coarse).to(dtype)], dim=-1)
+    return F.pad(pieces, (0, _FLASH_HEAD_STEP - 2)).unsqueeze(1)

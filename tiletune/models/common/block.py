@@ -1,12 +1,71 @@
-"""The transformer block, and the one signature that every block has."""
+"""The transformer block with its attention module, and the one signature that every block has."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from tiletune.models.common.attention import Attention, AttentionMetadata
-from tiletune.models.common.rope import CosSin
+from tiletune.models.common.attention import DenseMetadata, VarlenMetadata, attend
+from tiletune.models.common.kv_cache import DecodingPlan, KVCache
+from tiletune.models.common.lora import project
+from tiletune.models.common.rope import CosSin, apply_rope
+
+AttentionMetadata = VarlenMetadata | DenseMetadata | DecodingPlan
+
+
+class Attention(nn.Module):
+    """Head counts follow from the projections' outputs, so any subset of the heads works."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.q_proj = nn.Linear(hidden_size, num_heads * head_dim, bias=bias)
+        self.k_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
+        self.v_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
+        self.output_proj = nn.Linear(num_heads * head_dim, hidden_size, bias=bias)
+        self.q_norm = q_norm or nn.Identity()
+        self.k_norm = k_norm or nn.Identity()
+        self.cache: KVCache | None = None
+
+    def forward(
+        self, x: Tensor, y: Tensor | None, metadata: AttentionMetadata, rope: CosSin | None = None
+    ) -> Tensor:
+        """Queries come from x and keys from y, [tokens, hidden_size]. Without y, from the cache."""
+        queries, *new = self.project_self(x, rope) if y is x else self.project_cross(x, y)
+        if isinstance(metadata, DecodingPlan):
+            assert self.cache is not None
+            attended = self.cache.attend(queries, new, metadata)
+        else:
+            keys, values = new
+            attended = attend(queries, keys, values, metadata)
+            if self.cache:
+                self.cache.fresh = new
+        output: Tensor = self.output_proj(attended.flatten(1))
+        return output
+
+    def project_self(self, x: Tensor, rope: CosSin | None) -> Sequence[Tensor]:
+        return self._heads(project(x, self.q_proj, self.k_proj, self.v_proj), rope)
+
+    def project_cross(self, x: Tensor, y: Tensor | None) -> Sequence[Tensor]:
+        keys_and_values = [] if y is None else project(y, self.k_proj, self.v_proj)
+        return self._heads([self.q_proj(x), *keys_and_values], rope=None)
+
+    def _heads(self, projected: Sequence[Tensor], rope: CosSin | None) -> Sequence[Tensor]:
+        """Queries, then any keys and values, each [tokens, heads, head_dim]."""
+        heads = [torch.unflatten(own, 1, (-1, self.head_dim)) for own in projected]
+        normed = [norm(own) for norm, own in zip((self.q_norm, self.k_norm), heads, strict=False)]
+        return [apply_rope(own, rope) for own in normed] + heads[2:]
 
 
 @dataclass(frozen=True)

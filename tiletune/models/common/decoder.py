@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from checkpoint.spec import ModelSpec, TextSpec
-from tiletune.models.common.attention import Attention
-from tiletune.models.common.block import Block, BlockInputs, SelfAttentionBlock
+from tiletune.models.common.block import Attention, Block, BlockInputs, SelfAttentionBlock
 from tiletune.models.common.lora import project
 from tiletune.models.common.rope import CosSin
 from tiletune.models.common.sample_packing import PackedBatch

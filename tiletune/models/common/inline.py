@@ -18,8 +18,8 @@ from tiletune.models.family import Family, Spec
 
 class InlineFamily(Family[Spec]):
     @property
-    @abstractmethod
-    def states_per_tile(self) -> int: ...
+    def states_per_tile(self) -> int:
+        return self.spec.vision.text_tokens_per_tile
 
     @abstractmethod
     def image_modules(self) -> tuple[nn.Module, nn.Module]:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tiletune.data.sample import Sample
-from tiletune.models.common.attention_kernels import VarlenMetadata, varlen_metadata
+from tiletune.models.common.attention import VarlenMetadata, varlen_metadata
 from tiletune.models.common.kv_cache import DecodingPlan
 from tiletune.models.common.padding import Padding
 

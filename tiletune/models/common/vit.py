@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from checkpoint.spec import VisionSpec
 from tiletune.data.sample import Normalization
-from tiletune.models.common.attention import Attention
-from tiletune.models.common.attention_kernels import DenseMetadata, SequenceGroup
-from tiletune.models.common.block import Block, SelfAttentionBlock
+from tiletune.models.common.attention import DenseMetadata, SequenceGroup
+from tiletune.models.common.block import Attention, Block, SelfAttentionBlock
 
 
 @dataclass(frozen=True)

@@ -72,10 +72,6 @@ class Idefics3(InlineFamily[Idefics3Spec]):
             "LM head": "the embedding" if self.spec.tied_head else "its own",
         }
 
-    @property
-    def states_per_tile(self) -> int:
-        return self.spec.vision.text_tokens_per_tile
-
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         vision, width = self.spec.vision, self.spec.text.hidden_size
         return Encoder(vision), nn.Linear(vision.output_dim, width, bias=False)

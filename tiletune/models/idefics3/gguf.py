@@ -4,8 +4,14 @@ from collections.abc import Collection
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.gguf.decoder import ATTENTION_KEYS, decoder_layout
-from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE, Layout, Stored
+from checkpoint.formats.gguf.layout import (
+    ATTENTION_KEYS,
+    DECODER_FILE,
+    ENCODER_FILE,
+    Layout,
+    Stored,
+    decoder_layout,
+)
 from checkpoint.keys import KeyTable, layer_keys, renamed
 from tiletune.data.images import pixel_statistics
 from tiletune.models.idefics3.config import Idefics3Spec

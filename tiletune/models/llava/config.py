@@ -47,10 +47,6 @@ class LlavaVision(VisionSpec):
     def tokens_per_tile(self) -> int:
         return 1 + self.text_tokens_per_tile  # the class token comes first
 
-    @property
-    def text_tokens_per_tile(self) -> int:
-        return self.patches_per_side**2
-
     def resized(self, tile_size: int, max_tiles: int) -> Self:
         if max_tiles != 1:
             raise CheckpointError(

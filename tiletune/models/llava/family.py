@@ -97,10 +97,6 @@ class Llava(InlineFamily[LlavaSpec]):
             f"{vision.used_layers}",
         }
 
-    @property
-    def states_per_tile(self) -> int:
-        return self.spec.vision.text_tokens_per_tile
-
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         vision, width = self.spec.vision, self.spec.text.hidden_size
         return Encoder(vision), VitMlp(vision.hidden_size, width, width, Gelu())

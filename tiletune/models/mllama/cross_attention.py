@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tiletune.data.sample import Sample
-from tiletune.models.common.attention_kernels import VarlenMetadata, varlen_metadata
+from tiletune.models.common.attention import VarlenMetadata, varlen_metadata
 from tiletune.models.common.flops import decoder_layer_weights
 from tiletune.models.common.kv_cache import DecodingPlan, plan_decoding
 from tiletune.models.common.padding import Padding

@@ -28,7 +28,7 @@ from tiletune.models.common.padding import Padding
 from tiletune.models.common.sample_packing import PackedBatch, pack_text
 from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
 from tiletune.models.family import CrossKV, Family
-from tiletune.models.mllama import keys, resize
+from tiletune.models.mllama import keys, tile_tables
 from tiletune.models.mllama.assets import (
     CHAT_TEMPLATE,
     IMAGE_SETTINGS,
@@ -153,7 +153,7 @@ class Mllama(Family[MllamaSpec]):
     def resize_table(
         self, name: str, table: Tensor, old: MllamaSpec, rule: ResizeRule, channels: Channels
     ) -> Tensor:
-        return resize.resize_table(name, table, old.vision, self.spec.vision, channels)
+        return tile_tables.resize_table(name, table, old.vision, self.spec.vision, channels)
 
     def canvas(self, width: int, height: int) -> Canvas:
         return choose_canvas(width, height, self.spec.vision.tile_size, self.spec.vision.max_tiles)

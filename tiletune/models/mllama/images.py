@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from tiletune.data.sample import Canvas, Normalization, TiledImage
-from tiletune.models.common.attention_kernels import DenseMetadata, SequenceGroup
+from tiletune.models.common.attention import DenseMetadata, SequenceGroup
 from tiletune.models.mllama.config import MllamaSpec, MllamaVision, aspect_ratios
 
 

@@ -1,18 +1,116 @@
-"""Mllama's cross-attention layers, and the model that they are part of."""
+"""Mllama's modules: the vision encoder, and the decoder's cross-attention blocks."""
 
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tiletune.models.common.attention import Attention
-from tiletune.models.common.block import Block, BlockInputs
+from tiletune.models.common.block import Attention, Block, BlockInputs, SelfAttentionBlock
 from tiletune.models.common.decoder import Decoder, GatedMlp, RMSNorm, decoder_layer
 from tiletune.models.common.model import Model
 from tiletune.models.common.rope import CosSin
-from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText
+from tiletune.models.common.vit import Gelu, VitMlp, embed_patches
+from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText, MllamaVision
 from tiletune.models.mllama.cross_attention import CrossInputs
-from tiletune.models.mllama.encoder import Encoder
+from tiletune.models.mllama.images import ImageInputs
+from tiletune.models.mllama.tile_tables import table_shapes
+
+
+def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
+    """[tiles, tokens or 1, hidden_size]. A grid has no entry for padding tiles, which get zeros."""
+    # index_select's backward adds in any order on a GPU, and TP ranks' copies would drift apart.
+    entries = F.embedding(images.table_slots, table.flatten(2).flatten(0, 1))
+    return _pad_tiles(entries.unflatten(1, table.shape[2:]), images)
+
+
+def _pad_tiles(x: Tensor, images: ImageInputs) -> Tensor:
+    return F.pad(x, (0, 0, 0, 0, 0, images.tiles - len(x)))
+
+
+def _in_attention_order(tokens: Tensor, fillers: Tensor, images: ImageInputs) -> Tensor:
+    """[tiles, tokens, hidden_size] and [tiles, hidden_size] -> [rows, hidden_size]."""
+    return F.embedding(images.to_attention_order, torch.cat([tokens.flatten(0, 1), fillers]))
+
+
+class TilePositions(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.empty(shape))
+        self.gate = nn.Parameter(torch.empty(1))
+
+    def forward(self, images: ImageInputs) -> Tensor:
+        return _per_tile(self.table, images) * self.gate.tanh()
+
+
+class TokenPositions(nn.Module):
+    def __init__(self, local_shape: tuple[int, ...], tiled_shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.local = nn.Parameter(torch.empty(local_shape))
+        self.tiled = nn.Parameter(torch.empty(tiled_shape))
+        self.gate = nn.Parameter(torch.empty(1))
+
+    def forward(self, images: ImageInputs) -> Tensor:
+        share = self.gate.tanh()
+        return (1 - share) * self.local + share * _per_tile(self.tiled, images)
+
+
+def _layer(vision: MllamaVision, gate: Callable[[], nn.Module]) -> Block:
+    return SelfAttentionBlock(
+        Attention(vision.hidden_size, vision.heads, vision.heads, vision.head_dim),
+        VitMlp(vision.hidden_size, vision.intermediate_size, vision.hidden_size, Gelu()),
+        sa_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
+        mlp_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
+        sa_scale=gate(),
+        mlp_scale=gate(),
+    )
+
+
+class Encoder(nn.Module):
+    def __init__(self, spec: MllamaSpec, gate: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        vision = spec.vision
+        tiled, pre_tile, post_tile = table_shapes(vision).values()
+        # State 0 is the first layer's input, and state i + 1 is layer i's output.
+        self.tapped_states = [tap + spec.switches.taps_outputs for tap in vision.taps]
+        self.class_embedding = nn.Parameter(torch.empty(vision.hidden_size))
+        self.conv = nn.Conv2d(
+            3, vision.hidden_size, vision.patch_size, vision.patch_size, bias=False
+        )
+        self.positions = TokenPositions(tiled[2:], tiled)
+        self.pre_tile = TilePositions(pre_tile)
+        self.post_tile = TilePositions(post_tile)
+        # Both references ignore the configured eps in these two.
+        self.ln_pre = nn.LayerNorm(vision.hidden_size)
+        self.ln_post = nn.LayerNorm(vision.hidden_size)
+        self.layers = nn.ModuleList(_layer(vision, nn.Identity) for _ in range(vision.layers))
+        self.global_layers = nn.ModuleList(
+            _layer(vision, gate) for _ in range(vision.global_layers)
+        )
+
+    def forward(self, images: ImageInputs) -> Tensor:
+        """Features of the visible tiles: [visible tiles * tokens, width * (1 + taps)]."""
+        patches = embed_patches(self.conv, images.pixels, images.normalization)
+        x = _pad_tiles(patches, images) + self.pre_tile(images)
+        x = torch.cat([self.class_embedding.expand(images.tiles, 1, -1), x], dim=1)
+        x = self.ln_pre(x + self.positions(images))  # [tiles, tokens, hidden_size]
+        tile_shape = x.shape
+        x = _in_attention_order(x, x.new_zeros(images.tiles, x.shape[2]), images)
+
+        states, inputs = {0: x}, BlockInputs(images.attention)
+        for index, layer in enumerate(self.layers, start=1):
+            x = layer(x, inputs)
+            if index in self.tapped_states:
+                states[index] = x
+
+        entries = self.post_tile(images)  # [tiles, 1, hidden_size]
+        x = self.ln_post(x) + _in_attention_order(entries.expand(tile_shape), entries[:, 0], images)
+        for layer in self.global_layers:
+            x = layer(x, inputs)
+
+        visible = images.to_tile_order
+        taps = [states[index].index_select(0, visible) for index in self.tapped_states]
+        return torch.cat([x.index_select(0, visible), torch.stack(taps, dim=-1).flatten(1)], dim=-1)
 
 
 class CrossAttentionBlock(Block):

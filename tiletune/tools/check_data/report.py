@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import TypeVar
 
+import numpy as np
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -14,11 +17,21 @@ from rich.text import Text
 
 from checkpoint.errors import CheckpointError
 from checkpoint.spec import ModelSpec, VisionSpec
-from tiletune.config.schema import DataConfig
-from tiletune.data.dataset import Mixture
-from tiletune.data.processor import Prepared, Processor
+from tiletune.autotune.memory import Activations, checkpointing_of
+from tiletune.config.schema import Config, DataConfig
+from tiletune.data.batching.bin_packing import (
+    Capacity,
+    RowSamples,
+    assign_micro_batches,
+    shared_flops,
+)
+from tiletune.data.batching.sampler import BatchOrder
+from tiletune.data.batching.shared_images import alike_groups
+from tiletune.data.conversation import BadRow
+from tiletune.data.dataset import Dataset, Mixture
+from tiletune.data.processor import Prepared, Processor, identified
 from tiletune.data.sample import Canvas
-from tiletune.data.scan_summary import describe_columns
+from tiletune.data.scan import describe_columns
 from tiletune.errors import count, gflop_text, printable
 from tiletune.models.registry import family_of
 from tiletune.tools.check_data.survey import Survey
@@ -29,6 +42,8 @@ _QUANTILES = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
 _TILE_SIZE_FACTORS = (0.4, 0.6, 0.8, 1.0, 1.2, 1.6, 2.0)  # 224 to 1120 for a 560 px checkpoint
 _TILE_COUNTS = (1, 2, 4, 9, 16)
 _SHOWN_CHARACTERS = 1200  # of each stretch of a sample
+_SAMPLED_ROWS = 1000
+_WORTH_A_MENTION = 1.1
 
 
 def print_report(
@@ -177,3 +192,53 @@ def _highlighted(sample: Prepared, processor: Processor) -> Text:
             piece = f"{piece[: _SHOWN_CHARACTERS // 2]} [...] {piece[-_SHOWN_CHARACTERS // 2 :]}"
         text.append(f"[[{piece}]]" if supervised else piece, "bold green" if supervised else None)
     return text
+
+
+def grouping_notice(dataset: Dataset, processor: Processor, config: Config) -> str:
+    samples, train = np.arange(len(dataset)), config.train
+    groups = alike_groups(dataset, samples)
+    if not (repeats := np.count_nonzero(groups != samples)):
+        return "No two rows show the same images, so data.group_by_image would save nothing."
+    order = BatchOrder(samples, train.batch_size, train.seed if config.data.shuffle else None)
+    apart, together = (
+        list(_batches(dataset, processor, way)) for way in (order, replace(order, groups=groups))
+    )
+    size = train.micro_batch_size if isinstance(train.micro_batch_size, int) else train.batch_size
+    spec, trains = processor.family.spec, "encoder" in train.trainable
+    activations = Activations(config, spec, torch.bfloat16, checkpointing_of(config, spec), trains)
+    limit = Capacity(activations.sample_bytes, rows=size) if trains else size
+    before, after = (_flops_per_row(batches, processor, limit) for batches in (apart, together))
+    least = _flops_per_row(together, processor, train.batch_size)
+    notice = (
+        f"{repeats:,} of {len(samples):,} rows show an earlier row's images. A row's forward pass "
+        f"takes {gflop_text(before / 1e9)} GFLOP, and {gflop_text(after / 1e9)} with "
+        "data.group_by_image=true: "
+        f"{before / after:.1f}x less."
+    )
+    if after > _WORTH_A_MENTION * least:
+        notice += f" With a larger train.micro_batch_size too, up to {before / least:.1f}x."
+    return notice
+
+
+def _batches(
+    dataset: Dataset, processor: Processor, order: BatchOrder
+) -> Iterator[list[RowSamples]]:
+    for step in range(min(order.steps_per_epoch, -(-_SAMPLED_ROWS // order.batch_size))):
+        batch: list[RowSamples] = []
+        for index in order.batch(step + 1):
+            with suppress(BadRow):
+                if sides := processor.prepare_samples(dataset[index]):
+                    batch.append(list(map(identified, sides)))
+        yield batch
+
+
+def _flops_per_row(
+    batches: list[list[RowSamples]], processor: Processor, limit: int | Capacity
+) -> float:
+    family = processor.family
+    flops = sum(
+        shared_flops([side for row in members for side in batch[row]], family)
+        for batch in batches
+        for [members] in assign_micro_batches(batch, family, 1, limit)
+    )
+    return max(flops, 1) / max(sum(map(len, batches)), 1)

@@ -12,8 +12,15 @@ from tiletune.data.conversation import ImageRef
 from tiletune.data.processor import Prepared, Processor
 from tiletune.data.row_file import RowFile
 from tiletune.data.sample import Canvas
-from tiletune.data.scan import ROWS_AT_ONCE, Findings, Measured, RowCheck, row_ranges
-from tiletune.data.scan_summary import Contents, Faults
+from tiletune.data.scan import (
+    ROWS_AT_ONCE,
+    Contents,
+    Faults,
+    Findings,
+    Measured,
+    RowCheck,
+    row_ranges,
+)
 
 _MOST_THREADS = 8  # each may hold a decoded image
 _TILING_EXAMPLES = 12

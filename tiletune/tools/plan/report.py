@@ -39,8 +39,8 @@ def make_plan(
     source, spec, workload = job.source, job.spec, job.workload
     budget = usable_bytes(job.gpu.gibibytes * 2**30 if gpu_bytes is None else gpu_bytes, gpus)
     setting = job.setting(config, budget)
-    peak, step, weights = job.peak(setting), job.step(setting), setting.footprint.weights
-    host, frozen = _host_bytes(job, setting.footprint), int(weights.frozen_bytes)
+    peak, step, weights = job.peak(setting), job.step(setting), setting.memory.weights
+    host, frozen = _host_bytes(job, setting.memory), int(weights.frozen_bytes)
     fullest, rows_of_peak = job.fullest(setting)
     steps = config.train.steps
     if steps is None and workload.dataset_rows:
@@ -57,7 +57,7 @@ def make_plan(
             "tp": config.mesh.tp,
         },
         "micro_batch": f"{fullest.micro_batch_size} x {rows_of_peak.explanation}",
-        "activation_checkpointing": str(fullest.footprint.checkpointing),
+        "activation_checkpointing": str(fullest.memory.checkpointing),
         "cuda_graphs": setting.cuda_graphs,
         "parameters": _count(source.spec),
         "parameters_after_resize": _count(spec),

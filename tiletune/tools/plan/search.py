@@ -14,9 +14,9 @@ from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.autotune.hardware import Gpu
 from tiletune.autotune.memory import MemoryModel, Weights
-from tiletune.autotune.search import Search, layouts_of
 from tiletune.autotune.step_config import StepConfig
 from tiletune.autotune.step_time import StepTime
+from tiletune.autotune.tuner import Search, layouts_of
 from tiletune.autotune.workload import RowCost, Workload
 from tiletune.builder.lora import plan_lora
 from tiletune.builder.model import PRECISIONS
@@ -41,7 +41,7 @@ class Job:
     gpu: Gpu
     _weights: dict[object, Weights] = field(default_factory=dict)
 
-    def footprint(self, config: Config) -> MemoryModel:
+    def memory(self, config: Config) -> MemoryModel:
         dtype = PRECISIONS[config.train.precision or self.gpu.precision]
         method = config.lora.rank, config.model.quantize
         if method not in self._weights:
@@ -52,7 +52,7 @@ class Job:
 
     def setting(self, config: Config, budget: float) -> StepConfig:
         """As a run would choose it."""
-        layouts = layouts_of(self.footprint(config))
+        layouts = layouts_of(self.memory(config))
         return Search(layouts, self.workload, self.gpu, self.ranks_per_node).fastest(budget)
 
     def step(self, setting: StepConfig) -> StepTime:
@@ -74,7 +74,7 @@ class Job:
         """Bytes of one GPU by kind, at the fullest moment."""
         fullest, workload = self.fullest(setting)
         activations = _activation_bytes(fullest, workload.costliest)
-        sizes = setting.footprint.fixed_by_kind() | {"activations": activations}
+        sizes = setting.memory.fixed_by_kind() | {"activations": activations}
         sizes["cuda_graphs"] = activations if setting.cuda_graphs else 0
         return +Counter({kind: int(size) for kind, size in sizes.items()})
 
@@ -101,14 +101,14 @@ def planned_quantization(config: Config, source: Description) -> QuantPlan:
 
 def _for_row(setting: StepConfig, row: RowCost) -> StepConfig:
     """With as many of it as the run would put in one micro-batch, and their checkpointing."""
-    each, size = setting.footprint.bytes_of(row), setting.micro_batch_size
+    each, size = setting.memory.bytes_of(row), setting.micro_batch_size
     if setting.config.train.micro_batch_size == "auto":
         size = max(min(int(setting.room / each), size), 1)
-    return replace(setting, footprint=setting.footprint_for(size * each), micro_batch_size=size)
+    return replace(setting, memory=setting.memory_for(size * each), micro_batch_size=size)
 
 
 def _activation_bytes(setting: StepConfig, row: RowCost) -> float:
-    return setting.micro_batch_size * setting.footprint.bytes_of(row)
+    return setting.micro_batch_size * setting.memory.bytes_of(row)
 
 
 class Advice(NamedTuple):
@@ -136,7 +136,7 @@ def find_fit(job: Job, config: Config, budget: int) -> Advice | None:
 
 def _fastest(job: Job, config: Config, candidates: Iterable[Config], budget: int) -> Advice | None:
     fitting = []
-    for other in (c for c in candidates if job.footprint(c).fixed_bytes() < budget):
+    for other in (c for c in candidates if job.memory(c).fixed_bytes() < budget):
         if (peak := job.peak(setting := job.setting(other, budget)).total()) <= budget:
             fitting.append(Advice(_changes(config, other), peak, job.seconds(setting)))
     return min(fitting, key=lambda advice: (round(advice[2], 2), advice[1]), default=None)

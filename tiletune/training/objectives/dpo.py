@@ -11,7 +11,7 @@ from torch import Tensor
 from tiletune.config.schema import Config
 from tiletune.data.batching.micro_batches import MicroBatch
 from tiletune.distributed.loss_parallel import cross_entropies
-from tiletune.models.common.attention_kernels import padded_sequences
+from tiletune.models.common.attention import padded_sequences
 from tiletune.training.objectives.loss import Loss
 
 FIGURES = ("loss", "chosen_reward", "rejected_reward", "margin", "accuracy")

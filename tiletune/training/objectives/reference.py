@@ -24,7 +24,7 @@ from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.dpo import Pairs
 from tiletune.training.run import Run
-from tiletune.training.validation.loss import evaluating
+from tiletune.training.validation.scores import evaluating
 
 _FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import shutil
 from math import prod
 from pathlib import Path
 
-from checkpoint.assets.exported import exported_assets
+from checkpoint.export import exported_assets
 from checkpoint.run_layout import BASE, BEST, CHECKPOINTS, FINAL
 from tiletune.builder.model import ShardedModel
 from tiletune.distributed.collectives import all_or_none

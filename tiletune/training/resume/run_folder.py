@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint.errors import CheckpointError
-from checkpoint.locate import holds_model
+from checkpoint.open import holds_model
 from checkpoint.resume.store import read_progress
 from checkpoint.run_layout import (
     CHECKPOINTS,

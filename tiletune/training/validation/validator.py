@@ -13,8 +13,7 @@ from tiletune.training.outputs.metrics import Metrics, finite_or_none
 from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.run import Run
 from tiletune.training.validation.best import cost_of, kept_best
-from tiletune.training.validation.loss import mean_figures
-from tiletune.training.validation.replies import reply_scores
+from tiletune.training.validation.scores import mean_figures, reply_scores
 
 _REPLIES_AT_ONCE = 4  # with `auto`
 

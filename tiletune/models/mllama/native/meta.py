@@ -19,22 +19,20 @@ from tiletune.distributed.shards import Shape, full_slices
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec
 from tiletune.models.mllama.keys import TILED_TABLE
-from tiletune.models.mllama.native.conventions import (
+from tiletune.models.mllama.native.common import (
     differing_fields,
     joined_segments,
     native_dtype,
     native_shapes,
     open_with,
+    params_from_spec,
+    parse_params,
     read_sidecar,
     self_layers_before,
+    spec_from_params,
     whole_segment,
     with_stored_geometry,
     write_sidecar,
-)
-from tiletune.models.mllama.native.meta_params import (
-    params_from_spec,
-    parse_params,
-    spec_from_params,
 )
 
 _ENCODER = "vision_model.vision_encoder"

@@ -21,7 +21,7 @@ from checkpoint.storage.torch_file import create_torch_file, read_torch_file
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec, MllamaText, parse_config
 from tiletune.models.mllama.keys import TILED_TABLE
-from tiletune.models.mllama.native.conventions import (
+from tiletune.models.mllama.native.common import (
     RELEASED_POSITIONS,
     RELEASED_VISION,
     cross_layer_numbers,
@@ -32,11 +32,11 @@ from tiletune.models.mllama.native.conventions import (
     open_with,
     read_sidecar,
     self_layers_before,
+    spec_from_params,
     whole_segment,
     with_stored_geometry,
     write_sidecar,
 )
-from tiletune.models.mllama.native.meta_params import spec_from_params
 
 _POSITIONS = "encoder.clip.token_pos_embedding"
 _OUTSIDE_DECODER_LAYERS: KeyTable = {
