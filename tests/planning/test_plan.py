@@ -57,15 +57,17 @@ def real_peak(pairs):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_peak_memory_is_within_15_percent_of_a_real_run(ranks, tiny, data, tmp_path, shape):
+def test_peak_memory_is_near_that_of_a_real_run(ranks, tiny, data, tmp_path, shape):
     size, options, settings = SHAPES[shape]
     common = ("train.precision=fp32", "train.batch_size=8", "checkpoint.every=0", *TWO_AT_A_TIME)
     pairs = overrides(tiny(**options), data, tmp_path, *common, *settings)
     predicted = simulated(pairs, size).peak_bytes
     measured = ranks(size).run(real_peak, pairs)[0]
-    print(f"{shape}: predicted {predicted:,}, measured {measured:,}")
+    planned = make_plan(compose_config(pairs), size)["peak_bytes_per_rank"]
+    print(f"{shape}: planned {planned:,}, simulated {predicted:,}, measured {measured:,}")
     assert predicted == pytest.approx(measured, rel=0.15)
-    print("formula", make_plan(compose_config(pairs), size)["peak_bytes_per_rank"])
+    # On a GPU, the planner keeps 5% of the memory free.
+    assert 0.95 <= planned / measured <= 2
 
 
 def test_it_covers_preference_training(ranks, shallow, data, tmp_path):

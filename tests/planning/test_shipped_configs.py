@@ -1,5 +1,6 @@
 """Each shipped config, at its real size and rank count, on fake tensors and with no gated file."""
 
+import json
 import re
 from importlib.resources import files
 
@@ -34,23 +35,11 @@ def test_it_resizes_trains_and_fits_the_hardware_it_names(name, gpus, gigabytes)
     )
     job = job_of(config, gpus, tokens=512 if is_small_card else None)
     simulated = simulate_job(job, job.setting(config, plan["usable_bytes"]))
-    print(
-        "RATIO",
-        name,
-        gpus,
-        gigabytes,
-        plan["fits"],
-        plan["peak_bytes_per_rank"] / simulated.peak_bytes,
-        plan["host_bytes_per_rank"] / simulated.host.total(),
-        plan["checkpoint_bytes"] / simulated.checkpoint_bytes,
-        plan["trainable_parameters"] / simulated.trainable_parameters,
-        plan["flops_per_step"] / gpus / simulated.work["flops"],
-        {
-            k: round(v / max(simulated.work[k], 1), 2)
-            for k, v in plan["traffic_bytes_per_rank"].items()
-            if "_to_" not in k
-        },
-    )
+    print(json.dumps(plan, indent=2))
+    assert 0.99 <= plan["peak_bytes_per_rank"] / simulated.peak_bytes <= 1.2
+    assert plan["host_bytes_per_rank"] == pytest.approx(simulated.host.total(), rel=0.1)
+    assert plan["checkpoint_bytes"] == pytest.approx(simulated.checkpoint_bytes, rel=0.02)
+    assert plan["flops_per_step"] / gpus == pytest.approx(simulated.work["flops"], rel=0.2)
     assert plan["fits"]
     assert plan["parameters"] == RELEASED_COUNTS[name[:3]]
     if is_small_card:

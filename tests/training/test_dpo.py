@@ -24,7 +24,6 @@ from tests.support.versions import shards_4_bits
 from tests.training.test_qlora import WIDE
 from tests.training.test_shared_images import assert_same_gradients
 from tiletune.training.objectives import reference
-from tiletune.training.objectives import reference as reference_file
 from tiletune.training.objectives.dpo import FIGURES
 
 
@@ -113,7 +112,7 @@ def test_the_curve_is_the_same_on_every_mesh_after_a_resize(ranks, shallow, data
 
 def reference_batches(pairs, fail_after=None):
     """How many the launch reads."""
-    append, records = reference_file.append, []
+    append, records = reference.append, []
 
     def counted(path, record):
         if len(records) == fail_after:
@@ -122,7 +121,7 @@ def reference_batches(pairs, fail_after=None):
             raise OSError("the power fails")
         records.append(append(path, record))
 
-    with patch.object(reference.reference_file, "append", counted):
+    with patch.object(reference, "append", counted):
         (run_recipe if fail_after is None else refusal)(pairs)
     return len(records)
 
