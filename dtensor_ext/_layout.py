@@ -1,14 +1,22 @@
 """Which indices of a tensor each rank holds. Pure arithmetic: no tensors, no process group."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, product
 from operator import mul
 
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from dtensor_ext._torch_internals import sharded_dim, split_factor
+from dtensor_ext._torch_internals import (
+    Placements,
+    is_special_partial,
+    shard,
+    sharded_dim,
+    split_factor,
+)
+
+LINEAR = ("sum", "avg")  # the reduce ops that commute with a weighted sum
 
 Runs = tuple[range, ...]  # indices of one dim: ascending, neither empty nor touching
 Box = tuple[Runs, ...]  # the product of one Runs per dim, stored densely in that order
@@ -116,6 +124,32 @@ def is_interleaved(placements: Sequence[Placement], mesh_shape: Sequence[int]) -
 
 def sharded_dims(placements: Sequence[Placement]) -> set[int]:
     return {dim for placement in placements if (dim := sharded_dim(placement)) is not None}
+
+
+def replicating(
+    placements: Sequence[Placement],
+    dims: Collection[int] = (),
+    partials: Collection[str] | None = None,
+) -> Placements:
+    """Replace with Replicate each Shard of `dims`, and each Partial whose op is not in `partials`.
+
+    The default keeps every plain Partial. A special one (see `is_special_partial`) is never kept.
+    """
+
+    def stays(placement: Placement) -> bool:
+        if isinstance(placement, Partial):
+            is_allowed = partials is None or placement.reduce_op in partials
+            return is_allowed and not is_special_partial(placement)
+        return sharded_dim(placement) not in dims
+
+    return tuple(placement if stays(placement) else Replicate() for placement in placements)
+
+
+def renumbered(placements: Sequence[Placement], new_dim: Callable[[int], int]) -> Placements:
+    return tuple(
+        p if (dim := sharded_dim(p)) is None else shard(new_dim(dim), split_factor(p))
+        for p in placements
+    )
 
 
 @dataclass(frozen=True)

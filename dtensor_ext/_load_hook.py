@@ -1,8 +1,7 @@
 """Loading a state dict whose position tables have another size into a sharded module."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,8 +14,6 @@ from dtensor_ext._redistribute import moved
 from dtensor_ext._results import contiguous_meta
 from dtensor_ext._tile_table import Size, TileResize
 from dtensor_ext._torch_internals import add_load_hook, local_of, meta_of, sharded_dim, wrap
-
-_Plan = Callable[[Tensor, Tensor], TileResize]  # from the stored table and the module's
 
 
 class ResizeHook:
@@ -51,10 +48,9 @@ def register_resize_hook(
     placements of the module's own, and is never gathered. Works without `install()`.
     """
     options: dict[str, Any] = {"mode": mode, "align_corners": align_corners, "antialias": antialias}
-    plan = partial(_plan, prefix_tokens, grid, new_grid, **options)
     handles = []
     for owner, name in dict.fromkeys(_tables(module, names)):
-        table = _Table(name, plan)
+        table = _Table(name, prefix_tokens, grid, new_grid, options)
         handles.append(add_load_hook(owner, table.hold_back, first=True))
         handles.append(add_load_hook(owner, table.hand_over, first=False))
     return ResizeHook(handles)
@@ -75,19 +71,23 @@ def _tables(module: nn.Module, patterns: tuple[str, ...]) -> list[tuple[nn.Modul
     return tables
 
 
+@dataclass
 class _Table:
-    """Two hooks, which enclose the owner's own. Those may gather whatever table they see."""
+    """A pair of hooks that run before and after the owner's own, which could gather the table."""
 
-    def __init__(self, name: str, plan: _Plan) -> None:
-        self._name, self._plan = name, plan
-        self._held: Tensor | None = None
+    name: str
+    prefix_tokens: int
+    grid: Size | None
+    new_grid: Size | None
+    interpolation: dict[str, Any]
+    hidden: Tensor | None = None
 
     def hold_back(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        self._held = state.pop(prefix + self._name, None)
+        self.hidden = state.pop(prefix + self.name, None)
 
     def hand_over(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        key, own = prefix + self._name, getattr(owner, self._name)
-        stored, self._held = state.get(key, self._held), None
+        key, own = prefix + self.name, getattr(owner, self.name)
+        stored, self.hidden = state.get(key, self.hidden), None
         if stored is None:
             return
         try:
@@ -97,29 +97,21 @@ class _Table:
                 f"Cannot resize {key} from {list(stored.shape)} to {list(own.shape)}. {error}"
             ) from error
 
-
-def _plan(
-    prefix_tokens: int,
-    grid: Size | None,
-    new_grid: Size | None,
-    stored: Tensor,
-    own: Tensor,
-    **interpolation: Any,
-) -> TileResize:
-    is_tiled = stored.ndim == own.ndim == 4
-    if stored.ndim != own.ndim or stored.shape[-1:] != own.shape[-1:]:
-        raise ValueError("Only a table's grid and its number of tiles can change.")
-    if is_tiled and stored.size(2) == own.size(2) == prefix_tokens:
-        grid = new_grid = (0, 0)
-    else:
-        old, new = (
-            torch.empty(t.shape[2:] if is_tiled else t.shape, dtype=t.dtype, device="meta")
-            for t in (stored, own)
-        )
-        grid = checked_grid(old, prefix_tokens, grid)
-        new_grid = checked_grid(new, prefix_tokens, new_grid)
-    tiles = (own.size(0), own.size(1)) if is_tiled else (1, 1)
-    return TileResize(tiles, prefix_tokens, grid, new_grid, **interpolation)
+    def _plan(self, stored: Tensor, own: Tensor) -> TileResize:
+        is_tiled = stored.ndim == own.ndim == 4
+        if stored.ndim != own.ndim or stored.shape[-1:] != own.shape[-1:]:
+            raise ValueError("Only a table's grid and its number of tiles can change.")
+        if is_tiled and stored.size(2) == own.size(2) == self.prefix_tokens:
+            grid = new_grid = (0, 0)
+        else:
+            old, new = (
+                torch.empty(t.shape[2:] if is_tiled else t.shape, dtype=t.dtype, device="meta")
+                for t in (stored, own)
+            )
+            grid = checked_grid(old, self.prefix_tokens, self.grid)
+            new_grid = checked_grid(new, self.prefix_tokens, self.new_grid)
+        tiles = (own.size(0), own.size(1)) if is_tiled else (1, 1)
+        return TileResize(tiles, self.prefix_tokens, grid, new_grid, **self.interpolation)
 
 
 @torch.no_grad()

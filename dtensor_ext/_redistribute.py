@@ -10,17 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from dtensor_ext._exchange import Window, fetch
-from dtensor_ext._layout import Layout, sharded_dims
+from dtensor_ext._layout import Layout, renumbered, replicating, sharded_dims
 from dtensor_ext._results import contiguous_meta, owned
-from dtensor_ext._torch_internals import (
-    local_of,
-    meta_of,
-    reduce_partial,
-    shard,
-    sharded_dim,
-    split_factor,
-    wrap,
-)
+from dtensor_ext._torch_internals import local_of, meta_of, reduce_partial, sharded_dim, wrap
 
 
 def redistribute(dtensor: DTensor, placements: Sequence[Placement]) -> DTensor:
@@ -33,17 +25,14 @@ def redistribute(dtensor: DTensor, placements: Sequence[Placement]) -> DTensor:
             f"A mesh of shape {dtensor.device_mesh.shape} needs one placement per dim, "
             f"got {tuple(placements)}."
         )
-    target = []
     for placement in placements:
         dim = sharded_dim(placement)
         if dim is not None and not -dtensor.ndim <= dim < dtensor.ndim:
             raise ValueError(f"{placement!r} is out of range for shape {tuple(dtensor.shape)}.")
-        target.append(
-            placement if dim is None else shard(dim % dtensor.ndim, split_factor(placement))
-        )
-    if tuple(target) == dtensor.placements:
+    target = renumbered(placements, lambda dim: dim % dtensor.ndim)
+    if target == dtensor.placements:
         return dtensor
-    return cast(DTensor, _Redistribute.apply(dtensor, tuple(target)))
+    return cast(DTensor, _Redistribute.apply(dtensor, target))
 
 
 class _Redistribute(torch.autograd.Function):
@@ -57,11 +46,7 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None]:
         # The gradient of each term of a sum is the whole gradient.
-        return redistribute(grad, without_partial(ctx.placements)), None
-
-
-def without_partial(placements: Sequence[Placement]) -> tuple[Placement, ...]:
-    return tuple(Replicate() if p.is_partial() else p for p in placements)
+        return redistribute(grad, replicating(ctx.placements, partials=())), None
 
 
 def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:

@@ -201,9 +201,9 @@ def reduce_partial(
         reduced = partial._reduce_shard_value(local, mesh, mesh_dim, onto)
     else:
         reduced = partial._reduce_value(local.contiguous(), mesh, mesh_dim)
-    return (
-        cast(Tensor, cast(Any, reduced).wait()) if isinstance(reduced, _names.Pending) else reduced
-    )
+    if isinstance(reduced, _names.Pending):
+        return cast(Tensor, cast(Any, reduced).wait())
+    return reduced
 
 
 def all_reduce(tensor: Tensor, reduce_op: str, group: ProcessGroup) -> Tensor:
@@ -213,10 +213,8 @@ def all_reduce(tensor: Tensor, reduce_op: str, group: ProcessGroup) -> Tensor:
 def all_to_all(
     outgoing: Tensor, receive_sizes: Sequence[int], send_sizes: Sequence[int], group: ProcessGroup
 ) -> Tensor:
-    return cast(
-        Tensor,
-        _names.wait(_names.all_to_all(outgoing, receive_sizes, send_sizes, group.group_name)),
-    )
+    pending = _names.all_to_all(outgoing, receive_sizes, send_sizes, group.group_name)
+    return cast(Tensor, _names.wait(pending))
 
 
 def add_load_hook(module: nn.Module, hook: Callable[..., None], first: bool) -> RemovableHandle:

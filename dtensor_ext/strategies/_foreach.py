@@ -3,8 +3,9 @@
 import torch
 from torch.distributed.tensor import Replicate
 
+from dtensor_ext._layout import LINEAR, renumbered, replicating
 from dtensor_ext._torch_internals import Placements, is_known
-from dtensor_ext.strategies._choice import LINEAR, Choice, Operand, alike, renumbered, replicating
+from dtensor_ext.strategies._choice import Choice, Operand, alike
 
 
 def scale(in_place: bool, left: Operand, right: object) -> Choice:

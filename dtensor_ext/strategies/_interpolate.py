@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from dtensor_ext._layout import length, sharded_dims
+from dtensor_ext._layout import LINEAR, length, replicating, sharded_dims
 from dtensor_ext._results import memory_format
 from dtensor_ext._rounding import ODD_CHANNELS, has_two_kernels, is_small, lanes_of
-from dtensor_ext.strategies._choice import LINEAR, Choice, Operand, alike, replicating
+from dtensor_ext.strategies._choice import Choice, Operand, alike
 
 _CHANNELS = 1
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from dtensor_ext._layout import replicating
 from dtensor_ext._torch_internals import is_known
-from dtensor_ext.strategies._choice import Choice, Operand, alike, replicating
+from dtensor_ext.strategies._choice import Choice, Operand, alike
 
 
 def constant_pad(tensor: Operand, pad: Sequence[int], value: float = 0) -> Choice:

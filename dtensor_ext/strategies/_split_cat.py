@@ -5,9 +5,9 @@ from math import prod
 
 from torch.distributed.tensor import Replicate
 
-from dtensor_ext._layout import sharded_dims
+from dtensor_ext._layout import replicating, sharded_dims
 from dtensor_ext._torch_internals import is_known
-from dtensor_ext.strategies._choice import Choice, Operand, alike, replicating
+from dtensor_ext.strategies._choice import Choice, Operand, alike
 
 
 def split(tensor: Operand, sizes: int | Sequence[int], dim: int = 0) -> Choice:

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch.distributed.tensor import Shard
 
-from dtensor_ext._torch_internals import Meta, Op, PrivateNames, Spec, make_spec
+from dtensor_ext._torch_internals import Meta, Op, PrivateNames, make_spec
 from dtensor_ext.strategies._choice import Operand, Rule
 
 _DTENSOR = "torch.distributed.tensor"
@@ -53,7 +53,7 @@ class Strategy(NamedTuple):
         options = []
         for first in inputs[0].strategies:
             held = [first.output_spec, *(other.strategies[0].output_spec for other in inputs[1:])]
-            operands = list(map(_operand, held))
+            operands = [Operand(s.mesh, s.placements, Meta(*s.tensor_meta)) for s in held]
             call = _substituted(args, operands)
             choice = self.rule(*call, **kwargs)
             wanted = [
@@ -79,10 +79,6 @@ class Strategy(NamedTuple):
 
 def _members(arg: Any) -> Sequence[Any]:
     return arg.children if isinstance(arg, NAMES.TupleStrategy) else [arg]
-
-
-def _operand(spec: Spec) -> Operand:
-    return Operand(spec.mesh, spec.placements, Meta(*spec.tensor_meta))
 
 
 def _substituted(args: Sequence[Any], operands: Sequence[Operand]) -> list[Any]:

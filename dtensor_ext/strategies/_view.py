@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import combinations
 from math import prod
 
-from dtensor_ext._layout import is_interleaved, sharded_dims
+from dtensor_ext._layout import is_interleaved, renumbered, replicating, sharded_dims
 from dtensor_ext._torch_internals import Placements, is_known, split_factor
 from dtensor_ext._view_plan import local_view
-from dtensor_ext.strategies._choice import Choice, Operand, renumbered, replicating
+from dtensor_ext.strategies._choice import Choice, Operand
 
 
 def view(tensor: Operand, size: Sequence[int]) -> Choice:

@@ -5,17 +5,9 @@ from collections.abc import Sequence
 from torch.distributed.tensor import DTensor
 
 from dtensor_ext._exchange import Window, fetch, my_box
-from dtensor_ext._layout import Layout, box_shape, sharded_dims
+from dtensor_ext._layout import Layout, box_shape, renumbered, sharded_dims
 from dtensor_ext._results import is_outside_mesh, owned, stand_in
-from dtensor_ext._torch_internals import (
-    Op,
-    local_of,
-    meta_of,
-    shard,
-    sharded_dim,
-    split_factor,
-    wrap,
-)
+from dtensor_ext._torch_internals import Op, local_of, meta_of, wrap
 from dtensor_ext.windows._operands import settled
 from dtensor_ext.windows._torch_internals import declare_alias, infer
 from dtensor_ext.windows._write_guard import guard
@@ -25,10 +17,7 @@ def expand(op: Op, tensor: DTensor, size: Sequence[int], *, implicit: bool = Fal
     source = settled(tensor)
     mesh, local, meta = source.device_mesh, local_of(source), infer(op, meta_of(source), size)
     added = len(size) - source.ndim
-    placements = tuple(
-        p if (dim := sharded_dim(p)) is None else shard(dim + added, split_factor(p))
-        for p in source.placements
-    )
+    placements = renumbered(source.placements, lambda dim: dim + added)
     if is_outside_mesh(source):
         return stand_in(source, placements, meta)
 

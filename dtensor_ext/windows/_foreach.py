@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Replicate
 
 from dtensor_ext._exchange import Window, fetch
-from dtensor_ext._layout import Layout, join, sharded_dims
-from dtensor_ext._redistribute import moved, without_partial
+from dtensor_ext._layout import LINEAR, Layout, join, replicating, sharded_dims
+from dtensor_ext._redistribute import moved
 from dtensor_ext._results import is_outside_mesh
-from dtensor_ext._torch_internals import Op, is_special_partial, local_of, meta_of, wrap
+from dtensor_ext._torch_internals import Op, local_of, meta_of, wrap
 from dtensor_ext.windows._expand import expand
 from dtensor_ext.windows._operands import on_mesh
 from dtensor_ext.windows._torch_internals import infer, is_mutating
@@ -41,13 +41,11 @@ def foreach(op: Op, tensors: Sequence[Tensor], other: Any) -> list[Tensor] | Non
 
 def _scalable(tensor: Tensor) -> Tensor:
     """Scaling each term scales a sum or a mean. Any other Partial reduces first."""
-    if isinstance(tensor, DTensor):
-        for placement in tensor.placements:
-            if isinstance(placement, Partial) and (
-                is_special_partial(placement) or placement.reduce_op not in ("sum", "avg")
-            ):
-                return moved(tensor, without_partial(tensor.placements))
-    return tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if replicating(tensor.placements, partials=LINEAR) == tensor.placements:
+        return tensor
+    return moved(tensor, replicating(tensor.placements, partials=()))
 
 
 def _whole_value(scalar: DTensor) -> Tensor:
@@ -71,18 +69,17 @@ def _aligned(op: Op, tensor: Tensor, other: Tensor, in_place: bool) -> tuple[Ten
     other = on_mesh(other, tensor.device_mesh, op)
 
     shape = tensor.shape
-    if (
-        other.shape != shape
-        and (shape := torch.broadcast_shapes(shape, other.shape)) != tensor.shape
-    ):
+    if other.shape != shape:
+        shape = torch.broadcast_shapes(shape, other.shape)
+    if shape != tensor.shape:
         if in_place:
             raise RuntimeError(f"{op} cannot write {tuple(shape)} into {tuple(tensor.shape)}.")
         tensor = expand(torch.ops.aten.expand.default, tensor, list(shape))
-    other = moved(other, without_partial(other.placements))
+    other = moved(other, replicating(other.placements, partials=()))
     if other.shape == shape:
         if not in_place and all(placement.is_replicate() for placement in tensor.placements):
             tensor = moved(tensor, other.placements)
-        if other.placements in (tensor.placements, without_partial(tensor.placements)):
+        if other.placements in (tensor.placements, replicating(tensor.placements, partials=())):
             return tensor, local_of(other)
     if is_outside_mesh(tensor):
         return tensor, local_of(tensor).to(other.dtype)

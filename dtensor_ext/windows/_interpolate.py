@@ -12,10 +12,19 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor
 
 from dtensor_ext._exchange import Window, copy_common, fetch, my_box
-from dtensor_ext._layout import Box, Layout, Runs, box_shape, join, sharded_dims
+from dtensor_ext._layout import (
+    LINEAR,
+    Box,
+    Layout,
+    Runs,
+    box_shape,
+    join,
+    replicating,
+    sharded_dims,
+)
 from dtensor_ext._redistribute import moved
 from dtensor_ext._results import fresh, is_outside_mesh, memory_format, stand_in
 from dtensor_ext._rounding import ODD_CHANNELS, has_two_kernels, is_small, lanes_of
@@ -44,13 +53,8 @@ def interpolate(op: Op, tensor: DTensor, output_size: Sequence[int], *options: A
             return cast(Tensor, op(planes, output_size, *options))[:, :-1]
         return cast(Tensor, op(planes, output_size, *options))
 
-    return _resample(
-        _linear_terms(tensor, copies_values=kind.startswith("nearest")),
-        meta,
-        kernel,
-        rows_needed,
-        _lanes(kind, tensor, output_size),
-    )
+    source = settled(tensor) if kind.startswith("nearest") else _linear_terms(tensor)
+    return _resample(source, meta, kernel, rows_needed, _lanes(kind, tensor, output_size))
 
 
 def interpolate_backward(
@@ -58,7 +62,7 @@ def interpolate_backward(
 ) -> DTensor:
     kind = INTERPOLATE_BACKWARD_OPS[op]
     return _resample(
-        _linear_terms(grad, copies_values=False),
+        _linear_terms(grad),
         infer(op, meta_of(grad), output_size, input_size, *options),
         lambda planes: op(planes, output_size, [*planes.shape[:2], *input_size[2:]], *options),
         lambda dim, rows: rows_reading(_axis(kind, dim, input_size, grad.shape, options), rows),
@@ -75,17 +79,11 @@ def _axis(
     return Axis(kind, int(shape[dim]), int(new_shape[dim]), align_corners, factor)
 
 
-def _linear_terms(tensor: DTensor, copies_values: bool) -> DTensor:
+def _linear_terms(tensor: DTensor) -> DTensor:
     """Reduce each Partial that does not commute with a weighted sum."""
     tensor = settled(tensor)
-    if copies_values:
-        return tensor
-    linear = ("sum", "avg") if tensor.is_floating_point() else ()
-    placements = tuple(
-        Replicate() if isinstance(p, Partial) and p.reduce_op not in linear else p
-        for p in tensor.placements
-    )
-    return moved(tensor, placements)
+    partials = LINEAR if tensor.is_floating_point() else ()
+    return moved(tensor, replicating(tensor.placements, partials=partials))
 
 
 def _lanes(kind: str, tensor: DTensor, output_size: Sequence[int]) -> int:
@@ -112,9 +110,11 @@ def _resample(
     cut = sharded_dims([p for m, p in enumerate(placements) if mesh.size(m) > 1])
     order = memory_format(meta_of(tensor))
     if cut <= ({0, 1} if lanes == 1 else {0}):
-        if not local.numel():
-            return fresh(local.new_empty(*local.shape[:2], *meta.shape[2:]), mesh, placements, meta)
-        return fresh(kernel(local.contiguous(memory_format=order)), mesh, placements, meta)
+        if local.numel():
+            result = kernel(local.contiguous(memory_format=order))
+        else:
+            result = local.new_empty(*local.shape[:2], *meta.shape[2:])
+        return fresh(result, mesh, placements, meta)
 
     source = Layout.of(tensor)
     target = source.resized(meta.shape)

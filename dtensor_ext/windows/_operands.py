@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from dtensor_ext._layout import replicating
 from dtensor_ext._redistribute import moved
 from dtensor_ext._torch_internals import is_special_partial, meta_of, wrap
 from dtensor_ext.windows._torch_internals import in_backward, replicates_implicitly
@@ -13,9 +14,7 @@ def settled(tensor: DTensor) -> DTensor:
     """Finish a pending norm or embedding lookup, which would not survive its elements moving."""
     if not any(map(is_special_partial, tensor.placements)):
         return tensor
-    return moved(
-        tensor, tuple(Replicate() if is_special_partial(p) else p for p in tensor.placements)
-    )
+    return moved(tensor, replicating(tensor.placements))
 
 
 def on_mesh(tensor: Tensor, mesh: DeviceMesh, op: object) -> DTensor:

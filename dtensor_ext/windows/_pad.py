@@ -22,10 +22,8 @@ def constant_pad(op: Op, tensor: DTensor, pad: Sequence[int], value: float = 0) 
 
     # The terms of a Partial must reduce to the value, not each be it.
     for m, placement in enumerate(placements):
-        if (
-            isinstance(placement, Partial)
-            and (term := neutral_term(placement, mesh, m)) is not None
-        ):
+        term = neutral_term(placement, mesh, m) if isinstance(placement, Partial) else None
+        if term is not None:
             value = term
 
     pads = {tensor.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}

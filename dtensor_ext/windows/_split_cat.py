@@ -14,6 +14,7 @@ from dtensor_ext._layout import (
     box_shape,
     is_interleaved,
     join,
+    replicating,
     select,
     sharded_dims,
     with_runs,
@@ -172,7 +173,7 @@ def _common_placements(parts: Sequence[DTensor]) -> tuple[Placement, ...]:
             placements[m] = partials.pop() if len(partials) == 1 else Replicate()
     # DTensor has no meaning for two kinds of Partial on one tensor.
     if len({p for p in placements if p.is_partial()}) > 1:
-        return tuple(Replicate() if p.is_partial() else p for p in placements)
+        return replicating(placements, partials=())
     return tuple(placements)
 
 

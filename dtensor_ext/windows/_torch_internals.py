@@ -38,20 +38,15 @@ PERMUTE_OPS = (
 )
 
 # Each op, and whether its result is meant to alias its input.
-VIEW_OPS = {
-    **dict.fromkeys(_ops("view.default"), True),
-    **dict.fromkeys(_ops("_unsafe_view.default"), False),
-}
+VIEW_OPS = {NAMES.op("view.default"): True, NAMES.op("_unsafe_view.default"): False}
 SPLIT_OPS = {
     **dict.fromkeys(_ops("split.Tensor", "split_with_sizes.default"), True),
     **dict.fromkeys(_ops("unsafe_split.Tensor", "unsafe_split_with_sizes.default"), True),
-    **dict.fromkeys(_ops("split_with_sizes_copy.default"), False),
+    NAMES.op("split_with_sizes_copy.default"): False,
 }
 FOREACH_OPS = _ops(*FOREACH)
-INTERPOLATE_OPS = {_ops(f"{name}.default")[0]: kind for name, kind in FILTERS.items()}
-INTERPOLATE_BACKWARD_OPS = {
-    _ops(f"{name}_backward.default")[0]: kind for name, kind in FILTERS.items()
-}
+INTERPOLATE_OPS = {NAMES.op(f"{name}.default"): kind for name, kind in FILTERS.items()}
+INTERPOLATE_BACKWARD_OPS = {NAMES.op(f"{op}_backward.default"): FILTERS[op] for op in FILTERS}
 # Autograd breaks these into the ops above. Under inference mode they reach DTensor whole.
 COMPOSITE_OPS = _ops(
     *(f"{name}.vec" for name in FILTERS),

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from dtensor_ext._exchange import fetch, my_box
-from dtensor_ext._layout import Layout, box_shape
+from dtensor_ext._layout import Layout, box_shape, renumbered
 from dtensor_ext._results import contiguous_meta, is_outside_mesh, owned, stand_in
 from dtensor_ext._torch_internals import (
     Meta,
@@ -20,9 +20,6 @@ from dtensor_ext._torch_internals import (
     local_of,
     make_spec,
     meta_of,
-    shard,
-    sharded_dim,
-    split_factor,
     storage_of,
     wrap,
 )
@@ -95,10 +92,7 @@ def permute(op: Op, tensor: DTensor, *args: Any) -> DTensor:
     """permute, transpose and t, for the releases that lose track of a strided shard."""
     # Given its own index as each dim's size, the op's result spells the new order.
     order = infer(op, contiguous_meta(range(tensor.ndim), tensor.dtype), *args).shape
-    placements = tuple(
-        p if (dim := sharded_dim(p)) is None else shard(order.index(dim), split_factor(p))
-        for p in tensor.placements
-    )
+    placements = renumbered(tensor.placements, order.index)
     meta = infer(op, meta_of(tensor), *args)
     if is_outside_mesh(tensor):
         return stand_in(tensor, placements, meta)

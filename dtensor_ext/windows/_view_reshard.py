@@ -82,7 +82,6 @@ def _flat_boxes(layout: Layout, groups: list[range]) -> tuple[Box, ...]:
 
 
 def _missing(held: Box, wanted: Box) -> int:
-    common = (
-        sum(count for *_, count in overlaps(*pair)) for pair in zip(held, wanted, strict=True)
-    )
+    pairs = zip(held, wanted, strict=True)
+    common = (sum(count for *_, count in overlaps(*pair)) for pair in pairs)
     return prod(box_shape(wanted)) - prod(common)
