@@ -1,7 +1,7 @@
 """Conversion: the trainer's load and export, joined one tensor at a time."""
 
 import glob
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,8 +56,24 @@ def convert(
     source = family_of(source.description.spec).compacted(source, lossy=average_rows)
     spec = source.description.spec.resized(tile_size, max_tiles, numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
+    shapes, stored_shapes = tensor_shapes(spec), tensor_shapes(source.description.spec)
+    _, size = rank_and_size()
+    mesh = DeviceMesh("cpu", list(range(size))) if size > 1 else None
+
+    def load(name: str) -> torch.Tensor:
+        shape, is_resized = shapes[name], shapes[name] != stored_shapes[name]
+        slices = full_slices(shape) if mesh is None else shard_slices(shape, mesh, [Shard(0)])
+        if is_resized or 0 in shape_of(slices):
+            local = torch.empty(shape_of(slices), dtype=dtypes[name])
+        else:
+            local = source.read(name, slices)
+        tensor = local if mesh is None else as_shard(local, shape, mesh, [Shard(0)])
+        if is_resized:
+            load_weights(source, spec, {name: tensor}, resize=resize)
+        return tensor
+
     save_checkpoint(
-        LazyTensors(dtypes, _Loader(source, spec, dtypes, resize).load),
+        LazyTensors(dtypes, load),
         replace(source.description, spec=spec),
         dtypes,
         destination,
@@ -115,35 +131,3 @@ def _is_checkpoint(folder: Path) -> bool:
         return describe(str(folder)).folder == folder  # a run's folder leads to one inside it
     except CheckpointError:
         return False
-
-
-class _Loader:
-    def __init__(
-        self,
-        source: Source,
-        spec: ModelSpec,
-        dtypes: Mapping[str, torch.dtype],
-        resize: str | None,
-    ) -> None:
-        self._source, self._spec, self._dtypes, self._resize = source, spec, dtypes, resize
-        self._shapes = tensor_shapes(spec)
-        self._stored_shapes = tensor_shapes(source.description.spec)
-        _, size = rank_and_size()
-        self._mesh = DeviceMesh("cpu", list(range(size))) if size > 1 else None
-
-    def load(self, name: str) -> torch.Tensor:
-        shape, dtype = self._shapes[name], self._dtypes[name]
-        slices = (
-            full_slices(shape)
-            if self._mesh is None
-            else shard_slices(shape, self._mesh, [Shard(0)])
-        )
-        resized = shape != self._stored_shapes[name]
-        if resized or 0 in shape_of(slices):
-            local = torch.empty(shape_of(slices), dtype=dtype)
-        else:
-            local = self._source.read(name, slices)
-        tensor = local if self._mesh is None else as_shard(local, shape, self._mesh, [Shard(0)])
-        if resized:
-            load_weights(self._source, self._spec, {name: tensor}, resize=self._resize)
-        return tensor

@@ -101,9 +101,14 @@ def save_checkpoint(
             layouts = family_of(spec).gguf_layouts(description.assets)
             write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
             return
-        segments = from_rank_zero(
-            partial(_lay_out, folder, description, dtypes, format, meta_shards)
-        )
+
+        def create_files() -> Segments:
+            description.assets.write(folder)
+            if format in NATIVE_FORMATS:
+                return NATIVE_FORMATS[format].create(folder, spec, dtypes, meta_shards)
+            return create_hf(folder, spec, dtypes)
+
+        segments = from_rank_zero(create_files)
         _write_tensors(tensors, shapes, segments, progress)
         files = {copy.path for parts in segments.values() for part in parts for copy in part.copies}
         _finish(folder, sorted(files), format)
@@ -151,19 +156,6 @@ def _check_disk(folder: Path, needed: int) -> None:
             f"The checkpoint needs {needed / 1e9:.1f} GB, and the disk of {folder.parent} has "
             f"{disk.free / 1e9:.1f} GB free. Make room, or write elsewhere."
         )
-
-
-def _lay_out(
-    folder: Path,
-    description: Description,
-    dtypes: Mapping[str, torch.dtype],
-    format: Format,
-    meta_shards: int | None,
-) -> Segments:
-    description.assets.write(folder)
-    if format in NATIVE_FORMATS:
-        return NATIVE_FORMATS[format].create(folder, description.spec, dtypes, meta_shards)
-    return create_hf(folder, description.spec, dtypes)
 
 
 def _write_tensors(

@@ -92,7 +92,12 @@ def describe_gated(location: str) -> Description | None:
 def open_source(location: str, base: str | None = None) -> Source:
     """Collective if there is a process group. An adapter opens as its base with it merged in."""
     folder = once_per_node(lambda: find_folder(location, weights=True))
-    return _open_merged(folder, base) if is_adapter(folder) else _open(folder)
+    if not is_adapter(folder):
+        return _open(folder)
+    source, adapter = _open_pair(folder, base)
+    with all_or_none():
+        fingerprint = weights_fingerprint(source)
+    return adapted(source, fingerprint, adapter, merged=True)
 
 
 def open_apart(location: str) -> tuple[Source, Adapter | None]:
@@ -150,10 +155,3 @@ def _open_pair(folder: Path, given: str | None) -> tuple[Source, Adapter]:
     base = _open(folder) if location is None else open_source(location)
     with all_or_none():
         return base, read_adapter(folder, base.description.spec)
-
-
-def _open_merged(folder: Path, given: str | None) -> Source:
-    base, adapter = _open_pair(folder, given)
-    with all_or_none():
-        fingerprint = weights_fingerprint(base)
-    return adapted(base, fingerprint, adapter, merged=True)

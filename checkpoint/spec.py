@@ -110,10 +110,8 @@ class VisionSpec:
     def tile_sizes_near(self, size: int) -> list[int]:
         """The two nearest that the model can have, one on each side where there is one."""
         steps = range(self.tile_step, _LARGEST_TILE + 1, self.tile_step)
-        faults = {
-            other: self.tile_size_fault(other) or self.serving_fault(other) for other in steps
-        }
-        valid = [other for other in steps if other != size and not faults[other]]
+        others = (other for other in steps if other != size)
+        valid = [n for n in others if not (self.tile_size_fault(n) or self.serving_fault(n))]
         above = min(max(bisect(valid, size), 1), len(valid) - 1)
         return valid[above - 1 : above + 1]
 

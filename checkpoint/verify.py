@@ -31,9 +31,8 @@ def verify(source: Source, progress: Callable[[int], None] | None = None) -> boo
             verify_checklist(description.folder, slice(rank, None, size))
         for index, (name, shape) in enumerate(tensor_shapes(description.spec).items()):
             if index % size == rank:
-                if not all(
-                    end.isfinite() for end in source.read(name, full_slices(shape)).aminmax()
-                ):
+                extremes = source.read(name, full_slices(shape)).aminmax()
+                if not all(value.isfinite() for value in extremes):
                     raise CheckpointError(
                         f"{name} in {description.folder} holds NaN or infinity. "
                         "Copy the checkpoint again, or go back to an earlier one."

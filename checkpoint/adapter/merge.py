@@ -51,11 +51,6 @@ class Adapter:
     whole: Mapping[str, torch.Tensor] = field(repr=False)
 
 
-def described_with(base: Description, folder: Path, origin: AdapterOrigin) -> Description:
-    """The base at the adapter's geometry, and with the settings that it was trained with."""
-    return with_own_settings(replace(base, spec=origin.applied_to(base.spec)), folder)
-
-
 def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -> Source:
     """Collective. The base with the adapter's whole tensors and, if `merged`, its updates."""
     if adapter.origin.fingerprints and fingerprint not in adapter.origin.fingerprints:
@@ -78,19 +73,16 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
         description = marked_as_merged(description)
     if merged and adapter.origin.quantize:
         base = as_nf4(base, whole, torch.device("cpu"))
-    source = _Adapted(description, base, replace(adapter, whole=whole, layers=layers))
+    source = _Adapted(description, base.dtypes, base, replace(adapter, whole=whole, layers=layers))
     return family.compacted(source) if has_tables else source
 
 
 @dataclass(frozen=True)
 class _Adapted:
     description: Description
+    dtypes: Mapping[str, torch.dtype]
     base: Source
     adapter: Adapter
-
-    @property
-    def dtypes(self) -> Mapping[str, torch.dtype]:
-        return self.base.dtypes
 
     def read(self, name: str, slices: Slices) -> torch.Tensor:
         whole = self.adapter.whole.get(name)
@@ -102,8 +94,9 @@ class _Adapted:
         return merge(values, slices, a, b, self.adapter.layers[layer].scale)
 
 
-def with_own_settings(model: Description, folder: Path) -> Description:
-    """`model` is the base at the adapter's geometry. The files in `folder` replace its own."""
+def described_with(base: Description, folder: Path, origin: AdapterOrigin) -> Description:
+    """The base at the adapter's tile size, with the settings in `folder` replacing its own."""
+    model = replace(base, spec=origin.applied_to(base.spec))
     own, assets = _assets_in(folder), model.assets
     template = _template(own, assets)
     names = [GENERATION_FILE, DEFAULTS_FILE]

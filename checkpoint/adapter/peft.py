@@ -95,15 +95,14 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float, own_base
     It is meant for upload, so `origin.base` is a hub id or empty. With `own_base`, PEFT needs the
     copy of the base that lies beside it.
     """
-    spec = model.spec
+    spec, family = model.spec, family_of(model.spec)
     base, _, revision = (_BESIDE if own_base else adapter.origin.base).partition("@")
-    modules = {name: _module_key(name, spec) for name in adapter.layers}
+    modules = {n: family.module_key(f"{n}.weight").removesuffix(".weight") for n in adapter.layers}
     tensors = {
         f"{_PREFIX}{modules[layer]}.lora_{letter}.weight": adapter.factors[name]
         for layer in adapter.layers
         for letter, name in zip("AB", factor_names(layer), strict=True)
     }
-    family = family_of(spec)
     for name, tensor in adapter.whole.items():
         stored = family.to_hf_layout(tensor).flatten(1) if name in family.relaid_tables else tensor
         tensors[_PREFIX + family.module_key(name)] = stored
@@ -156,10 +155,6 @@ def _model_class(model: Description) -> str:
 
 def _run_record(folder: Path) -> dict[str, Any] | None:
     return (read_manifest(folder).progress or {}).get("lora") if is_dcp(folder) else None
-
-
-def _module_key(layer: str, spec: ModelSpec) -> str:
-    return family_of(spec).module_key(f"{layer}.weight").removesuffix(".weight")
 
 
 def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], dict[str, LowRank]]:

@@ -73,11 +73,9 @@ class CheckpointStore:
         rank, ranks = rank_and_size()
         self._leads = rank == 0
         # Collectives from the saving thread would interleave with training's on a shared group.
-        self._group = (
-            cast(Group, dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
-            if ranks > 1
-            else None
-        )
+        self._group: Group = None
+        if ranks > 1:
+            self._group = cast(Group, dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
         self._snapshot = Snapshot(self._group)
         self._files = RankFiles(rank, keep)
         self._saving: Thread | None = None

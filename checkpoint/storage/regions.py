@@ -180,4 +180,5 @@ def check_tensors(
 
 def _some(keys: Sequence[str], shown: int = 3) -> str:
     rest = f" and {len(keys) - shown} more" if len(keys) > shown else ""
-    return f"tensor{'s' * (len(keys) > 1)} {', '.join(keys[:shown])}{rest}"
+    noun = "tensors" if len(keys) > 1 else "tensor"
+    return f"{noun} {', '.join(keys[:shown])}{rest}"

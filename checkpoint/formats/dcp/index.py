@@ -46,11 +46,10 @@ def encode_index(tensors: Mapping[str, StoredTensor]) -> bytes:
     places = {}
     for name, tensor in tensors.items():
         _check_covered(name, tensor)
-        chunk_shapes = []
+        chunk_shapes = [
+            ChunkStorageMetadata(torch.Size(c.offsets), torch.Size(c.sizes)) for c in tensor.chunks
+        ]
         for position, chunk in enumerate(tensor.chunks):
-            chunk_shapes.append(
-                ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
-            )
             place = storage_info(chunk.file, chunk.offset, chunk.length)
             places[MetadataIndex(name, chunk.offsets, position)] = place
         properties = TensorProperties(tensor.dtype)

@@ -48,12 +48,10 @@ class DcpReader:
             if shared is None:
                 continue
             offsets = [span.start for span in relative_slices(shared, held)]
-            path = self.folder / chunk.file
+            path, part = self.folder / chunk.file, target[relative_slices(shared, slices)]
             try:
                 with path.open("rb", buffering=0) as file:
-                    _read_part(
-                        _Window(file, chunk), offsets, target[relative_slices(shared, slices)]
-                    )
+                    _read_part(_Window(file, chunk), offsets, part)
             except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
                 raise CheckpointError(
                     f"{name} cannot be read from {path}: {error}. Restore the file from a copy."

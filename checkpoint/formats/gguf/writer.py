@@ -1,7 +1,7 @@
 """Writes GGUF files one tensor at a time."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import count
 from math import prod
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, LlamaFileType
 from torch.distributed.tensor import DTensor
 
-from checkpoint.formats.gguf.layout import Layout, Stored
+from checkpoint.formats.gguf.layout import Layout
 from tiletune.distributed.collectives import all_or_none, rank_and_size
 from tiletune.distributed.shards import Shape
 
@@ -37,9 +37,8 @@ def write_gguf(
             writer = None
             with all_or_none():
                 if rank_and_size()[0] == 0:
-                    writer = stack.enter_context(
-                        closing(GGUFWriter(folder / file, layout.architecture))
-                    )
+                    writer = GGUFWriter(folder / file, layout.architecture)
+                    stack.callback(writer.close)
                     _write_header(writer, layout, shapes, stored_as)
             for name, stored in layout.tensors.items():
                 with all_or_none():
@@ -47,9 +46,8 @@ def write_gguf(
                 whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 with all_or_none():
                     if writer:
-                        writer.write_tensor_data(
-                            _bytes_of(_laid_out(whole.to(stored_as[name]), stored))
-                        )
+                        values = whole.to(stored_as[name])
+                        writer.write_tensor_data(_bytes_of(values, stored.rotary_heads))
                     if progress:
                         progress(next(done))
 
@@ -80,12 +78,8 @@ def _write_header(
         writer.write_tensor_data(_bytes_of(constant))
 
 
-def _laid_out(tensor: torch.Tensor, stored: Stored) -> torch.Tensor:
-    if not stored.rotary_heads:
-        return tensor
-    # [heads, half, row in the half, width] -> [heads, pair, member of the pair, width]
-    return tensor.reshape(stored.rotary_heads, 2, -1, tensor.shape[1]).transpose(1, 2)
-
-
-def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
+def _bytes_of(tensor: torch.Tensor, rotary_heads: int = 0) -> np.ndarray:
+    if rotary_heads:
+        # llama.cpp's rope rotates adjacent rows: [heads, 2, head_dim / 2, in] -> [heads, -1, 2, in]
+        tensor = tensor.reshape(rotary_heads, 2, -1, tensor.shape[1]).transpose(1, 2)
     return tensor.contiguous().view(torch.uint8).numpy()
