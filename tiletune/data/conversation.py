@@ -1,4 +1,4 @@
-"""One row of any dataset, in the form that all shapes share."""
+"""The Conversation that every dataset format is read into, and the errors for a bad row."""
 
 import os
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ class RowProblem(Exception):
 
 
 class Excerpt(NamedTuple):
-    """A file inside another, which is read only when it is needed."""
+    """A byte range of a file, such as a member of a tar shard. It is read on demand."""
 
     path: str
     start: int
@@ -48,7 +48,7 @@ class ImageRef(NamedTuple):
 
     name: str  # for messages
     source: str | bytes | Excerpt  # a path, the file's content, or its place in a shard
-    identity: str = ""  # tells it from other images, wherever the dataset lies
+    identity: str = ""  # for the dataset's fingerprint. It does not change if the dataset is moved
 
 
 class Turn(NamedTuple):
@@ -62,16 +62,16 @@ class Turn(NamedTuple):
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
-# Not frozen, which would cost a second for every million rows.
+# Not frozen, because that would add a second per million rows.
 @dataclass(slots=True)
 class Conversation:
     origin: str  # such as train.jsonl:41
     turns: tuple[Turn, ...]
     accepted: tuple[str, ...] = ()  # every right answer, where the row lists them
-    columns: tuple[str, ...] = field(default=(), compare=False)  # all that the row has
-    read: tuple[str, ...] = field(default=(), compare=False)  # those that it was made from
-    tools: str = ""  # the definitions of those that may be called, as JSON
-    rejected: tuple[Turn, ...] = ()  # of a preference pair: the worse side, with its prompt
+    columns: tuple[str, ...] = field(default=(), compare=False)  # all of the row's column names
+    read: tuple[str, ...] = field(default=(), compare=False)  # the columns that were used
+    tools: str = ""  # tool definitions, as JSON
+    rejected: tuple[Turn, ...] = ()  # a preference pair's rejected side, with its prompt
 
     @classmethod
     def from_prompt(
@@ -94,12 +94,12 @@ class Conversation:
 
     @property
     def answers(self) -> tuple[str, ...]:
-        """What counts as a right reply to `prompt()`."""
+        """The reference answers to `prompt()`."""
         last = self._last_answer()
         return self.accepted or tuple(t.text or t.tool_use for t in self.turns[last : last + 1])
 
     def sides(self) -> list[Self]:
-        """Itself, and of a pair the rejected side too."""
+        """[chosen, rejected] for a preference pair, or else [self]."""
         return [self, replace(self, turns=self.rejected)] if self.rejected else [self]
 
     def prompt(self) -> Self:

@@ -1,4 +1,4 @@
-"""The checked rows of a user's datasets, mixed by weight, by index."""
+"""A map-style dataset over the user's files: the checked rows, mixed by weight."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,7 +47,7 @@ class Mixture:
         return sum(self.draws)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The dataset and its row."""
+        """(dataset, row) for an index into the epoch."""
         remaining = len(self)
         if not 0 <= index < remaining:
             raise IndexError(f"index {index} is outside an epoch of {remaining} samples")
@@ -78,7 +78,7 @@ class _GoodRows:
         return self._starts[-1] - len(self._good_before_bad)
 
     def locate(self, index: int) -> tuple[RowFile, int]:
-        heartbeat()  # for every loop over rows
+        heartbeat()  # every loop over rows passes through here
         index += bisect_right(self._good_before_bad, index)
         file = bisect_right(self._starts, index) - 1
         return self.files[file], index - self._starts[file]
@@ -126,12 +126,12 @@ class Dataset:
         return (self[index] for index in range(len(self)))
 
     def row_id(self, index: int) -> int:
-        """The row's place among all distinct rows. Repeats in a weighted mix share it."""
+        """The row's index among all distinct rows. Repeats in a weighted mix share it."""
         source, row = self._mixture.locate(int(index))
         return sum(self._mixture.sizes[:source]) + row
 
     def distinct(self, among: Iterable[int] | None = None) -> list[int]:
-        """One index for each row."""
+        """One sample index per row, without the repeats of a weighted mix."""
         indices = range(len(self)) if among is None else among
         return sorted({self.row_id(index): index for index in indices}.values())
 
@@ -183,8 +183,8 @@ def open_dataset(
                 f"finds {sum(map(sum, theirs)):,}. Give every node the same files."
             )
     spans = row_ranges(sources)[rank::ranks]
-    shares = on_every_rank(lambda: scan(sources, spans, processor, config.allow_urls))
-    return Dataset(config, sources, Findings.merged(shares))
+    per_rank = on_every_rank(lambda: scan(sources, spans, processor, config.allow_urls))
+    return Dataset(config, sources, Findings.merged(per_rank))
 
 
 def _refuse_bad_rows(

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from tiletune.data.conversation import MAX_PIXELS, Excerpt, ImageRef, RowProblem
 
-# Pillow knows more, but some of those run other programs.
+# Pillow reads more formats, but runs external programs for some of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 
-_LARGEST_TRAILER = 2**18  # EXIF comes from JPEG, which has room for a quarter of this
+_LARGEST_TRAILER = 2**18  # bytes searched for EXIF: four times the most that a JPEG holds
 
 # Pillow's own limit is below a phone's full resolution. Ours is an error, so its warning is noise.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
@@ -37,7 +37,7 @@ def upright_size(reference: ImageRef) -> tuple[int, int]:
 
 
 def content_of(reference: ImageRef) -> int:
-    """Equal for files with the same bytes, wherever they lie."""
+    """A digest of the image file's bytes."""
     source = reference.source
     try:
         source = source.read() if isinstance(source, Excerpt) else source
@@ -86,7 +86,7 @@ def _opened(reference: ImageRef) -> Iterator[tuple[Image.Image, int]]:
 
 
 def _orientation(image: Image.Image, file: IO[bytes]) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
+    if image.format == "TIFF":  # Pillow applies a TIFF's orientation itself
         return 1
     try:
         # PNG's own getexif decodes the image, which is worth it only if EXIF follows the pixels.

@@ -1,7 +1,8 @@
-"""A conversation as tokens, labels and tiles, equal to what transformers' processor gives."""
+"""Turns a conversation into input_ids, labels and tiles, as transformers' processor does."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -27,7 +28,7 @@ _TOKENS_AROUND_A_TURN = 32
 
 @dataclass(frozen=True)
 class Prepared:
-    """All of a sample but its pixels."""
+    """A tokenized sample whose images are not decoded yet."""
 
     origin: str
     tokens: list[int]
@@ -35,7 +36,7 @@ class Prepared:
     images: list[ImageRef]
     canvases: list[Canvas]
     truncated: bool
-    contents: tuple[int, ...] = ()  # of the images, once it is `identified`
+    contents: tuple[int, ...] = ()  # the images' digests, which `identified` fills in
 
 
 class Processor:
@@ -67,7 +68,7 @@ class Processor:
         self._max_tokens = min(config.max_tokens, spec.text.max_positions)
         self._drops_overlong = config.overlong == "drop"
         self._allows_open_endings, self.for_inference = config.allows_open_endings, for_inference
-        # Skipped rows are dropped at their step, so that every tile size holds out the same ones.
+        # Overlong rows are dropped at their step, so tile size never changes the validation split.
         goes_on = self._drops_overlong or config.bad_rows == "skip" or config.allows_open_endings
         self._refuses_overlong = not (goes_on or for_inference)
         fullest = self.family.image_text(self.family.fullest_canvas())
@@ -75,8 +76,8 @@ class Processor:
         self._last_turn_only = config.supervise == "last"
         self._checked_outlines: set[tuple[object, ...]] = set()
         self._image_tokens: dict[tuple[int, int], list[int]] = {}
-        family = family_of(spec)
-        settings, usual = family.image_settings(description.assets), family.usual_image_settings
+        settings = self.family.image_settings(description.assets)
+        usual = self.family.usual_image_settings
         self.resample = Image.Resampling((usual | settings)["resample"])
         factor, mean, std = pixel_statistics(settings)
         shift = tuple(-m / s for m, s in zip(mean, std, strict=True))
@@ -85,7 +86,7 @@ class Processor:
         self.turn_markers = self._tokenizer.turn_markers
 
     def as_trained(self, description: Description) -> Description:
-        """With the chat template, the stop tokens and the greedy decoding in use here."""
+        """The description to export: with this chat template, stop tokens and greedy decoding."""
         assets = description.assets.with_greedy_decoding(self.stop_tokens)
         if self._replaces_template or not assets.chat_template():
             assets = assets.with_chat_template(self._tokenizer.template_source)
@@ -99,11 +100,11 @@ class Processor:
             )
 
     def longest(self, texts: Sequence[str]) -> int:
-        """In tokens."""
+        """The token count of the longest text."""
         return max(map(self._tokenizer.count, texts), default=0)
 
     def may_be_refused_as_long(self, row: Conversation) -> bool:
-        """A quick bound, which takes a token for every byte."""
+        """A cheap upper bound on the row's length, which counts one token per byte."""
         if not self._refuses_overlong:
             return False
         tokens = len(row.tools)
@@ -117,16 +118,16 @@ class Processor:
         return tokens > self._max_tokens
 
     def check(self, conversation: Conversation) -> None:
-        """Raise BadRow if the template refuses such turns. Cheap: each outline is tried once."""
+        """Raise BadRow if the template refuses the turns. Each turn structure is rendered once."""
         for side in conversation.sides():
             self._check_side(side)
 
     def prepare_samples(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
-        """Its sample, or the two of a pair. Empty if any is too long."""
+        """The row's one sample, or chosen and rejected. Empty if any is dropped as too long."""
         sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
         whole = list(filter(None, sides)) if all(sides) else []
         for chosen, rejected in pairwise(whole):
-            # The cut may leave nothing to prefer, or take an image from one side alone.
+            # Truncation may leave the sides equal, or remove an image from only one of them.
             if chosen.tokens == rejected.tokens or chosen.canvases != rejected.canvases:
                 return []
         return whole
@@ -140,10 +141,8 @@ class Processor:
             outline += (role, tool_use and tool_use.count('"function": '), *map(type, parts))
         if tuple(outline) not in self._checked_outlines:
             self._encode(conversation, generation_prompt=False)
-            try:
+            with _as_bad_row(conversation.origin):
                 self._tokenizer.check(turns, tools)
-            except RowProblem as problem:
-                raise BadRow(conversation.origin, str(problem)) from None
             if len(self._checked_outlines) < _REMEMBERED_OUTLINES:
                 self._checked_outlines.add(tuple(outline))
 
@@ -156,17 +155,15 @@ class Processor:
     ) -> Prepared | None:
         """Tokenize, and read the header of each image whose size is not given.
 
-        A sample that is too long is cut after an answer, or is None. A prompt is never cut.
+        An overlong sample is truncated after an answer, or is None. A prompt is never truncated.
         """
         origin = conversation.origin
         tokens, supervised = self._encode(conversation, generation_prompt)
         limit = self._max_tokens
         if not generation_prompt and len(tokens) <= limit and not any(supervised):
             raise BadRow(origin, "no assistant turn to train on")
-        try:
+        with _as_bad_row(origin):
             placed = self._place_images(tokens, supervised, conversation.images, sizes)
-        except RowProblem as problem:
-            raise BadRow(origin, str(problem)) from None
         if generation_prompt and len(tokens) >= self._spec.text.max_positions:
             return None
 
@@ -186,7 +183,7 @@ class Processor:
         return Prepared(origin, tokens, supervised, images, canvases, truncated)
 
     def prepare_prompt(self, question: Conversation) -> Prepared:
-        """For a question that cannot be left out."""
+        """Like `prepare` for generation, but an overlong prompt raises BadRow."""
         if prepared := self.prepare(question, generation_prompt=True):
             return prepared
         raise BadRow(question.origin, f"it does not fit {self._limit_and_remedy()}")
@@ -201,7 +198,7 @@ class Processor:
         return self.loader()(prepared)
 
     def loader(self, remembered: int = REMEMBERED_IMAGES) -> Callable[[Prepared], Sample]:
-        """Like `load`, but one of the last so many images is not decoded again."""
+        """Like `load`, with an LRU cache of `remembered` decoded images."""
         recent: dict[int, TiledImage] = {}
 
         def tile(reference: ImageRef, canvas: Canvas, content: int) -> TiledImage:
@@ -213,10 +210,8 @@ class Processor:
 
         def load(prepared: Prepared) -> Sample:
             contents = identified(prepared, prepared.contents).contents
-            try:
+            with _as_bad_row(prepared.origin):
                 images = list(map(tile, prepared.images, prepared.canvases, contents))
-            except RowProblem as problem:
-                raise BadRow(prepared.origin, str(problem)) from None
             return Sample(prepared.tokens, prepared.supervised, images)
 
         return load
@@ -237,15 +232,13 @@ class Processor:
             )
         chosen = set(trained[-1:] if self._last_turn_only else trained)
         marked = [turn._replace(supervised=i in chosen) for i, turn in enumerate(turns)]
-        try:
+        with _as_bad_row(conversation.origin):
             tokens, supervised = self._tokenizer.encode(
                 marked, generation_prompt, conversation.tools, self._max_tokens
             )
             if conversation.rejected and turns[-1].supervised and supervised[-2:] == [True, False]:
                 supervised[-1] = True  # TRL scores the newline that a template ends with, too
             self._check_ids(tokens, supervised)
-        except RowProblem as problem:
-            raise BadRow(conversation.origin, str(problem)) from None
         return tokens, supervised
 
     def _check_ids(self, tokens: list[int], supervised: list[bool]) -> None:
@@ -265,15 +258,14 @@ class Processor:
         images: list[ImageRef],
         sizes: Sequence[Size],
     ) -> list[tuple[int, Canvas]]:
-        """Widen each image's one token in place, up to the limit. Returns where each starts."""
+        """Expand image tokens in place, up to max_tokens. Returns (start, canvas) per image."""
         placed, end = [], 0
         for index, image in enumerate(images[: tokens.count(self._spec.image_token_id)]):
             start = tokens.index(self._spec.image_token_id, end)
             if start >= self._max_tokens:
                 break
-            canvas = self.family.canvas(
-                *(sizes[index] if index < len(sizes) else upright_size(image))
-            )
+            size = sizes[index] if index < len(sizes) else upright_size(image)
+            canvas = self.family.canvas(*size)
             layout = canvas.rows, canvas.columns
             if layout not in self._image_tokens:
                 text = self.family.image_text(canvas)
@@ -293,9 +285,15 @@ class Processor:
 
 
 def identified(prepared: Prepared, contents: Sequence[int] = ()) -> Prepared:
-    """With its images' contents. Their files are read, unless those of the row are given."""
+    """Fill in the images' digests: from `contents` if given, or else by reading the files."""
+    with _as_bad_row(prepared.origin):
+        digests = contents[: len(prepared.images)] or map(content_of, prepared.images)
+        return replace(prepared, contents=tuple(digests))
+
+
+@contextmanager
+def _as_bad_row(origin: str) -> Iterator[None]:
     try:
-        own = contents[: len(prepared.images)] or map(content_of, prepared.images)
-        return replace(prepared, contents=tuple(own))
+        yield
     except RowProblem as problem:
-        raise BadRow(prepared.origin, str(problem)) from None
+        raise BadRow(origin, str(problem)) from None

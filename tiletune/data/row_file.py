@@ -1,4 +1,4 @@
-"""Opens a dataset's files: each as a table, whatever its container, with the reader of its rows."""
+"""Opens each of a dataset's files as a table of raw rows, paired with the reader of its rows."""
 
 import os
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from tiletune.data.files.csv_file import HeaderCheck, open_csv
 from tiletune.data.files.discovery import container_of, find_files, is_hub_id
 from tiletune.data.files.image_list import ImageList
 from tiletune.data.files.json_file import CocoTable, image_folders, open_json
+from tiletune.data.files.line_index import TextTable
 from tiletune.data.files.llama_factory import renames
 from tiletune.data.files.same_name import CaptionFolder
 from tiletune.data.files.tar_shard import TarShard
@@ -28,9 +29,6 @@ _ROWS_THAT_SHOW_LISTS = 256
 
 class Table(Protocol):
     def __len__(self) -> int: ...
-
-    def number(self, index: int) -> int:
-        """What a person calls this row: its line in a text file, or else its place from 1."""
 
     def rows(self, start: int, stop: int) -> Iterator[Any | RowProblem]:
         """Each row as plain Python values, or the reason why it cannot be read."""
@@ -83,7 +81,8 @@ class RowFile:
         return self.convert(index, *self.table.rows(index, index + 1))
 
     def convert(self, index: int, row: Any) -> Conversation | BadRow:
-        origin = f"{self.name}:{self.table.number(index)}"
+        number = self.table.number(index) if isinstance(self.table, TextTable) else index + 1
+        origin = f"{self.name}:{number}"
         if isinstance(row, RowProblem):
             return BadRow(origin, str(row))
         try:
@@ -95,7 +94,7 @@ class RowFile:
 def open_row_files(
     config: DataConfig, first: int = 0, kind: type[RowReader] = RowReader
 ) -> list[list[RowFile]]:
-    """The files of each dataset. Ranks that each start at another `first` unpack side by side."""
+    """The files of each dataset. Each rank starts at another `first`, to unpack in parallel."""
     sources = [_open_source(key, config, first, kind) for key in config.sources()]
     for files in sources:
         size = _ROWS_THAT_SHOW_LISTS
@@ -119,11 +118,11 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
         prompt = config.prompt if source.prompt is None else source.prompt
         system = config.system if source.system is None else source.system
         ignored = frozenset(map(plain_name, source.ignore_columns))
-        optional = stated.keys() if source is config and config.columns_are_optional else ()
-        settings = Settings(prompt, system, source.caption_prompt, ignored, frozenset(optional))
-        return kind(columns | stated, tags, images, settings)
+        optional = frozenset(stated if source is config and config.columns_are_optional else ())
+        columns, caption = columns | stated, source.caption_prompt
+        return kind(Settings(columns, tags, images, prompt, system, caption, ignored, optional))
 
-    if isinstance(source.path, RowsInMemory):  # whose relative paths start where the caller's do
+    if isinstance(source.path, RowsInMemory):  # image paths are relative to the working folder
         file, rows = Path(source.path.file), reader([Path.cwd()], {}, {})
         return [RowFile(file.name, open_table(file, file.name, None, rows.header_problem), rows)]
 

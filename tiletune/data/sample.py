@@ -1,4 +1,4 @@
-"""A conversation as the model takes it."""
+"""A tokenized sample with its tiled images, ready to be packed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Canvas(NamedTuple):
     columns: int
     width: int  # of the resized image, before it is padded or cropped
     height: int
-    whole_view: bool = False  # one more tile shows all of it
+    whole_view: bool = False  # one more tile holds the whole image, scaled down
 
     @property
     def tiles(self) -> int:
@@ -35,7 +35,7 @@ class TiledImage:
 
     @property
     def canvas(self) -> Canvas:
-        """Its arrangement of tiles. The image's size on them is no longer known."""
+        """The arrangement of tiles. Width and height are no longer known, and are set to 1."""
         return Canvas(self.rows, self.columns, 1, 1, len(self.pixels) > self.rows * self.columns)
 
     @classmethod
@@ -56,12 +56,12 @@ class Sample:
 
 
 def distinct_images(samples: Sequence[Sample]) -> tuple[list[TiledImage], list[list[int]]]:
-    """Each image once, and for each sample the places of its own among them."""
-    places: dict[object, tuple[int, TiledImage]] = {}
+    """The distinct images, and for each sample the indices of its images among them."""
+    seen: dict[object, tuple[int, TiledImage]] = {}
 
-    def place(image: TiledImage) -> int:
+    def index_of(image: TiledImage) -> int:
         key = object() if image.content is None else image.content
-        return places.setdefault(key, (len(places), image))[0]
+        return seen.setdefault(key, (len(seen), image))[0]
 
-    shown = [list(map(place, sample.images)) for sample in samples]
-    return [image for _, image in places.values()], shown
+    shown = [list(map(index_of, sample.images)) for sample in samples]
+    return [image for _, image in seen.values()], shown

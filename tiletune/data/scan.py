@@ -1,4 +1,4 @@
-"""The check of every row: before the first step, and more thoroughly in `tiletune check-data`."""
+"""Checks every row: before the first step, and more thoroughly in `tiletune check-data`."""
 
 import re
 from collections import defaultdict, deque
@@ -35,13 +35,13 @@ PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset
 ROWS_PER_FAULT = 4
 DOWNLOADS_AT_ONCE = 16
 ROWS_AT_ONCE = 64  # in threads; rows may hold their images
-RANGES_TO_SHARE = 256  # fewer are checked before the fork server has started
+RANGES_TO_SHARE = 256  # below this, the check ends before the fork server would have started
 RANGES_PER_PROCESS = 32
 
 
 @dataclass
 class Contents:
-    """Of one dataset's good rows."""
+    """Statistics of one dataset's good rows."""
 
     rows: int = 0
     with_images: int = 0
@@ -76,8 +76,9 @@ def describe_columns(config: DataConfig, contents: list[Contents]) -> str:
 
 def _listed(names: set[str]) -> str:
     shown = [n if n.strip() and n.isprintable() else repr(n) for n in sorted(names)]
-    more = f" and {len(shown) - _LISTED_COLUMNS:,} more" * (len(shown) > _LISTED_COLUMNS)
-    return ", ".join(name[:60] for name in shown[:_LISTED_COLUMNS]) + more or "none"
+    text = ", ".join(name[:60] for name in shown[:_LISTED_COLUMNS]) or "none"
+    more = len(shown) - _LISTED_COLUMNS
+    return f"{text} and {more:,} more" if more > 0 else text
 
 
 @dataclass
@@ -103,13 +104,13 @@ class Faults:
         return sum(self.counts.values())
 
     def lines(self) -> Iterator[str]:
-        """One for each kind, in the order in which they first occur."""
+        """One line per kind of fault, in order of first occurrence."""
         for kind in sorted(self.counts, key=self.first.__getitem__):
             (_, origin, cause), *others = self.first[kind]
             if self.counts[kind] == 1:
                 yield f"{origin}: {cause}"
                 continue
-            more = ", ..." * (self.counts[kind] > self.examples)
+            more = ", ..." if self.counts[kind] > self.examples else ""
             rows = f"{count(self.counts[kind], 'row')}, also {_ranges([o for _, o, _ in others])}"
             yield f"{origin}: {cause} ({rows}{more})"
 
@@ -136,7 +137,7 @@ class RowRange(NamedTuple):
 
 
 class Measured(NamedTuple):
-    sides: list[Prepared]  # none if it is dropped
+    sides: list[Prepared]  # empty if the row is dropped
     sizes: list[Size]  # of its images, if they were decoded
 
 
@@ -154,19 +155,19 @@ class Findings:
     dropped: int = 0
 
     @classmethod
-    def merged(cls, shares: Iterable[Self]) -> Self:
-        whole = cls()
-        for share in shares:
+    def merged(cls, parts: Iterable[Self]) -> Self:
+        total = cls()
+        for part in parts:
             heartbeat()
-            whole.digests |= share.digests
-            whole.bad |= share.bad
-            whole.faults.merge(share.faults)
-            for source, contents in share.contents.items():
-                whole.contents[source].merge(contents)
-            whole.prepared += share.prepared
-            whole.cut += share.cut
-            whole.dropped += share.dropped
-        return whole
+            total.digests |= part.digests
+            total.bad |= part.bad
+            total.faults.merge(part.faults)
+            for source, contents in part.contents.items():
+                total.contents[source].merge(contents)
+            total.prepared += part.prepared
+            total.cut += part.cut
+            total.dropped += part.dropped
+        return total
 
 
 def row_ranges(sources: list[list[RowFile]]) -> list[RowRange]:
@@ -182,12 +183,12 @@ def row_ranges(sources: list[list[RowFile]]) -> list[RowRange]:
 class RowCheck:
     sources: list[list[RowFile]]
     processor: Processor | None
-    strides: Sequence[int]  # per dataset: one row in so many is tokenized
+    strides: Sequence[int]  # per dataset: every n-th row is tokenized
     threads: int
-    decodes: bool = False  # the images of those rows, and not only their headers
+    decodes: bool = False  # decode those rows' images, instead of only reading headers
 
     def run(self, spans: Iterable[RowRange], findings: Findings) -> Iterator[Measured | None]:
-        """Adds each row to the findings, and yields what was measured of it."""
+        """Add each row to `findings`, and yield its measurements if it was tokenized."""
         for span in spans:
             digest = xxhash.xxh3_64()
             contents = findings.contents[span.source]
@@ -229,7 +230,7 @@ class RowCheck:
                     self.processor.prepare_samples(row)
                 return row, None
             sides = self.processor.prepare_samples(row)
-            if not sides and self.processor.for_inference:  # which may need only its prompt
+            if not sides and self.processor.for_inference:  # inference may need only the prompt
                 return row, None
             images = sides[0].images if sides and self.decodes else []
             return row, Measured(sides, [decode(image).size for image in images])
@@ -242,7 +243,7 @@ class RowCheck:
 def scan(
     sources: list[list[RowFile]], spans: list[RowRange], processor: Processor | None, urls: bool
 ) -> Findings:
-    """What is found in these blocks. It does not depend on how they are divided."""
+    """Check these row ranges. The result does not depend on how they are split among processes."""
     stride = -(-sum(len(file) for files in sources for file in files) // PREPARED_ROWS)
     check = RowCheck(sources, processor, [stride] * len(sources), DOWNLOADS_AT_ONCE if urls else 1)
     workers = min(spare_cores(), 1 + len(spans) // RANGES_PER_PROCESS)
@@ -260,7 +261,7 @@ def _in_threads(
 
 
 def _content(row: Conversation) -> tuple[bytes, bool]:
-    """What training sees of a row, wherever and however it is saved, and whether it has images."""
+    """The row's bytes for the fingerprint, whatever its file format, and whether it has images."""
     pieces = []
     has_images = False
     for turn in row.turns + row.rejected:

@@ -1,8 +1,8 @@
 """A rank's worker processes, run by torch's DataLoader. None of them outlives the rank.
 
-Through a pipe, the rank would copy the pixels while it holds the GIL, and so launch no kernel.
-torch's own sharing takes a file descriptor for each tensor, and more of /dev/shm than a container
-has by default.
+Results come back in one shared memory file each. With a pipe, the rank would hold the GIL while it
+copies pixels, and so launch no kernel. torch's own tensor sharing takes a file descriptor per
+tensor, and more of /dev/shm than a container has by default.
 """
 
 import ctypes
@@ -37,7 +37,7 @@ PREFETCH_FACTOR = 2
 _SECONDS_BETWEEN_CHECKS = 0.5  # of whether the rank is alive
 _MOST_PROCESSES = 8
 _LONGEST_SOCKET_FOLDER = 70  # bytes. The path of a socket has at most 107
-# Our own, since it blocks signals, and a program that calls tiletune may need Python's.
+# A private fork server, since it blocks signals and a calling program may need the default one.
 _SERVER = forkserver.ForkServer()
 _SERVER.set_forkserver_preload(["tiletune.data.scan", "tiletune.autotune.memory"])
 Result = TypeVar("Result")
@@ -47,7 +47,7 @@ _ALIGNMENT = 64
 def in_workers(
     work: Callable[[Any], Result], keys: Iterable[Any], workers: int, pin_memory: bool = False
 ) -> Iterator[Result]:
-    """`work` of each key, in order and ahead of its use. With 0 workers, in this process."""
+    """Prefetch `work(key)` for each key, in order. With 0 workers, it runs in this process."""
     with warnings.catch_warnings(), _fork_server() if workers else nullcontext() as context:
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
@@ -60,7 +60,7 @@ def in_workers(
             pin_memory=pin_memory,
             worker_init_fn=partial(_start_worker, {**os.environ}),
             multiprocessing_context=context,
-            generator=torch.Generator(),  # or it draws from the global one
+            generator=torch.Generator(),  # or DataLoader would advance the global RNG
         )
         return _results(iter(loader))
 
@@ -72,7 +72,7 @@ def _results(outcomes: Iterator[Any]) -> Iterator[Any]:
             if isinstance(outcome, Exception):
                 break
             yield outcome
-    except RuntimeError as error:  # the DataLoader's own, since those of `work` come as values
+    except RuntimeError as error:  # from the DataLoader itself: errors of `work` come as values
         raise UserError(f"A data worker was killed, perhaps for lack of memory: {error}") from error
     if isinstance(outcome, Exception):
         raise outcome
@@ -82,7 +82,7 @@ class _Outcomes(torch.utils.data.Dataset[Any]):
     """Returns errors as values, since a DataLoader would bury their messages in a traceback."""
 
     def __init__(self, work: Any) -> None:
-        self._work = work  # pickled, so that workers load it side by side: a tokenizer takes 1 s
+        self._work = work  # pickled, so that workers load it in parallel: a tokenizer takes 1 s
 
     def __getitem__(self, key: Any) -> Any:
         try:
@@ -97,24 +97,24 @@ def cores_of_rank() -> int:
 
 
 def spare_cores() -> int:
-    """How many processes may share a job. A daemon can start none."""
+    """How many worker processes to use. A daemon process cannot start any."""
     return 1 if multiprocessing.current_process().daemon else min(cores_of_rank(), _MOST_PROCESSES)
 
 
 def start_fork_server() -> None:
-    """It returns at once, and the server imports torch meanwhile.
+    """Start the fork server, which imports torch in the background.
 
-    A process that is forked from one with threads can deadlock, and every rank has threads.
+    Forking the rank itself could deadlock, because every rank has threads.
     """
     environment = {
         # Modules come from where ours did, and never from the user's working folder.
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "PYTHONSAFEPATH": "1",
-        "PYTHONWARNINGS": "ignore:resource_tracker",  # which follows a killed rank's last words
+        "PYTHONWARNINGS": "ignore:resource_tracker",  # it would bury a killed rank's error
     }
     with _environment(environment):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        resource_tracker.ensure_running()  # which unblocks two of them
+        resource_tracker.ensure_running()  # this unblocks SIGINT and SIGTERM
         # The server and its workers inherit the mask, so they outlast a stop signal.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
@@ -127,7 +127,7 @@ def start_fork_server() -> None:
 
 @contextmanager
 def _fork_server() -> Iterator[ForkServerContext]:
-    """For processes that are started within the block."""
+    """Processes started within this context come from tiletune's fork server."""
     start_fork_server()
     method = multiprocessing.get_start_method(allow_none=True)
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
@@ -136,7 +136,7 @@ def _fork_server() -> Iterator[ForkServerContext]:
             yield multiprocessing.get_context("forkserver")
     finally:
         sys.modules["__main__"] = main
-        multiprocessing.set_start_method(method, force=True)  # which starting a process fixes
+        multiprocessing.set_start_method(method, force=True)  # starting a process had set it
 
 
 @contextmanager
@@ -160,7 +160,7 @@ def _start_worker(environment: Mapping[str, str], _: int) -> None:
 
 
 def _exit_with_the_rank() -> None:
-    """A stop signal reaches the whole job, but the rank has yet to save, so only its own counts."""
+    """Exit when the rank dies or sends SIGTERM. Outlast a job-wide one, so the rank can save."""
     rank = multiprocessing.parent_process()
     assert rank is not None
     # torch's own check watches the fork server, which lives as long as its workers do.
@@ -172,7 +172,7 @@ def _exit_with_the_rank() -> None:
 
 
 class InSharedMemory:
-    """It is pickled once, and is unpickled as its content."""
+    """Moves its content's tensors to shared memory. It unpickles as the content, only once."""
 
     def __init__(self, content: object) -> None:
         stream, spans = io.BytesIO(), []

@@ -7,7 +7,7 @@ from tiletune.config.schema import Config
 
 
 def is_version_1(journal: Path) -> bool:
-    """Whether release 002c9a1 began the predictions that are there."""
+    """Whether release 002c9a1 began the predictions beside this journal."""
     with suppress(OSError), journal.open("rb") as file:
         return (
             journal.with_name("predictions.jsonl").exists()
@@ -17,6 +17,6 @@ def is_version_1(journal: Path) -> bool:
 
 
 def keep_defaults(config: Config) -> None:
-    """Release 002c9a1 took nothing from the model's training, and had one resize rule."""
+    """Release 002c9a1 took no data settings from the training run, and resized bilinearly."""
     config.defaulted = frozenset(key for key in config.defaulted if not key.startswith("data."))
     config.model.resize = config.model.resize or "bilinear"

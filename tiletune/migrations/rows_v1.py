@@ -1,4 +1,4 @@
-"""Rows as release 0.1.0 read them, passing over what it did not know. Only its runs need this."""
+"""Reads rows as release 0.1.0 did, ignoring fields it did not know, to resume its runs."""
 
 import re
 from collections.abc import Collection
@@ -24,15 +24,15 @@ _MESSAGE_FIELDS = ("images", "weight", "loss", "tool_calls", "function_call")
 
 class _Messages(MessageReader):
     def turn(self, role: str, content: Any, ignored: list[str], trained: bool = True) -> Turn:
-        if isinstance(content, list | dict):  # never JSON to be learned
+        if isinstance(content, list | dict):  # always content parts, never a JSON answer
             trained = trained and role == "assistant"
             return Turn(role, self.read_parts(content, ignored, trained), trained)
         return super().turn(role, content, ignored, trained)
 
     def read_message(self, message: dict[str, Any], ignored: list[str]) -> list[Turn]:
         fields = {str(k).strip().lower(): v for k, v in message.items() if v is not None}
-        spoken = (*self.role_fields, *self.content_fields, *_MESSAGE_FIELDS)
-        known = spoken if fields.keys() & self.role_fields else _PAIR_FIELDS
+        with_role = (*self.role_fields, *self.content_fields, *_MESSAGE_FIELDS)
+        known = with_role if fields.keys() & self.role_fields else _PAIR_FIELDS
         turns = super().read_message(
             {name: fields[name] for name in known if name in fields}, ignored
         )
@@ -57,9 +57,7 @@ class FirstReleaseReader(RowReader):
     message_reader = _Messages
     place = staticmethod(place_at_plain_tags)
     refuses_placeholders = False
-
-    def answers_with_list(self, cells: Any) -> bool:
-        return False
+    detects_list_answers = False
 
     def assign_roles(self, names: tuple[str, ...]) -> ColumnRoles:
         roles = super().assign_roles(names)
@@ -88,7 +86,7 @@ def reopen_dataset(
     fingerprints: Collection[object],
     reader: type[RowReader] = RowReader,
 ) -> Dataset:
-    """A run of version 1 does not record its reader, so its `fingerprints` decide between two."""
+    """A version 1 run does not record its reader, so its `fingerprints` choose between two."""
     for kind in (reader, FirstReleaseReader) if fingerprints and reader is RowReader else ():
         with suppress(UserError):
             if (dataset := open_dataset(config, processor, kind)).fingerprint in fingerprints:

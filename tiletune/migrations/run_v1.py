@@ -1,4 +1,4 @@
-"""Reads run.json. That of version 1, up to release 002c9a1, is migrated as it is read.
+"""Reads run.json, and migrates format version 1 (up to release 002c9a1) as it does.
 
 A migrated run keeps the rules that it began with, so the same command resumes it unchanged.
 """
@@ -71,7 +71,7 @@ def migrated_identity(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def keep_rules(config: Config, stored: Mapping[str, Any]) -> None:
-    """For the rules that no key states. The code that reads these two flags describes each."""
+    """Restore the version 1 behaviour that no config key states. See each flag's uses."""
     config.is_version_1 = config.data.allows_open_endings = True
     if "validation.by" in config.defaulted:  # which the first release lacked
         config.validation.by = stored.get("validation.by", "row")

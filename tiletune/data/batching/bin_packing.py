@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +12,17 @@ from tiletune.data.sample import Canvas
 from tiletune.models.common.sample_packing import shared_prefixes
 from tiletune.models.family import Family
 
-RowSamples = Sequence[Prepared]  # a row's one sample, or the two of a pair, which never part
-Assignment = list[list[list[int]]]  # rows' positions by [round][rank]
+RowSamples = Sequence[Prepared]  # one sample, or a preference pair's chosen and rejected
+Assignment = list[
+    list[list[int]]
+]  # positions in the global batch, by [accumulation step][data rank]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """A micro-batch's limit: `room` in bytes or, without it, what so many `rows` take."""
+    """A micro-batch's memory limit: `room` bytes or, if None, `rows` times the largest row."""
 
-    sample_bytes: Callable[[int, Sequence[Canvas]], float]  # from its tokens and images
+    sample_bytes: Callable[[int, Sequence[Canvas]], float]  # from token count and images
     room: float | None = None
     rows: int = 1
 
@@ -28,53 +30,59 @@ class Capacity:
 def assign_micro_batches(
     batch: Sequence[RowSamples], family: Family[Any], ranks: int, limit: int | Capacity
 ) -> Assignment:
-    """The quickest of several ways to cut up the rows that images link. A number counts rows."""
+    """Bin-pack a global batch. An int `limit` is the number of rows per micro-batch.
+
+    Rows that share an image are cheaper together, but large groups balance badly. So the groups
+    are cut ever smaller, and the assignment with the lowest estimated step time wins.
+    """
 
     def flops(rows: Iterable[int]) -> int:
         return shared_flops([side for row in rows for side in batch[row]], family)
 
     size, room = _measure(batch, limit)
     groups = linked([{content for side in row for content in side.contents} for row in batch])
-    ways, most = [], max(map(len, groups), default=1)
+    candidates, max_rows = [], max(map(len, groups), default=1)
     while True:
-        parts = [part for group in groups for part in _cut(group, most, size, room)]
-        ways.append(
+        parts = [part for group in groups for part in _split_group(group, max_rows, size, room)]
+        candidates.append(
             [
                 [[row for part in members for row in parts[part]] for members in by_rank]
                 for by_rank in bin_pack([*map(flops, parts)], [*map(size, parts)], ranks, room)
             ]
         )
-        if (most := max(map(len, parts), default=1)) == 1:
-            return min(ways, key=lambda way: sum(max(map(flops, by_rank)) for by_rank in way))
-        most = -(-most // 2)
+        if (max_rows := max(map(len, parts), default=1)) == 1:
+            return min(
+                candidates, key=lambda plan: sum(max(map(flops, by_rank)) for by_rank in plan)
+            )
+        max_rows = -(-max_rows // 2)
 
 
 def shared_flops(samples: Sequence[Prepared], family: Family[Any]) -> int:
-    """Of one forward pass over all of them."""
+    """Forward FLOPs of the samples packed together. Shared images and prefixes count once."""
     flops = family.forward_flops
-    texts = sum(flops(len(s.tokens), s.canvases) - flops(0, s.canvases) for s in samples)
-    prefix_length = sum(flops(tokens, ()) for _, _, tokens in shared_prefixes(samples))
-    return texts - prefix_length + flops(0, _distinct_canvases(samples))
+    text_flops = sum(flops(len(s.tokens), s.canvases) - flops(0, s.canvases) for s in samples)
+    prefix_flops = sum(flops(tokens, ()) for _, _, tokens in shared_prefixes(samples))
+    return text_flops - prefix_flops + flops(0, _distinct_canvases(samples))
 
 
 def linked(keys: Sequence[Iterable[Hashable]]) -> list[list[int]]:
-    """The positions that a common key links, however indirectly, in the order they first come."""
-    leaders = list(range(len(keys)))
+    """Connected components: the positions joined by a shared key, in order of first appearance."""
+    parents = list(range(len(keys)))
 
-    def leader(position: int) -> int:
-        while leaders[position] != position:
-            leaders[position] = leaders[leaders[position]]
-            position = leaders[position]
+    def root(position: int) -> int:
+        while parents[position] != position:
+            parents[position] = parents[parents[position]]
+            position = parents[position]
         return position
 
     first: dict[Hashable, int] = {}
     for position, own in enumerate(keys):
         for key in own:
-            lower, higher = sorted((leader(position), leader(first.setdefault(key, position))))
-            leaders[higher] = lower
+            lower, higher = sorted((root(position), root(first.setdefault(key, position))))
+            parents[higher] = lower
     groups = defaultdict(list)
     for position in range(len(keys)):
-        groups[leader(position)].append(position)
+        groups[root(position)].append(position)
     return list(groups.values())
 
 
@@ -86,7 +94,7 @@ def _distinct_canvases(samples: Sequence[Prepared]) -> list[Canvas]:
 def _measure(
     batch: Sequence[RowSamples], limit: int | Capacity
 ) -> tuple[Callable[[Sequence[int]], float], float]:
-    """The size of some rows that run together, and a micro-batch's room, in one unit."""
+    """A function that sizes a set of rows, and a micro-batch's capacity in the same unit."""
     if isinstance(limit, int):
         return len, limit
 
@@ -100,41 +108,40 @@ def _measure(
     return lambda rows: max(size(rows) / largest, 1), limit.rows
 
 
-def _cut(
-    group: list[int], most: int, size: Callable[[Sequence[int]], float], room: float
-) -> Iterator[list[int]]:
-    """Into few and even parts that fit."""
-    count = -(-len(group) // most)
+def _split_group(
+    group: list[int], max_rows: int, size: Callable[[Sequence[int]], float], room: float
+) -> list[list[int]]:
+    """Split a group into few, even parts that each fit a micro-batch."""
+    count = -(-len(group) // max_rows)
     while True:
         parts = [
             group[len(group) * n // count : len(group) * (n + 1) // count] for n in range(count)
         ]
         if all(len(part) == 1 or size(part) <= room for part in parts):
-            yield from parts
-            return
+            return parts
         count = min(count + 1 + count // 16, len(group))
 
 
 def bin_pack(
     costs: Sequence[int], sizes: Sequence[float], ranks: int, room: float
 ) -> list[list[list[int]]]:
-    """Positions by [round][rank], in few rounds. Some micro-batches may be empty.
+    """Item indices by [accumulation step][data rank], in few steps. Some bins may be empty.
 
-    A micro-batch's `sizes` sum to at most `room`, and a larger item runs alone. Ranks meet in every
-    layer, so a round lasts as long as its dearest micro-batch, and alike ones share a round.
+    A bin's `sizes` sum to at most `room`, and a larger item gets a bin to itself. FSDP syncs the
+    ranks in every layer, so all wait for the costliest bin. Bins of similar cost run together.
     """
     room = max(room, 1)
     rounds = math.ceil(sum(min(size, room) for size in sizes) / (ranks * room))
-    while (bins := _filled(costs, sizes, rounds * ranks, room)) is None:
+    while (bins := _greedy_fill(costs, sizes, rounds * ranks, room)) is None:
         rounds += 1 + rounds // 16
     bins.sort(key=lambda members: sum(costs[item] for item in members), reverse=True)
     return [bins[start : start + ranks] for start in range(0, len(bins), ranks)]
 
 
-def _filled(
+def _greedy_fill(
     costs: Sequence[int], sizes: Sequence[float], count: int, room: float
 ) -> list[list[int]] | None:
-    """Each item, dearest first, joins the cheapest bin with room. None if that leaves one over."""
+    """Put each item, costliest first, into the cheapest bin with room. None if one fits nowhere."""
     bins: list[list[int]] = [[] for _ in range(count)]
     with_room = [(0, index, 0.0) for index in range(count)]  # cost, bin, size
     for item in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):

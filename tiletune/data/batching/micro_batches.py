@@ -38,11 +38,11 @@ COUNTS = (
 @dataclass(frozen=True)
 class MicroBatch:
     batch: PackedBatch
-    rows: Sequence[int]  # of the dataset. A filler has none: it keeps a rank in step with others
-    answer_tokens: Sequence[int]  # how many of the labels are each sample's
+    rows: Sequence[int]  # dataset indices. Empty in a dummy batch that keeps FSDP in lockstep
+    answer_tokens: Sequence[int]  # each sample's number of labels
     canvases: Sequence[Canvas]  # of the images that it encodes, without the padding
-    tokens: int  # of its samples
-    # The mean supervised tokens of a row's first side, over the whole step.
+    tokens: int  # without the padding
+    # Mean supervised tokens per row over the global batch. Of a pair, the chosen side counts.
     mean_answer_tokens: float = 1.0
 
 
@@ -51,7 +51,7 @@ class RankBatch:
     micro_batches: list[MicroBatch] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)  # one message per bad row
-    image_contents: set[int] = field(default_factory=set)  # of the whole batch
+    image_contents: set[int] = field(default_factory=set)  # image digests of the global batch
     batch_digest: int = 0  # equal on all ranks, if they found the same samples in the batch
 
     def add_problem(self, error: BadRow) -> None:
@@ -69,7 +69,7 @@ class PackingConfig:
 
     limit: int | Capacity
     in_lockstep: bool  # FSDP needs all ranks to run the same modules, as many times
-    # Rounding one size up may add this share of the micro-batch's FLOPs, or of a typical one's.
+    # Padding one size may add this fraction of max(the micro-batch's FLOPs, typical_flops).
     padding_fraction: float
     typical_flops: float = 0
 
@@ -82,11 +82,11 @@ def pack_micro_batch(
     *,
     encoder_runs: bool,
 ) -> MicroBatch:
-    """`rows` are by their index in the dataset."""
+    """Collate rows, keyed by dataset index. With no rows, the result is a dummy micro-batch."""
     # Text-only rows go last, where cross-attention skips them.
     rows = dict(sorted(rows.items(), key=lambda row: not row[1][0].images))
-    filler = Sample(tokens=[0, 0, 0], supervised=[False] * 3, images=[])
-    samples = [sample for sides in rows.values() for sample in sides] or [filler]
+    dummy = Sample(tokens=[0, 0, 0], supervised=[False] * 3, images=[])
+    samples = [sample for sides in rows.values() for sample in sides] or [dummy]
     family = family_of(spec)
     canvases = [image.canvas for image in distinct_images(samples)[0]]
     lengths = [len(sample.tokens) for sample in samples]
@@ -100,10 +100,10 @@ def pack_micro_batch(
 
 @dataclass(frozen=True)
 class RankBatches:
-    """Indexed by step, or by a step and what is known of its images.
+    """One data rank's batches, indexed by step or by (step, image headers).
 
-    Every rank tokenizes the whole batch, and so knows without a collective who takes what and
-    whether anyone has an image. It decodes only its own images.
+    Every rank tokenizes the global batch, and so knows without a collective which rank takes which
+    row and whether any has an image. It decodes only its own images.
     """
 
     dataset: Dataset
@@ -115,9 +115,9 @@ class RankBatches:
     ranks: int
 
     def __getitem__(self, key: int | tuple[int, ImageHeaders]) -> RankBatch:
-        step, facts = key if isinstance(key, tuple) else (key, {})
+        step, headers = key if isinstance(key, tuple) else (key, {})
         result, packing, processor = RankBatch(), self.packing, self.processor
-        batch = self._prepare(step, facts, result)
+        batch = self._prepare(step, headers, result)
         if self.rank:  # rank 0 counts what concerns the whole batch
             result.counts.clear()
         indices, rows = list(batch), list(batch.values())
@@ -136,30 +136,32 @@ class RankBatches:
                 result.micro_batches.append(replace(micro, mean_answer_tokens=mean))
         return result
 
-    def _prepare(self, step: int, facts: ImageHeaders, record: RankBatch) -> dict[int, RowSamples]:
+    def _prepare(
+        self, step: int, headers: ImageHeaders, result: RankBatch
+    ) -> dict[int, RowSamples]:
         batch: dict[int, RowSamples] = {}
         for index in self.order.batch(step):
-            sizes, contents = facts.get(index, RowImages())
+            sizes, contents = headers.get(index, RowImages())
             try:
                 if sides := self.processor.prepare_samples(self.dataset[index], sizes):
                     batch[index] = [identified(side, contents) for side in sides]
-                    record.counts["cut"] += any(side.truncated for side in sides)
+                    result.counts["cut"] += any(side.truncated for side in sides)
                 else:
-                    record.counts["dropped"] += 1
+                    result.counts["dropped"] += 1
             except BadRow as error:
-                record.add_problem(error)
+                result.add_problem(error)
         return batch
 
-    def _load(self, rows: dict[int, RowSamples], record: RankBatch) -> dict[int, list[Sample]]:
+    def _load(self, rows: dict[int, RowSamples], result: RankBatch) -> dict[int, list[Sample]]:
         load = self.processor.loader(sum(len(sides[0].images) for sides in rows.values()))
         loaded = {}
         for index, sides in rows.items():
             try:
                 loaded[index] = list(map(load, sides))
             except BadRow as error:
-                record.add_problem(error)
+                result.add_problem(error)
         samples = [sample for sides in loaded.values() for sample in sides]
-        record.counts.update(
+        result.counts.update(
             samples=len(loaded),
             tokens=sum(len(sample.tokens) for sample in samples),
             supervised_tokens=sum(sum(sample.supervised[1:]) for sample in samples),
@@ -172,19 +174,19 @@ class RankBatches:
 def prefetch(
     batches: RankBatches, steps: Sequence[int], workers: int, device: torch.device
 ) -> Generator[RankBatch, None, None]:
-    """Each batch is taken by all ranks together. For a GPU, it comes in pinned memory."""
+    """Collective at each batch, so all ranks must iterate together. Pins memory for a GPU."""
     workers = min(workers, len(steps))
     ahead = workers * PREFETCH_FACTOR
-    known: dict[int, ImageHeaders] = {}
+    headers: dict[int, ImageHeaders] = {}
 
-    def measure(coming: Sequence[int]) -> None:
+    def gather_headers(coming: Sequence[int]) -> None:
         for step in coming if batches.ranks > 1 else ():
-            known[step] = gather_image_headers(batches.dataset, batches.order.batch(step))
+            headers[step] = gather_image_headers(batches.dataset, batches.order.batch(step))
 
-    measure(steps[:ahead])
-    keys = ((step, known.pop(step, {})) for step in steps)
+    gather_headers(steps[:ahead])
+    keys = ((step, headers.pop(step, {})) for step in steps)
     loaded = in_workers(batches.__getitem__, keys, workers, pin_memory=device.type == "cuda")
     for position in range(ahead, ahead + len(steps)):
-        # First, so that a rank whose worker has failed leaves nobody waiting for its facts.
-        measure(steps[position : position + 1])
+        # Gather first, so that a rank whose worker has failed leaves no other rank waiting.
+        gather_headers(steps[position : position + 1])
         yield next(loaded)

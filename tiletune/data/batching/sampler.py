@@ -1,4 +1,4 @@
-"""Which samples each step holds. It depends on the seed and the step, never on the mesh."""
+"""The batch sampler. A step's samples depend on the seed and the step, never on the mesh."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,7 +16,7 @@ class BatchOrder:
     samples: Indices = field(repr=False)
     batch_size: int
     seed: int | None  # None keeps the order
-    # For each sample, a position among them that it shares with those that it stays beside.
+    # Each sample's group id, below len(samples). Samples of one group are shuffled together.
     groups: Indices | None = field(default=None, repr=False)
 
     @property
@@ -31,7 +31,7 @@ class BatchOrder:
 
 
 def hold_out(row_ids: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
-    """Training and validation samples. Repeats of a row never fall on both sides."""
+    """Split into training and validation samples. All repeats of a row fall on one side."""
     rows, first_sample = np.unique(row_ids, return_index=True)
     chosen = _generator(seed).permutation(len(rows))[: max(round(fraction * len(rows)), 1)]
     return np.flatnonzero(~np.isin(row_ids, rows[chosen])), np.sort(first_sample[chosen])
@@ -40,12 +40,12 @@ def hold_out(row_ids: Indices, fraction: float, seed: int) -> tuple[Indices, Ind
 @lru_cache(maxsize=2)  # training's and validation's
 def _positions(order: BatchOrder, epoch: int) -> Indices:
     count = len(order.samples)
-    draws = None if order.seed is None else _generator(order.seed, epoch)
-    positions = draws.permutation(count) if draws else np.arange(count)
+    rng = None if order.seed is None else _generator(order.seed, epoch)
+    positions = rng.permutation(count) if rng else np.arange(count)
     if order.groups is None:
         return positions
-    turns = draws.permutation(count) if draws else positions
-    return positions[turns[order.groups[positions]].argsort(kind="stable")]
+    group_order = rng.permutation(count) if rng else positions
+    return positions[group_order[order.groups[positions]].argsort(kind="stable")]
 
 
 def _generator(seed: int, *more: int) -> np.random.RandomState:

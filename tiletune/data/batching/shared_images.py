@@ -1,4 +1,4 @@
-"""Which rows of a dataset show the same images. Those are the same if their files' bytes are."""
+"""Finds the rows of a dataset that share images. Images are equal if their files' bytes are."""
 
 import os
 from collections import Counter, defaultdict
@@ -22,29 +22,29 @@ _Content = tuple[int, int]  # a file's size and digest
 
 
 def linked_by_images(dataset: Dataset, samples: Sequence[int]) -> list[list[int]]:
-    """Collective. Those that images link, however indirectly, with equal sets of them adjacent."""
-    shown = _shown(dataset, samples)
+    """Collective. Group samples that a chain of shared images connects, sorted by their images."""
+    shown = _images_per_sample(dataset, samples)
     groups = (sorted(group, key=shown.__getitem__) for group in linked(shown))
     return [[samples[position] for position in group] for group in groups]
 
 
 def image_groups(dataset: Dataset, row_ids: Indices) -> Indices:
-    """Collective. A number per sample, equal for those that images link, however indirectly."""
+    """Collective. A group id per sample, equal where a chain of shared images connects them."""
     _, first_samples, rows = np.unique(row_ids, return_index=True, return_inverse=True)
     leaders = np.empty_like(first_samples)
-    for group in linked(_shown(dataset, first_samples.tolist())):
+    for group in linked(_images_per_sample(dataset, first_samples.tolist())):
         leaders[group] = group[0]
     return leaders[rows]
 
 
 def alike_groups(dataset: Dataset, samples: Indices) -> Indices:
-    """Collective. For each sample, the position of the first with the same set of images.
+    """Collective. For each sample, the position of the first sample with the same set of images.
 
-    The repeats of a row in a weighted mix are kept apart.
+    The repeats of a row in a weighted mix go to different groups.
     """
     first: dict[object, int] = {}
     draws, groups = Counter[int](), []
-    for position, shown in enumerate(_shown(dataset, samples.tolist())):
+    for position, shown in enumerate(_images_per_sample(dataset, samples.tolist())):
         draws[row := dataset.row_id(samples[position])] += 1
         key = (frozenset(shown), draws[row]) if shown else position
         groups.append(first.setdefault(key, position))
@@ -52,7 +52,7 @@ def alike_groups(dataset: Dataset, samples: Indices) -> Indices:
 
 
 def split_over_ranks(groups: list[list[int]], ranks: int) -> list[list[int]]:
-    """Each rank's samples. A group stays whole, unless it is more than a rank's share."""
+    """Each rank's samples. A group stays on one rank, unless it exceeds an even share."""
     most = max(-(-sum(map(len, groups)) // ranks), 1)
     shares: list[list[int]] = [[] for _ in range(ranks)]
     for group in groups:
@@ -62,14 +62,14 @@ def split_over_ranks(groups: list[list[int]], ranks: int) -> list[list[int]]:
 
 
 def trained_on(training: tuple[Dataset, Indices], validation: tuple[Dataset, Indices]) -> list[int]:
-    """Collective. The validation samples that show an image of a training sample."""
+    """Collective. The validation samples with an image that also occurs in training."""
     held = _contents(validation[0], validation[1].tolist())
     sizes, rows = {size for _, (size, _) in held}, training[0].distinct(training[1].tolist())
     trained = {content for _, content in _contents(training[0], rows, sizes)} if held else set()
     return sorted({sample for sample, content in held if content in trained})
 
 
-def _shown(dataset: Dataset, samples: Sequence[int]) -> list[list[_Content]]:
+def _images_per_sample(dataset: Dataset, samples: Sequence[int]) -> list[list[_Content]]:
     shown = defaultdict(list)
     for sample, content in _contents(dataset, samples):
         shown[sample].append(content)
@@ -85,27 +85,22 @@ def _file_size(image: ImageRef) -> int:
 def _contents(
     dataset: Dataset, samples: Sequence[int], sizes: Container[int] | None = None
 ) -> list[tuple[int, _Content]]:
-    """Collective. Each image with its sample. Given `sizes`, files of any other go unread."""
+    """Collective. (sample, image id) pairs. Given `sizes`, files of other sizes are not read."""
     rank, ranks = rank_and_size()
+    cached_digest = lru_cache(maxsize=1024)(content_of)  # neighbouring rows often part a file
 
-    digest = lru_cache(maxsize=1024)(content_of)  # rows that share a file tend to be neighbours
-
-    def own_share() -> list[tuple[int, _Content]]:
+    def read_own_samples() -> list[tuple[int, _Content]]:
         found = []
         for sample in samples[rank::ranks]:
-            with suppress(
-                BadRow, RowProblem, OSError
-            ):  # which are reported when the row's turn comes
+            with suppress(BadRow, RowProblem, OSError):  # reported when the row is loaded
                 for image in dataset[sample].images:
                     size = _file_size(image)
                     if sizes is None or size in sizes:
-                        is_embedded = isinstance(image.source, bytes)
-                        found.append(
-                            (sample, (size, (content_of if is_embedded else digest)(image)))
-                        )
+                        digest = content_of if isinstance(image.source, bytes) else cached_digest
+                        found.append((sample, (size, digest(image))))
         return found
 
-    return [pair for share in on_every_rank(own_share) for pair in share]
+    return [pair for part in on_every_rank(read_own_samples) for pair in part]
 
 
 class RowImages(NamedTuple):
@@ -117,7 +112,7 @@ ImageHeaders = dict[int, RowImages]  # by index in the dataset
 
 
 def gather_image_headers(dataset: Dataset, batch: Sequence[int]) -> ImageHeaders:
-    """Collective. It leaves out a row that fails, whose fault is reported when its step comes."""
+    """Collective. Each row's image sizes and digests. A bad row is left for its step to report."""
     rank, ranks = rank_and_size()
     size, content = cache(upright_size), cache(content_of)
     own: ImageHeaders = {}
@@ -125,4 +120,4 @@ def gather_image_headers(dataset: Dataset, batch: Sequence[int]) -> ImageHeaders
         with suppress(UserError, RowProblem):
             images = dataset[index].images
             own[index] = RowImages(list(map(size, images)), list(map(content, images)))
-    return {index: facts for part in all_gather_objects(own) for index, facts in part.items()}
+    return {index: headers for part in all_gather_objects(own) for index, headers in part.items()}

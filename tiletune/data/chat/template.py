@@ -1,4 +1,4 @@
-"""A conversation as the text that the checkpoint's template makes of it."""
+"""Renders a conversation with the checkpoint's Jinja chat template."""
 
 import json
 import re
@@ -28,19 +28,19 @@ _REMEDY = "Give another as data.chat_template"
 
 @dataclass(frozen=True)
 class ChatConventions:
-    """What a family's checkpoints take for granted."""
+    """The chat format that a family's checkpoints assume."""
 
     image_token: str
     # Fine-tuning teaches even a base model to stop at the end of a turn.
     stop_tokens: tuple[str, ...]
     template: str | None = None  # for a checkpoint that has none
-    named_tokens: Mapping[str, str] = field(default_factory=dict)  # likewise
-    # It also replaces one that writes the same text, but with a space for the first stop token.
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # defaults for bos_token etc.
+    # Use `template` also if the checkpoint's differs only by a space in place of stop_tokens[0].
     mends_endings: bool = False
-    has_one_bos: bool = False  # however many the template writes
+    has_one_bos: bool = False  # keep exactly one BOS, however many the template writes
     answer: re.Pattern[str] | None = None  # finds answers in the usual template's text
     named_templates: Mapping[str, str] = field(default_factory=dict)  # for data.chat_template
-    reserved: re.Pattern[str] | None = None  # special tokens that stay text where they are typed
+    reserved: re.Pattern[str] | None = None  # more special tokens that a message must not produce
 
 
 class ChatTemplate:
@@ -56,9 +56,8 @@ class ChatTemplate:
         self.source: str = source
         self._conventions = conventions
         self._date = date
-        stated = assets.settings("special_tokens_map.json") | assets.settings(
-            "tokenizer_config.json"
-        )
+        stated = assets.settings("special_tokens_map.json")
+        stated |= assets.settings("tokenizer_config.json")
         self._tokens = dict(conventions.named_tokens) | {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in stated.items()
@@ -92,7 +91,10 @@ class ChatTemplate:
         return self.source
 
     def check_nothing_is_lost(self, turns: Sequence[Turn], tools: str) -> None:
-        """A template passes over what it does not know, such as tool calls, in silence."""
+        """Refuse a template that silently drops content, such as tool calls that it does not know.
+
+        Each piece of content is replaced by a unique mark, which must appear in the rendered text.
+        """
         marks: dict[str, str] = {}
 
         def mark(what: str) -> str:
@@ -120,10 +122,10 @@ class ChatTemplate:
         text = self.render(marked, False, json.dumps(definitions) if tools else "").lower()
         written = set(re.findall("mark[0-9]+x", text))
         if lost := dict.fromkeys(what for name, what in marks.items() if name not in written):
-            column = ", or list the tools' column in data.ignore_columns" * (_DEFINITIONS in lost)
-            raise RowProblem(
-                f"the chat template leaves out {' and '.join(lost)}. {_REMEDY}{column}"
-            )
+            problem = f"the chat template leaves out {' and '.join(lost)}. {_REMEDY}"
+            if _DEFINITIONS in lost:
+                problem += ", or list the tools' column in data.ignore_columns"
+            raise RowProblem(problem)
 
     def render(self, turns: Sequence[Turn], generation_prompt: bool, tools: str = "") -> str:
         try:
@@ -137,13 +139,14 @@ class ChatTemplate:
                 **self._tokens,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            has_system = any(turn.role == "system" for turn in turns)
-            remedy = _REMEDY + ", or move the system prompt into the first user turn" * has_system
+            remedy = _REMEDY
+            if any(turn.role == "system" for turn in turns):
+                remedy += ", or move the system prompt into the first user turn"
             raise RowProblem(f'the chat template refuses it: "{error}" {remedy}') from None
         return self.bos + text.replace(self.bos, "") if self._conventions.has_one_bos else text
 
     def trained_spans(self, turns: Sequence[Turn], text: str, tools: str) -> Iterator[Span]:
-        """Where each supervised turn's text and end-of-turn token stand in the rendered text."""
+        """The character span in `text` of each supervised turn, with its end-of-turn token."""
         answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
         usual = self._conventions.answer
         spans = [match.span(1) for match in usual.finditer(text)] if usual else []
@@ -153,7 +156,7 @@ class ChatTemplate:
                 yield spans[number] if found else self._added_span(turns[: index + 1], text, tools)
 
     def _added_span(self, turns: Sequence[Turn], text: str, tools: str) -> Span:
-        """What the last turn adds to its own prompt."""
+        """The span of the last turn, found by rendering with and without it."""
         before, after = self.render(turns[:-1], True, tools), self.render(turns, False, tools)
         if not (text.startswith(after) and after.startswith(before) and after != before):
             raise RowProblem(

@@ -1,4 +1,4 @@
-"""What takes the place of the checkpoint's template: `data.chat_template`, or the family's."""
+"""Replaces the checkpoint's chat template by `data.chat_template`, or by the family's."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -37,8 +37,8 @@ def with_chosen_template(description: Description, config: DataConfig) -> Descri
 
 def _lacks_endings(assets: Assets, chat: ChatConventions) -> bool:
     assert chat.template
-    shown = Turn("user", ("<", ImageRef("a.png", b""), ">"))
-    turns = (Turn("system", (".",)), shown, EXCHANGE[1], *EXCHANGE, EXCHANGE[0])
+    with_image = Turn("user", ("<", ImageRef("a.png", b""), ">"))
+    turns = (Turn("system", (".",)), with_image, EXCHANGE[1], *EXCHANGE, EXCHANGE[0])
     try:
         theirs, ours = (
             ChatTemplate(own, chat, today()).render(turns, generation_prompt=True)

@@ -1,4 +1,4 @@
-"""A conversation as token ids, with the tokens that the loss covers."""
+"""Tokenizes a conversation, and marks the tokens that the loss covers."""
 
 import json
 import re
@@ -17,13 +17,13 @@ from tiletune.data.formats.cells import check_unicode
 from tiletune.errors import UserError
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
-# Put inside a special token that a message spells out, so that only the template's own are
-# recognized. It is half a surrogate pair, which valid text never holds.
+# Inserted into a special token that a message spells out, so that only those the template
+# writes are recognized. It is a lone surrogate, which valid text never holds.
 _BREAK = "\ud800"
 
 
 def load_tokenizer(assets: Assets, is_structural: Callable[[str], bool]) -> Tokenizer:
-    """Any other added token is a word like the rest: text can spell it, and decoding keeps it."""
+    """Only structural tokens stay special. Text can spell the others, and decoding keeps them."""
     content = assets.tokenizer_json()
     try:
         tokenizer = Tokenizer.from_str(content)
@@ -50,7 +50,7 @@ def load_tokenizer(assets: Assets, is_structural: Callable[[str], bool]) -> Toke
 
 
 def for_continuations(tokenizer: Tokenizer) -> Tokenizer:
-    """For text that follows a special token. SentencePiece puts a space before the first alone."""
+    """A tokenizer for text after a special token, where SentencePiece adds no leading space."""
     if getattr(tokenizer.pre_tokenizer, "prepend_scheme", None) != "first":
         return tokenizer
     continuing = Tokenizer.from_str(tokenizer.to_str())
@@ -59,7 +59,7 @@ def for_continuations(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _listed_tokens(assets: Assets) -> Iterator[dict[str, Any]]:
-    """transformers adds these too, where tokenizer.json lacks them."""
+    """The added tokens in tokenizer_config.json. transformers adds any that are missing."""
     settings = assets.settings("tokenizer_config.json")
     by_id = settings.get("added_tokens_decoder") or {}
     yield from (by_id[index] for index in sorted(by_id, key=int))
@@ -92,7 +92,7 @@ class ChatTokenizer:
         longest_first = sorted(self._special, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._endings = tuple(self._special)
-        # transformers adds this to a prompt that lacks it, if the tokenizer asks for that.
+        # transformers prepends BOS to a prompt that lacks it, if the tokenizer is set to.
         bos = self._template.bos
         self._bos = bos if self._core.encode("").ids == [self._special.get(bos)] else ""
         self._continuing = for_continuations(self._core)
@@ -111,7 +111,7 @@ class ChatTokenizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._keep_special_tokens_as_text()  # a Tokenizer's pickle leaves it out
+        self._keep_special_tokens_as_text()  # pickling a Tokenizer loses this setting
 
     def _keep_special_tokens_as_text(self) -> None:
         self._core.encode_special_tokens = self._continuing.encode_special_tokens = True
@@ -126,7 +126,7 @@ class ChatTokenizer:
         tools: str = "",
         limit: int = sys.maxsize,
     ) -> tuple[list[int], list[bool]]:
-        """Stops soon after it has more than `limit` tokens."""
+        """Token ids and the loss mask. Tokenizing stops soon after `limit` tokens."""
         turns = [
             Turn(role, tuple(map(self._escape, parts)), supervised, self._escape(tool_use))
             for role, parts, supervised, tool_use in turns
@@ -134,12 +134,12 @@ class ChatTokenizer:
         tools = self._escape(tools)
         text = self._template.render(turns, generation_prompt, tools)
         bos = "" if text.startswith(self._bos) else self._bos
-        tokens, places = self._tokenize(bos + text, limit, opening=len(bos))
-        reached = places[-1] + 1 - len(bos) if places else 0
+        tokens, offsets = self._tokenize(bos + text, limit, opening=len(bos))
+        reached = offsets[-1] + 1 - len(bos) if offsets else 0
 
         trained = bytearray(len(text))  # per character
         for start, stop in self._template.trained_spans(turns, text, tools):
-            if start >= reached:  # each span may cost a rendering of all that precedes it
+            if start >= reached:  # finding a span may cost a render of all earlier turns
                 break
             # Whitespace after the token that ends a turn is never generated.
             if (answer := text[start:stop].rstrip()).endswith(self._endings):
@@ -154,40 +154,40 @@ class ChatTokenizer:
                 f"the chat template writes {written} image tokens for {images} images. "
                 "Keep images in user turns, or set data.chat_template"
             )
-        pairs = zip(tokens, places, strict=True)
+        pairs = zip(tokens, offsets, strict=True)
         return tokens, [bool(trained[at]) and token != self._image_token for token, at in pairs]
 
     def count(self, text: str) -> int:
         return len(self._continuing.encode(text, add_special_tokens=False))
 
     def encode_markup(self, text: str) -> list[int]:
-        """For text of our own, whose special tokens are meant."""
+        """Tokenize tiletune's own text, in which special tokens are not escaped."""
         return self._tokenize(text, sys.maxsize, opening=None)[0]
 
     def _tokenize(self, text: str, limit: int, opening: int | None) -> tuple[list[int], list[int]]:
-        """The tokens, and for each the character that decides whether it is trained on.
+        """Token ids, and for each the offset of the character that decides its loss mask.
 
-        At `opening` starts the text that transformers would give the tokenizer.
+        `opening` is the offset at which transformers' own input would start, after any added BOS.
         """
         tokens: list[int] = []
-        places: list[int] = []
+        offsets: list[int] = []
         start = 0
         for piece in filter(None, self._pattern.split(text)):
             own: Sequence[int] = range(start, start := start + len(piece))
             if piece in self._special:
                 tokens.append(self._special[piece])
-                places.append(own[0])
+                offsets.append(own[0])
             else:
                 core = self._core if own[0] == opening else self._continuing
                 if _BREAK in piece:
                     own = [at for at in own if text[at] != _BREAK]
                 encoding = core.encode(piece.replace(_BREAK, ""), add_special_tokens=False)
                 tokens += encoding.ids
-                # Its last: an answer's leading newline merges with the header's.
-                places += (own[max(stop - 1, 0)] for _, stop in encoding.offsets)
+                # Use a token's last character: an answer's leading newline merges with the header.
+                offsets += (own[max(stop - 1, 0)] for _, stop in encoding.offsets)
             if len(tokens) > limit:
                 break
-        return tokens, places
+        return tokens, offsets
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool) -> str:
         text: str = self._core.decode(list(tokens), skip_special_tokens=not keep_special)

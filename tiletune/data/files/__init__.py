@@ -1,1 +1,1 @@
-"""Containers: from a path to rows of plain values."""
+"""File formats: from a path to rows of plain Python values."""

@@ -19,7 +19,7 @@ from tiletune.data.formats.cells import parse_json
 from tiletune.data.formats.tools import without_nulls
 
 _TOOL_USE = re.compile(r"^(tools|functions) |\b(tool_calls|function_call): ")
-_ROWS_AT_ONCE = 64  # rows may hold images, so few become Python objects at a time
+_ROWS_AT_ONCE = 64  # rows may hold images, so only a few are converted to Python at a time
 
 
 class ArrowTable:
@@ -40,9 +40,6 @@ class ArrowTable:
 
     def __len__(self) -> int:
         return self._starts[-1]
-
-    def number(self, index: int) -> int:
-        return index + 1
 
     def rows(self, start: int, stop: int) -> Iterator[Any]:
         while start < stop:
@@ -76,7 +73,7 @@ def _decode_json(value: Any, kind: pa.DataType) -> Any:
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_decode_json(item, kind.value_type) for item in value]
     if isinstance(value, str) and isinstance(kind, pa.JsonType):
-        with suppress(RowProblem):  # it leaves some strings, such as 007, without quotes
+        with suppress(RowProblem):  # `datasets` leaves some strings, such as 007, unquoted
             return parse_json(value)
     return value
 
@@ -124,7 +121,7 @@ def _read(path: Path) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
 def _is_mappable(path: Path) -> bool:
     """Whether the file is uncompressed Arrow, whose buffers are views of the read-only map."""
     _, batches = _read(path)
-    if isinstance(batches, Generator):  # Parquet's, which would decode rows to find out
+    if isinstance(batches, Generator):  # Parquet, where looking at a buffer would decode rows
         return False
     buffers = (
         b for first in islice(batches, 1) for column in first.columns for b in column.buffers()

@@ -15,8 +15,8 @@ from tiletune.errors import UserError
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
-_COLUMN_NAME = re.compile(r"([^\W\d][\w ()-]{0,40})?")  # and no file name, number or sentence
-HeaderCheck = Callable[[Sequence[str]], str | None]  # why these cannot be the columns
+_COLUMN_NAME = re.compile(r"([^\W\d][\w ()-]{0,40})?")  # no file name, number or sentence
+HeaderCheck = Callable[[Sequence[str]], str | None]  # why these names are no header, or None
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -24,7 +24,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 @dataclass(frozen=True)
 class _Dialect:
     delimiter: str
-    padded: bool  # the header has spaces around its names, so those around cells are layout too
+    padded: bool  # spaces follow the header's delimiters, so cells are stripped too
     header: tuple[str, ...] = ()
 
     def records(self, text: Iterable[str]) -> Iterator[list[str]]:
@@ -56,7 +56,7 @@ def open_csv(path: Path, name: str, header_problem: HeaderCheck) -> TextTable:
         table = TextTable(path, dialect.parse)
         for start, content, cells in _records(file, dialect):
             names = _names(cells or [])
-            # Files that were joined repeat their header.
+            # Concatenated files repeat their header.
             if cells is None or (names and names != dialect.header):
                 table.add(number + 1, start, content)
             number += content.count(b"\n")
@@ -79,7 +79,7 @@ def _find_header(file: BinaryIO, name: str, header_problem: HeaderCheck) -> tupl
     widest: tuple[str, ...] = ()
     usable: list[tuple[int, int, _Dialect]] = []
     for number, (start, line) in enumerate(islice(lines(file), HEADER_SEARCH_LINES), start=1):
-        for dialect in _readings(_text(line[: 2**16])):
+        for dialect in _candidate_dialects(_text(line[: 2**16])):
             if dialect.header and header_problem(dialect.header) is None:
                 usable.append((number, start + len(line), dialect))
             elif len(widest) < min(len(dialect.header), 2):
@@ -97,7 +97,7 @@ def _find_header(file: BinaryIO, name: str, header_problem: HeaderCheck) -> tupl
     return number, dialect
 
 
-def _readings(line: str) -> Iterator[_Dialect]:
+def _candidate_dialects(line: str) -> Iterator[_Dialect]:
     """The line as a header under each delimiter, the most frequent first."""
     line = line.replace("\r", "").rstrip("\n")
     for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
@@ -107,7 +107,7 @@ def _readings(line: str) -> Iterator[_Dialect]:
 
 
 def _records(file: BinaryIO, dialect: _Dialect) -> Iterator[tuple[int, bytes, list[str] | None]]:
-    """Each record's start, bytes and cells. One with broken quotes is a line, and has no cells."""
+    """Each record's offset, bytes and cells. A line with broken quotes has None for cells."""
     taken: list[tuple[int, bytes]] = []
 
     def feed() -> Iterator[str]:

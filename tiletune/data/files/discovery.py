@@ -1,4 +1,4 @@
-"""Which files a path means: itself, a glob's matches, or one split of a folder."""
+"""Finds the files that a data path means: one file, a glob's matches, or a folder's split."""
 
 import difflib
 import glob
@@ -45,7 +45,7 @@ def is_hub_id(path: str) -> bool:
 
 
 def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
-    """The dataset's folder, and its files in order: those of rows, or else images and captions."""
+    """The dataset's folder and its files in order: data files, or else images and captions."""
     path = os.path.expanduser(config.path)
     if not os.path.exists(path):
         path = path.replace("\\", "/")
@@ -62,7 +62,7 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
             raise UserError(f"{key}.path is {config.path!r}, which {_why_missing(path)}")
     paths = _preferred(sorted((Path(os.path.abspath(name)) for name in files), key=natural_order))
     folder = Path(os.path.commonpath([file.parent for file in paths]))
-    # Ignoring a split that the names do not bear out could validate on the training data.
+    # Ignoring a split that matches no file name could validate on the training data.
     return folder, _in_split(key, config.split, folder.parent, paths) if config.split else paths
 
 

@@ -12,7 +12,7 @@ from tiletune.errors import UserError
 
 
 def open_hub(key: str, config: SourceConfig) -> ArrowTable:
-    # `data` pickles as the names of its files, where its table would pickle whole.
+    # `data` pickles as file names, whereas its Arrow table would be copied whole.
     return ArrowTable(_load(key, config, config.split or "train").data.to_batches)
 
 

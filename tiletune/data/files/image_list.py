@@ -1,4 +1,4 @@
-"""Images and nothing else: a folder, a glob's matches or one file."""
+"""A dataset of images without annotations: a folder, a glob's matches or one file."""
 
 import glob
 import os
@@ -13,7 +13,7 @@ from tiletune.data.files.same_name import natural_order, suffix_of
 from tiletune.data.formats.image_finder import IMAGE_SUFFIXES
 from tiletune.errors import UserError
 
-# Pictures that cannot be read. They become bad rows, so that none goes missing in silence.
+# Unsupported image formats. They become bad rows, so that none is skipped silently.
 _UNREADABLE = (".heic", ".heif", ".pdf", ".svg", ".jxl", ".dng")
 
 
@@ -24,7 +24,7 @@ class ImageList:
 
     @classmethod
     def at(cls, key: str, config: SourceConfig) -> Self | None:
-        """None if there is a file of rows, which then says what the images are for."""
+        """None if the path includes a data file, which is then read instead."""
         path = os.path.abspath(os.path.expanduser(config.path))
         if os.path.isdir(path):
             files = walk(Path(path), lambda name: not os.path.basename(name).startswith("."))
@@ -45,9 +45,6 @@ class ImageList:
 
     def __len__(self) -> int:
         return len(self.names)
-
-    def number(self, index: int) -> int:
-        return index + 1
 
     def rows(self, start: int, stop: int) -> Iterator[Any]:
         return ({"file_name": name} for name in self.names[start:stop])

@@ -22,21 +22,23 @@ _ROW = json.JSONDecoder(parse_int=len, strict=False)
 
 
 class _Indexer(json.JSONDecoder):
-    """json's own parser, which gives each outermost list as a table of where its items lie.
+    """The standard JSON parser, changed to return each outermost list as a table of offsets.
 
-    Streaming parsers give no places, refuse NaN and turn 1e-05 into 0.00001.
+    Streaming parsers give no offsets, refuse NaN and turn 1e-05 into 0.00001.
     """
 
     def __init__(self, path: Path) -> None:
         super().__init__(parse_int=len, strict=False)
         self._path, self._parse_list = path, vars(self)["parse_array"]
-        self.table = TextTable(path, parse_json)  # the latest
+        self.table = TextTable(path, parse_json)  # of the list that was parsed last
         self.parse_array = self._index_list
         self.scan_once = vars(json.scanner)["py_make_scanner"](self)
 
-    def _index_list(self, place: tuple[str, int], _: Any, *options: Any) -> tuple[TextTable, int]:
+    def _index_list(
+        self, position: tuple[str, int], _: Any, *options: Any
+    ) -> tuple[TextTable, int]:
         self.table = TextTable(self._path, parse_json)
-        return self.table, self._parse_list(place, self.index_row, *options)[1]
+        return self.table, self._parse_list(position, self.index_row, *options)[1]
 
     def index_row(self, text: str, start: int) -> tuple[None, int]:
         end = _ROW.raw_decode(text, start)[1]
@@ -56,7 +58,7 @@ def open_json(path: Path, name: str, *, one_document: bool) -> dict[str, TextTab
             table.add(*row)
         if len(table) == 1 or (table and isinstance(next(table.rows(0, 1)), RowProblem)):
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                text = str(content, "latin-1")  # so that places count bytes
+                text = str(content, "latin-1")  # one character per byte, so offsets are in bytes
             if lists := _index_text(text, path, name, one_document):
                 return lists
         for row in rows:
@@ -65,7 +67,7 @@ def open_json(path: Path, name: str, *, one_document: bool) -> dict[str, TextTab
 
 
 def _index_text(text: str, path: Path, name: str, one_document: bool) -> dict[str, TextTable]:
-    """Nothing if it is JSONL after all, whose first line is bad."""
+    """Index one JSON document. Empty if the file turns out to be JSONL with a bad first line."""
     indexer, found = _Indexer(path), _CONTENT.search(text)
     try:
         document, end = indexer.raw_decode(text, start := found.start() if found else 0)
@@ -114,9 +116,6 @@ class CocoTable:
 
     def __len__(self) -> int:
         return len(self._annotations)
-
-    def number(self, index: int) -> int:
-        return index + 1
 
     def rows(self, start: int, stop: int) -> Iterator[Any]:
         return map(self._joined, self._annotations.rows(start, stop))

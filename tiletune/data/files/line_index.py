@@ -34,6 +34,7 @@ class TextTable:
         return len(self._starts)
 
     def number(self, index: int) -> int:
+        """The row's number in messages: its line or, in a JSON list, its position from 1."""
         return self._numbers[index]
 
     def rows(self, start: int, stop: int) -> Iterator[Any | RowProblem]:
@@ -63,7 +64,7 @@ class TextTable:
 
 
 def lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line and where it starts. Of one that is too large, only the beginning is held."""
+    """Each line's offset and bytes. A line over MAX_ROW_BYTES is truncated."""
     start = file.tell()
     while line := file.readline(MAX_ROW_BYTES + 1):
         size = len(line)

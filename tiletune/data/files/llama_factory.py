@@ -46,7 +46,7 @@ def listed_files(key: str, config: SourceConfig, folder: Path) -> list[Path]:
 
 
 def renames(file: Path, folder: Path, subset: str | None) -> tuple[dict[str, str], dict[str, str]]:
-    """The column for each purpose, and the tags of messages, as stated for this file."""
+    """The column names and message tags that dataset_info.json states for this file."""
     for name, entry in _entries(folder).items():
         if file.is_relative_to(folder / entry["file_name"]) and subset in (None, name):
             stated = entry.get("columns") or {}

@@ -1,4 +1,4 @@
-"""A sample that is several files of one name, such as a.jpg and a.txt, in a folder or a shard."""
+"""Samples made of files with one stem, such as a.jpg and a.txt, in a folder or a tar shard."""
 
 import os
 import re
@@ -44,9 +44,6 @@ class SameNameTable(ABC):
     def __len__(self) -> int:
         return len(self._samples)
 
-    def number(self, index: int) -> int:
-        return index + 1
-
     def rows(self, start: int, stop: int) -> Iterator[Any]:
         for index in range(start, stop):
             names = self._samples[index].split("\0")
@@ -61,7 +58,7 @@ class SameNameTable(ABC):
 
     @abstractmethod
     def _locate(self, index: int, names: list[str]) -> list[Excerpt]:
-        """Where the content of each of these files lies."""
+        """The byte range of each of these files."""
 
     def _row(self, names: list[str], contents: list[Excerpt]) -> dict[str, Any]:
         images: dict[str, ImageRef] = {}
@@ -100,14 +97,14 @@ class SameNameTable(ABC):
 
 
 def _with_column(row: dict[str, Any], column: str, value: Any) -> dict[str, Any]:
-    """A field of the .json that has the same name stays in sight, as one that is ignored."""
+    """Set a column. A differing .json field of that name is kept as json.<column>, for reports."""
     if row.get(column, value) != value:
         row[f"json.{column}"] = row[column]
     return row | {column: value}
 
 
 def _with_images(row: dict[str, Any], images: dict[str, ImageRef]) -> dict[str, Any]:
-    """In the order in which the .json names them, if it does."""
+    """Add the images column, in the order in which the .json lists them, if it does."""
     if not images:
         return row
     listed = as_items(row.pop("images", None)) or as_items(row.pop("image", None))
@@ -156,7 +153,8 @@ class CaptionFolder(SameNameTable):
             else:
                 self._samples.append("\0".join(names))
                 self._versions.append(self._text_stamp(names))
-        # They may be notes, or captions whose images are lost. An empty column has them reported.
+        # Texts without an image may be notes, or captions whose images are lost. An empty column
+        # gets them listed among the ignored columns.
         if strays:
             self._blank[f"{count(len(strays), 'text')} with no image (first: {strays[0]})"] = None
 

@@ -19,7 +19,10 @@ _NOTES = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
 
 def shards_or_rows(files: list[Path], shards: list[Path]) -> list[Path]:
-    """Beside other data, a tar file only packs its images. img2dataset's logs are no such data."""
+    """Prefer other data files to tar files, which then only hold images.
+
+    img2dataset's _stats.json and .parquet logs do not count as data files.
+    """
     others = set(files).difference(shards)
     for shard in shards:
         if (log := shard.with_name(f"{shard.stem}_stats.json")) in others:
@@ -67,13 +70,13 @@ def _uncompressed(path: Path) -> Path:
 
 
 def _indexed(path: Path, source: Path) -> list[_Member]:
-    """Kept in the cache, so that the ranks share the walk through the headers."""
-    index = converted(path, "index", lambda target: _write_json(_members(path, source), target))
+    """The tar file's members. The list is cached, so that only one rank scans the headers."""
+
+    def write(target: BinaryIO) -> None:
+        target.write(json.dumps(_members(path, source)).encode())
+
+    index = converted(path, "index", write)
     return [_Member(*member) for member in json.loads(index.read_bytes())]
-
-
-def _write_json(members: list[_Member], target: BinaryIO) -> None:
-    target.write(json.dumps(members).encode())
 
 
 def _members(path: Path, source: Path) -> list[_Member]:

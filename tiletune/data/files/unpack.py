@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 
 
 def cached_file(key: str, version: str, write: Callable[[BinaryIO], None]) -> Path:
-    """The file that `write` makes. One process makes it, and it replaces the key's last version."""
+    """The path of a cached file. On a miss, one process calls `write` and evicts older versions."""
     name = xxhash.xxh3_128_hexdigest(os.fsencode(key))
     path = cache_folder() / name[:2] / name / xxhash.xxh3_64_hexdigest(version.encode())
     if path.exists():
@@ -43,7 +43,7 @@ def cached_file(key: str, version: str, write: Callable[[BinaryIO], None]) -> Pa
                 finally:
                     partial.unlink(missing_ok=True)
     except OSError as error:
-        if not error.errno:  # a library's complaint about what it reads
+        if not error.errno:  # a library's parse error, not a file system error
             raise
         raise UserError(
             f"Cannot copy {key} into {cache_folder()} ({error.strerror}). "
@@ -53,7 +53,7 @@ def cached_file(key: str, version: str, write: Callable[[BinaryIO], None]) -> Pa
 
 
 def converted(source: Path, how: str, write: Callable[[BinaryIO], None]) -> Path:
-    """Another form of `source`, made again whenever that file changes."""
+    """A cached conversion of `source`, made again whenever that file changes."""
     status = source.stat()
     version = f"{how} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     return cached_file(str(source.resolve()), version, write)
@@ -72,7 +72,7 @@ def encoding_of(content: bytes, stated: str | None) -> str:
 @contextmanager
 def unpacked(path: Path) -> Iterator[tuple[BinaryIO, bool]]:
     """The content, and whether it is compressed."""
-    # Without a name, xopen goes by content. Browsers unpack a .gz and keep its name.
+    # Opened without a name, so that xopen goes by content: browsers unpack a .gz and keep its name.
     with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as content:
         try:
             yield content, content is not raw

@@ -1,1 +1,1 @@
-"""The formats of rows, each read as a conversation."""
+"""Row formats, such as chat messages, VQA and preference pairs, each read as a Conversation."""

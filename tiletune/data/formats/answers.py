@@ -50,7 +50,7 @@ def accepted_texts(cell: Any) -> tuple[str, ...]:
 
 
 def with_accepted(answer: Any, accepted: tuple[str, ...]) -> tuple[Any, tuple[str, ...]]:
-    """The answer to train on, by default the most frequent, and all right ones."""
+    """The answer to train on, by default the most frequent, and all accepted answers."""
     if answer is None:
         votes = Counter(accepted)
         return max(votes, key=votes.__getitem__, default=None), tuple(votes)
@@ -58,7 +58,7 @@ def with_accepted(answer: Any, accepted: tuple[str, ...]) -> tuple[Any, tuple[st
 
 
 def written_list(cell: list[Any], lists_are_answers: bool) -> str:
-    # Lists of one item have been read as that item, so the two would be trained inconsistently.
+    # Earlier one-item lists were read as their item, so training on this as JSON would conflict.
     if not lists_are_answers and not any(isinstance(item, list | dict) for item in cell):
         raise RowProblem(
             f"the answer is the list {cell!r:.60}, unlike those of the first rows. Write it as a "
@@ -68,7 +68,10 @@ def written_list(cell: list[Any], lists_are_answers: bool) -> str:
 
 
 def with_options(turns: list[Turn], cell: Any) -> list[Turn] | None:
-    """The options after the last question. None if it has them, or the answer stands alone."""
+    """Append multiple-choice options to the last question.
+
+    None if the prompt already has them, or if the answer does not refer to one by its label.
+    """
     options = _by_label(unpacked(cell, LIST_OR_OBJECT))
     asked = [index for index, turn in enumerate(turns) if turn.role == "user"]
     answer = next((turn.text for turn in reversed(turns) if turn.supervised), "").strip()

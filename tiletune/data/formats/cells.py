@@ -14,7 +14,7 @@ LIST_OR_OBJECT = ("[]", "{}")
 
 
 class Number(str):
-    """The answer 1.50 is not 1.5."""
+    """A JSON number kept as it was written, since the answer 1.50 is not 1.5."""
 
     __slots__ = ()
 
@@ -96,7 +96,7 @@ def as_text(cell: Any, what: str) -> str:
 
 
 def unpacked(cell: Any, brackets: tuple[str, ...] = ("[]",)) -> Any:
-    """The list that a cell spells out, in JSON or as pandas writes it. Otherwise the cell."""
+    """Parse a string that holds a list, in JSON or as pandas writes it. Other cells are kept."""
     if not isinstance(cell, str) or cell.lstrip()[:1] + cell.rstrip()[-1:] not in brackets:
         return cell
     try:

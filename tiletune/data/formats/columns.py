@@ -1,4 +1,4 @@
-"""Which column of a row serves which purpose."""
+"""Assigns a row's columns to purposes, such as question, answer and image."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ SIDE_NAMES = {
     "chosen": re.compile(rf"({_SIDE}_)?chosen|(chosen|preferred)_{_SIDE}"),
     "rejected": re.compile(rf"({_SIDE}_)?rejected|rejected_{_SIDE}"),
 }
-# Columns that are not read, but say that the row is no plain conversation to imitate.
+# Columns that are not read, but may show that the row is unfit for supervised fine-tuning.
 _CAUTIONS = {
     **{
         kind: re.compile(rf"{kind}s?(_?(path|file|file_?name|url|uri|bytes|data|[0-9]+)s?)?")
@@ -45,7 +45,9 @@ _CAUTIONS = {
     },
     **SIDE_NAMES,
     "verdict": re.compile(r"kto_tag|thumbs_up|is_(correct|good|accepted|desirable)|desirable"),
-    "switch": re.compile(r"loss|correct|accepted|preferred"),  # which may also hold numbers
+    "switch": re.compile(
+        r"loss|correct|accepted|preferred"
+    ),  # flags that may also hold numbers, so only "false" counts
     "blame": re.compile(r"is_(bad|wrong|incorrect|rejected)"),
     "weight": re.compile(r"((loss|sample|example)_)?weight|loss_(scale|mask)"),
 }
@@ -59,9 +61,9 @@ FURTHER_IMAGE = re.compile(r"image_?\d+|.+_file_names?")
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    """The row's own names for each purpose, the likeliest first."""
+    """The row's column names for each purpose, the likeliest first."""
 
-    considered: tuple[str, ...]  # all that the user has not asked to ignore
+    considered: tuple[str, ...]  # all columns but those in ignore_columns
     messages: tuple[str, ...]
     image: tuple[str, ...]
     question: tuple[str, ...]
@@ -91,7 +93,7 @@ def plain_name(name: str) -> str:
 def assign_columns(
     names: Sequence[str], stated: Mapping[str, str], key: str, has_prompt: bool
 ) -> ColumnRoles:
-    """`stated` maps a purpose to its column, or to nothing if the purpose is to go unread."""
+    """`stated` maps a purpose to the user's column for it, or to "" to leave it unread."""
     present = f"The columns are {', '.join(names) or 'none'}"
     present = present if len(present) < 200 else present[:200] + "..."
     found: dict[str, tuple[str, ...]] = {}

@@ -1,4 +1,4 @@
-"""The columns that no shape reads. A row is refused where leaving one out changes its meaning."""
+"""Checks the columns that were not read, and refuses a row whose meaning depends on one."""
 
 import os
 import re
@@ -48,8 +48,8 @@ def _may_be_referred_to(plain: str) -> bool:
     return bool(_REGIONS.fullmatch(plain) or _CONTEXT.fullmatch(plain))
 
 
-def _misread(name: str, key: str, cause: str) -> RowProblem:
-    """For a fault that rests on what a column's name or content suggests."""
+def _guessed_problem(name: str, key: str, cause: str) -> RowProblem:
+    """An error for a fault that was only guessed from a column, with the way to overrule it."""
     remedy = f"If the column does not matter, set {key}.ignore_columns=[{plain_name(name)}]"
     return RowProblem(f"{cause}. {remedy}")
 
@@ -59,19 +59,21 @@ def _word(cell: Any) -> str:
 
 
 def refuse_other_tasks(row: dict[str, Any], roles: ColumnRoles, key: str) -> None:
-    """What makes the row something else than a conversation to imitate, whatever its shape."""
+    """Refuse a row with video or audio, a loss weight, a bad answer or a preference pair."""
     for name, kind in roles.cautions:
         cell = row[name]
         if is_empty(cell):
             continue
         if kind in ("video", "audio") and not all(map(holds_no_image, as_items(cell))):
-            raise _misread(name, key, f"the row has {kind} in column {name!r}. {NO_RECORDINGS}")
+            raise _guessed_problem(
+                name, key, f"the row has {kind} in column {name!r}. {NO_RECORDINGS}"
+            )
         if kind == "weight" and not _ONE.fullmatch(_word(cell)):
             cause = f"column {name!r} gives the row a weight other than 1, which is not applied"
-            raise _misread(name, key, f"{cause}. {_SKIP}")
+            raise _guessed_problem(name, key, f"{cause}. {_SKIP}")
         flag = _word(cell) if not isinstance(cell, list | dict) else ""
         if flag in _MARKS_AS_BAD.get(kind, ()):
-            raise _misread(name, key, f"column {name!r} marks the answer as bad. {_SKIP}")
+            raise _guessed_problem(name, key, f"column {name!r} marks the answer as bad. {_SKIP}")
         if kind in ("chosen", "rejected") and flag not in ("true", "false"):
             # Some preference sets repeat the chosen side in `messages`, for supervised training.
             chosen = [row[other] for other in roles.chosen]
@@ -79,7 +81,7 @@ def refuse_other_tasks(row: dict[str, Any], roles: ColumnRoles, key: str) -> Non
                 cause = PAIR_REMEDY.format(key=key)
                 # Ignoring both sides of a true pair would leave only its history to learn.
                 is_pair = {"chosen", "rejected"} <= {kind for _, kind in roles.cautions}
-                raise RowProblem(cause) if is_pair else _misread(name, key, cause)
+                raise RowProblem(cause) if is_pair else _guessed_problem(name, key, cause)
 
 
 def account_for(
@@ -95,7 +97,7 @@ def account_for(
             try:
                 _check_column(name, row[name], roles, turns, images, finder)
             except RowProblem as problem:
-                raise _misread(name, finder.key, str(problem)) from None
+                raise _guessed_problem(name, finder.key, str(problem)) from None
 
 
 def _check_column(
@@ -115,7 +117,7 @@ def _check_column(
             f"the messages end with a question, and its answer is in column {name!r}. Set "
             f"{finder.key}.columns.question={roles.messages[0]} to read the two together"
         )
-    # Beside images, a video's name says where its frames came from. They hold none of the sound.
+    # Beside images, a video's name only says where the frames came from. Audio would be lost.
     file = cell.get("path") if isinstance(cell, dict) else cell
     if not is_word and isinstance(file, str) and _AUDIO_FILE.fullmatch(file):
         raise RowProblem(f"column {name!r} refers to video or audio. {NO_RECORDINGS}")
@@ -159,22 +161,18 @@ def _check_no_media(name: str, cell: Any, roles: ColumnRoles, key: str) -> None:
 
 
 def _is_another_image(cell: Any, images: list[ImageRef], finder: ImageFinder) -> bool:
-    """A name beside embedded bytes, or one that is no file here, only says where they came from."""
-    for item in filter(looks_like_image, as_items(cell)):
-        other = finder.find_local(item)
-        if (
-            images
-            and other is not None
-            and all(
-                type(image.source) is type(other.source) and _short(image) != _short(other)
-                for image in images
-            )
-        ):
-            return True
-    return False
+    """A file name beside embedded bytes, or of a missing file, only records an image's origin."""
+
+    def differs(image: ImageRef, other: ImageRef) -> bool:
+        return type(image.source) is type(other.source) and _name_or_digest(
+            image
+        ) != _name_or_digest(other)
+
+    others = filter(None, map(finder.find_local, filter(looks_like_image, as_items(cell))))
+    return bool(images) and any(all(differs(image, other) for image in images) for other in others)
 
 
-def _short(image: ImageRef) -> str:
+def _name_or_digest(image: ImageRef) -> str:
     return os.path.basename(image.source) if isinstance(image.source, str) else image.identity
 
 

@@ -1,4 +1,4 @@
-"""From what a row says about an image to a file or its bytes."""
+"""Resolves an image cell (a path, URL, data URI, id or bytes) to a file or its bytes."""
 
 import base64
 import binascii
@@ -14,8 +14,8 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any, BinaryIO
+from functools import lru_cache
+from typing import Any
 
 import xxhash
 
@@ -41,7 +41,7 @@ class ImageFinder:
 
     def find(self, cell: Any) -> ImageRef:
         if type(cell) is str and ":" not in cell:
-            return self._existing(cell, (cell,)) or self._elsewhere(cell)
+            return self._existing(cell, (cell,)) or self._fallback(cell)
         if isinstance(cell, dict):
             fields = {key.lower(): value for key, value in cell.items()}
             cell = fields.get("bytes") or fields.get("path") or fields.get("url")
@@ -57,18 +57,18 @@ class ImageFinder:
             raise RowProblem(f"an image is {cell!r:.60}. Give a path, a data URI or a file's bytes")
         scheme = _SCHEME.match(cell)
         if scheme is None:
-            return self._existing(cell, (cell,)) or self._elsewhere(cell)
+            return self._existing(cell, (cell,)) or self._fallback(cell)
         if scheme[0].lower() == "data:":
             return _from_base64(urllib.parse.unquote(cell.partition(",")[2]))
         if scheme[0].lower() == "zip://":
             return _from_archive(cell)
         if not self.allow_urls:
             raise RowProblem(f"image {cell:.200} is a URL. Set data.allow_urls=true to download it")
-        path = cached_file(cell, "", partial(_download, cell))
+        path = cached_file(cell, "", lambda file: file.writelines(_download(cell)))
         return ImageRef(cell, str(path), f"{cell} {path.stat().st_size}")
 
     def find_local(self, cell: Any) -> ImageRef | None:
-        """The image, if it is at hand without a download."""
+        """Like `find`, but None if the image is missing or would need a download."""
         try:
             if isinstance(cell, str) and not cell.startswith(("data:", *_BASE64_STARTS)):
                 return self._existing(cell, (cell,))
@@ -98,8 +98,8 @@ class ImageFinder:
             raise RowProblem(f"image {name:.200} is the name of several files. Add its extension")
         return next(iter(found.values()), None)
 
-    def _elsewhere(self, name: str) -> ImageRef:
-        """An image that is not where its name says."""
+    def _fallback(self, name: str) -> ImageRef:
+        """Try other spellings, base64 and ids for a name that is no file. Raises if all fail."""
         if image := self._existing(name, _spellings(name)):
             return image
         if name.startswith(_BASE64_STARTS):
@@ -142,7 +142,7 @@ def looks_like_image(cell: Any) -> bool:
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """The name as other systems would have stored it."""
+    """Other spellings of a path, as Windows, macOS, a file URL or Label Studio may need."""
     plain = name.strip().replace("\\", "/")
     if plain.startswith("file://"):
         plain = urllib.parse.unquote(plain.removeprefix("file://"))
@@ -184,12 +184,7 @@ def _archive(path: str, process: int) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
-def _download(url: str, target: BinaryIO) -> None:
-    for chunk in _fetch(url):
-        target.write(chunk)
-
-
-def _fetch(url: str) -> Iterator[bytes]:
+def _download(url: str) -> Iterator[bytes]:
     deadline = time.monotonic() + _DOWNLOAD_SECONDS
     size = 0
     try:

@@ -1,4 +1,4 @@
-"""Where a row's images stand in its text. No placeholder is left to be trained on as text."""
+"""Places a row's images in its text, so that no placeholder is trained on as text."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from tiletune.data.conversation import MAX_IMAGES, ImageRef, RowProblem, Turn
 from tiletune.data.formats.image_finder import ImageFinder, looks_like_image
 
-# Stands in a turn until `place_images` puts one of the row's images there.
+# A placeholder part, until `place_images` puts one of the row's images there.
 SLOT = ImageRef("", "")
 NO_RECORDINGS = "Only text and images can be trained on. List a video's frames as images"
 
@@ -34,7 +34,7 @@ def place_images(
     turns: list[Turn], images: list[ImageRef], tags: Mapping[str, ImageRef], finder: ImageFinder
 ) -> list[Turn]:
     """`tags` are the row's own names for its images, such as <image_2>."""
-    if len(images) == 1 and not tags and _puts_first(turns, images[0]):
+    if len(images) == 1 and not tags and _try_place_first(turns, images[0]):
         return turns
     marked = []
     tagged = bool(tags)
@@ -58,7 +58,7 @@ def place_images(
 
 
 def _refuse_leftovers(turns: list[Turn]) -> None:
-    """Tags that placed no image, and cannot be words about one that is shown."""
+    """Refuse a tag that placed no image, unless it may be a mention of an image that is shown."""
     shown = sum(not isinstance(part, str) for turn in turns for part in turn.parts)
     for turn in turns:
         if turn.role == "assistant" or "<" not in (text := turn.text):
@@ -79,7 +79,7 @@ def _refuse_leftovers(turns: list[Turn]) -> None:
 def place_at_plain_tags(
     turns: list[Turn], images: list[ImageRef], tags: Mapping[str, ImageRef], finder: ImageFinder
 ) -> list[Turn]:
-    """At image parts, or else at <image>. Every other tag stays text."""
+    """Place images at image parts, or else at <image>. Every other tag stays text."""
     if marked := [part for turn in turns for part in turn.parts if not isinstance(part, str)]:
         return _at_parts(turns, images, marked)
     turns, found = _split(turns, _PLAIN, lambda _: SLOT)
@@ -98,8 +98,8 @@ def _at_parts(turns: list[Turn], images: list[ImageRef], marked: list[ImageRef])
     return _fill(turns, images, slots)
 
 
-def _puts_first(turns: list[Turn], image: ImageRef) -> bool:
-    """A short cut for nearly all rows: one image that opens the conversation, and no other tag."""
+def _try_place_first(turns: list[Turn], image: ImageRef) -> bool:
+    """Fast path for one leading image and no other tag. If it applies, it edits `turns`."""
     if not turns or turns[0].role != "user" or not 0 < len(parts := turns[0].parts) < 3:
         return False
     text = parts[-1]
@@ -136,7 +136,7 @@ def _fill(turns: list[Turn], images: list[ImageRef], slots: int) -> list[Turn]:
 def _at_tags(
     turns: list[Turn], images: list[ImageRef], tags: Mapping[str, ImageRef], finder: ImageFinder
 ) -> tuple[list[Turn], list[ImageRef], int]:
-    """The turns with images or slots for their tags, the images left over, and how many slots."""
+    """Replace tags by images or slots. Returns turns, unplaced images and the slot count."""
     text = "\n".join([turn.text for turn in turns if turn.role == "user"])
     if "</im" in text and (enclosed := _ENCLOSED.findall(text)):
         listed = len(images) == len(enclosed)  # then what is enclosed only repeats the list
@@ -185,7 +185,7 @@ def _by_name(images: list[ImageRef], tags: Mapping[str, ImageRef], text: str) ->
 def _split(
     turns: list[Turn], pattern: re.Pattern[str], fill: Fill
 ) -> tuple[list[Turn], list[ImageRef]]:
-    """The turns with what `fill` gives in place of each tag of the user's, and all it gave."""
+    """Replace each tag in user turns by `fill(tag)`. Returns the turns and the inserted images."""
     found: list[ImageRef] = []
 
     def pieces(text: str) -> list[str | ImageRef]:
@@ -198,7 +198,7 @@ def _split(
                 found.append(image)
                 if len(found) > MAX_IMAGES:
                     raise RowProblem(f"more placeholders than the limit of {MAX_IMAGES} images")
-        return _without_layout([*parts, text[done:]]) if parts else [text]
+        return _strip_tag_newlines([*parts, text[done:]]) if parts else [text]
 
     split = []
     for turn in turns:
@@ -209,7 +209,7 @@ def _split(
     return split, found
 
 
-def _without_layout(parts: list[str | ImageRef]) -> list[str | ImageRef]:
+def _strip_tag_newlines(parts: list[str | ImageRef]) -> list[str | ImageRef]:
     """LLaVA sets its tags off with newlines, which belong to the tags and not to the question.
 
     Text and images alternate, with text at both ends.
@@ -225,7 +225,7 @@ def _without_layout(parts: list[str | ImageRef]) -> list[str | ImageRef]:
 
 
 def _without_repeated_tags(turns: list[Turn], images: int) -> list[Turn]:
-    """Converters add image parts and leave the tags that marked the same images."""
+    """Strip <image> tags that a converter left behind when it added image parts for them."""
     tags = 0
 
     def stripped(part: str | ImageRef) -> str | ImageRef:

@@ -32,7 +32,7 @@ _TEXT_FIELDS = ("text", "content", "value")
 _RECORDING = re.compile(r"(input_|output_)?(video|audio)s?(_(url|path|file))?")
 _OTHER_PARTS = ("tool_use", "tool_result", "tool_call", "reasoning", "thinking", "refusal", "file")
 # OpenAI's, ms-swift's, LLaMA-Factory's and Axolotl's ways to say whether a message is trained on.
-_SWITCHES = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
+_LOSS_FLAGS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
 _OFF, _ON = re.compile(r"0(\.0*)?|false"), re.compile(r"1(\.0*)?|true")
 
 
@@ -53,11 +53,11 @@ class MessageReader:
         }
 
     def turns(self, messages: list[Any], ignored: list[str]) -> list[Turn]:
-        """Adds the fields that it passes over to `ignored`."""
+        """Parse messages. The names of fields that are not used are appended to `ignored`."""
         turns: list[Turn] = []
         for message in messages:
             if isinstance(message, dict):
-                # The usual cases, which a million rows make worth a short cut.
+                # A fast path for the usual two-field message, which matters at a million rows.
                 if len(message) != 2:
                     role = content = None
                 elif "role" in message:
@@ -100,13 +100,16 @@ class MessageReader:
             turns = [
                 self.turn("user", fields.pop(question), ignored),
                 self.turn(
-                    "assistant", fields.pop(answer, None), ignored, _switch(fields) is not False
+                    "assistant",
+                    fields.pop(answer, None),
+                    ignored,
+                    _pop_loss_flag(fields) is not False,
                 ),
             ]
             if not is_empty(system := fields.pop("system", None)):  # XTuner's spelling
                 turns.insert(0, self.turn("system", system, ignored))
         else:
-            turns = [self._spoken(stated, fields, ignored)]
+            turns = [self._role_turn(stated, fields, ignored)]
         if fields:
             at = max(len(turns) - 2, 0)
             listed = as_items(fields.pop("images", None))  # Ollama's spelling
@@ -115,10 +118,10 @@ class MessageReader:
                 listed = single
             images = [self._images.find(cell) for cell in listed if not holds_no_image(cell)]
             turns[at] = turns[at]._replace(parts=(*images, *turns[at].parts))
-            _pass_over(fields, ignored)
+            _ignore_fields(fields, ignored)
         return turns
 
-    def _spoken(self, stated: Any, fields: dict[str, Any], ignored: list[str]) -> Turn:
+    def _role_turn(self, stated: Any, fields: dict[str, Any], ignored: list[str]) -> Turn:
         name = as_text(stated, "a role").strip().lower()
         role = self._roles.get(name) or self._tool_roles.get(name)
         if role is None:
@@ -132,25 +135,27 @@ class MessageReader:
         if calls:
             if role not in ("assistant", _CALL):
                 raise RowProblem(f"a {role} message has tool calls. Only the assistant's can")
-            turn = self.turn("assistant", content, ignored, _switch(fields) is not False)
+            turn = self.turn("assistant", content, ignored, _pop_loss_flag(fields) is not False)
             return turn._replace(role=role, tool_use=as_json({"tool_calls": calls}))
         if content is None:
             raise RowProblem(f"a {name} message has no content")
         if role in ("tool", "ipython"):
-            return self._result(role, content, fields, ignored)
+            return self._tool_result(role, content, fields, ignored)
         if role == "assistant":
-            return self.turn(role, content, ignored, _switch(fields) is not False)
-        # OpenAI and ms-swift read theirs on answers only, and files carry them on every message.
+            return self.turn(role, content, ignored, _pop_loss_flag(fields) is not False)
+        # OpenAI and ms-swift apply these to answers only, but files carry them on every message.
         fields.pop("weight", None)
         fields.pop("loss", None)
-        if fields and _switch(fields):
+        if fields and _pop_loss_flag(fields):
             raise RowProblem(f"a {role} message is marked to be trained on. Only answers can be")
         return self.turn(role, content, ignored)
 
-    def _result(self, role: str, content: Any, fields: dict[str, Any], ignored: list[str]) -> Turn:
+    def _tool_result(
+        self, role: str, content: Any, fields: dict[str, Any], ignored: list[str]
+    ) -> Turn:
         more = {name: fields.pop(name) for name in _RESULT_FIELDS if name in fields}
         if isinstance(content, dict | list) and not (content and is_parts(as_items(content))):
-            more["content"], content = content, as_json(content)  # templates write it their way
+            more["content"], content = content, as_json(content)  # the template formats it
         return self.turn(role, content, ignored)._replace(tool_use=as_json(more))
 
     def read_parts(
@@ -197,9 +202,9 @@ class MessageReader:
             raise RowProblem(
                 f"content {part!r:.60} has no text. If it is the text, write it as a string"
             )
-        if _switch(fields) not in (None, trained):
+        if _pop_loss_flag(fields) not in (None, trained):
             raise RowProblem("a part of a message has a weight of its own. Weight whole answers")
-        _pass_over(fields, ignored)
+        _ignore_fields(fields, ignored)
         return as_text(text, "a part's text")
 
 
@@ -237,11 +242,8 @@ def is_json_answer(content: list[Any] | dict[Any, Any]) -> bool:
     items = content if isinstance(content, list) else [content]
     if any(isinstance(item, dict) for item in items):
         return not all(_is_part(item) for item in items)
-    return any(isinstance(item, list) or (len(items) > 1 and _is_number(item)) for item in items)
-
-
-def _is_number(item: Any) -> bool:
-    return isinstance(item, Number | int | float)
+    has_numbers = len(items) > 1 and any(isinstance(item, Number | int | float) for item in items)
+    return has_numbers or any(isinstance(item, list) for item in items)
 
 
 def _is_part(item: Any) -> bool:
@@ -263,7 +265,7 @@ def _is_part(item: Any) -> bool:
     return name in ("image", "image_url") or _RECORDING.fullmatch(name) is not None
 
 
-def _pass_over(fields: dict[str, Any], ignored: list[str]) -> None:
+def _ignore_fields(fields: dict[str, Any], ignored: list[str]) -> None:
     for name, value in fields.items():
         if holds_no_image(value):
             continue
@@ -288,10 +290,10 @@ def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
     return None
 
 
-def _switch(fields: dict[str, Any]) -> bool | None:
-    """Whether the fields ask to be trained on, if they say."""
+def _pop_loss_flag(fields: dict[str, Any]) -> bool | None:
+    """Pop a message's loss flags, and return whether to train on it. None if it has no flag."""
     wanted = None
-    for name in _SWITCHES if fields else ():
+    for name in _LOSS_FLAGS if fields else ():
         value = as_text(fields.pop(name, None), f"a message's {name}").strip().lower()
         if value and not _OFF.fullmatch(value) and not _ON.fullmatch(value):
             raise RowProblem(f"a message has {name} {value:.20}. Use 0 or 1")

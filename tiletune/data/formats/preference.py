@@ -1,13 +1,12 @@
-"""Preference pairs. A row is rewritten as two ordinary ones, which are read as any other."""
+"""Preference pairs. Chosen and rejected are each rewritten as an ordinary row for RowReader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tiletune.data.conversation import Conversation, RowProblem, Turn
 from tiletune.data.formats.cells import LIST_OR_OBJECT, as_list, is_empty, unpacked
 from tiletune.data.formats.columns import SIDE_NAMES, USUAL_NAMES, plain_name
-from tiletune.data.formats.image_finder import ImageFinder
 from tiletune.data.formats.messages import is_chat
 from tiletune.data.formats.reader import RowReader, Settings
 
@@ -17,28 +16,21 @@ _PURPOSES = ("chosen", "rejected", "messages", "question", "answer")
 
 
 class PairReader(RowReader):
-    """A conversation's turns are the chosen side. Only what follows the common prompt counts."""
+    """`turns` is the chosen side. The loss covers only what follows the sides' common prompt."""
 
-    def __init__(
-        self,
-        columns: Mapping[str, str],
-        tags: Mapping[str, str],
-        images: ImageFinder,
-        settings: Settings,
-    ) -> None:
-        self._named = columns
-        # A side goes in under its purpose's usual name, whichever column it came from.
-        unnamed = {key: name for key, name in columns.items() if key not in _PURPOSES}
-        super().__init__(unnamed, tags, images, settings)
+    detects_list_answers = False
+
+    def __init__(self, settings: Settings) -> None:
+        self._named = settings.columns
+        # Each side reaches RowReader under the usual column names, whatever the user's are.
+        others = {key: name for key, name in self._named.items() if key not in _PURPOSES}
+        super().__init__(settings._replace(columns=others))
 
     def header_problem(self, names: Sequence[str]) -> str | None:
         return None if self._columns(names, "rejected") else self._no_pair(names)
 
-    def answers_with_list(self, cells: Any) -> bool:
-        return False
-
     def conversation(self, cells: Any, origin: str) -> Conversation:
-        if not isinstance(cells, dict) or not (worse := self._filled(cells, "rejected")):
+        if not isinstance(cells, dict) or not (rejected_column := self._filled(cells, "rejected")):
             raise RowProblem(self._no_pair(list(cells) if isinstance(cells, dict) else []))
         if any(
             plain_name(n).startswith("rejected_image") and not is_empty(cells[n]) for n in cells
@@ -46,8 +38,9 @@ class PairReader(RowReader):
             raise RowProblem("the rejected side has images of its own. A pair shares its images")
         taken = {name for purpose in _PURPOSES for name in self._columns(cells, purpose)}
         rest = {name: cell for name, cell in cells.items() if name not in taken}
-        sources, sides = [worse], []
-        for column in (self._filled(cells, "chosen") or self._filled(cells, "answer"), worse):
+        chosen_column = self._filled(cells, "chosen") or self._filled(cells, "answer")
+        sources, sides = [rejected_column], []
+        for column in (chosen_column, rejected_column):
             own, read = self._side(cells, column)
             sides.append(super().conversation(rest | own, origin))
             sources += read
@@ -56,14 +49,17 @@ class PairReader(RowReader):
         fields = (name for name in chosen.columns if name not in (*rest, *_PURPOSES))  # of messages
         return replace(
             chosen,
-            turns=_after(common, chosen.turns),
-            rejected=_after(common, rejected.turns),
+            turns=_mask_prompt(common, chosen.turns),
+            rejected=_mask_prompt(common, rejected.turns),
             columns=(*cells, *fields),
             read=(*(name for name in chosen.read if name in rest), *sources),
         )
 
     def _side(self, cells: Cells, column: str | None) -> tuple[Cells, list[str]]:
-        """Its cells, and the columns that they come from. With no column, it ends the messages."""
+        """One side as an ordinary row, and the columns it was made from.
+
+        With `column` None, the side's answer is the last of the row's messages.
+        """
         history, question = self._filled(cells, "messages"), self._filled(cells, "question")
         messages = as_list(cells[history], "the messages") if history else []
         if column is None:
@@ -73,57 +69,51 @@ class PairReader(RowReader):
                 )
             return {"messages": messages}, [history]
         reply = unpacked(cells[column], LIST_OR_OBJECT)
-        said = next(filter(is_chat, (reply, [reply])), None)
+        chat = next(filter(is_chat, (reply, [reply])), None)
         prompt: Any = unpacked(cells[question]) if question else None
-        if said and self._roles_in(said[0]) != ["assistant"]:  # it has its prompt in it
-            if is_chat(prompt) and said[: len(prompt)] != prompt:
-                if prompt[-1] in said:
+        if chat and self._roles_in(chat[0]) != ["assistant"]:  # includes the prompt
+            if is_chat(prompt) and chat[: len(prompt)] != prompt:
+                if prompt[-1] in chat:
                     raise RowProblem(
                         f"column {column!r} repeats a message of {question!r}, and does not start "
                         f"as it does. List {question!r} in {self._key}.ignore_columns"
                     )
-                return {"messages": prompt + said}, [column, str(question)]
-            texts = (turn.text for turn in self._messages.turns(said, []))
+                return {"messages": prompt + chat}, [column, str(question)]
+            texts = (turn.text for turn in self._messages.turns(chat, []))
             if isinstance(prompt, str) and not any(prompt.strip() in text for text in texts):
                 raise RowProblem(
                     f"column {column!r} is a whole conversation that lacks the text of "
                     f"{question!r}. Put it in, or list that column in {self._key}.ignore_columns"
                 )
-            return {"messages": said}, [column]
+            return {"messages": chat}, [column]
         if question and history:
             raise RowProblem(
                 f"both {history!r} and {question!r} could be the prompt. List one in "
                 f"{self._key}.ignore_columns, or call the earlier turns' column 'history'"
             )
         if not (history and messages):
-            if not (question or said or self._settings.prompt):
+            if not (question or chat or self._settings.prompt):
                 raise RowProblem(
                     f"column {column!r} is plain text, and there is no prompt beside it. Move what "
                     "both sides start with to a column 'prompt', or set data.prompt"
                 )
-            if (
-                not said
-                and isinstance(reply, list)
-                and len(reply) > 1
-                and isinstance(reply[0], str)
-            ):
+            is_several = isinstance(reply, list) and len(reply) > 1 and isinstance(reply[0], str)
+            if is_several and not chat:
                 raise RowProblem(f"column {column!r} has several answers. Give each pair a row")
             asked = {"question": cells[question]} if question else {}
-            return asked | {"answer": said or cells[column]}, [column, *filter(None, [question])]
+            read = [column, question] if question else [column]
+            return asked | {"answer": chat or cells[column]}, read
         if self._roles_in(messages[-1]) == ["assistant"]:  # the chosen answer, as in ms-swift
             *messages, last = messages
-            better = self._filled(cells, "chosen")
-            if better and cells[better] not in (
-                last,
-                [last],
-                self._messages.turns([last], [])[0].text,
-            ):
-                raise RowProblem(
-                    f"column {history!r} ends in an answer that is neither side. "
-                    "End it with the question"
-                )
-        said = said or [{"role": "assistant", "content": cells[column]}]
-        return {"messages": messages + said}, [column, history]
+            if chosen := self._filled(cells, "chosen"):
+                text = self._messages.turns([last], [])[0].text
+                if cells[chosen] not in (last, [last], text):
+                    raise RowProblem(
+                        f"column {history!r} ends in an answer that is neither side. "
+                        "End it with the question"
+                    )
+        chat = chat or [{"role": "assistant", "content": cells[column]}]
+        return {"messages": messages + chat}, [column, history]
 
     def _roles_in(self, message: Any) -> list[str]:
         return [turn.role for turn in self._messages.turns([message], [])]
@@ -132,8 +122,8 @@ class PairReader(RowReader):
         plain = {name: plain_name(name) for name in names}
         if purpose in self._settings.applicable(self._named, names):
             return [name for name in names if plain[name] == plain_name(self._named[purpose])]
-        unfree = self._settings.ignored | set(map(plain_name, self._named.values()))
-        free = (name for name in names if plain[name] not in unfree)
+        taken = self._settings.ignored | set(map(plain_name, self._named.values()))
+        free = (name for name in names if plain[name] not in taken)
         if purpose in SIDE_NAMES:
             return [name for name in free if SIDE_NAMES[purpose].fullmatch(plain[name])]
         return [name for name in free if plain[name] in USUAL_NAMES[purpose]]
@@ -164,7 +154,7 @@ class PairReader(RowReader):
 
 
 def _common_prompt(chosen: Conversation, rejected: Conversation) -> int:
-    """Its number of turns."""
+    """The number of turns that both sides start with."""
     sides = [[t._replace(supervised=False) for t in side.turns] for side in (chosen, rejected)]
     if sides[0] == sides[1]:
         raise RowProblem("the chosen and the rejected answer are the same")
@@ -181,7 +171,7 @@ def _common_prompt(chosen: Conversation, rejected: Conversation) -> int:
     return common
 
 
-def _after(common: int, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+def _mask_prompt(common: int, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
     return (*(turn._replace(supervised=False) for turn in turns[:common]), *turns[common:])
 
 

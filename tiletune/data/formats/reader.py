@@ -1,4 +1,4 @@
-"""A row of any shape as a Conversation."""
+"""Reads a row of any format as a Conversation."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -43,14 +43,17 @@ _REMEMBERED_HEADERS = 1000
 
 
 class Settings(NamedTuple):
+    columns: Mapping[str, str]  # the user's column for each purpose
+    tags: Mapping[str, str]  # LLaMA-Factory's names for a message's fields and roles
+    images: ImageFinder
     prompt: str | None  # for rows that have none of their own
-    system: str | None  # likewise
+    system: str | None  # for rows that have none of their own
     caption_prompt: str
     ignored: frozenset[str]  # the plain names of columns
     optional: frozenset[str] = frozenset()  # purposes whose stated column a row may lack
 
     def applicable(self, columns: Mapping[str, str], names: Iterable[str]) -> Mapping[str, str]:
-        """Of the stated columns, those that hold for a row with these."""
+        """The entries of `columns` that apply to a row with these column names."""
         if not self.optional:
             return columns
         present = set(map(plain_name, names))
@@ -62,7 +65,7 @@ class Settings(NamedTuple):
 
 
 class _Row:
-    """A row's cells, and an account of which were read."""
+    """A row's cells, and a record of which columns were read."""
 
     __slots__ = ("cells", "ignored_fields", "key", "read", "roles")
 
@@ -95,25 +98,19 @@ class _Row:
 
 
 class RowReader:
-    """Its subclasses read preference pairs, rows with no answer, and rows as release 0.1.0 did."""
+    """Reads rows for SFT. Subclasses read preference pairs, prompts, and release 0.1.0's rows."""
 
     needs_answers = True
     remark = ""  # for the run's summary
     message_reader = MessageReader
     place = staticmethod(place_images)
     refuses_placeholders = True
+    detects_list_answers = True
 
-    def __init__(
-        self,
-        columns: Mapping[str, str],
-        tags: Mapping[str, str],
-        images: ImageFinder,
-        settings: Settings,
-    ) -> None:
-        self._stated = columns
-        self._images = images
-        self._key = images.key
-        self._messages = self.message_reader(images, tags)
+    def __init__(self, settings: Settings) -> None:
+        self._stated, self._images = settings.columns, settings.images
+        self._key = settings.images.key
+        self._messages = self.message_reader(settings.images, settings.tags)
         self._settings = settings
         self._roles: dict[tuple[str, ...], ColumnRoles] = {}
         # In a dataset whose answers are lists, ["cat"] and [] are answers too.
@@ -130,7 +127,7 @@ class RowReader:
         return None
 
     def answers_with_list(self, cells: Any) -> bool:
-        if not isinstance(cells, dict):
+        if not self.detects_list_answers or not isinstance(cells, dict):
             return False
         try:
             name = _Row(cells, self._roles_of(tuple(cells)), self._key).answer_column()
@@ -146,7 +143,7 @@ class RowReader:
         if "annotations" in cells and label_studio.is_task(cells):
             cells = label_studio.flattened(cells)
         names = tuple(cells)
-        roles = self._roles.get(names) or self._roles_of(names)
+        roles = self._roles_of(names)
         if roles.cautions:
             refuse_other_tasks(cells, roles, self._key)
         row = _Row(cells, roles, self._key)
@@ -180,13 +177,12 @@ class RowReader:
         return assign_columns(considered, stated, self._key, bool(self._settings.prompt))
 
     def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
-        if names not in self._roles:
+        if (roles := self._roles.get(names)) is None:
             roles = self.assign_roles(names)
             if len(self._roles) > _REMEMBERED_HEADERS:
                 self._roles = {}
             self._roles[names] = roles
-            return roles
-        return self._roles[names]
+        return roles
 
     def _turns(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
         roles, defaults = row.roles, self._settings
@@ -212,7 +208,7 @@ class RowReader:
         answer, accepted = self._answer(row)
         question = self._question(row)
         is_plain = type(question) is type(answer) is str and question[:1].isalnum()
-        if is_plain and answer and not row.roles.history:  # a short cut for the usual case
+        if is_plain and answer and not row.roles.history:  # fast path
             return [Turn("user", (question,)), Turn("assistant", (answer,), True)], accepted
         messages, ignored = self._messages, row.ignored_fields
         history = row.only(row.roles.history, "history")
@@ -330,7 +326,7 @@ class RowReader:
 
 
 def _with_question(turns: list[Turn], prompt: str) -> list[Turn]:
-    """Gives the prompt to a conversation in which the user shows images at most."""
+    """Add `prompt` as the question, if the user turns have no text but image tags."""
     users = [index for index, turn in enumerate(turns) if turn.role == "user"]
     if not users:
         at = sum(turn.role == "system" for turn in turns)

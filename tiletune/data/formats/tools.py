@@ -8,7 +8,7 @@ from tiletune.data.formats.cells import LIST_OR_OBJECT, as_items, as_json, unpac
 
 
 def tool_definitions(cell: Any) -> str:
-    """As JSON. Nothing if the cell holds something else, such as a list of hammers."""
+    """Tool definitions as JSON, or "" if a `tools` column holds something else, such as hammers."""
     tools = [unpacked(tool, LIST_OR_OBJECT) for tool in as_items(cell)]
     defined = [isinstance(tool, dict) and tool.keys() & {"name", "function"} for tool in tools]
     return as_json(tools) if any(defined) else ""

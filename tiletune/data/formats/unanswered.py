@@ -1,15 +1,14 @@
-"""Rows to be answered, which need no answer of their own."""
+"""Reads rows for prediction, which need no answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tiletune.data.conversation import RowProblem, Turn
 from tiletune.data.formats.columns import USUAL_NAMES, ColumnRoles, plain_name
-from tiletune.data.formats.image_finder import ImageFinder
 from tiletune.data.formats.reader import RowReader, Settings, _Row, _with_options
 
-# Stands where the reply will, so that a row passes the same checks as one to train on.
+# A dummy answer, so that a row passes the same checks as a training row.
 NO_ANSWER = "\u2026"
 
 
@@ -17,18 +16,13 @@ class UnansweredReader(RowReader):
     """A row's question is `prompt()` of its conversation."""
 
     needs_answers = False
+    detects_list_answers = False
 
-    def __init__(
-        self,
-        columns: Mapping[str, str],
-        tags: Mapping[str, str],
-        images: ImageFinder,
-        settings: Settings,
-    ) -> None:
-        # The keys of the training run may name an answer column that these rows lack.
-        asked = {purpose: name for purpose, name in columns.items() if purpose != "answer"}
-        ignored = settings.ignored | {plain_name(columns.get("answer", ""))}
-        super().__init__(asked, tags, images, settings._replace(ignored=ignored))
+    def __init__(self, settings: Settings) -> None:
+        # The training run's config may name an answer column that these rows lack.
+        columns = dict(settings.columns)
+        ignored = settings.ignored | {plain_name(columns.pop("answer", ""))}
+        super().__init__(settings._replace(columns=columns, ignored=ignored))
 
     def header_problem(self, names: Sequence[str]) -> str | None:
         try:
@@ -43,11 +37,8 @@ class UnansweredReader(RowReader):
             f"{self._key}.columns.image or {self._key}.columns.question"
         )
 
-    def answers_with_list(self, cells: Any) -> bool:
-        return False
-
     def assign_roles(self, names: tuple[str, ...]) -> ColumnRoles:
-        # Without an answer, a row is read as a captioned image is: data.prompt is its question.
+        # A row without an answer is read like a captioned image, with data.prompt as its question.
         answering = {*USUAL_NAMES["answer"], *USUAL_NAMES["answers"]} - self._settings.ignored
         has_answer = not answering.isdisjoint(map(plain_name, names))
         roles = super().assign_roles(names if has_answer else (*names, "caption"))
@@ -60,7 +51,7 @@ class UnansweredReader(RowReader):
         )
 
     def _answer(self, row: _Row) -> tuple[Any, tuple[str, ...]]:
-        """The row's own, if it is text, since it decides whether options are shown."""
+        """Keep the row's own text answer, since it decides whether options are shown."""
         own = (row.cells[name] for name in row.roles.answer)
         return next((a for a in own if isinstance(a, str) and a.strip()), NO_ANSWER), ()
 
