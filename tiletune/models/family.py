@@ -41,7 +41,7 @@ class CrossKV(NamedTuple):
 
 
 class Family(ABC, Generic[Spec]):
-    """All that tiletune asks of a family. An instance is the family at one spec."""
+    """All that tiletune needs from a model family. An instance is bound to one spec."""
 
     spec_class: ClassVar[type[ModelSpec]]
     title: ClassVar[str]
@@ -60,7 +60,7 @@ class Family(ABC, Generic[Spec]):
     image_fits: ClassVar[Mapping[str, Settings]] = {}
     # By hub id, enough of config.json to plan a run before access is granted.
     gated_configs: ClassVar[Mapping[str, Settings]] = {}
-    # The family's own spec fields in a fingerprint. Adding one would disown every stored run.
+    # The family's own spec fields in the fingerprint. Adding one stops stored runs from resuming.
     fingerprinted: ClassVar[tuple[str, ...]]
 
     def __init__(self, spec: Spec) -> None:
@@ -75,7 +75,7 @@ class Family(ABC, Generic[Spec]):
 
     @abstractmethod
     def restated(self, assets: Assets) -> Assets:
-        """The source's files, with this spec's geometry in every file that states it."""
+        """The checkpoint's config files, updated with this spec's tile size and count."""
 
     def facts(self) -> dict[str, str]:
         """The family's own lines of `tiletune convert --inspect`."""
@@ -116,7 +116,7 @@ class Family(ABC, Generic[Spec]):
         """The sizes of one sample's images in the model. FLOPs and memory follow from them."""
 
     def forward_flops(self, tokens: int, canvases: Sequence[Canvas]) -> int:
-        """Of one sample's forward pass, without the LM head."""
+        """The FLOPs of one sample's forward pass, without the LM head."""
         return sum(count_flops(self.spec, tokens, self.image_sizes(canvases)))
 
     # Position tables

@@ -17,9 +17,9 @@ from tiletune.models.common.padding import next_power_of_two
 _MIN_SEQUENCES = 32
 _MIN_SEQLEN = 512
 _FLASH_HEAD_STEP, _FLASH_MAX_HEAD_DIM = 8, 192
-# torch 2.11 takes grouped heads without being asked.
+# torch 2.11 has no enable_gqa argument, and handles GQA by itself.
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in signature(varlen_attn).parameters
-# cuDNN plans each new shape for up to a second. Shapes beyond so many go to flash attention.
+# cuDNN takes up to a second to plan each new shape. Any further shapes use flash attention.
 _MAX_CUDNN_SHAPES = 64
 _cudnn_shapes: set[torch.Size] = set()
 
@@ -33,21 +33,16 @@ class VarlenMetadata:
     max_seqlen_q: int  # an upper bound, rounded so that most batches of a bucket have the same
     max_seqlen_k: int
     causal: bool
-    # Each sequence's (queries, keys) again, for the plain path. No CUDA graph runs that path.
+    # Each sequence's (queries, keys) on the host, for the SDPA fallback, which no CUDA graph runs.
     seqlens: tuple[tuple[int, int], ...] = field(compare=False)
-    # Where sequences share tokens, these gather them. None if the tokens lie in order.
+    # Gather indices, for sequences that share tokens. None if the tokens are already in order.
     query_index: Tensor | None = None
     key_index: Tensor | None = None
-    output_index: Tensor | None = None  # each token's place among the gathered queries
+    output_index: Tensor | None = None  # each token's index among the gathered queries
 
 
 def varlen_metadata(
-    seqlens: Sequence[tuple[int, int]],
-    *,
-    causal: bool,
-    query_index: Tensor | None = None,
-    key_index: Tensor | None = None,
-    output_index: Tensor | None = None,
+    seqlens: Sequence[tuple[int, int]], *, causal: bool, **gather_indices: Tensor | None
 ) -> VarlenMetadata:
     """The sequences must cover every query and key: a kernel leaves the others uninitialized."""
     empty = [(0, 0)] * (padded_sequences(len(seqlens)) - len(seqlens))
@@ -59,14 +54,12 @@ def varlen_metadata(
         _max_seqlen([keys for _, keys in seqlens]),
         causal,
         tuple(seqlens),
-        query_index,
-        key_index,
-        output_index,
+        **gather_indices,
     )
 
 
 def _max_seqlen(lengths: Sequence[int]) -> int:
-    """A kernel launches blocks for so many tokens in every sequence. The empty ones end at once."""
+    """A loose bound. Thread blocks are launched up to it, but the empty ones exit at once."""
     bound = _MIN_SEQLEN
     while bound < max(lengths):
         bound *= 4
@@ -80,13 +73,13 @@ def padded_sequences(count: int) -> int:
 
 @dataclass(frozen=True)
 class SequenceGroup:
-    """Neighbouring sequences of one length, which an encoder attends to as one batch."""
+    """Adjacent sequences of equal length, which run as one dense attention call."""
 
     sequences: int
     length: int
-    # A sequence's first so many tokens see all of it. The others, its padding, see only those.
+    # The first `real` tokens attend to the whole sequence. Padding attends only to those.
     real: int
-    log_copies: Tensor | None = None  # [length] of how many identical tokens each key stands for
+    log_copies: Tensor | None = None  # [length], log of how many equal tokens a key stands for
 
 
 @dataclass(frozen=True)
@@ -97,7 +90,7 @@ class DenseMetadata:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata | DenseMetadata) -> Tensor:
-    """All of [tokens, heads, head_dim]."""
+    """q, k, v and the result are [tokens, heads, head_dim]."""
     if isinstance(metadata, DenseMetadata):
         sizes = [group.sequences * group.length for group in metadata.groups]
         parts = (_split(x, sizes) for x in (q, k, v))
@@ -105,7 +98,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata | DenseMeta
     q = _gather(q, metadata.query_index)
     k, v = _gather(k, metadata.key_index), _gather(v, metadata.key_index)
     is_fused = has_flash_attention(q.device) and suits_flash_attention(q.dtype, q.shape[2])
-    kernel = _varlen if is_fused else _plain
+    kernel = _varlen if is_fused else _sdpa_fallback
     return _gather(kernel(q, k, v, metadata), metadata.output_index)
 
 
@@ -124,7 +117,7 @@ def has_flash_attention(device: torch.device) -> bool:
 
 
 def keep_cudnn_for_encoders() -> None:
-    """At the start of a job. Text has a new shape in every batch, and cuDNN would plan for each."""
+    """Call at startup. Text has a new shape in every batch, and cuDNN would plan each one."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     _cudnn_shapes.clear()
 
@@ -146,10 +139,10 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor
     return output
 
 
-def _plain(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor:
-    """One call for each run of sequences that have the same lengths."""
+def _sdpa_fallback(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor:
+    """One SDPA call for each run of sequences with equal lengths."""
     if q.is_cuda and (group := q.shape[1] // k.shape[1]) > 1:
-        # The one fused kernel of such a card or dtype takes no grouped heads.
+        # Without flash attention, the only fused kernel has no GQA, so the KV heads are repeated.
         k, v = (x.unsqueeze(2).expand(-1, -1, group, -1).flatten(1, 2) for x in (k, v))
     runs = [(len(list(same)), *lengths) for lengths, same in groupby(metadata.seqlens)]
     queries = _split(q, [count * length for count, length, _ in runs])
@@ -166,9 +159,9 @@ def _dense(group: SequenceGroup, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     head_dim = q.shape[-1]
     scale = head_dim**-0.5
     if group.log_copies is not None:
-        q = _widened(q, q.new_ones(()))
-        k = _widened(k, _bias_channels(group.log_copies / scale, k.dtype))
-        v = _widened(v, v.new_zeros(()))
+        q = _append_channels(q, q.new_ones(()))
+        k = _append_channels(k, _bias_channels(group.log_copies / scale, k.dtype))
+        v = _append_channels(v, v.new_zeros(()))
     with _cudnn_allowed(q):
         if group.real == group.length:
             output = _sdpa(q, k, v, scale=scale)
@@ -183,7 +176,7 @@ def _dense(group: SequenceGroup, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _sdpa(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None
 ) -> Tensor:
-    """All of [sequences, tokens, heads, head_dim]."""
+    """q, k, v and the result are [sequences, tokens, heads, head_dim]."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     output = F.scaled_dot_product_attention(
         q, k, v, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
@@ -193,7 +186,7 @@ def _sdpa(
 
 @contextmanager
 def _cudnn_allowed(q: Tensor) -> Iterator[None]:
-    """Within the block, torch may choose cuDNN's attention, and does where that is the fastest."""
+    """Let SDPA choose cuDNN, if this shape is among the first _MAX_CUDNN_SHAPES."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     if q.is_cuda and len(_cudnn_shapes) < _MAX_CUDNN_SHAPES:
         _cudnn_shapes.add(q.shape)
@@ -217,7 +210,7 @@ def _cat(parts: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
-def _widened(x: Tensor, channels: Tensor) -> Tensor:
+def _append_channels(x: Tensor, channels: Tensor) -> Tensor:
     """Unlike F.pad, cat fills nothing first, and its backward is a view."""
     return torch.cat([x, channels.expand(*x.shape[:-1], _FLASH_HEAD_STEP)], dim=-1)
 

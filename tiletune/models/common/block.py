@@ -1,4 +1,4 @@
-"""The transformer block with its attention module, and the one signature that every block has."""
+"""The transformer block and its attention module."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ AttentionMetadata = VarlenMetadata | DenseMetadata | DecodingPlan
 
 
 class Attention(nn.Module):
-    """Head counts follow from the projections' outputs, so any subset of the heads works."""
+    """Head counts follow from the projections' output sizes, so it works on a TP shard."""
 
     def __init__(
         self,
@@ -70,16 +70,16 @@ class Attention(nn.Module):
 
 @dataclass(frozen=True)
 class BlockInputs:
-    """All that a block reads and that takes no gradient. FSDP's hooks must see what does."""
+    """A block's inputs that need no gradient. The others are arguments, for FSDP's hooks to see."""
 
     attention: AttentionMetadata
     rope: CosSin | None = None
     cross: Any = None  # what the family's cross-attention blocks take
-    tokens_to_keep: Tensor | None = None  # if only these need the block's MLP
+    tokens_to_keep: Tensor | None = None  # in the last layer: only these tokens go through the MLP
 
 
 class Block(nn.Module):
-    """TP, LoRA and activation checkpointing go by the names `attn` and `mlp`."""
+    """TP, LoRA and activation checkpointing rely on the names `attn` and `mlp`."""
 
     is_cross_attention: ClassVar[bool] = False
 

@@ -28,12 +28,12 @@ class RMSNorm(nn.Module):
 
 
 class HostEmbedding(nn.Embedding):
-    """Frozen, and whole in each rank's host memory. Only the rows that are read reach the GPU."""
+    """A frozen embedding, replicated in host memory. Only looked-up vectors go to the GPU."""
 
     def __init__(
-        self, rows: int, hidden_size: int, stored: torch.dtype, output: torch.dtype
+        self, vocab_size: int, hidden_size: int, stored: torch.dtype, output: torch.dtype
     ) -> None:
-        super().__init__(rows, hidden_size, dtype=stored)
+        super().__init__(vocab_size, hidden_size, dtype=stored)
         self.output_dtype = output
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def decoder_layer(text: TextSpec) -> Block:
 
 
 class Decoder(nn.Module):
-    """Images join the text, or reach it through cross-attention blocks."""
+    """Image states replace token embeddings, or enter through cross-attention blocks."""
 
     def __init__(
         self,
@@ -98,11 +98,11 @@ class Decoder(nn.Module):
         if x is None:
             x = self.tok_embeddings(batch.input_ids)
         if image_states is not None and batch.embedding_index is not None:
-            # Unlike index_select's, this backward adds in one order, so TP ranks' copies agree.
+            # Unlike index_select, embedding has a deterministic backward, so TP replicas agree.
             x = F.embedding(batch.embedding_index, torch.cat([x, image_states]))
         inputs = BlockInputs(batch.attention, self.rope(batch.position_ids), batch.cross)
         last, kept = self.layers[-1], batch.logits_to_keep
-        # For a single token, torch.compile would make the last MLP another graph.
+        # With a single kept token, torch.compile would recompile the last MLP.
         drops_early = not last.is_cross_attention and len(kept) > 1
         for layer in self.layers:
             if layer is last and drops_early:

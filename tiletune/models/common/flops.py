@@ -11,7 +11,7 @@ class ImageSizes(NamedTuple):
     patches: int  # of real tiles
     encoder_tokens: int  # with class tokens and padding tiles
     encoder_layers: int
-    attending_pairs: int  # of a query and a key, in one encoder layer
+    attending_pairs: int  # (query, key) pairs in one encoder layer
     image_states: int  # the projector's outputs
     state_dim: int  # of the projector's input
     projector_weights: int
@@ -26,14 +26,14 @@ class Flops(NamedTuple):
 
 
 def decoder_layer_weights(text: TextSpec) -> tuple[int, int]:
-    """The weights of the key and value projections, and all other weights of a layer."""
+    """Parameter counts of one layer: the key and value projections, and all the rest."""
     hidden = text.hidden_size
     kv_weights = 2 * hidden * text.kv_heads * text.head_dim
     return kv_weights, hidden * (2 * text.heads * text.head_dim + 3 * text.intermediate_size)
 
 
 def count_flops(spec: ModelSpec, tokens: int, images: ImageSizes) -> Flops:
-    """Of matrix products and attention, without the LM head."""
+    """Counts matmuls and attention, without the LM head."""
     text, vision, cross = spec.text, spec.vision, images.cross_layers
     hidden, (kv_weights, other_weights) = vision.hidden_size, decoder_layer_weights(text)
     encoder = images.encoder_layers * hidden * (4 * hidden + 2 * vision.intermediate_size)

@@ -1,7 +1,7 @@
 """Frozen linear layers, plain or 4-bit, fused with their LoRA adapters into one autograd node.
 
-Unlike autograd's own nodes, it reads the input once for all the A matrices. Each thin product is
-written first, and the frozen product, which waits for arithmetic and not for memory, adds to it.
+Unlike plain autograd, it reads the input once for all the A matrices. The memory-bound LoRA product
+is written first, and the compute-bound frozen product accumulates onto it with addmm_.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ CPU_VALUES_AT_ONCE = 2**20
 
 
 class Operands(NamedTuple):
-    """One layer's. Those of a group all have an adapter, or none has."""
+    """One layer's tensors and constants. In one call, either all layers have LoRA or none has."""
 
     weight: Tensor  # [out, in], or its 4-bit codes
     scales: Tensor | None  # of the codes, as bytes
@@ -29,7 +29,7 @@ class Operands(NamedTuple):
     lora_scale: float = 1.0
 
 
-_TENSORS = 5  # the first fields of Operands
+_TENSORS = 5  # the number of leading fields of Operands that are tensors
 
 
 def frozen_linear(x: Tensor, layers: Sequence[Operands]) -> Sequence[Tensor]:
@@ -60,7 +60,7 @@ class _FrozenLinear(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, lora_a, hidden, *tensors = ctx.saved_tensors
         layers = _operands(tensors, ctx.constants)
-        found: list[Tensor | None] = [None] * len(tensors)
+        grads: list[Tensor | None] = [None] * len(tensors)
         x_grad = None
         if hidden is not None:
             hidden_grad = torch.empty_like(hidden)
@@ -71,16 +71,16 @@ class _FrozenLinear(torch.autograd.Function):
                 _columns(hidden_grad, slices[index]).addmm_(gradient, layer.lora_b, **scaled)
                 b_grad = torch.empty_like(layer.lora_b)
                 b_grad.addmm_(gradient.T, hidden[:, slices[index]], **scaled)
-                found[index * _TENSORS + 4] = b_grad
+                grads[index * _TENSORS + 4] = b_grad
             a_grad = hidden_grad.T @ x
-            found[3::_TENSORS] = [a_grad[ranks] for ranks in slices]
+            grads[3::_TENSORS] = [a_grad[ranks] for ranks in slices]
             x_grad = hidden_grad @ lora_a if ctx.needs_input_grad[0] else None
         if ctx.needs_input_grad[0]:
             for layer, gradient in zip(layers, gradients, strict=True):
                 for rows, weight in _weight_chunks(layer, gradient.dtype):
                     own = _columns(gradient, rows)
                     x_grad = own @ weight if x_grad is None else x_grad.addmm_(own, weight)
-        return x_grad, None, *found
+        return x_grad, None, *grads
 
 
 def _operands(tensors: Sequence[Any], constants: Sequence[Any]) -> list[Operands]:
@@ -117,14 +117,14 @@ def _adapted(x: Tensor, layer: Operands, hidden: Tensor) -> Tensor:
 
 
 def _weight_chunks(layer: Operands, dtype: torch.dtype) -> Iterator[tuple[slice | None, Tensor]]:
-    """Rows of the weight, dequantized. None stands for all of them."""
+    """(output features, dequantized weight) in chunks. None stands for all features."""
     weight, scales, quant = layer.weight, layer.scales, layer.quant
     if scales is None or quant is None:
         yield None, weight
         return
     chunks: list[slice | None] = [None]
     if not weight.is_cuda and 2 * weight.numel() > CPU_VALUES_AT_ONCE:
-        # A CPU would page a whole layer in, and fragment its heap.
+        # On a CPU, dequantizing a whole layer would cost page faults and fragment the heap.
         step = max(CPU_VALUES_AT_ONCE // (2 * weight.shape[1]), 1)
         chunks = [slice(start, start + step) for start in range(0, weight.shape[0], step)]
     for rows in chunks:
@@ -138,9 +138,9 @@ def _columns(x: Tensor, columns: slice | None) -> Tensor:
 
 
 class FourBitLinear(nn.Module):
-    """Its codes and its scales are both bytes.
+    """A frozen 4-bit linear layer. Both its codes and its scales are stored as uint8.
 
-    FSDP would cast floats. Even uncast, CUDA's copy of them rewrites any that read as NaN.
+    FSDP would cast float scales. Even uncast, a CUDA copy rewrites bits that read as NaN.
     """
 
     def __init__(self, layer: nn.Linear, quant: QuantConfig) -> None:

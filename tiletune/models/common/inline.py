@@ -1,4 +1,4 @@
-"""The families whose image states take the place of tokens in a plain Llama's text."""
+"""The base of families whose image states replace image tokens in a plain Llama's input."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -47,9 +47,9 @@ class InlineFamily(Family[Spec]):
         counts = [len(image.pixels) * self.states_per_tile for image in images]
         states = torch.arange(sum(counts)).split_with_sizes(counts)
         index = torch.arange(len(batch.input_ids))
-        for sample, rows, own in zip(samples, token_indices(samples), shown, strict=True):
+        for sample, indices, own in zip(samples, token_indices(samples), shown, strict=True):
             if own:
-                image_tokens = rows.all[torch.tensor(sample.tokens) == self.spec.image_token_id]
+                image_tokens = indices.all[torch.tensor(sample.tokens) == self.spec.image_token_id]
                 index[image_tokens] = len(index) + torch.cat([states[image] for image in own])
 
         blank = TiledImage.blank(self.spec.vision.tile_size)
@@ -57,5 +57,5 @@ class InlineFamily(Family[Spec]):
         padded = max(tiles, 1)
         if padding:
             padded = padding.size(padded, self.forward_flops(0, [blank.canvas]))
-        pixels = self.pack_images(images + [blank] * (padded - tiles), normalization)
-        return replace(batch, images=pixels, embedding_index=index)
+        pixel_values = self.pack_images(images + [blank] * (padded - tiles), normalization)
+        return replace(batch, images=pixel_values, embedding_index=index)

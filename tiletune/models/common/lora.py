@@ -19,7 +19,7 @@ _TARGET_NAMES = {
 
 
 class LoraLinear(nn.Module):
-    """Three linear layers, which TP splits like any other. torchtune's is not one."""
+    """Three linear layers that TP shards like any other, which torchtune's LoRALinear is not."""
 
     def __init__(self, base: nn.Linear, update: LowRank, dropout: float) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class LoraLinear(nn.Module):
 
     @property
     def is_fused(self) -> bool:
-        """Not where each adapter drops its own inputs, or where the compiler does the fusing."""
+        """False with dropout, which each adapter draws separately, and under torch.compile."""
         return not (self.training and self.dropout > 0) and not torch.compiler.is_compiling()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,14 +49,14 @@ class LoraLinear(nn.Module):
 
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """Each layer's output. Those with adapters run as one."""
+    """Each layer's output for x. The LoRA layers among them run as one fused call."""
     fused = [layer for layer in layers if isinstance(layer, LoraLinear) and layer.is_fused]
     outputs = list(frozen_linear(x, [layer.operands() for layer in fused])) if fused else []
     return [outputs.pop(0) if layer in fused else layer(x) for layer in layers]
 
 
 def choose_layers(names: Iterable[str], targets: Collection[str]) -> list[str]:
-    """The linear layers that `targets` stand for, among those of these tensors."""
+    """The linear layers that `targets` select, given the model's tensor names."""
     layers = (name.removesuffix(".weight") for name in names if name.endswith(".weight"))
     return [
         layer

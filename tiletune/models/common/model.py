@@ -1,4 +1,4 @@
-"""A whole model, in the three parts that every family has."""
+"""The model of every family: a vision encoder, a projector and a decoder."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ class Model(nn.Module):
         return states
 
     def embed_on_host(self, batch: PackedBatch) -> PackedBatch:
-        """Before a batch goes to the GPU, so that its forward pass never waits for the host."""
+        """Look up a HostEmbedding before the batch goes to the GPU, so that forward never syncs."""
         embedding = self.decoder.tok_embeddings
         if not isinstance(embedding, HostEmbedding):
             return batch
@@ -47,7 +47,7 @@ class Model(nn.Module):
             self.decoder.tok_embeddings.weight = nn.Parameter(on_host, requires_grad=False)
 
     def host_weights(self) -> list[nn.Parameter]:
-        """Those that are never sharded and never moved."""
+        """The parameters that stay in host memory, unsharded."""
         embedding = self.decoder.tok_embeddings
         return list(embedding.parameters()) if isinstance(embedding, HostEmbedding) else []
 

@@ -1,4 +1,4 @@
-"""Rounding a micro-batch's sizes up to those of a bucket, so that many have the same shapes."""
+"""Pads a micro-batch's sizes to bucket sizes, so that many micro-batches have equal shapes."""
 
 from dataclasses import dataclass
 from math import floor, log2
@@ -22,20 +22,16 @@ class Padding:
         return -(-size // step) * step
 
     def tokens(self, tokens: int, layers: float | None = None) -> int:
-        """Of tokens that cost as much as so many decoder layers. By default, as all of them."""
-        layer = 2 * sum(decoder_layer_weights(self.text))
+        """Pad a count of tokens that each cost `layers` decoder layers, by default all."""
+        flops_each = (layers or self.text.layers) * (2 * sum(decoder_layer_weights(self.text)))
         # Beyond doubling, fewer buckets would not repay the memory and the attention.
-        return min(
-            self.size(tokens, (layers or self.text.layers) * layer), next_power_of_two(tokens)
-        )
+        return min(self.size(tokens, flops_each), next_power_of_two(tokens))
 
     def labels(self, labels: int, tokens: int) -> int:
-        """At least two: a filler has none, and torch.compile treats one as a case of its own."""
-        return min(
-            self.size(max(labels, 2), 2 * self.text.vocab_size * self.text.hidden_size), tokens
-        )
+        """At least two: a dummy batch has no labels, and torch.compile specializes on size 1."""
+        flops_each = 2 * self.text.vocab_size * self.text.hidden_size
+        return min(self.size(max(labels, 2), flops_each), tokens)
 
 
 def next_power_of_two(size: int) -> int:
-    """Itself, if it is one."""
     return 1 << (size - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Rotary positions, with a head's two halves paired as in Hugging Face checkpoints."""
+"""RoPE, with a head's two halves paired as in Hugging Face checkpoints."""
 
 from typing import Any
 
@@ -26,14 +26,14 @@ def apply_rope(x: Tensor, rope: CosSin | None) -> Tensor:
     """x is [tokens, heads, head_dim]."""
     if rope is None:
         return x
-    if torch.compiler.is_compiling():  # which fuses it, and in torch 2.11 loses _Rope's gradient
+    if torch.compiler.is_compiling():  # Inductor fuses it, and torch 2.11 loses _Rope's gradient
         return _rotate(x, *rope, 1)
     rotated: Tensor = _Rope.apply(x, *rope)
     return rotated
 
 
 class _Rope(torch.autograd.Function):
-    """Its backward is the opposite rotation, which takes half of autograd's kernels."""
+    """Its backward is the inverse rotation, which needs half as many kernels as autograd's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class PackedBatch:
     inputs_embeds: Tensor | None = None  # of the input_ids, if they are looked up already
     images: Any = None  # what the family's encoder takes. None skips it
     image_states: Tensor | None = None  # in place of `images`, if they are encoded already
-    # [tokens] into the tokens' embeddings followed by the image states, where images join the text
+    # [tokens], indices into cat([token embeddings, image states]), if images replace tokens
     embedding_index: Tensor | None = None
     cross: Any = None  # what the family's cross-attention blocks take. None skips them
 
@@ -40,8 +40,8 @@ class PackedBatch:
 
 
 class TokenIndex(NamedTuple):
-    all: Tensor  # for each token, its packed row
-    prefix_length: int  # how many of the first ones are another sample's
+    all: Tensor  # each of the sample's tokens' index in the packed batch
+    prefix_length: int  # how many leading tokens are a shared prefix, stored with another sample
 
 
 def pack_text(
@@ -49,13 +49,13 @@ def pack_text(
     position_ids: Callable[[Sample], Tensor],
     padding: Padding | None = None,
 ) -> PackedBatch:
-    """All but the images. Padding is one more sequence, of at least one token."""
-    places = token_indices(samples)
+    """Pack the text, without images. Padding is one more sequence, of at least one token."""
+    indices = token_indices(samples)
     input_ids: list[int] = []
     logits_to_keep: list[int] = []
     labels: list[int] = []
     positions = []
-    for sample, (_, shared) in zip(samples, places, strict=True):
+    for sample, (_, shared) in zip(samples, indices, strict=True):
         trained = [index for index in range(1, len(sample.tokens)) if sample.supervised[index]]
         logits_to_keep += (len(input_ids) + index - 1 - shared for index in trained)
         labels += (sample.tokens[index] for index in trained)
@@ -70,33 +70,30 @@ def pack_text(
     return PackedBatch(
         input_ids=F.pad(torch.tensor(input_ids), (0, total - real)),
         position_ids=F.pad(torch.cat(positions, dim=-1), (0, total - real)),
-        attention=_self_attention(places, torch.arange(real, total), padding),
+        attention=_self_attention(indices, torch.arange(real, total), padding),
         logits_to_keep=torch.tensor(logits_to_keep, dtype=torch.long),
         labels=torch.tensor(labels, dtype=torch.long),
     )
 
 
 def _self_attention(
-    places: Sequence[TokenIndex], padding_tokens: Tensor, padding: Padding | None
+    indices: Sequence[TokenIndex], padding_tokens: Tensor, padding: Padding | None
 ) -> VarlenMetadata:
-    """A shared prefix is gathered into every sequence that has it, which keeps each one square."""
-    shared = sum(own.prefix_length for own in places)
+    """A shared prefix is gathered into each sequence that has it, so queries and keys align."""
+    shared = sum(own.prefix_length for own in indices)
     if padding:
-        # A gathered token costs only its attention, which is taken as a tenth of its work.
+        # A repeated token costs only attention, estimated as a tenth of a layer's FLOPs.
         repeats = padding.tokens(shared, padding.text.layers / 10) - shared if shared else 0
         tokens = torch.cat([padding_tokens[:1].expand(repeats), padding_tokens])
-        places = [*places, TokenIndex(tokens, repeats)]
-    seqlens = [(len(own.all), len(own.all)) for own in places]
+        indices = [*indices, TokenIndex(tokens, repeats)]
+    seqlens = [(len(own.all), len(own.all)) for own in indices]
     if not shared:
         return varlen_metadata(seqlens, causal=True)
-    index = torch.cat([own.all for own in places])
-    is_own = torch.cat([torch.arange(len(own.all)) >= own.prefix_length for own in places])
+    index = torch.cat([own.all for own in indices])
+    is_own = torch.cat([torch.arange(len(own.all)) >= own.prefix_length for own in indices])
+    output_index = is_own.nonzero()[:, 0]
     return varlen_metadata(
-        seqlens,
-        causal=True,
-        query_index=index,
-        key_index=index,
-        output_index=is_own.nonzero()[:, 0],
+        seqlens, causal=True, query_index=index, key_index=index, output_index=output_index
     )
 
 
@@ -125,34 +122,36 @@ class Text(Protocol):
 
     @property
     def contents(self) -> tuple[int | None, ...]:
-        """Of its images."""
+        """The digests of its images."""
 
 
 def shared_prefixes(samples: Sequence[Text]) -> Iterator[tuple[int, int, int]]:
-    """(borrower, lender, tokens). A lender's own loan comes before those that it makes."""
+    """(sample, source sample, prefix length) among samples with the same images.
+
+    A source's own prefix is yielded before any prefix that is taken from that source.
+    """
     alike = defaultdict(list)
     for index, sample in enumerate(samples):
         if sample.contents and None not in sample.contents:
             alike[sample.contents].append(index)
     for group in alike.values():
-        # In this order, no earlier sample has more in common with one than its neighbour.
+        # In sorted order, a sample shares its longest prefix with its predecessor.
         for earlier, sample_index in pairwise(sorted(group, key=lambda i: samples[i].tokens)):
             tokens, supervised = samples[sample_index].tokens, samples[sample_index].supervised
             common = len(commonprefix([samples[earlier].tokens, tokens]))  # noqa: RUF071
-            # A row that the loss reads twice would get its gradients in any order on a GPU.
+            # Stop before the first token with a label: on a GPU, a token that the loss reads twice
+            # would sum its gradients in a nondeterministic order.
             first_read = [*supervised[1:], True].index(True)
             yield sample_index, earlier, min(common, first_read)
 
 
 def token_indices(samples: Sequence[Text]) -> list[TokenIndex]:
-    """Each sample's own tokens lie end to end."""
-    prefixes, prefix_length = list(shared_prefixes(samples)), [0] * len(samples)
+    """Where each sample's tokens lie in the packed batch, which stores a shared prefix once."""
+    prefixes, shared = list(shared_prefixes(samples)), [0] * len(samples)
     for sample_index, _, count in prefixes:
-        prefix_length[sample_index] = count
-    lengths = [
-        len(sample.tokens) - count for sample, count in zip(samples, prefix_length, strict=True)
-    ]
-    rows = list(torch.arange(sum(lengths)).split_with_sizes(lengths))
-    for sample_index, earlier, count in prefixes:
-        rows[sample_index] = torch.cat([rows[earlier][:count], rows[sample_index]])
-    return list(map(TokenIndex, rows, prefix_length))
+        shared[sample_index] = count
+    lengths = [len(sample.tokens) - count for sample, count in zip(samples, shared, strict=True)]
+    indices = list(torch.arange(sum(lengths)).split_with_sizes(lengths))
+    for sample_index, source, count in prefixes:
+        indices[sample_index] = torch.cat([indices[source][:count], indices[sample_index]])
+    return list(map(TokenIndex, indices, shared))

@@ -5,7 +5,7 @@ from typing import Literal
 
 Style = Literal[
     "colwise",  # a linear layer whose outputs are split over the ranks
-    "rowwise",  # one whose inputs are. Its parent module's output is all-reduced
+    "rowwise",  # a linear layer whose inputs are split. Its parent's output is all-reduced
     "colwise_gather",  # colwise, with the outputs all-gathered
     "per_head",  # replicated, but applied to this rank's heads only, such as QK norm
     "vocab",  # the embedding or the LM head, split by token

@@ -1,5 +1,6 @@
 """A plain vision transformer, in which each tile attends to itself alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,9 +16,9 @@ from tiletune.models.common.block import Attention, Block, SelfAttentionBlock
 
 @dataclass(frozen=True)
 class Tiles:
-    pixels: Tensor  # [tiles, 3, side, side], uint8
-    normalization: Tensor  # [2, 3]
-    mean_and_std: Tensor  # the same in 8-bit levels, [2, 3, 1, 1]
+    pixels: Tensor  # pixel_values before normalization: [tiles, 3, side, side], uint8
+    normalization: Tensor  # [2, 3]: scale and shift per channel
+    mean_and_std: Tensor  # the same normalization in units of 0-255, [2, 3, 1, 1]
     attention: DenseMetadata
 
     @classmethod
@@ -32,7 +33,7 @@ class Tiles:
         """[tiles, patches, hidden_size]"""
         if self.pixels.is_cuda or conv.weight.dtype != torch.float32:
             return embed_patches(conv, self.pixels, self.normalization)
-        # Rounded as in transformers. Released weights make 1e-3 in a logit of the last bit here.
+        # Round as transformers does: with released weights, one ulp here moves a logit by 1e-3.
         mean, std = self.mean_and_std
         patches: Tensor = conv((self.pixels - mean) / std)
         return patches.flatten(2).transpose(1, 2)
@@ -50,7 +51,7 @@ def embed_patches(conv: nn.Conv2d, pixels: Tensor, normalization: Tensor) -> Ten
 
 
 class Gelu(nn.GELU):
-    """It overwrites an input that no backward pass needs, which halves an MLP's memory."""
+    """In place if the input needs no gradient, which halves an MLP's memory."""
 
     def forward(self, x: Tensor) -> Tensor:
         gelu = F.gelu if x.requires_grad else torch.ops.aten.gelu_
@@ -70,10 +71,18 @@ class VitMlp(nn.Module):
         return output
 
 
-def vit_layer(vision: VisionSpec, activation: nn.Module) -> Block:
+def vit_layer(
+    vision: VisionSpec,
+    activation: nn.Module,
+    attention_bias: bool = True,
+    gate: Callable[[], nn.Module] = nn.Identity,
+) -> Block:
+    hidden_size, heads = vision.hidden_size, vision.heads
     return SelfAttentionBlock(
-        Attention(vision.hidden_size, vision.heads, vision.heads, vision.head_dim, bias=True),
-        VitMlp(vision.hidden_size, vision.intermediate_size, vision.hidden_size, activation),
-        nn.LayerNorm(vision.hidden_size, vision.norm_eps),
-        nn.LayerNorm(vision.hidden_size, vision.norm_eps),
+        Attention(hidden_size, heads, heads, vision.head_dim, bias=attention_bias),
+        VitMlp(hidden_size, vision.intermediate_size, hidden_size, activation),
+        sa_norm=nn.LayerNorm(hidden_size, vision.norm_eps),
+        mlp_norm=nn.LayerNorm(hidden_size, vision.norm_eps),
+        sa_scale=gate(),
+        mlp_scale=gate(),
     )

@@ -22,7 +22,7 @@ _MISNUMBERED_GRIDS = frozenset(
     | {111, 113, 115, 116, 118, 121, 122, 123, 124, 127}
     | {20, 36}  # under torch 2.16, whose arange rounds otherwise
 )
-# vLLM computes the fractions otherwise, and goes wrong at these too.
+# vLLM computes the fractions differently, and is also wrong at these sizes.
 _MISNUMBERED_BY_VLLM = frozenset(
     {23, 27, 37, 46, 52, 56, 60, 69, 75, 79, 88, 92, 95, 96, 104, 112, 114, 120, 125}
 )
@@ -44,8 +44,8 @@ _VIDEO = "video_preprocessor_config.json"
 
 @dataclass(frozen=True)
 class Idefics3Vision(VisionSpec):
-    scale_factor: int  # a square of so many patches a side becomes one token of the text
-    longest_edge: int  # that an image is scaled to, before it is stretched to whole tiles
+    scale_factor: int  # pixel shuffle: scale_factor x scale_factor patches become one token
+    longest_edge: int  # an image is scaled to this, then stretched to whole tiles
 
     @property
     def text_tokens_per_tile(self) -> int:
@@ -106,12 +106,11 @@ class Idefics3Spec(ModelSpec):
     vision: Idefics3Vision
 
     def rules(self) -> dict[str, object]:
-        vision = self.vision
+        stray_patches = self.vision.patches_per_side % self.vision.scale_factor
+        is_known_token = self.image_token_id in range(self.text.vocab_size)
         return super().rules() | {
-            "scale_factor does not divide a tile's patches": vision.patches_per_side
-            % vision.scale_factor,
-            "the image token is outside the vocabulary": self.image_token_id
-            not in range(self.text.vocab_size),
+            "scale_factor does not divide a tile's patches": stray_patches,
+            "the image token is outside the vocabulary": not is_known_token,
         }
 
 
@@ -153,7 +152,7 @@ def restated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
     encoder["image_size"] = vision.tile_size
     if "image_seq_len" in config:
         config["image_seq_len"] = vision.text_tokens_per_tile
-    # transformers 4 asks the decoder's config, and 5 the whole model's.
+    # transformers 4 reads this from text_config, and 5 from the top level.
     for section in (config, config["text_config"]):
         section["tie_word_embeddings"] = spec.tied_head
 

@@ -73,8 +73,8 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         }
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
-        vision, width = self.spec.vision, self.spec.text.hidden_size
-        return Encoder(vision), nn.Linear(vision.output_dim, width, bias=False)
+        vision, hidden_size = self.spec.vision, self.spec.text.hidden_size
+        return Encoder(vision), nn.Linear(vision.output_dim, hidden_size, bias=False)
 
     def image_sizes(self, canvases: Sequence[Canvas]) -> ImageSizes:
         vision, tiles = self.spec.vision, sum(canvas.tiles for canvas in canvases)
@@ -92,10 +92,9 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         return choose_canvas(width, height, self.spec.vision)
 
     def tiles(self, pixels: Tensor, canvas: Canvas, resample: Image.Resampling) -> Tensor:
-        side, (_, height, width) = self.spec.vision.tile_size, pixels.shape
-        pixels = scaled(
-            pixels, *scaled_size(width, height, self.spec.vision.longest_edge), resample
-        )
+        vision, (_, height, width) = self.spec.vision, pixels.shape
+        side = vision.tile_size
+        pixels = scaled(pixels, *scaled_size(width, height, vision.longest_edge), resample)
         pixels = scaled(pixels, canvas.width, canvas.height, resample)
         views = [pixels, scaled(pixels, side, side, resample)] if canvas.whole_view else [pixels]
         return torch.cat([cut_up(view, side) for view in views])

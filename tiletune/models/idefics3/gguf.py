@@ -41,7 +41,7 @@ def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> 
     decoder = [name for name in names if name.startswith("decoder.")]
     sizes = {
         "image_size": vision.tile_size,
-        # At 0 it cuts no tile and shows the whole view alone. At one tile's size, it shows both.
+        # With 0, llama.cpp uses only the whole view. With one tile's size, it would add a tile.
         "preproc_image_size": vision.longest_edge if vision.max_tiles > 1 else 0,
         "patch_size": vision.patch_size,
         "embedding_length": vision.hidden_size,

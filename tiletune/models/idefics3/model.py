@@ -18,15 +18,14 @@ class Encoder(nn.Module):
         self.ln_post = nn.LayerNorm(vision.hidden_size, vision.norm_eps)
 
     def forward(self, tiles: Tiles) -> Tensor:
-        """[tiles * text tokens per tile, output width]"""
+        """[tiles * text_tokens_per_tile, output_dim]"""
         x = tiles.embedded_by(self.conv) + self.positions
         x = x.flatten(0, 1)  # [tiles * patches, hidden_size]
         for layer in self.layers:
             x = layer(x, BlockInputs(tiles.attention))
         scale = self.spec.scale_factor
-        # [rows of squares, patch row in one, squares in a row, its patches' channels]
-        squares = self.ln_post(x).view(
-            -1, scale, self.spec.patches_per_side // scale, scale * x.shape[1]
-        )
+        # Pixel shuffle: [tiles * groups, scale, groups, scale * hidden_size]
+        groups = self.spec.patches_per_side // scale
+        squares = self.ln_post(x).view(-1, scale, groups, scale * x.shape[1])
         shuffled: Tensor = squares.transpose(1, 2).reshape(-1, self.spec.output_dim)
         return shuffled.clone()  # FSDP warns about returned views

@@ -40,7 +40,7 @@ _FIXED: dict[str, Settings] = {
 @dataclass(frozen=True)
 class LlavaVision(VisionSpec):
     used_layers: int  # the projector reads the output of the last of these
-    # An image is padded to a square with this 8-bit colour. With none, its middle is cut out.
+    # An image is padded to a square with this 8-bit colour. If empty, it is centre-cropped.
     pad_colour: tuple[int, ...]
 
     @property
@@ -78,10 +78,10 @@ class LlavaSpec(ModelSpec):
         return spec
 
     def rules(self) -> dict[str, object]:
+        is_known_token = self.image_token_id in range(self.text.vocab_size)
         return super().rules() | {
             "vision_feature_layer is past the last": self.vision.used_layers > self.vision.layers,
-            "the image token is outside the vocabulary": self.image_token_id
-            not in range(self.text.vocab_size),
+            "the image token is outside the vocabulary": not is_known_token,
         }
 
 
@@ -104,7 +104,7 @@ def read_spec(config: Settings, assets: Assets) -> LlavaSpec:
 
 
 def pad_colour(assets: Assets, side: int) -> tuple[int, ...]:
-    """Refuses a processor that does anything but fit an image to the table."""
+    """The padding colour, or () to crop. Refuses a processor whose sizes differ from the tile's."""
     images = IMAGE_SETTINGS | assets.image_settings()
     wanted = _sizes(side) | {"do_resize": True, "do_center_crop": True}
     with interpreting(assets.image_settings_path()):

@@ -71,7 +71,7 @@ _TEMPLATE = """\
 {{ '</s>' if message.role == 'assistant' else ' ' if message.content is string
    or message.content | selectattr('type', 'eq', 'text') | list }}{% endfor %}
 {{ 'ASSISTANT:' if add_generation_prompt }}"""
-# The whole image is scaled before its middle is cut out, at a cost that grows with this.
+# The highest aspect ratio. An image is scaled whole before the crop, so cost grows with it.
 _MOST_ELONGATED = 200
 
 
@@ -98,17 +98,14 @@ class Llava(InlineFamily[LlavaSpec]):
         }
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
-        vision, width = self.spec.vision, self.spec.text.hidden_size
-        return Encoder(vision), VitMlp(vision.hidden_size, width, width, Gelu())
+        vision, hidden_size = self.spec.vision, self.spec.text.hidden_size
+        return Encoder(vision), VitMlp(vision.hidden_size, hidden_size, hidden_size, Gelu())
 
     def image_sizes(self, canvases: Sequence[Canvas]) -> ImageSizes:
-        vision, hidden, dim = (
-            self.spec.vision,
-            self.spec.text.hidden_size,
-            self.spec.vision.hidden_size,
-        )
+        vision, hidden = self.spec.vision, self.spec.text.hidden_size
         tokens, states = (len(canvases) * n for n in (vision.tokens_per_tile, self.states_per_tile))
-        pairs, projector = tokens * vision.tokens_per_tile, (dim + hidden) * hidden
+        pairs, dim = tokens * vision.tokens_per_tile, vision.hidden_size
+        projector = (dim + hidden) * hidden
         return ImageSizes(states, tokens, vision.used_layers, pairs, states, dim, projector)
 
     def resize_table(
@@ -118,7 +115,7 @@ class Llava(InlineFamily[LlavaSpec]):
         return torch.cat([table[:1], grid])
 
     def canvas(self, width: int, height: int) -> Canvas:
-        """Unpadded, the image is longer than its tile."""
+        """Without padding, the canvas is longer than the tile, and `tiles` crops its centre."""
         side, (short, long) = self.spec.vision.tile_size, sorted((width, height))
         if long > _MOST_ELONGATED * short:
             raise RowProblem(
@@ -132,11 +129,11 @@ class Llava(InlineFamily[LlavaSpec]):
         if colour := self.spec.vision.pad_colour:
             edge = max(pixels.shape[1:])
             square = torch.tensor(colour, dtype=torch.uint8).repeat(edge, edge, 1).permute(2, 0, 1)
-            _middle(square, *pixels.shape[1:]).copy_(pixels)
+            _centre_crop(square, *pixels.shape[1:]).copy_(pixels)
             pixels = square
         side = self.spec.vision.tile_size
         pixels = scaled(pixels, canvas.width, canvas.height, resample)
-        return _middle(pixels, side, side)[None].contiguous()
+        return _centre_crop(pixels, side, side)[None].contiguous()
 
     def image_text(self, canvas: Canvas) -> str:
         return self.chat.image_token * self.states_per_tile
@@ -166,6 +163,6 @@ class Llava(InlineFamily[LlavaSpec]):
         return super().peft_module(name).removeprefix("model.vision_tower.")
 
 
-def _middle(pixels: Tensor, height: int, width: int) -> Tensor:
+def _centre_crop(pixels: Tensor, height: int, width: int) -> Tensor:
     top, left = (pixels.shape[1] - height) // 2, (pixels.shape[2] - width) // 2
     return pixels[:, top : top + height, left : left + width]

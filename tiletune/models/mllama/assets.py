@@ -1,4 +1,4 @@
-"""Settings that a source lacks, and settings that an export must bring up to date."""
+"""Mllama's tokenizer and processor settings: defaults for a checkpoint, and updates on export."""
 
 from typing import Any
 

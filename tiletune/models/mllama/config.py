@@ -108,7 +108,7 @@ class MllamaText(TextSpec):
 @dataclass(frozen=True)
 class MllamaVision(VisionSpec):
     global_layers: int = field(metadata={"least": 0})
-    taps: tuple[int, ...]  # local layers whose state joins the output; see Switches
+    taps: tuple[int, ...]  # intermediate_layers_indices: layers whose state joins the output
     # "grid" holds the tile tables as [max_tiles, max_tiles, ...]. "rows" holds one row per
     # aspect-ratio id, [ids, max_tiles, ...], for checkpoints whose rows fit no single grid.
     table_layout: TableLayout = "grid"
@@ -127,9 +127,9 @@ class MllamaVision(VisionSpec):
 class Switches(NamedTuple):
     """Where Mllama's runtimes compute different functions from the same weights."""
 
-    taps_outputs: bool  # of a vision layer, or else its input
+    taps_outputs: bool  # a tap takes a vision layer's output. If False, its input
     early_text_sees_tiles: bool  # text before the first image attends to all, padding included
-    masks_images: bool  # or else all text sees all tiles, and gets the cross layers' MLP
+    masks_images: bool  # if False, all text sees all tiles and gets the cross layers' MLP
 
 
 _PRESETS: dict[Numerics, Switches] = {
@@ -219,7 +219,7 @@ def updated_config(config: dict[str, Any], spec: MllamaSpec) -> dict[str, Any]:
 
 
 def _own_taps(vision: dict[str, Any], record: dict[str, Any]) -> Sequence[int]:
-    """Users lower the indices by one, so that transformers 4.56 taps what the model trained on."""
+    """Undo the lowering by one that makes transformers 4.56 tap the states used in training."""
     key, released = _VISION_FIELDS["taps"][0], _RELEASED_TAPS
     stated: Sequence[int] = vision.get(key, released)
     recorded: Sequence[int] = record.get("taps", released)

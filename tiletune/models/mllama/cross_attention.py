@@ -1,4 +1,4 @@
-"""Which text sees which image, for samples packed end to end."""
+"""Mllama's cross-attention mask for packed samples, as varlen metadata."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,11 +20,11 @@ from tiletune.models.mllama.images import ImageTokens
 
 @dataclass(frozen=True)
 class CrossInputs:
-    """For the first so many tokens. Cross-attention blocks leave the others as they are."""
+    """Covers the leading len(attends) tokens. Cross-attention blocks leave the rest unchanged."""
 
     attention: VarlenMetadata | DecodingPlan
     attends: Tensor  # [tokens, 1] whether attention's output is added
-    sees_image: Tensor  # [tokens, 1] whether the MLP's is too
+    sees_image: Tensor  # [tokens, 1] whether the MLP's output is added too
 
 
 class _Span(NamedTuple):
@@ -42,10 +42,10 @@ def cross_inputs(
     tokens: int,  # of the batch, with its padding
 ) -> CrossInputs:
     spans = [
-        _Span(stop - max(start, rows.prefix_length), _cross_kv(seen, own, spec))
-        for sample, rows, own in zip(samples, token_indices(samples), images, strict=True)
+        _Span(stop - max(start, packed.prefix_length), _cross_kv(seen, own, spec))
+        for sample, packed, own in zip(samples, token_indices(samples), images, strict=True)
         for start, stop, seen in visible_images(sample.tokens, spec.image_token_id)
-        if stop > rows.prefix_length
+        if stop > packed.prefix_length
     ]
     while len(spans) > 1 and spans[-1].cross_kv is None:
         spans.pop()
@@ -54,7 +54,7 @@ def cross_inputs(
         real_tokens, real_keys = sum(map(len, queries)), sum(map(len, keys))
         layers = max(len(spec.text.cross_layers), 1)
         padded_tokens = min(padding.tokens(real_tokens + 1, layers), tokens)
-        # A key is taken to cost its projection, which bounds its memory too.
+        # A key's cost is estimated as its projection, which also bounds its memory.
         kv_weights, _ = decoder_layer_weights(spec.text)
         extra_keys = padding.size(real_keys + 1, 2 * layers * kv_weights) - real_keys
         spans.append(_Span(padded_tokens - real_tokens, None))
@@ -88,23 +88,21 @@ def visible_images(tokens: Sequence[int], image_token: int) -> Iterator[tuple[in
 
 
 def cross_kv_of(prompt: Sample, images: Sequence[ImageTokens], spec: MllamaSpec) -> CrossKV | None:
-    """New tokens see what the prompt's last one does."""
+    """The image states that generated tokens attend to: those of the prompt's last token."""
     *_, (_, _, last) = visible_images(prompt.tokens, spec.image_token_id)
     return _cross_kv(last, images, spec)
 
 
 def plan_cross_decoding(cross_kvs: Mapping[int, CrossKV | None]) -> CrossInputs | None:
-    """The tokens are the slots' next ones, in this order."""
+    """Cross-attention inputs for a decode step, with one token per slot in the mapping's order."""
     if not any(cross_kvs.values()):
         return None
-    lengths = {
-        slot: len(cross_kv.states) if cross_kv else 1 for slot, cross_kv in cross_kvs.items()
-    }
+    lengths = {slot: len(kv.states) if kv else 1 for slot, kv in cross_kvs.items()}
     return CrossInputs(plan_decoding(lengths), *_masks([_Span(1, s) for s in cross_kvs.values()]))
 
 
 def _cross_kv(seen: range, images: Sequence[ImageTokens], spec: MllamaSpec) -> CrossKV | None:
-    """Of text that is shown these of its sample's images."""
+    """The image states that text attends to, when the images `seen` are visible to it."""
     if seen and spec.switches.masks_images:
         return CrossKV(torch.cat([images[index].real for index in seen]), sees_image=True)
     if images and (spec.switches.early_text_sees_tiles or not spec.switches.masks_images):

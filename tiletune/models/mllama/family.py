@@ -218,10 +218,9 @@ class Mllama(Family[MllamaSpec]):
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
     ) -> tuple[PackedBatch, Sequence[CrossKV | None]]:
-        inputs, images = self.pack_and_locate(prompts, normalization)
-        return inputs, [
-            cross_kv_of(p, own, self.spec) for p, own in zip(prompts, images, strict=True)
-        ]
+        batch, images = self.pack_and_locate(prompts, normalization)
+        pairs = zip(prompts, images, strict=True)
+        return batch, [cross_kv_of(prompt, own, self.spec) for prompt, own in pairs]
 
     def cross_for_decoding(self, cross_kvs: Mapping[int, CrossKV | None]) -> CrossInputs | None:
         return plan_cross_decoding(cross_kvs)

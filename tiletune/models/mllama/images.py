@@ -1,12 +1,13 @@
 """Mllama's image processing: the choice of tiles, and the encoder's packed input.
 
-The references pad each image to max_tiles tiles and each tile to a multiple of 8 tokens. Real
-tokens attend to that padding, so it cannot be dropped. But an image's padding tiles are equal at
-every layer, and so are a tile's filler tokens. Each is held once here, and counted as many times.
+Meta's code and transformers pad each image to max_tiles tiles, and each tile with filler tokens to
+a multiple of 8. Real tokens attend to that padding, so it cannot be dropped. But an image's padding
+tiles are equal at every layer, and so are a tile's fillers. So each is computed once, and weighted
+in attention by its number of copies.
 
-Tile order is the tokens of every real tile, those of every padding tile, then one filler per tile.
-The encoder starts and ends in it. Its layers run in attention order, image by image with alike
-images together, so that attention takes its queries, keys and values as views.
+The encoder's input and output are in tile order: the tokens of all real tiles, those of all padding
+tiles, then one filler per tile. Its layers run in attention order: image by image, sorted by tile
+count, so that attention takes its queries, keys and values as views.
 """
 
 import math
@@ -43,12 +44,12 @@ def choose_canvas(width: int, height: int, tile_size: int, max_tiles: int) -> Ca
 
 @dataclass(frozen=True)
 class ImageInputs:
-    pixels: Tensor  # [real tiles, 3, tile, tile], uint8
+    pixels: Tensor  # pixel_values before normalization: [real tiles, 3, tile, tile], uint8
     normalization: Tensor  # [2, 3]
     table_slots: Tensor  # for each tile that has one, its entry in the flattened tile tables
     tiles: int  # real and padding
-    to_attention_order: Tensor  # for each of the layers' rows, its place in tile order
-    to_tile_order: Tensor  # for each token of the visible tiles, its row in the layers
+    to_attention_order: Tensor  # for each token in attention order, its index in tile order
+    to_tile_order: Tensor  # for each token of the visible tiles, its index in attention order
     attention: DenseMetadata
 
 
@@ -63,15 +64,15 @@ class ImageTokens:
 
 @dataclass(frozen=True)
 class _Layout:
-    """One image's rows in attention order."""
+    """One image's tokens in attention order."""
 
-    places: Tensor  # of each in tile order
-    real: int  # how many of the first ones are real tokens
+    order: Tensor  # each token's index in tile order
+    real: int  # the number of leading tokens that are not padding
     copies: Tensor | None  # how many tokens each stands for
 
 
 def distinct_padding_tiles(real_tiles: int, vision: MllamaVision) -> int:
-    """Tables held as rows give each padding slot its own values, so those tiles cannot fold."""
+    """In the "rows" table layout each padding slot has its own embedding, so none can be merged."""
     padding = vision.max_tiles - real_tiles
     return min(padding, 1) if vision.table_layout == "grid" else padding
 
@@ -89,12 +90,12 @@ def pack_images(
     located, layouts = [], []
     for real, padding in zip(tile_ids[: len(images)], tile_ids[len(images) :], strict=True):
         copies = (vision.max_tiles - len(real)) // max(len(padding), 1)
-        rows = ImageTokens(_token_rows(real, tokens), _token_rows(padding, tokens), copies)
-        located.append(rows)
-        layouts.append(_lay_out(rows, tiles * tokens + real, tiles * tokens + padding, tokens))
+        indices = ImageTokens(_token_indices(real, tokens), _token_indices(padding, tokens), copies)
+        located.append(indices)
+        layouts.append(_lay_out(indices, tiles * tokens + real, tiles * tokens + padding, tokens))
     layouts.sort(key=lambda layout: layout.real)
 
-    order = torch.cat([layout.places for layout in layouts])
+    order = torch.cat([layout.order for layout in layouts])
     visible_tiles = tiles if spec.switches.early_text_sees_tiles else sum(real_counts)
     inputs = ImageInputs(
         pixels=torch.cat([image.pixels for image in images]),
@@ -108,29 +109,29 @@ def pack_images(
     return inputs, located
 
 
-def _token_rows(tiles: Tensor, tokens: int) -> Tensor:
+def _token_indices(tiles: Tensor, tokens: int) -> Tensor:
     return (tiles[:, None] * tokens + torch.arange(tokens)).flatten()
 
 
 def _lay_out(
-    rows: ImageTokens, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
+    indices: ImageTokens, real_fillers: Tensor, padding_fillers: Tensor, tokens: int
 ) -> _Layout:
     fillers = -tokens % 8  # never 0: a square plus one is no multiple of 8
-    parts = (rows.real, rows.padding, real_fillers, padding_fillers)
-    copies = torch.tensor([1, rows.padding_copies, fillers, fillers * rows.padding_copies])
+    parts = (indices.real, indices.padding, real_fillers, padding_fillers)
+    copies = torch.tensor([1, indices.padding_copies, fillers, fillers * indices.padding_copies])
     copies = copies.repeat_interleave(torch.tensor([len(part) for part in parts]))
-    if rows.padding_copies > 1:
-        return _Layout(torch.cat(parts), len(rows.real), copies)
-    # With no tile to fold, the few fillers cost less to compute than weighting every key does.
-    return _Layout(torch.cat(parts).repeat_interleave(copies), len(rows.real), None)
+    if indices.padding_copies > 1:
+        return _Layout(torch.cat(parts), len(indices.real), copies)
+    # With no padding tile to merge, repeating the few fillers is cheaper than weighting all keys.
+    return _Layout(torch.cat(parts).repeat_interleave(copies), len(indices.real), None)
 
 
 def _groups(layouts: Sequence[_Layout]) -> Iterator[SequenceGroup]:
-    """Images with as many tiles have the same layout."""
+    """Images with the same number of tiles have the same layout, and form one group."""
     for real, same in groupby(layouts, lambda layout: layout.real):
         first, *others = same
         log_copies = None if first.copies is None else first.copies.float().log()
-        yield SequenceGroup(1 + len(others), len(first.places), real, log_copies)
+        yield SequenceGroup(1 + len(others), len(first.order), real, log_copies)
 
 
 def _table_slots(images: Sequence[TiledImage], vision: MllamaVision) -> list[int]:

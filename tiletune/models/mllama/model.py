@@ -1,17 +1,18 @@
 """Mllama's modules: the vision encoder, and the decoder's cross-attention blocks."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tiletune.models.common.block import Attention, Block, BlockInputs, SelfAttentionBlock
+from tiletune.models.common.block import Attention, Block, BlockInputs
 from tiletune.models.common.decoder import Decoder, GatedMlp, RMSNorm, decoder_layer
 from tiletune.models.common.model import Model
 from tiletune.models.common.rope import CosSin
-from tiletune.models.common.vit import Gelu, VitMlp, embed_patches
-from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText, MllamaVision
+from tiletune.models.common.vit import Gelu, embed_patches, vit_layer
+from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText
 from tiletune.models.mllama.cross_attention import CrossInputs
 from tiletune.models.mllama.images import ImageInputs
 from tiletune.models.mllama.tile_tables import table_shapes
@@ -19,7 +20,7 @@ from tiletune.models.mllama.tile_tables import table_shapes
 
 def _per_tile(table: Tensor, images: ImageInputs) -> Tensor:
     """[tiles, tokens or 1, hidden_size]. A grid has no entry for padding tiles, which get zeros."""
-    # index_select's backward adds in any order on a GPU, and TP ranks' copies would drift apart.
+    # index_select's backward is nondeterministic on a GPU, so TP replicas would drift apart.
     entries = F.embedding(images.table_slots, table.flatten(2).flatten(0, 1))
     return _pad_tiles(entries.unflatten(1, table.shape[2:]), images)
 
@@ -29,7 +30,7 @@ def _pad_tiles(x: Tensor, images: ImageInputs) -> Tensor:
 
 
 def _in_attention_order(tokens: Tensor, fillers: Tensor, images: ImageInputs) -> Tensor:
-    """[tiles, tokens, hidden_size] and [tiles, hidden_size] -> [rows, hidden_size]."""
+    """[tiles, tokens, hidden_size] and [tiles, hidden_size] -> [packed tokens, hidden_size]."""
     return F.embedding(images.to_attention_order, torch.cat([tokens.flatten(0, 1), fillers]))
 
 
@@ -51,45 +52,33 @@ class TokenPositions(nn.Module):
         self.gate = nn.Parameter(torch.empty(1))
 
     def forward(self, images: ImageInputs) -> Tensor:
-        share = self.gate.tanh()
-        return (1 - share) * self.local + share * _per_tile(self.tiled, images)
-
-
-def _layer(vision: MllamaVision, gate: Callable[[], nn.Module]) -> Block:
-    return SelfAttentionBlock(
-        Attention(vision.hidden_size, vision.heads, vision.heads, vision.head_dim),
-        VitMlp(vision.hidden_size, vision.intermediate_size, vision.hidden_size, Gelu()),
-        sa_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
-        mlp_norm=nn.LayerNorm(vision.hidden_size, vision.norm_eps),
-        sa_scale=gate(),
-        mlp_scale=gate(),
-    )
+        gate = self.gate.tanh()
+        return (1 - gate) * self.local + gate * _per_tile(self.tiled, images)
 
 
 class Encoder(nn.Module):
     def __init__(self, spec: MllamaSpec, gate: Callable[[], nn.Module]) -> None:
         super().__init__()
-        vision = spec.vision
+        vision, hidden_size = spec.vision, spec.vision.hidden_size
         tiled, pre_tile, post_tile = table_shapes(vision).values()
         # State 0 is the first layer's input, and state i + 1 is layer i's output.
         self.tapped_states = [tap + spec.switches.taps_outputs for tap in vision.taps]
-        self.class_embedding = nn.Parameter(torch.empty(vision.hidden_size))
-        self.conv = nn.Conv2d(
-            3, vision.hidden_size, vision.patch_size, vision.patch_size, bias=False
-        )
+        self.class_embedding = nn.Parameter(torch.empty(hidden_size))
+        self.conv = nn.Conv2d(3, hidden_size, vision.patch_size, vision.patch_size, bias=False)
         self.positions = TokenPositions(tiled[2:], tiled)
         self.pre_tile = TilePositions(pre_tile)
         self.post_tile = TilePositions(post_tile)
-        # Both references ignore the configured eps in these two.
-        self.ln_pre = nn.LayerNorm(vision.hidden_size)
-        self.ln_post = nn.LayerNorm(vision.hidden_size)
-        self.layers = nn.ModuleList(_layer(vision, nn.Identity) for _ in range(vision.layers))
+        # Meta's code and transformers both ignore the configured eps in these two.
+        self.ln_pre = nn.LayerNorm(hidden_size)
+        self.ln_post = nn.LayerNorm(hidden_size)
+        vit = partial(vit_layer, vision, attention_bias=False)
+        self.layers = nn.ModuleList(vit(Gelu()) for _ in range(vision.layers))
         self.global_layers = nn.ModuleList(
-            _layer(vision, gate) for _ in range(vision.global_layers)
+            vit(Gelu(), gate=gate) for _ in range(vision.global_layers)
         )
 
     def forward(self, images: ImageInputs) -> Tensor:
-        """Features of the visible tiles: [visible tiles * tokens, width * (1 + taps)]."""
+        """Features of the visible tiles: [visible tiles * tokens, hidden_size * (1 + taps)]."""
         patches = embed_patches(self.conv, images.pixels, images.normalization)
         x = _pad_tiles(patches, images) + self.pre_tile(images)
         x = torch.cat([self.class_embedding.expand(images.tiles, 1, -1), x], dim=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from math import dist, log
 
@@ -36,7 +37,7 @@ def table_shapes(vision: MllamaVision) -> dict[str, Shape]:
 
 
 def table_segments(regions: Mapping[str, Region], vision: MllamaVision) -> Segments:
-    """In Hugging Face's files. A grid's cell is read from its first copy, and written to all."""
+    """Segments in Hugging Face's files. A grid cell is read from one copy, and written to all."""
     segments = {}
     for name, shape in table_shapes(replace(vision, table_layout="rows")).items():
         rows = regions[name].unflattened(shape)
@@ -79,7 +80,7 @@ def rows_fit_grid(source: Source) -> bool:
 
 
 def unused_cells_are_zero(source: Source) -> bool:
-    """Collective. Such cells were filled in by a converter, and never trained."""
+    """Collective. Zero cells mean that a converter filled them in, and they were never trained."""
     unused = unused_cells(MllamaSpec.of(source.description).vision.max_tiles)
     return _holds_for_all_tables(source, lambda read: _all_zero(read, unused))
 
@@ -91,19 +92,19 @@ def _all_zero(read: Callable[[Cell], torch.Tensor], cells: Iterable[Cell]) -> bo
 def _holds_for_all_tables(
     source: Source, test: Callable[[Callable[[Cell], torch.Tensor]], bool]
 ) -> bool:
-    """Each rank tests the bytes of its share of every tile's tokens."""
+    """Collective. Each rank tests the bytes of its own slice of every tile's tokens."""
     rank, size = rank_and_size()
     shapes = table_shapes(MllamaSpec.of(source.description).vision)
 
     def holds(name: str) -> bool:
-        tokens, width = shapes[name][2:]
-        share = (slice(tokens * rank // size, tokens * (rank + 1) // size), slice(0, width))
+        tokens, hidden_size = shapes[name][2:]
+        own = (slice(tokens * rank // size, tokens * (rank + 1) // size), slice(0, hidden_size))
 
         def read(cell: Cell) -> torch.Tensor:
-            slices = tile_slices(*cell, shapes[name])[:2] + share
+            slices = tile_slices(*cell, shapes[name])[:2] + own
             return source.read(name, slices).flatten().contiguous().view(torch.uint8)
 
-        return 0 in shape_of(share) or test(read)
+        return 0 in shape_of(own) or test(read)
 
     with all_or_none():
         verdict = all(holds(name) for name in reversed(TILE_TABLES))  # the small ones first
@@ -124,9 +125,8 @@ class AveragedGrid(WrappedSource):
             return self.base.read(name, slices)
         rows, columns, *inner = slices
         grid = torch.zeros(shape_of(slices), dtype=self.dtypes[name], device="cpu")
-        for (row, column), slots in slots_of_cells(
-            MllamaSpec.of(self.description).vision.max_tiles
-        ).items():
+        max_tiles = MllamaSpec.of(self.description).vision.max_tiles
+        for (row, column), slots in slots_of_cells(max_tiles).items():
             if rows.start <= row < rows.stop and columns.start <= column < columns.stop:
                 first, *others = (
                     self.base.read(name, (slice(i, i + 1), slice(j, j + 1), *inner))[0, 0]
@@ -167,7 +167,7 @@ def _resize_partial_grid(table: Tensor, max_tiles: int, tokens: int, channels: C
     known = used_cells(len(table))
     weights = torch.ones((*table.shape[:3], 1), dtype=table.dtype, device=table.device)
     for cell in unused_cells(len(table)):
-        table[cell] = table[_nearest(cell, known)] * _STAND_IN_WEIGHT
+        table[cell] = table[min(known, key=partial(dist, cell))] * _STAND_IN_WEIGHT
         weights[cell] = _STAND_IN_WEIGHT
     grid = (max_tiles, max_tiles)
     resized = _resize_tiles(table, grid, tokens, channels)
@@ -175,10 +175,6 @@ def _resize_partial_grid(table: Tensor, max_tiles: int, tokens: int, channels: C
     for cell in unused_cells(max_tiles):
         resized[cell] = 0
     return resized
-
-
-def _nearest(cell: Cell, cells: Sequence[Cell]) -> Cell:
-    return min(cells, key=lambda other: dist(cell, other))
 
 
 def _resize_rows(table: Tensor, max_tiles: int, tokens: int, channels: Channels) -> Tensor:
@@ -189,12 +185,12 @@ def _resize_rows(table: Tensor, max_tiles: int, tokens: int, channels: Channels)
     for row, ratio in zip(resized, [None, *ratios], strict=True):
         used, padding = 0, table[0]  # id 0 is all padding
         if ratio is not None:
-            model = _most_alike(ratio, old_ratios)
-            old_row = table[old_ratios.index(model) + 1]
-            tiles = old_row[: model[0] * model[1]].unflatten(0, model)
+            nearest = _most_alike(ratio, old_ratios)
+            old_row = table[old_ratios.index(nearest) + 1]
+            tiles = old_row[: nearest[0] * nearest[1]].unflatten(0, nearest)
             used = ratio[0] * ratio[1]
             row[:used] = _resize_tiles(tiles, ratio, tokens, channels).flatten(0, 1)
-            padding = old_row if model == ratio else padding
+            padding = old_row if nearest == ratio else padding
         for slot in range(used, max_tiles):
             tile = padding[slot] if slot < old_tiles else table[0, -1]
             row[slot] = _resize_tiles(tile[None, None], (1, 1), tokens, channels)[0, 0]

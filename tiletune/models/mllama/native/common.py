@@ -1,7 +1,7 @@
 """What Meta's and torchtune's folders have in common: params.json, and their tensors' layout.
 
-Self-attention and cross-attention layers are numbered apart, the added tokens are a tensor of
-their own, the tile tables are grids, and a head's rotary pairs are neighbouring rows.
+Self-attention and cross-attention layers are numbered separately, the added tokens have their own
+embedding, the tile tables are grids, and RoPE pairs are interleaved in the q and k weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,23 +21,18 @@ from checkpoint.storage.files import interpreting, read_settings, settings_bytes
 from checkpoint.storage.regions import Region, Segment, Segments
 from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.shards import Shape, full_slices
-from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText, MllamaVision
+from tiletune.models.mllama.config import (
+    ADDED_TOKENS,
+    MllamaSpec,
+    MllamaText,
+    MllamaVision,
+    parse_config,
+)
 from tiletune.models.mllama.tile_tables import unused_cells_are_zero
 
 ADDED_ROWS = "decoder.added_tokens.weight"
-# Meta's code hard-codes these, and torchtune's builders repeat them.
-RELEASED_VISION = MllamaVision(
-    hidden_size=1280,
-    intermediate_size=5120,
-    heads=16,
-    layers=32,
-    global_layers=8,
-    taps=(3, 7, 15, 23, 30),
-    norm_eps=1e-5,
-    patch_size=14,
-    tile_size=560,
-    max_tiles=4,
-)
+# The encoder that Meta and torchtune hard-code: the defaults of config.json, at 560 px.
+RELEASED_VISION = parse_config({"vision_config": {"image_size": 560}}).vision
 RELEASED_POSITIONS = 131072
 _VERSION = 1
 
@@ -76,7 +71,7 @@ def cross_layer_numbers(hosts: Sequence[int]) -> tuple[int, ...]:
 
 
 def with_stored_geometry(spec: MllamaSpec, key: str, grid: Region | None) -> MllamaSpec:
-    """The tile size and count of the tiled table.
+    """Take the tile size and count from the stored table's shape.
 
     Meta and torchtune resize as they load, so the settings beside their weights can be stale.
     """
@@ -96,7 +91,7 @@ def with_stored_geometry(spec: MllamaSpec, key: str, grid: Region | None) -> Mll
 
 
 def joined_segments(native: Mapping[str, Sequence[Segment]], text: MllamaText) -> Segments:
-    """From blocks under the names and row order of native_shapes to those of tensor_shapes."""
+    """Map segments to tiletune's layout: append the added tokens, and de-interleave q and k."""
     segments = {name: list(parts) for name, parts in native.items()}
     for segment in segments.pop(ADDED_ROWS):
         rows, columns = segment.slices
@@ -203,19 +198,10 @@ def parse_params(params: dict[str, Any]) -> MllamaSpec:
 
 def params_from_spec(spec: MllamaSpec) -> dict[str, Any]:
     text = spec.text
-    # The releases' values where they fit. A multiplier of nearly zero rounds up to any width.
-    candidates = [
-        (1.3, 4096 if text.hidden_size > 4096 else 1024),
-        (1 / text.hidden_size, text.intermediate_size),
-    ]
-    multiplier, multiple = next(
-        (
-            pair
-            for pair in candidates
-            if _intermediate_size(text.hidden_size, *pair) == text.intermediate_size
-        ),
-        candidates[-1],
-    )
+    # Use the releases' values if they fit. A tiny multiplier rounds up to any `multiple_of`.
+    multiplier, multiple = 1.3, 4096 if text.hidden_size > 4096 else 1024
+    if _intermediate_size(text.hidden_size, multiplier, multiple) != text.intermediate_size:
+        multiplier, multiple = 1 / text.hidden_size, text.intermediate_size
     return {
         "dim": text.hidden_size,
         "ffn_dim_multiplier": multiplier,

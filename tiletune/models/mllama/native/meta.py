@@ -153,7 +153,7 @@ def shard_count(spec: MllamaSpec, wanted: int | None) -> int:
 
 
 def beyond_meta(spec: MllamaSpec) -> list[str]:
-    """The fields of `spec` that Meta's code would build otherwise."""
+    """The fields of `spec` for which Meta's code hard-codes other values."""
     built = parse_params(params_from_spec(spec))
     return differing_fields(spec.text, built.text) + differing_fields(spec.vision, built.vision)
 

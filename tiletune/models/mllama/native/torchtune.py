@@ -135,7 +135,7 @@ def torchtune_key(name: str, spec: MllamaSpec) -> str:
 
 
 def spec_from_shapes(stored: Mapping[str, Region], path: Path) -> MllamaSpec:
-    """Shapes state neither the vision heads nor the taps, so the tower must be the released one."""
+    """Shapes give neither vision heads nor taps, so the encoder must be the released one."""
     try:
         text = _text_from_shapes(stored)
         hidden_size = stored["encoder.clip.cls_token_embedding.weight"].shape[0]
