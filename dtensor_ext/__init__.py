@@ -1,4 +1,4 @@
-"""DTensor ops that are right on every placement and do not gather. Importing changes nothing."""
+"""Extra DTensor ops, a resizing load hook and gradient clipping. Importing it patches nothing."""
 
 from dtensor_ext._clip import clip_grad_norm_
 from dtensor_ext._install import install, uninstall

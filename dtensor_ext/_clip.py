@@ -65,22 +65,22 @@ def clip_grad_norm_(
 
 
 def _mesh_power(mesh: DeviceMesh, grads: _ByPlacements, norm_type: float) -> Tensor:
-    """`_local_power` of the whole gradients on one mesh."""
+    """Like `_local_power`, but all-reduced over the mesh, so that it covers the full gradients."""
     device = torch.device(mesh.device_type)
-    cut = [
+    dims = [
         m
         for m in range(mesh.ndim)
         if mesh.size(m) > 1 and any(sharded_dim(placements[m]) is not None for placements in grads)
     ]
-    groups = [mesh.get_group(m) for m in cut]
-    if len(cut) > 1 and mesh.size() == dist.get_world_size() and dist.group.WORLD is not None:
-        cut, groups = list(range(mesh.ndim)), [dist.group.WORLD]
+    groups = [mesh.get_group(m) for m in dims]
+    if len(dims) > 1 and mesh.size() == dist.get_world_size() and dist.group.WORLD is not None:
+        dims, groups = list(range(mesh.ndim)), [dist.group.WORLD]
 
     counted = []
     for placements, shards in grads.items():
         values = _reduced(shards, mesh, placements)
-        # Of the copies that the reduction spans, only the first counts.
-        if all(sharded_dim(placements[m]) is not None or mesh.get_local_rank(m) == 0 for m in cut):
+        # On a mesh dim that is reduced over, count a replicated gradient on the first rank only.
+        if all(mesh.get_local_rank(m) == 0 for m in dims if sharded_dim(placements[m]) is None):
             counted += values
     power = _local_power(counted, norm_type, device)
 
@@ -88,7 +88,7 @@ def _mesh_power(mesh: DeviceMesh, grads: _ByPlacements, norm_type: float) -> Ten
         for group in groups:
             power = all_reduce(power, "sum", group)
         return power
-    # A backend's max may drop a NaN, so that travels as a flag.
+    # A backend's max may drop a NaN, so NaN is reduced as a separate flag.
     pair = torch.stack([power, power.isnan().to(power.dtype)])
     for group in groups:
         pair = all_reduce(pair, "max", group)
@@ -98,7 +98,7 @@ def _mesh_power(mesh: DeviceMesh, grads: _ByPlacements, norm_type: float) -> Ten
 def _reduced(
     shards: list[Tensor], mesh: DeviceMesh, placements: Sequence[Placement]
 ) -> list[Tensor]:
-    """The values of `shards`. A norm of terms says nothing of their sum, so Partial reduces."""
+    """All-reduce Partial gradients: the norm of a sum does not follow from its terms' norms."""
     partials = [(m, p) for m, p in enumerate(placements) if isinstance(p, Partial)]
     if not partials:
         return shards
@@ -128,7 +128,7 @@ def _combine(powers: list[Tensor], norm_type: float) -> Tensor:
 
 
 def _batches(shards: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Lists that one foreach kernel can take. Empty shards have no inf norm, so they stay out."""
+    """Group by device and dtype for foreach kernels. Skips empty shards, which have no inf norm."""
     batches = defaultdict(list)
     for shard in shards:
         if shard.numel():

@@ -1,4 +1,4 @@
-"""Putting the two layers into DTensor, and taking them out again."""
+"""Registers and unregisters the two layers: strategies and windows."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from importlib import import_module
 
 from dtensor_ext._torch_internals import check_shared_names
 
-# Imported on demand, so that a layer's private names matter only to those who ask for it.
+# Imported on demand, so that a private torch name that moved breaks only the layer that uses it.
 STRATEGIES, WINDOWS = "dtensor_ext.strategies._rules", "dtensor_ext.windows._handlers"
 
 _undo: dict[str, Callable[[], None]] = {}
@@ -16,7 +16,7 @@ def install(*, windows: bool = True) -> None:
     """Handle interpolate, split, cat, slice, pad, expand, view and foreach mul and div on DTensors.
 
     Registers sharding strategies where torch's are missing or wrong. These replicate what they
-    cannot keep sharded. `windows` adds dispatcher handlers, which move a few rows instead.
+    cannot keep sharded. `windows` adds dispatcher handlers, which fetch only the missing rows.
 
     Call it on every rank. It only ever adds a layer, and changes nothing if it raises.
     """
@@ -34,7 +34,7 @@ def uninstall() -> None:
 
 @contextmanager
 def installed(*, windows: bool) -> Iterator[None]:
-    """Have just these layers for the length of a block, and leave torch as it was."""
+    """Run a block with the strategies, and with the windows only if asked. Restores the state."""
     before = set(_undo)
     try:
         if not windows:

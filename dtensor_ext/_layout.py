@@ -1,4 +1,4 @@
-"""Which indices of a tensor each rank holds. Pure arithmetic: no tensors, no process group."""
+"""Placements, and which indices of a tensor each rank holds. Needs no process group."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from dtensor_ext._torch_internals import (
 
 LINEAR = ("sum", "avg")  # the reduce ops that commute with a weighted sum
 
-Runs = tuple[range, ...]  # indices of one dim: ascending, neither empty nor touching
-Box = tuple[Runs, ...]  # the product of one Runs per dim, stored densely in that order
+Runs = tuple[range, ...]  # the indices of one dim, as ascending, non-empty, non-adjacent ranges
+ShardSlice = tuple[Runs, ...]  # a shard's global indices: one Runs per dim
 Coordinate = tuple[int, ...]
 
 
 def join(runs: Iterable[range]) -> Runs:
-    """Ranges with ascending starts, with those that touch or overlap made one."""
+    """Merge ranges that touch or overlap. Their starts must ascend."""
     joined: list[range] = []
     for run in filter(None, runs):
         if joined and run.start <= joined[-1].stop:
@@ -38,8 +38,8 @@ def length(runs: Runs) -> int:
     return sum(map(len, runs))
 
 
-def box_shape(box: Box) -> tuple[int, ...]:
-    return tuple(map(length, box))
+def slice_shape(indices: ShardSlice) -> tuple[int, ...]:
+    return tuple(map(length, indices))
 
 
 def within(runs: Runs, start: int, stop: int) -> Runs:
@@ -55,12 +55,12 @@ def select(indices: range, positions: Runs) -> Runs:
     return join(range(index, index + 1) for run in chosen for index in run)
 
 
-def with_runs(box: Box, dim: int, runs: Runs) -> Box:
-    return (*box[:dim], runs, *box[dim + 1 :])
+def with_runs(indices: ShardSlice, dim: int, runs: Runs) -> ShardSlice:
+    return (*indices[:dim], runs, *indices[dim + 1 :])
 
 
 def overlaps(first: Runs, second: Runs) -> Iterator[tuple[int, int, int]]:
-    """Each stretch of common indices: its position in `first`, in `second`, and its length."""
+    """Each run of common indices, as (offset in `first`, offset in `second`, length)."""
     i = j = before_first = before_second = 0
     while i < len(first) and j < len(second):
         a, b = first[i], second[j]
@@ -74,7 +74,7 @@ def overlaps(first: Runs, second: Runs) -> Iterator[tuple[int, int, int]]:
 
 
 def _chunk(runs: Runs, chunks: int, index: int) -> Runs:
-    """One piece of `torch.chunk`, or nothing where that returns too few."""
+    """Chunk `index` as `torch.chunk` would cut it. Empty if torch returns fewer chunks."""
     step = -(-length(runs) // chunks)
     start, stop = step * index, step * (index + 1)
     kept = []
@@ -96,12 +96,14 @@ def rank_at(coordinate: Sequence[int], mesh_shape: Sequence[int]) -> int:
     return rank
 
 
-def cuts(placements: Sequence[Placement], mesh_shape: Sequence[int]) -> list[tuple[int, int, int]]:
-    """(tensor dim, mesh dim, split factor), in the order in which they apply.
+def shard_steps(
+    placements: Sequence[Placement], mesh_shape: Sequence[int]
+) -> list[tuple[int, int, int]]:
+    """Each sharding as (tensor dim, mesh dim, split factor), in the order in which it applies.
 
-    A strided shard has two meanings, which differ only on uneven sizes. FSDP x TP writes
-    [_StridedShard(0, tp), Shard(0)] for plain chunks, by TP first. A factor that spells no such
-    order is an interleaved shard, as views make: cut into that many pieces, and chunk each.
+    A strided shard has two meanings, which differ only on uneven sizes. FSDP x TP's
+    [_StridedShard(0, tp), Shard(0)] is a shard order: chunk by TP first, then by FSDP. Any other
+    factor is an interleaved shard, as views create: split into `factor` pieces, and chunk each.
     """
     literal = [
         (dim, m, split_factor(placement))
@@ -119,7 +121,7 @@ def cuts(placements: Sequence[Placement], mesh_shape: Sequence[int]) -> list[tup
 
 
 def is_interleaved(placements: Sequence[Placement], mesh_shape: Sequence[int]) -> bool:
-    return any(factor > 1 for _, _, factor in cuts(placements, mesh_shape))
+    return any(factor > 1 for _, _, factor in shard_steps(placements, mesh_shape))
 
 
 def sharded_dims(placements: Sequence[Placement]) -> set[int]:
@@ -160,30 +162,30 @@ class Layout:
 
     @staticmethod
     def of(tensor: DTensor) -> "Layout":
-        """Symbolic sizes become constants here: who sends what depends on their values."""
+        """Specializes symbolic sizes, because the transfers depend on their values."""
         return Layout(tuple(map(int, tensor.shape)), tensor.device_mesh.shape, tensor.placements)
 
     def resized(self, shape: Sequence[int]) -> "Layout":
         return Layout(tuple(map(int, shape)), self.mesh_shape, self.placements)
 
     @property
-    def boxes(self) -> tuple[Box, ...]:
+    def slices(self) -> tuple[ShardSlice, ...]:
         """What each rank holds, in the order of `coordinates`."""
-        return _boxes(self)
+        return _shard_slices(self)
 
 
 @lru_cache(maxsize=4096)
-def _boxes(layout: Layout) -> tuple[Box, ...]:
-    order = cuts(layout.placements, layout.mesh_shape)
-    boxes = []
+def _shard_slices(layout: Layout) -> tuple[ShardSlice, ...]:
+    order = shard_steps(layout.placements, layout.mesh_shape)
+    slices = []
     for coordinate in coordinates(layout.mesh_shape):
-        box = [join([range(size)]) for size in layout.shape]
+        indices = [join([range(size)]) for size in layout.shape]
         for dim, m, factor in order:
-            pieces = (_chunk(box[dim], factor, index) for index in range(factor))
-            box[dim] = join(
+            pieces = (_chunk(indices[dim], factor, index) for index in range(factor))
+            indices[dim] = join(
                 run
                 for piece in pieces
                 for run in _chunk(piece, layout.mesh_shape[m], coordinate[m])
             )
-        boxes.append(tuple(box))
-    return tuple(boxes)
+        slices.append(tuple(indices))
+    return tuple(slices)

@@ -10,14 +10,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.hooks import RemovableHandle
 
 from dtensor_ext._position_table import checked_grid
-from dtensor_ext._redistribute import moved
+from dtensor_ext._redistribute import reshard
 from dtensor_ext._results import contiguous_meta
 from dtensor_ext._tile_table import Size, TileResize
 from dtensor_ext._torch_internals import add_load_hook, local_of, meta_of, sharded_dim, wrap
 
 
 class ResizeHook:
-    """What `register_resize_hook` returns."""
+    """The handle that `register_resize_hook` returns."""
 
     def __init__(self, handles: list[RemovableHandle]) -> None:
         self._handles = handles
@@ -51,8 +51,8 @@ def register_resize_hook(
     handles = []
     for owner, name in dict.fromkeys(_tables(module, names)):
         table = _Table(name, prefix_tokens, grid, new_grid, options)
-        handles.append(add_load_hook(owner, table.hold_back, first=True))
-        handles.append(add_load_hook(owner, table.hand_over, first=False))
+        handles.append(add_load_hook(owner, table.hide, first=True))
+        handles.append(add_load_hook(owner, table.resize, first=False))
     return ResizeHook(handles)
 
 
@@ -82,16 +82,16 @@ class _Table:
     interpolation: dict[str, Any]
     hidden: Tensor | None = None
 
-    def hold_back(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    def hide(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         self.hidden = state.pop(prefix + self.name, None)
 
-    def hand_over(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    def resize(self, owner: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         key, own = prefix + self.name, getattr(owner, self.name)
         stored, self.hidden = state.get(key, self.hidden), None
         if stored is None:
             return
         try:
-            state[key] = _fitted(stored.detach(), own, self._plan(stored, own))
+            state[key] = _resize_like(stored.detach(), own, self._plan(stored, own))
         except ValueError as error:
             raise ValueError(
                 f"Cannot resize {key} from {list(stored.shape)} to {list(own.shape)}. {error}"
@@ -115,8 +115,8 @@ class _Table:
 
 
 @torch.no_grad()
-def _fitted(stored: Tensor, own: Tensor, resize: TileResize) -> Tensor:
-    """`stored` at the size of `own`, and placed as it is."""
+def _resize_like(stored: Tensor, own: Tensor, resize: TileResize) -> Tensor:
+    """Resize `stored` to the shape of `own`, and give it the same placements."""
     tiled_shape = (1,) * (4 - stored.ndim) + stored.shape
     # With assign=True, a module that is not sharded takes the state dict's placements.
     like = own if isinstance(own, DTensor) else stored
@@ -132,15 +132,15 @@ def _fitted(stored: Tensor, own: Tensor, resize: TileResize) -> Tensor:
     else:
         stored = _to_own_device(stored)  # an offloaded shard cannot travel over NCCL
     if stored.shape == own.shape and resize.grid == resize.new_grid:
-        return _to_own_device(moved(stored, like.placements))
+        return _to_own_device(reshard(stored, like.placements))
 
-    # Where the result is to be replicated, every replica resizes it, so that none must gather it.
+    # On a mesh dim that replicates the result, every rank resizes it, which avoids an all-gather.
     channels = tuple(
         Replicate() if sharded_dim(p) is None else Shard(stored.ndim - 1) for p in like.placements
     )
-    table = _to_own_device(moved(stored, channels))  # of a whole table, only this rank's part
+    table = _to_own_device(reshard(stored, channels))  # a full table is just sliced locally
     table = cast(DTensor, resize(_with_shape(table, tiled_shape)))
-    return moved(_with_shape(table, own.shape), like.placements)
+    return reshard(_with_shape(table, own.shape), like.placements)
 
 
 def _to_own_device(table: DTensor) -> DTensor:

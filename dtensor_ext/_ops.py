@@ -2,7 +2,7 @@
 
 import torch
 
-# Each interpolation, and the kind of its filter.
+# Each interpolation op, and its filter.
 FILTERS = {
     **{f"upsample_nearest{n}d": "nearest" for n in (1, 2, 3)},
     **{f"_upsample_nearest_exact{n}d": "nearest-exact" for n in (1, 2, 3)},

@@ -24,9 +24,9 @@ def resize_position_table(
 ) -> Tensor:
     """Resize a table of shape [tokens, dim] or [1, tokens, dim] to `new_grid` rows and columns.
 
-    `grid` is the present one, square by default. The last three options are `F.interpolate`'s,
-    which runs in float32 or wider. A DTensor comes back in the placements it came in, with the
-    bits that one process would compute. The same grid returns `table` itself.
+    `grid` is the current grid, square by default. The last three options are `F.interpolate`'s,
+    which runs in float32 or wider. A DTensor keeps its placements, and the result is bit-identical
+    to that of a single process. If the grid does not change, returns `table` itself.
     """
     rows, columns = checked_grid(table, prefix_tokens, grid)
     if len(new_grid) != 2 or min(new_grid) < 1:

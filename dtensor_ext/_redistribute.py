@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from dtensor_ext._exchange import Window, fetch
 from dtensor_ext._layout import Layout, renumbered, replicating, sharded_dims
-from dtensor_ext._results import contiguous_meta, owned
+from dtensor_ext._results import contiguous_meta, unaliased
 from dtensor_ext._torch_internals import local_of, meta_of, reduce_partial, sharded_dim, wrap
 
 
@@ -39,8 +39,8 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
         ctx.placements = tensor.placements
-        result = moved(tensor, placements)
-        local = owned(local_of(result), local_of(tensor))
+        result = reshard(tensor, placements)
+        local = unaliased(local_of(result), local_of(tensor))
         return wrap(local, tensor.device_mesh, placements, meta_of(result))
 
     @staticmethod
@@ -49,8 +49,8 @@ class _Redistribute(torch.autograd.Function):
         return redistribute(grad, replicating(ctx.placements, partials=())), None
 
 
-def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
-    """`redistribute` below autograd. The new shard may be a view of the old one."""
+def reshard(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
+    """`redistribute` without autograd. The new shard may be a view of the old one."""
     if placements == tensor.placements:
         return tensor
     mesh, local, layout = tensor.device_mesh, local_of(tensor), Layout.of(tensor)
@@ -61,28 +61,28 @@ def moved(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
     current = list(layout.placements)
     for m, (old, new) in enumerate(zip(layout.placements, placements, strict=True)):
         if isinstance(old, Partial) and old != new:
-            # A reduce-scatter gives the right rows only if nothing else cuts that dim.
+            # A reduce-scatter gives the right rows only if no other mesh dim shards that dim.
             scatters = type(new) is Shard and new.dim not in sharded_dims(current)
             current[m] = new if scatters and 0 not in layout.shape else Replicate()
             local = reduce_partial(local, old, mesh, m, current[m])
 
     source = replace(layout, placements=tuple(current))
-    window = Window.onto(source, replace(layout, placements=placements).boxes)
+    window = Window.onto(source, replace(layout, placements=placements).slices)
     (local,) = fetch(mesh, [local], [window])
     for m, (old, new) in enumerate(zip(current, placements, strict=True)):
         if isinstance(new, Partial) and old != new:
-            local = as_term(local, new, mesh, m)
+            local = as_partial(local, new, mesh, m)
     return wrap(local.contiguous(), mesh, placements, meta)
 
 
-def as_term(value: Tensor, partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
-    """This rank's term of a reduction that gives `value` exactly."""
+def as_partial(value: Tensor, partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> Tensor:
+    """Replicate -> Partial: this rank's term, such that the terms reduce to exactly `value`."""
     neutral = neutral_term(partial, mesh, mesh_dim)
     return value if neutral is None else torch.full_like(value, neutral)
 
 
 def neutral_term(partial: Partial, mesh: DeviceMesh, mesh_dim: int) -> int | None:
-    """What this rank contributes in place of a replicated value, or None for the value itself."""
+    """The identity of the reduce op, or None if this rank must contribute the value itself."""
     if mesh.get_local_rank(mesh_dim) == 0:
         return None
     return {"sum": 0, "bxor": 0, "product": 1}.get(partial.reduce_op)

@@ -1,4 +1,4 @@
-"""Building an op's result, so that each shard is stored as the whole tensor claims to be."""
+"""Wraps an op's local result as a DTensor, in the memory format that the global strides imply."""
 
 from collections.abc import Sequence
 
@@ -30,14 +30,14 @@ def memory_format(meta: Meta) -> torch.memory_format:
     return torch.channels_last if ndim == 4 else torch.channels_last_3d
 
 
-def fresh(
+def wrap_new(
     local: Tensor, mesh: DeviceMesh, placements: tuple[Placement, ...], meta: Meta
 ) -> DTensor:
     """Wrap a newly computed shard."""
     return wrap(local.contiguous(memory_format=memory_format(meta)), mesh, placements, meta)
 
 
-def owned(local: Tensor, source: Tensor) -> Tensor:
+def unaliased(local: Tensor, source: Tensor) -> Tensor:
     """`local`, contiguous and sharing no memory with `source`."""
     if storage_of(local) is storage_of(source):
         return local.clone(memory_format=torch.contiguous_format)
@@ -48,7 +48,7 @@ def is_outside_mesh(tensor: DTensor) -> bool:
     return tensor.device_mesh.get_coordinate() is None
 
 
-def stand_in(like: DTensor, placements: tuple[Placement, ...], meta: Meta) -> DTensor:
-    """A result as the ranks outside the mesh see it: a shape, and no data."""
+def placeholder(like: DTensor, placements: tuple[Placement, ...], meta: Meta) -> DTensor:
+    """The result for a rank outside the mesh, which has the global shape but no data."""
     local = local_of(like).new_zeros((0,) if meta.shape else (), dtype=meta.dtype)
     return wrap(local, like.device_mesh, placements, meta)

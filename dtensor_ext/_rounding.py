@@ -1,8 +1,8 @@
-"""When a channel's bits depend on which others the CPU's interpolation kernel is given with it.
+"""When the CPU's interpolation rounds a channel differently depending on the other channels.
 
-Bilinear and trilinear have two kernels. One runs vectors along the channels, and rounds those left
-over differently. It takes small images, channels-last ones of 4 channels or more, and on one
-thread those of exactly 3 channels. The other kernel treats all channels alike.
+Bilinear and trilinear have two CPU kernels. The first is vectorized over channels, and rounds the
+channels after the last full SIMD vector differently. torch picks it for small images, channels-last
+images with 4 or more channels, and 3-channel images on one thread. The second rounds all alike.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 _VECTOR_BYTES = 64  # AVX-512, the widest
-ODD_CHANNELS = 3  # the choice of kernel changes at this count, and again below it
+ODD_CHANNELS = 3  # torch may pick another kernel for exactly 3 channels, and for fewer
 
 
 def has_two_kernels(kind: str, ndim: int, device_type: str) -> bool:

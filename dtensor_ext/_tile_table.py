@@ -1,4 +1,4 @@
-"""Resizing a table of tiles that is sharded on its channels, by the strategies and with no traffic.
+"""Resizes a tiled position table that is sharded on channels, without communication.
 
 The table is [tile rows, tile columns, tokens, dim]. A tile's tokens are its prefix tokens, then a
 grid in row-major order. The tiles' grids are resized as one canvas, and so is each prefix token.
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dtensor_ext._exchange import my_box
+from dtensor_ext._exchange import own_slice
 from dtensor_ext._install import installed
 from dtensor_ext._layout import Layout, length, within
 from dtensor_ext._results import contiguous_meta
@@ -26,7 +26,7 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True)
 class TileResize:
-    """To `tiles` tiles, each with `new_grid` in place of `grid`. (0, 0) is no grid at all."""
+    """Resizes to `tiles` tiles, each from `grid` to `new_grid`. (0, 0) means only prefix tokens."""
 
     tiles: Size
     prefix_tokens: int
@@ -38,11 +38,11 @@ class TileResize:
 
     @torch.no_grad()
     def __call__(self, table: Tensor) -> Tensor:
-        """A DTensor is Shard(-1) or Replicate on each mesh dim, and gets one process's bits."""
+        """A DTensor must be Shard(-1) or Replicate. Bit-identical to the unsharded result."""
         if not isinstance(table, DTensor):
             return self._resized(table)
         with installed(windows=False):
-            return _in_whole_vectors(self._resized, table)
+            return _with_padded_channels(self._resized, table)
 
     def _resized(self, table: Tensor) -> Tensor:
         *prefix, cells = table.split([1] * self.prefix_tokens + [prod(self.grid)], dim=2)
@@ -52,7 +52,7 @@ class TileResize:
         return torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
 
     def _as_canvas(self, tiles: Tensor, grid: Size, new_grid: Size) -> Tensor:
-        """Stitch the tiles together, resize the whole, and cut it up again."""
+        """Stitch the tiles into one image, resize it, and split it into tiles again."""
         rows, columns, _, dim = tiles.shape
         if ((rows, columns), grid) == (self.tiles, new_grid):
             return tiles
@@ -71,20 +71,20 @@ class TileResize:
         return canvas.transpose(1, 2).reshape(*self.tiles, prod(new_grid), dim)
 
 
-def _in_whole_vectors(resize: Callable[[Tensor], Tensor], table: DTensor) -> DTensor:
-    """Call `resize` on a wider table, in which every rank's channels are laid out as the whole's.
+def _with_padded_channels(resize: Callable[[Tensor], Tensor], table: DTensor) -> DTensor:
+    """Call `resize` with each rank's channels padded to keep their position in a SIMD vector.
 
-    That is whole vectors, and then the whole's leftover channels, so each channel rounds as it
-    would on one process. No shard is empty either, so the strategies have no cause to replicate.
+    A padded shard has full vectors and then the table's leftover channels, so each channel rounds
+    as it does unsharded (see _rounding.py). No shard is empty, so the strategies never replicate.
     """
     mesh, placements, width = table.device_mesh, table.placements, table.size(-1)
     lanes = lanes_of(torch.float32)
     ranks = prod(mesh.size(m) for m, placement in enumerate(placements) if placement.is_shard())
     in_vectors = width - width % lanes
     vectors = min(-(-width // (ranks * lanes)) * lanes, in_vectors)
-    share = vectors + width - in_vectors
+    padded = vectors + width - in_vectors
 
-    own = my_box(mesh, Layout.of(table).boxes)[-1]
+    own = own_slice(mesh, Layout.of(table).slices)[-1]
     slots = list(range(length(within(own, 0, in_vectors))))
     slots += [vectors + index for run in within(own, in_vectors, width) for index in run]
 
@@ -93,8 +93,8 @@ def _in_whole_vectors(resize: Callable[[Tensor], Tensor], table: DTensor) -> DTe
         return wrap(local.contiguous(), mesh, placements, meta)
 
     local = local_of(table)
-    if len(slots) < share:
-        local = local.new_zeros(*local.shape[:-1], share)
+    if len(slots) < padded:
+        local = local.new_zeros(*local.shape[:-1], padded)
         local[..., slots] = local_of(table)
-    local = local_of(cast(DTensor, resize(distributed(local, share * ranks))))
-    return distributed(local[..., slots] if len(slots) < share else local, width)
+    local = local_of(cast(DTensor, resize(distributed(local, padded * ranks))))
+    return distributed(local[..., slots] if len(slots) < padded else local, width)

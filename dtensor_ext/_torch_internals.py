@@ -1,6 +1,6 @@
 """The private torch names that both layers and the plain functions share.
 
-Each is looked up when it is first used, so a name that moves stops only the code that needs it.
+Each is looked up on first use, so a name that torch moves breaks only the code that needs it.
 """
 
 from collections.abc import Callable, Sequence
@@ -93,7 +93,7 @@ def check_shared_names() -> None:
 
 
 def is_known(condition: bool) -> bool:
-    """False where a size that depends on data leaves the condition open."""
+    """False if the condition depends on a data-dependent size, and so cannot be decided."""
     return bool(_names.guard_or_false(condition))
 
 
@@ -114,7 +114,7 @@ def foreach_add_(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:
-    """After an invalid capture. It raises in the releases of torch that clean up themselves."""
+    """Free the pool of a failed CUDA graph capture. Raises if torch has already done so."""
     _graphs.end_allocation(device.index, pool)
     _graphs.release_pool(device.index, pool)
 
@@ -128,7 +128,7 @@ def flight_recorder_dump() -> bytes:
 
 
 class Meta(NamedTuple):
-    """What a DTensor says of the whole tensor."""
+    """A DTensor's global shape, strides and dtype."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -140,7 +140,7 @@ def meta_of(tensor: Tensor) -> Meta:
 
 
 def local_of(tensor: DTensor) -> Tensor:
-    """The shard itself. `to_local()` would go through autograd."""
+    """The local shard, without the autograd node that `to_local()` adds."""
     return tensor._local_tensor
 
 
@@ -150,7 +150,7 @@ def storage_of(local: Tensor) -> torch.UntypedStorage:
 
 def make_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], meta: Meta | None) -> Spec:
     tensor_meta = meta and _names.TensorMeta(torch.Size(meta.shape), meta.stride, meta.dtype)
-    # On several mesh dims, DTensor must be told when a strided shard is not an order.
+    # On a mesh of several dims, DTensor takes a strided shard for a shard order unless told not to.
     is_interleaved = (
         len(placements) > 1
         and any(isinstance(placement, _names.StridedShard) for placement in placements)
@@ -164,7 +164,7 @@ def make_spec(mesh: DeviceMesh, placements: tuple[Placement, ...], meta: Meta | 
 
 
 def from_spec(local: Tensor, spec: Spec) -> DTensor:
-    """Make a DTensor below autograd."""
+    """Build a DTensor without autograd."""
     return DTensor(local, spec, requires_grad=False)
 
 
@@ -189,7 +189,7 @@ def shard(dim: int, split_factor: int = 1) -> Placement:
 
 
 def is_special_partial(placement: Placement) -> bool:
-    """More is pending than a reduction: a norm's root, or a row-wise embedding's mask."""
+    """A Partial that needs more than a reduction: a norm's root, or a row-wise embedding's mask."""
     return isinstance(placement, Partial) and type(placement) is not Partial
 
 

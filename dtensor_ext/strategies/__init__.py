@@ -1,1 +1,1 @@
-"""Placement rules for DTensor's sharding propagator. Private."""
+"""Sharding strategies for DTensor's sharding propagator."""

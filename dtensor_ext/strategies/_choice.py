@@ -1,4 +1,4 @@
-"""What a rule is told, and what it answers. A rule needs no tensor and no process group."""
+"""The arguments and the result of a sharding rule. Rules need no tensor and no process group."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,14 +20,14 @@ class Operand(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.meta.shape
 
-    def shares(self, dim: int) -> set[Runs]:
-        """The indices of `dim` that the ranks hold. Makes a symbolic size of it constant."""
+    def shard_indices(self, dim: int) -> set[Runs]:
+        """The distinct index sets of `dim` that the ranks hold. Specializes a symbolic size."""
         shape = tuple(int(size) if d == dim else 1 for d, size in enumerate(self.shape))
-        return {box[dim] for box in Layout(shape, self.mesh.shape, self.placements).boxes}
+        return {indices[dim] for indices in Layout(shape, self.mesh.shape, self.placements).slices}
 
 
 class Choice(NamedTuple):
-    """With its inputs placed so, each rank can run the op on its own shards."""
+    """Input placements under which each rank can run the op locally, and the output placements."""
 
     inputs: tuple[Placements, ...]
     output: Placements
@@ -36,5 +36,5 @@ class Choice(NamedTuple):
 Rule = Callable[..., Choice]  # takes the op's own arguments, with an Operand for each DTensor
 
 
-def alike(placements: Placements, inputs: int = 1) -> Choice:
+def same_placements(placements: Placements, inputs: int = 1) -> Choice:
     return Choice((placements,) * inputs, placements)

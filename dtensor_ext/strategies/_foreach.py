@@ -1,15 +1,15 @@
-"""foreach mul and div, one pair at a time. The right operand goes where the left one is."""
+"""foreach mul and div, one pair at a time. The right operand is resharded to match the left."""
 
 import torch
 from torch.distributed.tensor import Replicate
 
 from dtensor_ext._layout import LINEAR, renumbered, replicating
 from dtensor_ext._torch_internals import Placements, is_known
-from dtensor_ext.strategies._choice import Choice, Operand, alike
+from dtensor_ext.strategies._choice import Choice, Operand, same_placements
 
 
 def scale(in_place: bool, left: Operand, right: object) -> Choice:
-    """Scaling each term scales a sum or a mean. Any other Partial reduces first."""
+    """Partial sum and avg commute with scaling, so they are kept. Any other Partial is reduced."""
     placements = replicating(left.placements, partials=LINEAR)
     if in_place and placements != left.placements:
         raise RuntimeError(
@@ -17,8 +17,8 @@ def scale(in_place: bool, left: Operand, right: object) -> Choice:
             "cannot reduce it in place. Redistribute it first, or install() the windows."
         )
     if not isinstance(right, Operand):
-        return alike(placements)
-    if not right.shape:  # one number scales tensors on any mesh
+        return same_placements(placements)
+    if not right.shape:  # a scalar tensor may be on another mesh
         return Choice((placements, (Replicate(),) * right.mesh.ndim), placements)
     if right.mesh != left.mesh:
         raise ValueError(f"foreach cannot combine tensors on {left.mesh} and {right.mesh}.")
@@ -31,7 +31,7 @@ def scale(in_place: bool, left: Operand, right: object) -> Choice:
     output = renumbered(placements, lambda dim: dim + added)
     output = replicating(output, _broadcast_dims(followed, shape))
     factor = replicating(output, partials=())
-    return Choice((_meeting(output, left, shape), _meeting(factor, right, shape)), output)
+    return Choice((_for_input(output, left, shape), _for_input(factor, right, shape)), output)
 
 
 def _broadcast_dims(operand: Operand, shape: torch.Size) -> list[int]:
@@ -44,7 +44,7 @@ def _broadcast_dims(operand: Operand, shape: torch.Size) -> list[int]:
     ]
 
 
-def _meeting(output: Placements, operand: Operand, shape: torch.Size) -> Placements:
-    """Where `operand` must be for each rank to have what its shard of the result needs."""
+def _for_input(output: Placements, operand: Operand, shape: torch.Size) -> Placements:
+    """The placements that give each rank the part of `operand` that its output shard needs."""
     added = len(shape) - len(operand.shape)
     return renumbered(replicating(output, _broadcast_dims(operand, shape)), lambda d: d - added)

@@ -1,4 +1,4 @@
-"""Which rule takes which op, on the running torch."""
+"""Maps each aten op to its strategy, for the installed torch version."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,7 +31,7 @@ def _foreach(*overloads: str) -> dict[str, Strategy]:
 
 _SPLIT = Strategy(split, pieces=_pieces)
 
-# Where every supported release lacks a rule, raises, or gives wrong values.
+# For these ops, every supported torch has no rule, or one that raises or gives wrong values.
 _STRATEGIES = {
     **{f"{name}.default": Strategy(partial(interpolate, kind)) for name, kind in FILTERS.items()},
     **_foreach(".Tensor", ".List"),
@@ -67,5 +67,5 @@ def check() -> None:
 
 
 def register() -> Callable[[], None]:
-    """Returns the undo."""
+    """Returns a function that unregisters the strategies."""
     return register_strategies({NAMES.op(name): each for name, each in _STRATEGIES.items()})

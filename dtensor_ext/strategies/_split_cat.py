@@ -1,4 +1,4 @@
-"""split, its backward cat, and cat's backward slice. Any dim but theirs may stay sharded."""
+"""split, cat, slice and its backward. Every dim but the one they act on may stay sharded."""
 
 from collections.abc import Sequence
 from math import prod
@@ -7,11 +7,11 @@ from torch.distributed.tensor import Replicate
 
 from dtensor_ext._layout import replicating, sharded_dims
 from dtensor_ext._torch_internals import is_known
-from dtensor_ext.strategies._choice import Choice, Operand, alike
+from dtensor_ext.strategies._choice import Choice, Operand, same_placements
 
 
 def split(tensor: Operand, sizes: int | Sequence[int], dim: int = 0) -> Choice:
-    return alike(replicating(tensor.placements, [dim % len(tensor.shape)]))
+    return same_placements(replicating(tensor.placements, [dim % len(tensor.shape)]))
 
 
 def slice_(
@@ -23,15 +23,15 @@ def slice_(
         and (end is None or is_known(end >= tensor.shape[dim]))
         and is_known(step == 1)
     )
-    return alike(replicating(tensor.placements, [] if takes_all else [dim]))
+    return same_placements(replicating(tensor.placements, [] if takes_all else [dim]))
 
 
 def slice_backward(grad: Operand, shape: Sequence[int], dim: int, *_: int) -> Choice:
-    return alike(replicating(grad.placements, [dim % len(shape)]))
+    return same_placements(replicating(grad.placements, [dim % len(shape)]))
 
 
 def cat(parts: Sequence[Operand], dim: int = 0) -> Choice:
-    """Follow the largest of the most sharded parts. A Partial stays only if all have it."""
+    """Use the placements of the most sharded, then largest, input. A Partial must be on all."""
     if any(part.mesh != parts[0].mesh for part in parts):
         raise ValueError("cat cannot combine tensors on different meshes.")
     # torch.cat skips a tensor of shape (0,) among tensors of any other rank.

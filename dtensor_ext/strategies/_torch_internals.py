@@ -31,13 +31,13 @@ _GATHERS_CONTIGUOUSLY = torch.__version__ >= "2.14"
 
 
 class Strategy(NamedTuple):
-    """A rule, in the form in which the propagator calls it."""
+    """Adapts a rule to the propagator's OpStrategy interface."""
 
     rule: Rule
-    shape_argument: int | None = None  # the position of one that must become the shard's shape
-    pieces: Callable[..., int] | None = None  # from the arguments: how long a list the op returns
+    shape_argument: int | None = None  # index of a global shape argument, to be made local
+    pieces: Callable[..., int] | None = None  # computes the length of the list that the op returns
     takes_list: bool = False
-    is_foreach: bool = False  # the rule takes one member of each list at a time
+    is_foreach: bool = False  # the rule is called once per list element
 
     def __call__(self, schema: Any) -> Any:
         args, kwargs = schema.args_schema, schema.kwargs_schema
@@ -48,7 +48,7 @@ class Strategy(NamedTuple):
         return NAMES.TupleStrategy([self._options(row, {}) for row in zip(*columns, strict=True)])
 
     def _options(self, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
-        """One option for each that the first input has. Eager mode gives one, a planner many."""
+        """One OpSpec per strategy of the first input. Eager mode passes one, a planner many."""
         inputs = [i for arg in args for i in _members(arg) if isinstance(i, NAMES.OpStrategy)]
         options = []
         for first in inputs[0].strategies:
@@ -71,7 +71,7 @@ class Strategy(NamedTuple):
         return NAMES.OpStrategy(options)
 
     def cache_key(self) -> Any:
-        """What the propagator's cache must tell apart: every argument but a foreach's scalars."""
+        """The propagator's cache key must include every argument except a foreach op's scalars."""
         if self.is_foreach:
             return NAMES.RuntimeSchemaInfo(needs_pytree=True)
         return NAMES.RuntimeSchemaInfo(static_argnum=1, needs_pytree=self.takes_list)
@@ -93,7 +93,7 @@ def _substituted(args: Sequence[Any], operands: Sequence[Operand]) -> list[Any]:
 
 
 def register_strategies(strategies: Mapping[Op, Strategy]) -> Callable[[], None]:
-    """Returns the undo, which the public `register_sharding` lacks."""
+    """Returns a function that undoes this. The public `register_sharding` cannot be undone."""
     undo = ExitStack()
 
     def put(table: dict[Op, object], op: Op, value: object) -> None:
@@ -117,7 +117,7 @@ def register_strategies(strategies: Mapping[Op, Strategy]) -> Callable[[], None]
 
 
 def _make_gathers_contiguous(undo: ExitStack) -> None:
-    """As later releases do. An uneven gather leaves gaps, across which no view can merge dims."""
+    """Backport from torch 2.14. An uneven all-gather leaves gaps in memory, which break `view`."""
     unpad = NAMES.find(f"{_DTENSOR}:Shard._maybe_unpad_tensor")
 
     def unpad_and_close_gaps(*args: object) -> object:

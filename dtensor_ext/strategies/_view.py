@@ -1,4 +1,4 @@
-"""view, and through it reshape, flatten and unflatten. Also expand, and the transposes."""
+"""view (and so reshape, flatten and unflatten), expand, permute and transpose."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -11,18 +11,18 @@ from dtensor_ext.strategies._choice import Choice, Operand
 
 
 def view(tensor: Operand, size: Sequence[int]) -> Choice:
-    """Replicate as few dims as it takes for every rank's shard to be a shard of the view."""
+    """Replicate the fewest dims that let every rank view its own shard."""
     shape = tensor.shape
     if inferred := [dim for dim, n in enumerate(size) if is_known(n == -1)]:
         rest = prod(n for dim, n in enumerate(size) if dim not in inferred)
         size = [prod(shape) // rest if dim in inferred else n for dim, n in enumerate(size)]
-    cut = sorted(sharded_dims(tensor.placements), reverse=True)
+    sharded = sorted(sharded_dims(tensor.placements), reverse=True)
     candidates = (
         replicating(tensor.placements, dims)
-        for count in range(len(cut) + 1)
-        for dims in combinations(cut, count)
+        for count in range(len(sharded) + 1)
+        for dims in combinations(sharded, count)
     )
-    # The propagator works out the new shard's shape, so the old one's is of no concern here.
+    # The propagator computes the new local shape, so the global shape stands in for the old one.
     return next(
         Choice((placements,), found.placements)
         for placements in candidates
@@ -32,7 +32,7 @@ def view(tensor: Operand, size: Sequence[int]) -> Choice:
 
 
 def _would_be_misread(placements: Placements, source: Operand) -> bool:
-    """The propagator takes a result's strided shards for an order, if it so takes the source's."""
+    """If the source's strided shards are a shard order, the propagator assumes the result's are."""
     mesh_shape = source.mesh.shape
     return (
         len(mesh_shape) > 1
@@ -43,7 +43,7 @@ def _would_be_misread(placements: Placements, source: Operand) -> bool:
 
 
 def expand(tensor: Operand, size: Sequence[int], *, implicit: bool = False) -> Choice:
-    """One rank holds the only row of a dim that grows, and all need it."""
+    """A sharded dim that grows from size 1 is replicated, because only one rank has its data."""
     added = len(size) - len(tensor.shape)
     growing = [
         dim
@@ -60,7 +60,7 @@ def permute(tensor: Operand, dims: Sequence[int]) -> Choice:
 
 
 def transpose(tensor: Operand, first: int = 0, second: int = -1) -> Choice:
-    """With the defaults, `t`."""
+    """The default arguments give `Tensor.t`."""
     order = list(range(len(tensor.shape)))
     if order:
         order[first], order[second] = order[second], order[first]

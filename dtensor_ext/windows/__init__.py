@@ -1,1 +1,1 @@
-"""Dispatcher handlers that move a few rows, so that a result stays sharded. Private."""
+"""Dispatcher handlers that fetch only the rows that a rank lacks, so results stay sharded."""

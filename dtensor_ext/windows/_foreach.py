@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from dtensor_ext._exchange import Window, fetch
 from dtensor_ext._layout import LINEAR, Layout, join, replicating, sharded_dims
-from dtensor_ext._redistribute import moved
+from dtensor_ext._redistribute import reshard
 from dtensor_ext._results import is_outside_mesh
 from dtensor_ext._torch_internals import Op, local_of, meta_of, wrap
 from dtensor_ext.windows._expand import expand
@@ -25,7 +25,7 @@ def foreach(op: Op, tensors: Sequence[Tensor], other: Any) -> list[Tensor] | Non
 
     operands = list(map(_scalable, tensors))
     if isinstance(other, DTensor):
-        other = _whole_value(other)
+        other = _plain_scalar(other)
     elif isinstance(other, (list, tuple)) and isinstance(other[0], Tensor):
         pairs = [_aligned(op, *pair, in_place) for pair in zip(operands, other, strict=True)]
         operands, other = [operand for operand, _ in pairs], [local for _, local in pairs]
@@ -35,31 +35,31 @@ def foreach(op: Op, tensors: Sequence[Tensor], other: Any) -> list[Tensor] | Non
         return list(map(_like, operands, results))
     for tensor, operand in zip(tensors, operands, strict=True):
         if operand is not tensor and isinstance(tensor, DTensor) and isinstance(operand, DTensor):
-            local_of(tensor).copy_(local_of(moved(operand, tensor.placements)))
+            local_of(tensor).copy_(local_of(reshard(operand, tensor.placements)))
     return None
 
 
 def _scalable(tensor: Tensor) -> Tensor:
-    """Scaling each term scales a sum or a mean. Any other Partial reduces first."""
+    """Partial sum and avg commute with scaling. With any other Partial, reduce the tensor first."""
     if not isinstance(tensor, DTensor):
         return tensor
     if replicating(tensor.placements, partials=LINEAR) == tensor.placements:
         return tensor
-    return moved(tensor, replicating(tensor.placements, partials=()))
+    return reshard(tensor, replicating(tensor.placements, partials=()))
 
 
-def _whole_value(scalar: DTensor) -> Tensor:
-    """One number scales tensors on any mesh, so it only has to be known on this rank."""
+def _plain_scalar(scalar: DTensor) -> Tensor:
+    """A scalar DTensor as a plain tensor, which can scale tensors on any mesh."""
     if scalar.numel() != 1:
         raise RuntimeError(f"Expected one number, got a tensor of shape {tuple(scalar.shape)}.")
     replicated = (Replicate(),) * scalar.device_mesh.ndim
-    return local_of(moved(scalar, replicated))
+    return local_of(reshard(scalar, replicated))
 
 
 def _aligned(op: Op, tensor: Tensor, other: Tensor, in_place: bool) -> tuple[Tensor, Tensor]:
-    """The left operand, and the part of the right one that meets its shard."""
+    """The left operand, and the local part of the right operand that matches its shard."""
     if isinstance(other, DTensor) and other.ndim == 0:
-        return tensor, _whole_value(other)
+        return tensor, _plain_scalar(other)
     if not isinstance(tensor, DTensor):
         if not isinstance(other, DTensor):
             return tensor, other
@@ -75,10 +75,10 @@ def _aligned(op: Op, tensor: Tensor, other: Tensor, in_place: bool) -> tuple[Ten
         if in_place:
             raise RuntimeError(f"{op} cannot write {tuple(shape)} into {tuple(tensor.shape)}.")
         tensor = expand(torch.ops.aten.expand.default, tensor, list(shape))
-    other = moved(other, replicating(other.placements, partials=()))
+    other = reshard(other, replicating(other.placements, partials=()))
     if other.shape == shape:
         if not in_place and all(placement.is_replicate() for placement in tensor.placements):
-            tensor = moved(tensor, other.placements)
+            tensor = reshard(tensor, other.placements)
         if other.placements in (tensor.placements, replicating(tensor.placements, partials=())):
             return tensor, local_of(other)
     if is_outside_mesh(tensor):
@@ -90,9 +90,9 @@ def _aligned(op: Op, tensor: Tensor, other: Tensor, in_place: bool) -> tuple[Ten
     wanted = [
         tuple(
             runs if size == full else join([range(size)])
-            for size, full, runs in zip(source.shape, shape[added:], box[added:], strict=True)
+            for size, full, runs in zip(source.shape, shape[added:], indices[added:], strict=True)
         )
-        for box in Layout.of(tensor).boxes
+        for indices in Layout.of(tensor).slices
     ]
     return tensor, fetch(tensor.device_mesh, [local_of(other)], [Window.onto(source, wanted)])[0]
 

@@ -1,4 +1,4 @@
-"""Which handler takes which op."""
+"""Maps each aten op to its window handler."""
 
 from collections.abc import Callable
 
@@ -35,5 +35,5 @@ def check() -> None:
 
 
 def register() -> Callable[[], None]:
-    """Returns the undo."""
+    """Returns a function that unregisters the handlers."""
     return internals.hook_dispatcher(_HANDLERS, check_call)

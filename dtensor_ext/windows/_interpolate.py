@@ -1,8 +1,8 @@
-"""F.interpolate and its backward, by torch's own kernels, so that they round as on one process.
+"""F.interpolate and its backward, with torch's own kernels, so that they round as when unsharded.
 
-A kernel cannot be told that its input starts at some row. So a rank that holds a band lays its
-window on zeros of the full size, a few planes at a time, and keeps its own rows of the result.
-Traffic and memory fall with the number of ranks. The arithmetic per plane does not.
+A kernel cannot be told that its input starts at a row offset. A rank that holds a band of rows
+therefore copies its window into full-size zeros, a few channel planes at a time, and keeps its own
+output rows. More ranks reduce communication and memory, but not the computation per plane.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,22 +14,22 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dtensor_ext._exchange import Window, copy_common, fetch, my_box
+from dtensor_ext._exchange import Window, copy_common, fetch, own_slice
 from dtensor_ext._layout import (
     LINEAR,
-    Box,
     Layout,
     Runs,
-    box_shape,
+    ShardSlice,
     join,
     replicating,
     sharded_dims,
+    slice_shape,
 )
-from dtensor_ext._redistribute import moved
-from dtensor_ext._results import fresh, is_outside_mesh, memory_format, stand_in
+from dtensor_ext._redistribute import reshard
+from dtensor_ext._results import is_outside_mesh, memory_format, placeholder, wrap_new
 from dtensor_ext._rounding import ODD_CHANNELS, has_two_kernels, is_small, lanes_of
 from dtensor_ext._torch_internals import Meta, Op, local_of, meta_of
-from dtensor_ext.windows._operands import settled
+from dtensor_ext.windows._operands import reduce_special
 from dtensor_ext.windows._taps import Axis, rows_read, rows_reading
 from dtensor_ext.windows._torch_internals import INTERPOLATE_BACKWARD_OPS, INTERPOLATE_OPS, infer
 
@@ -42,18 +42,18 @@ def interpolate(op: Op, tensor: DTensor, output_size: Sequence[int], *options: A
 
     def rows_needed(dim: int, rows: Runs) -> Runs:
         if kind.startswith("antialiased") and output_size[-1] == 1 and dim == 2 and rows:
-            # For a one-column output, torch's CPU kernel gives every row the first one's taps.
+            # For a one-column output, torch's CPU kernel repeats the first row.
             rows = join([range(1), *rows])
         return rows_read(_axis(kind, dim, tensor.shape, meta.shape, options), rows)
 
     def kernel(planes: Tensor) -> Tensor:
         is_odd_part = planes.size(1) == ODD_CHANNELS != tensor.size(1)
         if is_odd_part and has_two_kernels(kind, planes.ndim, planes.device.type):
-            planes = torch.cat([planes, planes[:, :1]], dim=1)  # to get the whole's kernel
+            planes = torch.cat([planes, planes[:, :1]], dim=1)  # a 4th channel: see _rounding.py
             return cast(Tensor, op(planes, output_size, *options))[:, :-1]
         return cast(Tensor, op(planes, output_size, *options))
 
-    source = settled(tensor) if kind.startswith("nearest") else _linear_terms(tensor)
+    source = reduce_special(tensor) if kind.startswith("nearest") else _reduce_nonlinear(tensor)
     return _resample(source, meta, kernel, rows_needed, _lanes(kind, tensor, output_size))
 
 
@@ -62,7 +62,7 @@ def interpolate_backward(
 ) -> DTensor:
     kind = INTERPOLATE_BACKWARD_OPS[op]
     return _resample(
-        _linear_terms(grad),
+        _reduce_nonlinear(grad),
         infer(op, meta_of(grad), output_size, input_size, *options),
         lambda planes: op(planes, output_size, [*planes.shape[:2], *input_size[2:]], *options),
         lambda dim, rows: rows_reading(_axis(kind, dim, input_size, grad.shape, options), rows),
@@ -79,15 +79,15 @@ def _axis(
     return Axis(kind, int(shape[dim]), int(new_shape[dim]), align_corners, factor)
 
 
-def _linear_terms(tensor: DTensor) -> DTensor:
+def _reduce_nonlinear(tensor: DTensor) -> DTensor:
     """Reduce each Partial that does not commute with a weighted sum."""
-    tensor = settled(tensor)
+    tensor = reduce_special(tensor)
     partials = LINEAR if tensor.is_floating_point() else ()
-    return moved(tensor, replicating(tensor.placements, partials=partials))
+    return reshard(tensor, replicating(tensor.placements, partials=partials))
 
 
 def _lanes(kind: str, tensor: DTensor, output_size: Sequence[int]) -> int:
-    """How many channels the kernel takes at once, if a channel must keep its lane among them."""
+    """The SIMD width in channels, if a channel's position affects its rounding. Otherwise 1."""
     channels = tensor.size(1)
     if not has_two_kernels(kind, tensor.ndim, tensor.device.type) or channels < ODD_CHANNELS:
         return 1
@@ -106,45 +106,48 @@ def _resample(
 ) -> DTensor:
     mesh, placements, local = tensor.device_mesh, tensor.placements, local_of(tensor)
     if is_outside_mesh(tensor):
-        return stand_in(tensor, placements, meta)
-    cut = sharded_dims([p for m, p in enumerate(placements) if mesh.size(m) > 1])
+        return placeholder(tensor, placements, meta)
+    sharded = sharded_dims([p for m, p in enumerate(placements) if mesh.size(m) > 1])
     order = memory_format(meta_of(tensor))
-    if cut <= ({0, 1} if lanes == 1 else {0}):
+    if sharded <= ({0, 1} if lanes == 1 else {0}):
         if local.numel():
             result = kernel(local.contiguous(memory_format=order))
         else:
             result = local.new_empty(*local.shape[:2], *meta.shape[2:])
-        return fresh(result, mesh, placements, meta)
+        return wrap_new(result, mesh, placements, meta)
 
     source = Layout.of(tensor)
     target = source.resized(meta.shape)
     spatial = range(2, tensor.ndim)
     wanted = [
-        (*box[:2], *(rows_needed(dim, box[dim]) if dim in cut else held[dim] for dim in spatial))
-        for held, box in zip(source.boxes, target.boxes, strict=True)
+        (*new[:2], *(rows_needed(d, new[d]) if d in sharded else held[d] for d in spatial))
+        for held, new in zip(source.slices, target.slices, strict=True)
     ]
     (window,) = fetch(mesh, [local], [Window.onto(source, wanted)])
-    window_box, box = my_box(mesh, wanted), my_box(mesh, target.boxes)
+    window_slice, indices = own_slice(mesh, wanted), own_slice(mesh, target.slices)
     result = torch.empty(
-        box_shape(box), dtype=meta.dtype, device=local.device, memory_format=memory_format(meta)
+        slice_shape(indices),
+        dtype=meta.dtype,
+        device=local.device,
+        memory_format=memory_format(meta),
     )
 
     plane, new_plane = source.shape[2:], target.shape[2:]
     budget = max(_MIN_CANVAS_BYTES // local.element_size(), result.numel() // 4)
     planes = max(budget // (prod(plane) + prod(new_plane)), 1)
-    channel_blocks = _channel_blocks(box[1], source.shape[1], planes, lanes)
+    channel_blocks = _channel_blocks(indices[1], source.shape[1], planes, lanes)
     images = max(planes // max(map(len, channel_blocks), default=1), 1)
-    batches = [run[i : i + images] for run in box[0] for i in range(0, len(run), images)]
+    batches = [run[i : i + images] for run in indices[0] for i in range(0, len(run), images)]
     for batch, channels in product(batches, channel_blocks) if result.numel() else ():
         shape = (len(batch), len(channels), *plane)
         canvas = torch.empty(shape, dtype=local.dtype, device=local.device, memory_format=order)
-        copy_common(canvas.zero_(), _whole_planes(batch, channels, plane), window, window_box)
-        copy_common(result, box, kernel(canvas), _whole_planes(batch, channels, new_plane))
-    return fresh(result, mesh, placements, meta)
+        copy_common(canvas.zero_(), _whole_planes(batch, channels, plane), window, window_slice)
+        copy_common(result, indices, kernel(canvas), _whole_planes(batch, channels, new_plane))
+    return wrap_new(result, mesh, placements, meta)
 
 
 def _channel_blocks(mine: Runs, channels: int, at_most: int, lanes: int) -> list[range]:
-    """Blocks that cover `mine`, made of the same vectors as the whole tensor's channels."""
+    """Channel ranges that cover `mine`, aligned to the SIMD vectors of the unsharded tensor."""
     step = max(at_most // lanes, 1) * lanes
     blocks = []
     for run in mine:
@@ -157,5 +160,5 @@ def _channel_blocks(mine: Runs, channels: int, at_most: int, lanes: int) -> list
     return blocks
 
 
-def _whole_planes(batch: range, channels: range, plane: Sequence[int]) -> Box:
+def _whole_planes(batch: range, channels: range, plane: Sequence[int]) -> ShardSlice:
     return ((batch,), (channels,), *((range(size),) for size in plane))

@@ -1,20 +1,20 @@
-"""Making an op's inputs fit for a handler."""
+"""Prepares an op's inputs for a window handler."""
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from dtensor_ext._layout import replicating
-from dtensor_ext._redistribute import moved
+from dtensor_ext._redistribute import reshard
 from dtensor_ext._torch_internals import is_special_partial, meta_of, wrap
 from dtensor_ext.windows._torch_internals import in_backward, replicates_implicitly
 
 
-def settled(tensor: DTensor) -> DTensor:
-    """Finish a pending norm or embedding lookup, which would not survive its elements moving."""
+def reduce_special(tensor: DTensor) -> DTensor:
+    """A pending norm or embedding mask becomes invalid once elements move, so reduce it first."""
     if not any(map(is_special_partial, tensor.placements)):
         return tensor
-    return moved(tensor, replicating(tensor.placements))
+    return reshard(tensor, replicating(tensor.placements))
 
 
 def on_mesh(tensor: Tensor, mesh: DeviceMesh, op: object) -> DTensor:

@@ -1,26 +1,26 @@
-"""Constant padding, and cropping by negative pads. Its backward is itself."""
+"""Constant padding, and cropping by negative pads. Its backward is another constant pad."""
 
 from collections.abc import Sequence
 
 from torch.distributed.tensor import DTensor, Partial
 
-from dtensor_ext._exchange import Window, fetch, my_box
-from dtensor_ext._layout import Layout, box_shape, length, sharded_dims, within
+from dtensor_ext._exchange import Window, fetch, own_slice
+from dtensor_ext._layout import Layout, length, sharded_dims, slice_shape, within
 from dtensor_ext._redistribute import neutral_term
-from dtensor_ext._results import fresh, is_outside_mesh, stand_in
+from dtensor_ext._results import is_outside_mesh, placeholder, wrap_new
 from dtensor_ext._torch_internals import Op, local_of, meta_of
-from dtensor_ext.windows._operands import settled
+from dtensor_ext.windows._operands import reduce_special
 from dtensor_ext.windows._torch_internals import infer
 
 
 def constant_pad(op: Op, tensor: DTensor, pad: Sequence[int], value: float = 0) -> DTensor:
-    tensor = settled(tensor)
+    tensor = reduce_special(tensor)
     mesh, placements, local = tensor.device_mesh, tensor.placements, local_of(tensor)
     meta = infer(op, meta_of(tensor), pad)
     if is_outside_mesh(tensor):
-        return stand_in(tensor, placements, meta)
+        return placeholder(tensor, placements, meta)
 
-    # The terms of a Partial must reduce to the value, not each be it.
+    # For a Partial sum, only the first rank pads with `value`, so that the terms add up to it.
     for m, placement in enumerate(placements):
         term = neutral_term(placement, mesh, m) if isinstance(placement, Partial) else None
         if term is not None:
@@ -28,23 +28,24 @@ def constant_pad(op: Op, tensor: DTensor, pad: Sequence[int], value: float = 0) 
 
     pads = {tensor.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
     if local.numel() and all(pads.get(dim, (0, 0)) == (0, 0) for dim in sharded_dims(placements)):
-        return fresh(op(local, pad, value), mesh, placements, meta)
+        return wrap_new(op(local, pad, value), mesh, placements, meta)
 
     layout = Layout.of(tensor)
-    boxes = layout.resized(meta.shape).boxes
+    slices = layout.resized(meta.shape).slices
     lefts = [int(pads.get(dim, (0, 0))[0]) for dim in range(tensor.ndim)]
     wanted = [
         tuple(
-            within(r, left, left + n) for r, left, n in zip(box, lefts, layout.shape, strict=True)
+            within(r, left, left + n)
+            for r, left, n in zip(indices, lefts, layout.shape, strict=True)
         )
-        for box in boxes
+        for indices in slices
     ]
     (inner,) = fetch(mesh, [local], [Window.onto(layout, wanted)])
-    box = my_box(mesh, boxes)
+    indices = own_slice(mesh, slices)
     if not inner.numel():
-        return fresh(local.new_full(box_shape(box), value), mesh, placements, meta)
+        return wrap_new(local.new_full(slice_shape(indices), value), mesh, placements, meta)
     local_pad = []
     for dim in reversed(range(tensor.ndim)):
-        before = length(within(box[dim], 0, lefts[dim]))
-        local_pad += [before, length(box[dim]) - before - inner.size(dim)]
-    return fresh(op(inner, local_pad, value), mesh, placements, meta)
+        before = length(within(indices[dim], 0, lefts[dim]))
+        local_pad += [before, length(indices[dim]) - before - inner.size(dim)]
+    return wrap_new(op(inner, local_pad, value), mesh, placements, meta)

@@ -15,14 +15,14 @@ _ROUNDING = 1e-6
 class Axis:
     """One spatial dim of one call."""
 
-    kind: str  # a value of INTERPOLATE_OPS
+    kind: str  # a value of FILTERS in _ops.py
     input_size: int
     output_size: int
     align_corners: bool
     scale_factor: float | None
 
     def taps(self, row: int) -> range:
-        """A range that holds every input row that output `row` reads."""
+        """A range that contains every input row that output `row` reads."""
         ends = [end for step in self._steps() for end in self._reach(row, step)]
         slack = _ROUNDING * (max(ends) + 1)
         first, last = floor(min(ends) - slack), floor(max(ends) + slack)

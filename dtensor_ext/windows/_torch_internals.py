@@ -47,7 +47,7 @@ SPLIT_OPS = {
 FOREACH_OPS = _ops(*FOREACH)
 INTERPOLATE_OPS = {NAMES.op(f"{name}.default"): kind for name, kind in FILTERS.items()}
 INTERPOLATE_BACKWARD_OPS = {NAMES.op(f"{op}_backward.default"): FILTERS[op] for op in FILTERS}
-# Autograd breaks these into the ops above. Under inference mode they reach DTensor whole.
+# Autograd decomposes these into the ops above. Under inference mode they reach DTensor as they are.
 COMPOSITE_OPS = _ops(
     *(f"{name}.vec" for name in FILTERS),
     *(f"{name}.default" for name in ("reshape", "reshape_as", "view_as", "expand_as", "ravel")),
@@ -57,7 +57,7 @@ COMPOSITE_OPS = _ops(
 
 
 def infer(op: Op, tensors: Meta | tuple[Meta, ...], *args: object) -> Any:
-    """The Meta, or list of them, that plain torch gives for whole tensors. Raises as it does."""
+    """Run `op` on meta tensors of the global shapes. Returns the Meta of each output."""
     args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
     try:
         hash((tensors, args))
@@ -124,10 +124,10 @@ def _mutating_ops() -> list[Op]:
 def hook_dispatcher(
     handlers: dict[Op, Handler], before_write: Callable[[Op, Any, Any], None]
 ) -> Callable[[], None]:
-    """Route ops to `handlers`, and report other in-place and out= calls. Returns the undo.
+    """Route ops to `handlers`, and call `before_write` for other in-place and out= ops.
 
-    Both go through DTensor's table of custom op handlers, which it asks before its caches. A
-    sharding strategy could not do this work: it picks placements, and cannot move rows.
+    Returns a function that undoes this. Both use DTensor's custom op handlers, which take
+    precedence over its caches. A strategy could not do this: it only picks placements.
     """
     table = NAMES.dispatcher._custom_op_handlers
     stock = dict(table)

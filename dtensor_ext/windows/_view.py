@@ -1,4 +1,4 @@
-"""view, and through it reshape, flatten and unflatten."""
+"""view, and so reshape, flatten and unflatten."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,9 +8,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from dtensor_ext._exchange import fetch, my_box
-from dtensor_ext._layout import Layout, box_shape, renumbered
-from dtensor_ext._results import contiguous_meta, is_outside_mesh, owned, stand_in
+from dtensor_ext._exchange import fetch, own_slice
+from dtensor_ext._layout import Layout, renumbered, slice_shape
+from dtensor_ext._results import contiguous_meta, is_outside_mesh, placeholder, unaliased
 from dtensor_ext._torch_internals import (
     Meta,
     Op,
@@ -24,7 +24,7 @@ from dtensor_ext._torch_internals import (
     wrap,
 )
 from dtensor_ext._view_plan import local_view
-from dtensor_ext.windows._operands import settled
+from dtensor_ext.windows._operands import reduce_special
 from dtensor_ext.windows._torch_internals import VIEW_OPS, declare_alias, infer
 from dtensor_ext.windows._view_reshard import cheapest_reshard
 from dtensor_ext.windows._write_guard import guard
@@ -45,7 +45,7 @@ def view(op: Op, tensor: DTensor, size: Sequence[int]) -> DTensor:
     elif local.is_contiguous():
         result, aliases = from_spec(op(local, plan[1]), plan[0]), True
     else:
-        # A shard's strides need not allow every view that those of the whole tensor do.
+        # The shard's strides may not allow a view that the global strides do.
         result = from_spec(local.reshape(plan[1]), plan[0])
         aliases = storage_of(local_of(result)) is storage_of(local)
     if not VIEW_OPS[op]:
@@ -70,31 +70,31 @@ def _plan(
 
 
 def _resharded(tensor: DTensor, size: Sequence[int]) -> tuple[DTensor, bool]:
-    """The view by the window exchange, and whether it aliases `tensor` after all."""
+    """Build the view with a window exchange. Also returns whether it still aliases `tensor`."""
     mesh, meta = tensor.device_mesh, infer(_VIEW, meta_of(tensor), tuple(size))
-    source = settled(tensor)
+    source = reduce_special(tensor)
     target, window = cheapest_reshard(Layout.of(source), tuple(map(int, meta.shape)))
     if is_outside_mesh(tensor):
-        return stand_in(tensor, target.placements, meta), True
+        return placeholder(tensor, target.placements, meta), True
 
-    flat = local_of(source).reshape(box_shape(my_box(mesh, window.held)))
+    flat = local_of(source).reshape(slice_shape(own_slice(mesh, window.held)))
     (local,) = fetch(mesh, [flat], [window])
-    local = local.reshape(box_shape(my_box(mesh, target.boxes)))
+    local = local.reshape(slice_shape(own_slice(mesh, target.slices)))
     is_same = storage_of(local) is storage_of(local_of(tensor)) or not local.numel()
-    if is_same and window.is_slice():
+    if is_same and window.is_view():
         return wrap(local, mesh, target.placements, meta), True
-    # A copy on every rank, even those that received nothing: half an alias would be worse.
-    local = owned(local, local_of(tensor))
+    # Copy on every rank, even one that received nothing, so that all ranks agree on aliasing.
+    local = unaliased(local, local_of(tensor))
     return wrap(local, mesh, target.placements, contiguous_meta(target.shape, meta.dtype)), False
 
 
 def permute(op: Op, tensor: DTensor, *args: Any) -> DTensor:
-    """permute, transpose and t, for the releases that lose track of a strided shard."""
-    # Given its own index as each dim's size, the op's result spells the new order.
+    """permute, transpose and t before torch 2.14, which leaves a strided shard on the wrong dim."""
+    # For an input of shape (0, 1, 2, ...), the output's shape is the permutation.
     order = infer(op, contiguous_meta(range(tensor.ndim), tensor.dtype), *args).shape
     placements = renumbered(tensor.placements, order.index)
     meta = infer(op, meta_of(tensor), *args)
     if is_outside_mesh(tensor):
-        return stand_in(tensor, placements, meta)
+        return placeholder(tensor, placements, meta)
     local = op(local_of(tensor), *args)
     return declare_alias(wrap(local, tensor.device_mesh, placements, meta), tensor)

@@ -1,4 +1,4 @@
-"""Where to put a view that must move data. Pure arithmetic on shapes."""
+"""Chooses the placements of a view that needs communication. Pure arithmetic on shapes."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -9,34 +9,43 @@ from typing import NamedTuple
 from torch.distributed.tensor import Placement, Replicate
 
 from dtensor_ext._exchange import Window
-from dtensor_ext._layout import Box, Layout, Runs, box_shape, is_interleaved, join, length, overlaps
+from dtensor_ext._layout import (
+    Layout,
+    Runs,
+    ShardSlice,
+    is_interleaved,
+    join,
+    length,
+    overlaps,
+    slice_shape,
+)
 from dtensor_ext._torch_internals import HAS_INTERLEAVED_SHARDS, shard, sharded_dim, split_factor
 from dtensor_ext._view_plan import elements_before
 
 
 class Reshard(NamedTuple):
     target: Layout
-    window: Window  # with each group of dims that the view mixes flattened into one
+    window: Window  # over the tensor with each of `_groups` flattened into one dim
 
 
 @lru_cache(maxsize=1024)
 def cheapest_reshard(source: Layout, new_shape: tuple[int, ...]) -> Reshard:
-    """Of the placements that keep each mesh dim on its group of dims, the one that moves least."""
+    """The target that moves the least data, with each mesh dim kept within its group of dims."""
     groups = _groups(source.shape, new_shape)
-    held = _flat_boxes(source, [old for old, _ in groups])
+    held = _flat_slices(source, [old for old, _ in groups])
     sharded = Window.onto(source, ()).sharded
     options = (_options(p, source.shape, groups) for p in source.placements)
 
     def candidates() -> Iterator[tuple[tuple[int, ...], Reshard]]:
         for placements in product(*options):
             target = Layout(new_shape, source.mesh_shape, placements)
-            wanted = _flat_boxes(target, [new for _, new in groups])
+            wanted = _flat_slices(target, [new for _, new in groups])
             missing = list(map(_missing, held, wanted))
-            # DTensor's other ops are slower and less sure on an interleaved shard, so take one
-            # only if it is free, and on one mesh dim, where uneven ones work.
+            # Other DTensor ops are slower and less reliable on an interleaved shard. Allow one only
+            # if it moves no data and the mesh is 1-D, where uneven interleaved shards work.
             is_free = HAS_INTERLEAVED_SHARDS and len(placements) == 1 and not any(missing)
             if is_free or not is_interleaved(placements, source.mesh_shape):
-                largest = max(prod(box_shape(box)) for box in wanted)
+                largest = max(prod(slice_shape(indices)) for indices in wanted)
                 strided = sum(split_factor(placement) > 1 for placement in placements)
                 cost = (max(missing), sum(missing), largest, strided)
                 yield cost, Reshard(target, Window(held, wanted, sharded))
@@ -45,7 +54,7 @@ def cheapest_reshard(source: Layout, new_shape: tuple[int, ...]) -> Reshard:
 
 
 def _groups(shape: Sequence[int], new_shape: Sequence[int]) -> list[tuple[range, range]]:
-    """The shortest stretches of old and of new dims that hold the same elements."""
+    """Pairs of old and new dims with the same elements, such as (6,) and (2, 3) in a view."""
     before, new_before = elements_before(shape), elements_before(new_shape)
     total = before[-1]
     inner = sorted(set(before) & set(new_before) - {1, total}) if total else []
@@ -66,22 +75,22 @@ def _options(
     return [shard(new_dim, f) for new_dim in new for f in factors] or [Replicate()]
 
 
-def _flat_boxes(layout: Layout, groups: list[range]) -> tuple[Box, ...]:
-    def flat(box: Box, dims: range) -> Runs:
+def _flat_slices(layout: Layout, groups: list[range]) -> tuple[ShardSlice, ...]:
+    def flat(indices: ShardSlice, dims: range) -> Runs:
         runs: Runs = (range(1),)
         for dim in dims:
             size = layout.shape[dim]
-            if length(box[dim]) == size:
+            if length(indices[dim]) == size:
                 runs = join(range(run.start * size, run.stop * size) for run in runs)
             else:
                 rows = (row * size for run in runs for row in run)
-                runs = join(range(r + i.start, r + i.stop) for r in rows for i in box[dim])
+                runs = join(range(r + i.start, r + i.stop) for r in rows for i in indices[dim])
         return runs
 
-    return tuple(tuple(flat(box, dims) for dims in groups) for box in layout.boxes)
+    return tuple(tuple(flat(indices, dims) for dims in groups) for indices in layout.slices)
 
 
-def _missing(held: Box, wanted: Box) -> int:
+def _missing(held: ShardSlice, wanted: ShardSlice) -> int:
     pairs = zip(held, wanted, strict=True)
     common = (sum(count for *_, count in overlaps(*pair)) for pair in pairs)
-    return prod(box_shape(wanted)) - prod(common)
+    return prod(slice_shape(wanted)) - prod(common)

@@ -1,7 +1,7 @@
-"""A view that had to move data is a copy. A write to it raises, rather than miss its base.
+"""Refuses writes to a view that had to copy its data, because they would not reach the base.
 
-Copies are known by their storage, so views of a copy are guarded too. Once every tensor that it
-should have aliased is freed, nothing can tell it from a view, and it can be written.
+Copies are tracked by storage, so views of a copy are guarded too. A copy becomes writable once
+every tensor that it should have aliased has been freed.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ _sources: WeakKeyDictionary[UntypedStorage, list[ref[UntypedStorage]]] = WeakKey
 
 
 def guard(copy: DTensor, source: DTensor) -> DTensor:
-    # Autograd hands such copies out as gradients, which are theirs to keep and to change.
+    # In the backward pass such copies become gradients, which must stay writable.
     if not in_backward():
         storage = storage_of(local_of(source))
         _sources[storage_of(local_of(copy))] = [ref(storage), *_sources.get(storage, ())]
