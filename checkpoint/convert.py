@@ -1,4 +1,4 @@
-"""Conversion: the trainer's load and export, joined one tensor at a time."""
+"""Converts a checkpoint, one tensor at a time, with the trainer's load and export code."""
 
 import glob
 from collections.abc import Callable
@@ -49,10 +49,10 @@ def convert(
     overwrite: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> ModelSpec:
-    """Collective if there is a process group, whose ranks each take a part of every tensor."""
+    """Collective if there is a process group. Each rank then converts a shard of every tensor."""
     with all_or_none():
         check_destination(destination, source.description.folder, overwrite)
-        replaced = [glob.escape(path.name) for path in destination.glob("*")]  # none is foreign
+        replaced = [glob.escape(path.name) for path in destination.glob("*")]  # checked just above
     source = family_of(source.description.spec).compacted(source, lossy=average_rows)
     spec = source.description.spec.resized(tile_size, max_tiles, numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
@@ -87,7 +87,7 @@ def convert(
 
 
 def check_destination(destination: Path, source: Path, overwrite: bool) -> None:
-    """Overwriting deletes a whole folder, so it may hold another checkpoint and nothing else."""
+    """--overwrite deletes the whole folder, so refuse one that holds more than a checkpoint."""
     if source.resolve().is_relative_to(destination.resolve()):
         raise CheckpointError(
             f"Writing to {destination} would delete the source, {source}. Choose another folder."
@@ -116,7 +116,7 @@ def check_destination(destination: Path, source: Path, overwrite: bool) -> None:
 
 
 def _foreign_entries(folder: Path) -> list[Path]:
-    """All that is not one of the checkpoint's own files."""
+    """The entries that do not belong to the checkpoint."""
     own = set(weight_files(folder)[:1] if detect_format(folder) == "torchtune" else ())
     own.update(path for pattern in _OWN_FILES for path in folder.glob(pattern) if path.is_file())
     entries = set(folder.iterdir())
@@ -128,6 +128,6 @@ def _foreign_entries(folder: Path) -> list[Path]:
 
 def _is_checkpoint(folder: Path) -> bool:
     try:
-        return describe(str(folder)).folder == folder  # a run's folder leads to one inside it
+        return describe(str(folder)).folder == folder  # a run's folder resolves to a subfolder
     except CheckpointError:
         return False

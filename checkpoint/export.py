@@ -1,4 +1,4 @@
-"""Exporting a sharded model. Rank 0 lays out the files, and every rank fills in what it holds."""
+"""Exports a sharded model. Rank 0 creates the files, and every rank writes its shards into them."""
 
 import shutil
 from collections import Counter
@@ -23,7 +23,7 @@ from checkpoint.spec import ModelSpec
 from checkpoint.storage.durable import staged, sync
 from checkpoint.storage.files import settings_bytes
 from checkpoint.storage.regions import Segment, Segments, write_slices
-from checkpoint.storage.torch_file import seal_torch_file
+from checkpoint.storage.torch_file import write_checksums
 from tiletune.distributed.collectives import (
     all_gather_objects,
     all_or_none,
@@ -41,13 +41,13 @@ from tiletune.distributed.shards import (
 )
 from tiletune.models.registry import NATIVE_FORMATS, family_of, tensor_shapes
 
-# Ranks that waited for each other after every tensor would all write at the pace of the slowest.
-_TENSORS_PER_AGREEMENT = 64
+# Ranks check for errors once per batch of tensors. A barrier per tensor would slow them all down.
+_TENSORS_PER_BARRIER = 64
 
 
 @dataclass(frozen=True)
 class LazyTensors(Mapping[str, torch.Tensor]):
-    """Each is made when it is looked up, so that an export holds one at a time."""
+    """Computes each tensor on lookup, so that an export holds only one at a time."""
 
     names: Collection[str]
     make: Callable[[str], torch.Tensor]
@@ -75,11 +75,11 @@ def save_checkpoint(
     meta_shards: int | None = None,
     superseded: Collection[str] = ("model-*-of-*.safetensors", "model.safetensors.index.json"),
 ) -> None:
-    """Collective if there is a process group. `destination` appears whole or not at all.
+    """Collective if there is a process group. `destination` is written atomically.
 
     Every rank looks up every tensor once, in the same order, so a lookup may run collectives.
-    Ranks that hold the same box must hold the same values. By default Meta's format gets as many
-    shards as the release of that size.
+    Replicas of a shard must hold the same values. By default, Meta's format gets as many shards as
+    Meta's release of that model size.
     """
     spec = description.spec
     shapes = tensor_shapes(spec)
@@ -96,7 +96,7 @@ def save_checkpoint(
             write_dcp(folder, tensors, description, dtypes, progress)
             return
         if format == "gguf":
-            from checkpoint.formats.gguf.writer import write_gguf  # spares the others its imports
+            from checkpoint.formats.gguf.writer import write_gguf  # only GGUF needs its imports
 
             layouts = family_of(spec).gguf_layouts(description.assets)
             write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
@@ -165,34 +165,34 @@ def _write_tensors(
     progress: Callable[[int], None] | None,
 ) -> None:
     names = list(shapes)
-    for start in range(0, len(names), _TENSORS_PER_AGREEMENT):
-        batch = names[start : start + _TENSORS_PER_AGREEMENT]
+    for start in range(0, len(names), _TENSORS_PER_BARRIER):
+        batch = names[start : start + _TENSORS_PER_BARRIER]
         written: dict[str, int] = {}
         failures: list[Exception] = []
         with all_or_none():
             for done, name in enumerate(batch, start=start + 1):
                 try:
-                    written[name] = _write_share(name, tensors[name], shapes[name], segments[name])
+                    written[name] = _write_local(name, tensors[name], shapes[name], segments[name])
                     if progress is not None:
                         progress(done)
                 except Exception as error:  # go on, or the others hang in the next lookup
                     failures.append(error.with_traceback(None) if failures else error)
             if failures:
                 raise failures[0]
-        shares = all_gather_objects(written)
+        counts = all_gather_objects(written)
         for name in batch:
-            if sum(share[name] for share in shares) != prod(shapes[name]):
+            if sum(count[name] for count in counts) != prod(shapes[name]):
                 raise CheckpointError(f"The ranks' parts of {name} do not make up the whole.")
 
 
-def _write_share(name: str, tensor: torch.Tensor, shape: Shape, segments: Sequence[Segment]) -> int:
-    """Returns how many values this rank wrote."""
+def _write_local(name: str, tensor: torch.Tensor, shape: Shape, segments: Sequence[Segment]) -> int:
+    """Write the slice that only this rank is responsible for. Returns its number of elements."""
     check_shape(name, tuple(tensor.shape), shape)
     held, local = local_slices(tensor), local_tensor(tensor)
     check_shape(f"This rank's part of {name}", tuple(local.shape), shape_of(held))
-    share = unique_slices(tensor)
-    write_slices(segments, share, local[relative_slices(share, held)])
-    return prod(shape_of(share))
+    unique = unique_slices(tensor)
+    write_slices(segments, unique, local[relative_slices(unique, held)])
+    return prod(shape_of(unique))
 
 
 def _finish(folder: Path, files: list[Path], format: Format) -> None:
@@ -204,7 +204,7 @@ def _finish(folder: Path, files: list[Path], format: Format) -> None:
         return
     with all_or_none():
         for path in files[rank::size]:
-            seal_torch_file(path)
+            write_checksums(path)
             sync(path)
     if format == "meta":
         with all_or_none():
@@ -218,13 +218,13 @@ def _finish(folder: Path, files: list[Path], format: Format) -> None:
 def exported_assets(
     description: Description, dtypes: Mapping[str, torch.dtype], format: Format
 ) -> Assets:
-    """The source's files, restating the geometry, dtype and numerics of the export."""
+    """The source's assets, updated with the export's tile geometry, dtype and numerics."""
     assets = family_of(description.spec).restated(description.assets)
     [(dtype, _)] = Counter(dtypes.values()).most_common(1)
     settings = {"config.json": with_dtype(assets.settings("config.json"), dtype)}
-    settings["config.json"].pop("quantization_config", None)  # exports hold restored weights
+    settings["config.json"].pop("quantization_config", None)  # exports are dequantized
     tokenizer = assets.settings("tokenizer_config.json")
-    # transformers 4 does not know the first. For the others, 5 drops tokenizer.json's own splits.
+    # transformers 4 lacks TokenizersBackend. With GPT2's, 5 ignores tokenizer.json's pre-tokenizer.
     classes = ("TokenizersBackend", "GPT2Tokenizer", "GPT2TokenizerFast")
     if tokenizer.get("tokenizer_class") in classes:
         settings["tokenizer_config.json"] = tokenizer | TOKENIZER_CLASS
@@ -234,7 +234,7 @@ def exported_assets(
     else:
         files = dict(assets.files)
     if jinja := assets.files.get("chat_template.jinja"):
-        # Before 4.52, its processor ignores chat_template.jinja.
+        # Before transformers 4.52, the processor ignores chat_template.jinja.
         files.setdefault("chat_template.json", settings_bytes({"chat_template": jinja.decode()}))
 
     if format == "hf" and "tokenizer.model" in files:

@@ -31,10 +31,10 @@ _LAYER_ORDER = ("*_proj.weight", "*_proj.bias", "*.mlp.*", "decoder.*.mlp_norm.*
 
 
 def weights_fingerprint(source: Source) -> str:
-    """Tells models apart by a few values of every tensor. It is not a checksum."""
+    """Identifies a model by its spec and a few values of every tensor. It is not a checksum."""
     spec = source.description.spec
     digest = hashlib.sha256(json.dumps(_sizes(spec), sort_keys=True).encode())
-    for name, (*leading, last) in sorted(tensor_shapes(spec).items(), key=_place):
+    for name, (*leading, last) in sorted(tensor_shapes(spec).items(), key=_sort_key):
         count = min(last, _SAMPLED_VALUES)
         for halves in range(3):  # the start, the middle and the end
             rows = [(size - 1) * halves // 2 for size in leading]
@@ -45,7 +45,7 @@ def weights_fingerprint(source: Source) -> str:
 
 
 def _sizes(spec: ModelSpec) -> dict[str, Any]:
-    """Chosen by name, so that a field which a spec gains leaves every fingerprint as it was."""
+    """Only the listed fields, so that adding a field to a spec changes no fingerprint."""
     stated, chosen = spec.to_json(), dict[str, Any]()
     for path in (*_SPEC_FIELDS, *family_of(spec).fingerprinted):
         part, _, name = path.rpartition(".")
@@ -53,7 +53,7 @@ def _sizes(spec: ModelSpec) -> dict[str, Any]:
     return chosen
 
 
-def _place(tensor: tuple[str, Shape]) -> tuple[int, list[int], int]:
+def _sort_key(tensor: tuple[str, Shape]) -> tuple[int, list[int], int]:
     name, _ = tensor
     return (
         next(i for i, prefix in enumerate(_MODULE_ORDER) if name.startswith(prefix)),

@@ -28,26 +28,26 @@ _ADAPTER = "adapter_config.json"
 # A repository has one of these, unless it is a bare state dict.
 _ENTRIES = ("config.json", _ADAPTER, "params.json", MANIFEST, SIDECAR)
 _SETTINGS = (*ASSET_NAMES, *_ENTRIES, "adapter_model.*")
-# A repository may hold its weights twice. The first of these that it has is fetched.
+# A repository may hold its weights in two formats. Only the first pattern that matches is fetched.
 _HF_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 _OTHER_WEIGHTS = ("consolidated*.pth", "*model*.pt", "model*.bin")
 
-# By location. A process keeps to the commit that it saw first, and asks for nothing twice.
+# Snapshots downloaded so far, by location. A process stays on the first commit that it saw.
 _settings: dict[str, Path] = {}
-_whole: dict[str, Path] = {}
+_with_weights: dict[str, Path] = {}
 
 
 @dataclass(frozen=True)
 class Provenance:
-    hub_id: str | None  # of the nearest ancestor that has one
-    licence: Mapping[str, str]  # as a model card's fields
+    hub_id: str | None  # of this model, or else of the nearest base model that has one
+    licence: Mapping[str, str]  # model card fields
     licence_files: Mapping[str, bytes]
 
     @classmethod
     def of(cls, folder: Path) -> Self:
         card = _card_fields(folder / CARD)
         hub_id = (hub_location(folder) or "").partition("@")[0]
-        # Another's card names the parents of a model that has an id of its own, unknown here.
+        # Only in tiletune's own cards is base_model the nearest model that has a hub id.
         if not hub_id and "tiletune" in (card.get("tags") or ()):
             hub_id = str(card.get("base_model") or "")
         paths = [path for pattern in LICENCE_FILES for path in folder.glob(pattern)]
@@ -78,10 +78,10 @@ def download(location: str, *, weights: bool) -> Path:
             if location not in _settings:
                 _settings[location] = _download_settings(location)
             folder = _settings[location]
-            # The other formats are described by the headers of their weights.
+            # Without either file, `describe` needs the headers of the weight files.
             described = any((folder / name).exists() for name in ("config.json", _ADAPTER))
-            if location not in _whole and (weights or not described):
-                _whole[location] = _download_weights(location.partition("@")[0], folder)
+            if location not in _with_weights and (weights or not described):
+                _with_weights[location] = _download_weights(location.partition("@")[0], folder)
                 with suppress(Exception):  # a cache that lacks these must still work offline
                     _snapshot(location.partition("@")[0], folder.name, CARD, *LICENCE_FILES)
     except CheckpointError:
@@ -92,16 +92,16 @@ def download(location: str, *, weights: bool) -> Path:
 
 
 def once_per_node(work: Callable[[], T]) -> T:
-    """Collective. Each node's first rank goes first, and the others use what it downloaded."""
+    """Collective. Local rank 0 runs `work` first, so that the other ranks reuse its downloads."""
     rank, _ = rank_and_size()
     first = max(rank - int(os.environ.get("LOCAL_RANK", "0")), 0)
     with all_or_none():
         if rank == first:
             result = work()
-    known = all_gather_objects((_settings, _whole))
+    known = all_gather_objects((_settings, _with_weights))
     with all_or_none():
         _settings.update(known[first][0])
-        _whole.update(known[first][1])
+        _with_weights.update(known[first][1])
         for location, folder in _settings.items():
             if (other := known[0][0].get(location, folder)).name != folder.name:
                 raise CheckpointError(
@@ -124,7 +124,7 @@ def _download_settings(location: str) -> Path:
     def is_uncached(name: str) -> bool:
         return not isinstance(try_to_load_from_cache(repository, name, revision=revision), str)
 
-    # A file's download is retried, and a snapshot's look-up of the revision is not.
+    # Resolve the revision with hf_hub_download, which retries. snapshot_download does not.
     for name in sorted(_ENTRIES, key=is_uncached):
         try:
             revision = Path(hf_hub_download(repository, name, revision=revision)).parent.name
@@ -151,7 +151,7 @@ def _snapshot(repository: str, revision: str | None, *more: str) -> Path:
     from huggingface_hub.utils import tqdm
 
     class Bar(tqdm):
-        """Silent about files that are cached, or that arrive at once."""
+        """A progress bar that appears only for downloads that take over 2 seconds."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]

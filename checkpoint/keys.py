@@ -8,9 +8,9 @@ KeyTable = Mapping[str, str]
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 EMBEDDING, HEAD = "decoder.tok_embeddings.weight", "decoder.output.weight"
 POSITIONS = "encoder.positions"
-# Holds what a checkpoint has and its model never runs. It is carried along, and never trains.
+# The prefix of weights that the model never uses. They are exported unchanged, and never trained.
 UNUSED = "encoder.unused"
-# What Hugging Face's Llama calls them.
+# The keys of transformers' Llama.
 LLAMA_MLP_KEYS: KeyTable = {
     "mlp.w1": "mlp.gate_proj",
     "mlp.w2": "mlp.down_proj",
@@ -23,7 +23,7 @@ LLAMA_LAYER_KEYS: KeyTable = {
     "sa_norm.scale": "input_layernorm.weight",
     **LLAMA_MLP_KEYS,
 }
-# What its CLIP and SigLIP call them.
+# The keys of transformers' CLIP and SigLIP.
 VIT_LAYER_KEYS: KeyTable = {
     "attn.output_proj": "self_attn.out_proj",
     "attn": "self_attn",

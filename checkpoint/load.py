@@ -1,4 +1,4 @@
-"""Filling a sharded model from a source, with each rank reading only what it will hold."""
+"""Loads weights into a sharded model. Each rank reads only its own shards."""
 
 from collections.abc import Callable, Mapping
 
@@ -23,7 +23,7 @@ def load_weights(
     progress: Callable[[int], None] | None = None,
     resize: str | None = None,
 ) -> None:
-    """Collective if there is a process group. `targets` are any of the tensors of `spec`."""
+    """Collective if there is a process group. `targets` may be a subset of the model's tensors."""
     stored, wanted = tensor_shapes(source.description.spec), tensor_shapes(spec)
     tables = family_of(spec).position_tables
     rule = family_of(spec).resize_rule(resize, source.description.spec)
@@ -36,7 +36,7 @@ def load_weights(
             if local.numel():
                 slices = local_slices(targets[name])
                 values = source.read(name, slices)
-                if values.dtype != source.dtypes[name]:  # a merged adapter, or a run's masters
+                if values.dtype != source.dtypes[name]:  # a merged adapter, or fp32 master weights
                     values = stochastic_round(values, local.dtype, name, slices)
                 local.copy_(values)
             if progress is not None:
@@ -55,7 +55,7 @@ def _check_targets(
     wanted: Mapping[str, Shape],
 ) -> None:
     folder, vision = source.description.folder, spec.vision
-    # The source's own layout of its tables, at the target's geometry.
+    # The shapes that the source's tensors would have at the target's tile geometry.
     held = tensor_shapes(source.description.spec.resized(vision.tile_size, vision.max_tiles))
     asked = [*((name, tuple(target.shape)) for name, target in targets.items()), *wanted.items()]
     for name, shape in asked:
@@ -77,7 +77,7 @@ def _load_resized(
 ) -> None:
     channels = Channels(shape[-1], target.device_mesh if isinstance(target, DTensor) else None)
     slices = (*full_slices(shape[:-1]), channels.span)
-    # One block for the table's many canvases, because leaving it empties DTensor's caches.
+    # Install the strategies once for the whole table, because uninstalling clears DTensor's caches.
     with all_or_none(), channels.strategies():
         table = torch.empty(shape_of(slices), dtype=torch.float32, device="cpu")
         if table.numel():

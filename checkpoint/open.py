@@ -22,7 +22,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
 
 def find_folder(location: str, *, weights: bool) -> Path:
-    """`weights` says whether a hub id must bring more than its settings."""
+    """For a hub id, `weights=False` downloads only the settings."""
     path = Path(location).expanduser()
     if location and path.is_dir():
         if not os.access(path, os.R_OK | os.X_OK):
@@ -40,7 +40,7 @@ def find_folder(location: str, *, weights: bool) -> Path:
 
 
 def detect_format(folder: Path) -> Format | None:
-    """By the weights if there are any, because settings travel from one format to the next."""
+    """Weight files decide first, because exports copy settings files from one format to another."""
     if is_dcp(folder):
         return "dcp"
     if has_hf_weights(folder):
@@ -59,7 +59,7 @@ def holds_model(folder: Path) -> bool:
 
 
 def refuse_ambiguous(folder: Path) -> None:
-    """The first release let a run be started in its own source's folder."""
+    """Refuse a folder that holds both a model and a run, as the first release allowed."""
     if (folder / RECORD).is_file() and holds_model(folder) and (trained := latest_model(folder)):
         raise CheckpointError(
             f"{folder} is ambiguous: it holds a model, and a run that trained one. Give {trained} "
@@ -68,9 +68,9 @@ def refuse_ambiguous(folder: Path) -> None:
 
 
 def describe(location: str, base: str | None = None) -> Description:
-    """Reads no weights and needs no other rank. Only open_source settles the table layout.
+    """Reads no weights, and is not collective. Only `open_source` detects the tables' layout.
 
-    `base` stands in for the one that an adapter names.
+    `base` overrides the base model that an adapter names.
     """
     folder = find_folder(location, weights=False)
     if is_adapter(folder):
@@ -81,7 +81,7 @@ def describe(location: str, base: str | None = None) -> Description:
 
 
 def describe_gated(location: str) -> Description | None:
-    """A gated release's sizes, with no network and none of its files."""
+    """Describe a known gated model from its built-in config, without network access."""
     if location not in GATED_CONFIGS or Path(location).exists():
         return None
     config, folder = GATED_CONFIGS[location], Path(location)
@@ -101,7 +101,7 @@ def open_source(location: str, base: str | None = None) -> Source:
 
 
 def open_apart(location: str) -> tuple[Source, Adapter | None]:
-    """Collective. As `open_source`, with an adapter beside its base."""
+    """Collective. Like `open_source`, but returns an adapter and its base unmerged."""
     folder = once_per_node(lambda: find_folder(location, weights=True))
     return _open_pair(folder, None) if is_adapter(folder) else (_open(folder), None)
 
@@ -129,7 +129,7 @@ def _describe(folder: Path) -> Description:
 
 
 def _base_of(adapter: Path, given: str | None) -> str | None:
-    """None for the weights in the adapter's own folder, which transformers too would use."""
+    """The base's location. None if the adapter's folder holds the base, as transformers allows."""
     return given or (None if has_hf_weights(adapter) else read_origin(adapter).base)
 
 

@@ -1,7 +1,7 @@
-"""A position table's channels, shared between ranks.
+"""Resizes position tables, with their channels sharded across the ranks.
 
 Interpolation never mixes channels, so DTensor's sharding strategies keep a table on Shard(-1)
-while it is resized, with no traffic.
+while it is resized, without communication.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from tiletune.distributed.shards import as_shard, shard_slices
 
 @dataclass(frozen=True)
 class Channels:
-    """This rank's share of the tables' last dim: Shard(-1) on every dim of the mesh."""
+    """This rank's slice of the tables' last dim: Shard(-1) on every dim of the mesh."""
 
     width: int
     mesh: DeviceMesh | None
@@ -62,7 +62,7 @@ class Channels:
 
     @cached_property
     def _cpu_mesh(self) -> DeviceMesh:
-        """A GPU rounds otherwise, and the result must not depend on where it was computed."""
+        """Resize on the CPU: a GPU rounds differently, and results must match across devices."""
         mesh = self.mesh
         assert mesh is not None
         if mesh.device_type == "cpu":

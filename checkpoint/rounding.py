@@ -1,7 +1,7 @@
 """fp32 weights to 16 bits, by stochastic rounding.
 
-A fine-tune moves most weights by less than half a bf16 step. Rounding to nearest would put those
-back where they started. Rounding up with a probability keeps the update on average.
+A fine-tune moves most weights by less than half a bf16 step, so rounding to nearest would undo the
+update. Stochastic rounding preserves it on average.
 """
 
 import zlib
@@ -19,7 +19,7 @@ _MULTIPLIER = -0x61C88647  # Knuth's multiplicative hash, as an int32
 
 
 def stochastic_round(values: Tensor, dtype: torch.dtype, name: str, slices: Slices) -> Tensor:
-    """One box of the tensor `name`. The draws depend on the position, so every mesh agrees."""
+    """Round the part of tensor `name` at `slices`. Seeded by global index, so all meshes agree."""
     if values.dtype != torch.float32 or dtype not in _DROPPED_BITS or not values.numel():
         return values.to(dtype)
     bits, result = _DROPPED_BITS[dtype], torch.empty_like(values, dtype=dtype)
@@ -30,14 +30,14 @@ def stochastic_round(values: Tensor, dtype: torch.dtype, name: str, slices: Slic
         rows = slice(start, start + step)
         draws = (row_keys[rows] ^ column_keys).mul_(_MULTIPLIER)
         draws.bitwise_right_shift_(32 - bits).bitwise_and_(2**bits - 1)
-        # Adding to the dropped bits carries into the kept ones as often as they are near the next.
+        # Add random low bits and truncate: the carry's probability is the dropped fraction.
         sums = draws.add_(values[rows].view(torch.int32)).bitwise_and_(-(2**bits))
         result[rows] = sums.view(torch.float32)
     return result
 
 
 def _keys(name: str, slices: Slices) -> list[Tensor]:
-    """For each dim, a random int32 per index, shaped to broadcast over the box."""
+    """For each dim, a random int32 per index, shaped to broadcast over the slice."""
     keys = []
     for dim, span in enumerate(slices):
         stream = np.random.RandomState([zlib.crc32(name.encode()), dim])  # the same in every numpy

@@ -1,4 +1,4 @@
-"""What a run's folder holds, and which of its models the folder itself stands for."""
+"""The names in a run's folder, and which model the folder resolves to when it is opened."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ CONFIG, COST, PLOT, REFERENCE = "config.yaml", "cost.json", "loss.png", "dpo-ref
 VALIDATION = "validation.json"
 # The digests of the images that the run has trained on, one on each line.
 TRAINED_IMAGES = "trained-images.txt"
-# Where a local checkpoint.path lies. The adapter is meant for upload, and so does not say.
+# The path of a local base model. Kept out of adapter/, which is meant for upload.
 BASE_LOCATION = ".base-location"
 # A file with the step at which final/ was written.
 EXPORTED_STEP = ".exported-step"
@@ -21,7 +21,7 @@ STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 
 
 def saved_steps(run: Path) -> dict[int, Path]:
-    """Whole or not, and newest first."""
+    """The step-N folders, newest first. Damaged ones are included."""
     found = ((STEP.fullmatch(path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
     return dict(sorted(((int(name[1]), path) for name, path in found if name), reverse=True))
 
@@ -33,7 +33,7 @@ def exported_step(run: Path) -> int | None:
 
 
 def latest_model(run: Path) -> Path | None:
-    """The best one, if the run keeps it. Or else the export, unless the run has gone on since."""
+    """best/ if the run has it. Otherwise the export, or the latest checkpoint if that is newer."""
     if (run / BEST / VALIDATION).exists():
         return run / BEST
     steps, exported, result = saved_steps(run), exported_step(run), run / _result(run)
@@ -43,7 +43,7 @@ def latest_model(run: Path) -> Path | None:
 
 
 def run_of(folder: Path) -> Path | None:
-    """The run that a folder is, or is a trained export or a checkpoint of."""
+    """The run's folder, given that folder, or one of its trained exports or checkpoints."""
     folder = folder.resolve()
     if folder.name in (FINAL, ADAPTER, BEST) and not (folder / RECORD).is_file():
         folder = folder.parent

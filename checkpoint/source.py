@@ -1,4 +1,4 @@
-"""What every checkpoint format offers to a reader."""
+"""The interface through which every checkpoint format is read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Format = Literal["hf", "meta", "torchtune", "dcp", "gguf"]
 
 @dataclass(frozen=True)
 class Description:
-    """A checkpoint apart from its weights."""
+    """A checkpoint's metadata: everything but its weights."""
 
     folder: Path
     format: Format
@@ -37,12 +37,12 @@ class Source(Protocol):
         """Each tensor's dtype in the original checkpoint, which an export restores."""
 
     def read(self, name: str, slices: Slices) -> torch.Tensor:
-        """One box of one tensor, on the CPU, at the precision it is stored in."""
+        """A slice of one tensor, on the CPU, in its stored dtype."""
 
 
 @dataclass(frozen=True)
 class WrappedSource:
-    """A source that changes some of what another one, `base`, reads."""
+    """Base class for a source that overrides `read` of another source."""
 
     base: Source
 

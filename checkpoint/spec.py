@@ -1,4 +1,4 @@
-"""Every size of a model, as its checkpoint states them. Each family adds its own."""
+"""A model's hyperparameters, as read from its checkpoint. Each family subclasses these."""
 
 import math
 from bisect import bisect
@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # the config reads this module, and must not wait for torch
 
 Numerics = Literal["transformers", "transformers-4.54", "meta", "sglang"]
 ResizeRule = Literal["bilinear", "crop"]
-# Far above any use. Beyond them, a typo would take hours or all memory to fail.
+# Sanity limits. Beyond them, a typo would take hours or all memory to fail.
 _LARGEST_TILE, _MOST_TILES = 8192, 256
 # Format version 1 stores these fields under other names.
 _STORED_AS = {"hidden_size": "width", "intermediate_size": "mlp_width"}
@@ -20,7 +20,7 @@ _STORED_AS = {"hidden_size": "width", "intermediate_size": "mlp_width"}
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's stretch of the low rotary frequencies."""
+    """Llama 3's rope scaling, which divides the low frequencies by `factor`."""
 
     factor: float = 8.0
     low_freq_factor: float = 1.0
@@ -28,7 +28,7 @@ class RopeScaling:
     original_positions: int = 8192
 
     def share_kept(self, frequencies: "Tensor") -> "Tensor":
-        """Waves that turn often in the original context stay, slow ones stretch, others blend."""
+        """The unscaled frequency's weight: 1 for high frequencies, 0 for low, linear in between."""
         turns = frequencies * (self.original_positions / (2 * math.pi))
         span = self.high_freq_factor - self.low_freq_factor
         return ((turns - self.low_freq_factor) / span).clamp(0, 1)
@@ -73,12 +73,12 @@ class VisionSpec:
 
     @property
     def tokens_per_tile(self) -> int:
-        """Inside the encoder."""
+        """The vision encoder's sequence length for one tile."""
         return self.patches_per_side**2
 
     @property
     def text_tokens_per_tile(self) -> int:
-        """In the decoder's text, for a family whose images become tokens."""
+        """Decoder tokens per tile, in a family that puts images into the text sequence."""
         return self.patches_per_side**2
 
     @property
@@ -87,7 +87,7 @@ class VisionSpec:
         return self.patch_size
 
     def tile_size_fault(self, size: int) -> str | None:
-        """Why the model cannot have such tiles, if it cannot."""
+        """Why `size` is not a valid tile size, or None if it is."""
         if size > _LARGEST_TILE:
             return f"is over the limit of {_LARGEST_TILE}"
         if size != self.tile_size and (size < self.patch_size or size % self.patch_size):
@@ -95,7 +95,7 @@ class VisionSpec:
         return None
 
     def serving_fault(self, size: int) -> str | None:
-        """Why a new model should not have such tiles, though one that has them opens."""
+        """Why not to resize to `size`, though a model that already has that size still opens."""
         return None
 
     def check_new_size(self, size: int) -> None:
@@ -108,7 +108,7 @@ class VisionSpec:
             raise CheckpointError(f"Tile size {size} {fault}. Use {near}.")
 
     def tile_sizes_near(self, size: int) -> list[int]:
-        """The two nearest that the model can have, one on each side where there is one."""
+        """The two nearest valid tile sizes, one on each side if possible."""
         steps = range(self.tile_step, _LARGEST_TILE + 1, self.tile_step)
         others = (other for other in steps if other != size)
         valid = [n for n in others if not (self.tile_size_fault(n) or self.serving_fault(n))]
@@ -130,7 +130,7 @@ class ModelSpec:
     text: TextSpec
     vision: VisionSpec
     image_token_id: int
-    numerics: Numerics  # whose function to compute, where a family's runtimes differ
+    numerics: Numerics  # which runtime's results to match, where a family's runtimes differ
     tied_head: bool = False  # the embedding serves as the LM head too
 
     def resized(
@@ -164,7 +164,7 @@ class ModelSpec:
                 raise ValueError(fault)
 
     def rules(self) -> dict[str, object]:
-        """Each possible fault, and whether these sizes have it."""
+        """Maps each error message to a value that is truthy if the spec has that error."""
         text, vision = self.text, self.vision
         return {
             "the text heads do not divide hidden_size": text.hidden_size % text.heads,

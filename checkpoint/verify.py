@@ -40,7 +40,7 @@ def verify(source: Source, progress: Callable[[int], None] | None = None) -> boo
                 _check_copies(name, segments.get(name, ()))
             if progress is not None:
                 progress(index + 1)
-    return bool(archives) or description.format == "dcp"  # whose checksums open_source compares
+    return bool(archives) or description.format == "dcp"  # open_source verified DCP's checksums
 
 
 def _check_copies(name: str, segments: Sequence[Segment]) -> None:

@@ -1,1 +1,1 @@
-"""LoRA adapters: their arithmetic, their files, and a base seen through one."""
+"""LoRA adapters: the low-rank update, PEFT's files, and merging into a base model."""

@@ -1,4 +1,4 @@
-"""What a LoRA adapter adds to a model, whatever file it is kept in."""
+"""LoRA's low-rank update, independent of any file format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class LowRank:
         return self.alpha / self.rank
 
 
-# By the layer's name, such as decoder.layers.0.attn.q_proj.
+# Keyed by layer name, such as decoder.layers.0.attn.q_proj.
 LoraLayers = Mapping[str, LowRank]
 
 
@@ -32,6 +32,6 @@ def factor_names(layer: str) -> tuple[str, str]:
 def merge(
     weight: torch.Tensor, slices: Slices, a: torch.Tensor, b: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    """One box of a weight with its update added, in fp32. A and B are whole."""
+    """Add the update to `weight`, the part of a matrix at `slices`, in fp32. A and B are full."""
     rows, columns = b[slices[0]].to(weight.device), a[:, slices[1]].to(weight.device)
     return torch.addmm(weight.float(), rows.float(), columns.float(), alpha=scale)

@@ -25,8 +25,8 @@ _WRITTEN = (GENERATION_FILE, DEFAULTS_FILE, "preprocessor_config.json")
 class AdapterOrigin:
     """What an adapter was trained on. Other tools' adapters state only the location."""
 
-    base: str  # empty if it is not known
-    # Of each model that it fits: the run's source, and the resized copy if one was written.
+    base: str  # a path or a hub id. Empty if unknown.
+    # The models that the adapter fits: the run's source, and its resized copy if one was written.
     fingerprints: tuple[str, ...] = ()
     tile_size: int | None = None
     max_tiles: int | None = None
@@ -47,12 +47,12 @@ class Adapter:
     origin: AdapterOrigin
     layers: LoraLayers
     factors: Mapping[str, torch.Tensor] = field(repr=False)
-    # Tensors that replace the base's. Tables are in Hugging Face's layout.
+    # Fully trained tensors (PEFT's modules_to_save). Position tables are in Hugging Face's layout.
     whole: Mapping[str, torch.Tensor] = field(repr=False)
 
 
 def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -> Source:
-    """Collective. The base with the adapter's whole tensors and, if `merged`, its updates."""
+    """Collective. The base with the adapter's full tensors and, if `merged`, its LoRA updates."""
     if adapter.origin.fingerprints and fingerprint not in adapter.origin.fingerprints:
         raise CheckpointError(
             f"The adapter {adapter.folder} was not trained on {base.description.folder}. "
@@ -128,7 +128,7 @@ def _assets_in(folder: Path) -> Assets:
 
 
 def _template(own: Assets, base: Assets) -> str | None:
-    """A saved tokenizer repeats the base's template for text, which may not be its processor's."""
+    """Ignore a template that only repeats the base tokenizer's: the base processor's may differ."""
     template = own.chat_template()
     has_file = not own.files.keys().isdisjoint((TEMPLATE_FILE, "chat_template.json"))
     for_text = base.settings("tokenizer_config.json").get("chat_template")

@@ -29,19 +29,19 @@ from tiletune.models.registry import family_of, tensor_shapes
 
 FORMAT_VERSION = 2
 _CONFIG, _WEIGHTS, _ORIGIN = "adapter_config.json", "adapter_model.safetensors", "tiletune.json"
-_BESIDE = f"../{BASE}"
+_SIBLING_BASE = f"../{BASE}"
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
-# Settings that we apply, or that only say which tensors there are and how they were trained.
-_UNDERSTOOD = frozenset(
+# adapter_config.json keys that are supported, or that do not change what the adapter computes.
+_SUPPORTED_KEYS = frozenset(
     {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout", "bias"}
     | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
     | {"modules_to_save", "peft_type", "peft_version", "task_type", "auto_mapping", "revision"}
     | {"base_model_name_or_path", "inference_mode", "runtime_config", "eva_config"}
     | {"megatron_core", "qalora_group_size", "ensure_weight_tying", "init_lora_weights"}
 )
-# Any other, such as PiSSA's, also changed the base weights that the factors belong to.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# Other values of init_lora_weights, such as PiSSA, also change the base weights.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def is_adapter(folder: Path) -> bool:
@@ -49,7 +49,7 @@ def is_adapter(folder: Path) -> bool:
 
 
 def run_record(origin: AdapterOrigin, layers: LoraLayers) -> dict[str, Any]:
-    """Goes under "lora" in the progress of a resumable checkpoint, to make it an adapter."""
+    """Stored under "lora" in a resumable checkpoint's progress, so that it opens as an adapter."""
     return {"origin": asdict(origin), "layers": {name: asdict(x) for name, x in layers.items()}}
 
 
@@ -63,10 +63,10 @@ def read_origin(folder: Path) -> AdapterOrigin:
     base, hub_id = config.get("base_model_name_or_path") or "", fields.pop("base", "")
     if config.get("revision") and not Path(base).exists():
         base += f"@{config['revision']}"
-    if fields and (base in ("", _BESIDE) or not Path(base).exists()):
+    if fields and (base in ("", _SIBLING_BASE) or not Path(base).exists()):
         if (run / BASE).is_dir() and (base or (run / RECORD).exists()):
             base = str(run / BASE)
-        elif base in ("", _BESIDE):
+        elif base in ("", _SIBLING_BASE):
             location = run / BASE_LOCATION
             base = hub_id or (os.fsdecode(location.read_bytes()) if location.exists() else "")
     return AdapterOrigin(base, **fields)
@@ -92,11 +92,11 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
 def write_adapter(adapter: Adapter, model: Description, dropout: float, own_base: bool) -> None:
     """Write into adapter.folder, with the keys of transformers 4.52 and later.
 
-    It is meant for upload, so `origin.base` is a hub id or empty. With `own_base`, PEFT needs the
-    copy of the base that lies beside it.
+    The folder is meant for upload, so `origin.base` is a hub id or empty, never a local path. With
+    `own_base`, the config points at the run's base/ folder instead.
     """
     spec, family = model.spec, family_of(model.spec)
-    base, _, revision = (_BESIDE if own_base else adapter.origin.base).partition("@")
+    base, _, revision = (_SIBLING_BASE if own_base else adapter.origin.base).partition("@")
     modules = {n: family.module_key(f"{n}.weight").removesuffix(".weight") for n in adapter.layers}
     tensors = {
         f"{_PREFIX}{modules[layer]}.lora_{letter}.weight": adapter.factors[name]
@@ -136,7 +136,7 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float, own_base
 
 
 def _target_modules(adapted: Collection[str], spec: ModelSpec) -> list[str]:
-    """PEFT matches the end of a module's name. Each is the shortest that matches no other."""
+    """For each module, the shortest name suffix that PEFT would match to no unadapted module."""
 
     def endings(module: str) -> list[str]:
         parts = module.split(".")
@@ -159,8 +159,8 @@ def _run_record(folder: Path) -> dict[str, Any] | None:
 
 def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], dict[str, LowRank]]:
     config = read_settings(folder / _CONFIG)
-    unsupported = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+    unsupported = [key for key, value in config.items() if value and key not in _SUPPORTED_KEYS]
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_INITS:
         unsupported.append(f"init_lora_weights={start}")
     if config.get("peft_type") != "LORA" or unsupported:
         raise CheckpointError(
@@ -171,15 +171,15 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
     family, shapes = family_of(spec), tensor_shapes(spec)
     names = {key: name for name in shapes for key in family.known_keys(name)}
     tensors, layers = {}, dict[str, LowRank]()
-    # safetensors gives another order each time, and the ranks' collectives follow this one.
+    # Sorted, because safetensors' order varies and all ranks must run collectives in one order.
     for full_key, tensor in sorted(stored.items()):
         key = full_key.removeprefix(_PREFIX).replace(".base_layer.", ".")
         factor = _FACTOR.fullmatch(key)
         name = names.get(f"{factor[1]}.weight" if factor else key)
-        unties = spec.tied_head and name == EMBEDDING  # PEFT would leave the head as it was
+        unties = spec.tied_head and name == EMBEDDING  # PEFT would not update the tied head
         if name is None or unties or (factor and not _takes_lora(name, shapes[name])):
             raise CheckpointError(
-                f"{path} {_why_not(key)} ({full_key}), which tiletune cannot apply to this model. "
+                f"{path} {_diagnose(key)} ({full_key}), which tiletune cannot apply to this model. "
                 "Check the base model, or merge the adapter with PEFT first."
             )
         if not factor:
@@ -206,7 +206,7 @@ def _read_weights(folder: Path) -> tuple[Path, dict[str, torch.Tensor]]:
         ) from error
 
 
-def _why_not(key: str) -> str:
+def _diagnose(key: str) -> str:
     if "lora_embedding_" in key:
         return "has LoRA on an embedding"
     if "lm_head" in key or "embed_tokens" in key:

@@ -1,1 +1,1 @@
-"""The tokenizer and the settings that travel with the weights."""
+"""The non-weight files of a checkpoint: tokenizer, chat template and settings."""

@@ -1,4 +1,4 @@
-"""The tokenizer, chat template and processor settings that travel with the weights."""
+"""Reads, edits and writes a checkpoint's tokenizer, chat template and processor settings."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from checkpoint.errors import CheckpointError
 from checkpoint.storage.files import parse_settings, read_file, settings_bytes
 
 TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
-# How a fine-tuned model is asked. No stock runtime has a place for that.
+# A fine-tuned model's default prompt settings, for which no standard file has a field.
 DEFAULTS_FILE = "tiletune_defaults.json"
 ASSET_NAMES = (
     "config.json",
@@ -34,7 +34,7 @@ _NOT_GREEDY = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "num_beams"),
     *("repetition_penalty", "no_repeat_ngram_size"),
 )
-# In these, transformers notes where it loaded a model or a tokenizer from.
+# In these files, transformers records the local path that it loaded from.
 _FILES_WITH_PATHS = ("config.json", "tokenizer_config.json", "preprocessor_config.json")
 
 
@@ -53,7 +53,7 @@ class Assets:
             (folder / name).write_bytes(content)
 
     def settings(self, name: str) -> dict[str, Any]:
-        """A JSON file's content, or nothing if the checkpoint lacks the file."""
+        """A JSON file's content, or {} if the checkpoint lacks the file."""
         return parse_settings(self.origin / name, self.files.get(name, b"{}"))
 
     def tokenizer_json(self) -> str:
@@ -88,7 +88,7 @@ class Assets:
         return [stated] if isinstance(stated, int) else stated or []
 
     def _generation_settings(self) -> dict[str, Any]:
-        """Where generation_config.json states no token, the decoder's config does."""
+        """generation_config.json, with missing token ids taken from config.json's text_config."""
         text = self.settings("config.json").get("text_config") or {}
         files = (text, self.settings(GENERATION_FILE))
         ids = {key: file[key] for file in files for key in _TOKEN_IDS if file.get(key) is not None}
@@ -108,7 +108,7 @@ class Assets:
         return replace(self, files={**self.files, **written})
 
     def with_chat_template(self, template: str) -> Self:
-        """In place of every copy, since each version of transformers prefers another."""
+        """Replace the template in every file, as each transformers version prefers another."""
         settings = {"chat_template.json": {"chat_template": template}}
         for name in ("tokenizer_config.json", "processor_config.json"):
             if "chat_template" in (content := self.settings(name)):
@@ -117,7 +117,7 @@ class Assets:
         return replace(self, files=files).with_settings(settings)
 
     def with_greedy_decoding(self, stop_tokens: Collection[int]) -> Self:
-        """It stops at these tokens, as well as at those that it has."""
+        """Turn sampling off, and add `stop_tokens` to the existing EOS tokens."""
         stated = self.stop_tokens()
         stops = stated + sorted(set(stop_tokens).difference(stated))
         # _from_model_config would let transformers 4 derive the settings anew.
@@ -138,7 +138,7 @@ class Assets:
         return self.with_settings({n: cleaned(s) for n, s in stated.items() if cleaned(s) != s})
 
     def with_image_settings(self, images: dict[str, Any]) -> Self:
-        """In preprocessor_config.json alone, where every version of transformers finds them.
+        """Store them only in preprocessor_config.json, which every version of transformers reads.
 
         A copy in processor_config.json would win in transformers 5, and makes 4.45 to 4.51 raise.
         """

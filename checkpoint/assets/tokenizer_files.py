@@ -10,12 +10,12 @@ SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# The name that every version of transformers knows.
+# The class name that every version of transformers knows.
 TOKENIZER_CLASS = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "model_input_names": ["input_ids", "attention_mask"],
 }
-# They follow the ordinary tokens in this order, which leaves the image token outside the LM head.
+# Their ids follow the ordinary tokens in this order. The image token, last, is beyond the LM head.
 SPECIAL_TOKENS = tuple(
     f"<|{name}|>"
     for name in (
@@ -49,7 +49,7 @@ def derive_tokenizer_json(tokenizer_model: bytes) -> str:
         token.decode("latin-1").translate(symbols): rank
         for token, rank in read_ranks(tokenizer_model).items()
     }
-    # tiktoken joins whichever neighbours make the lowest rank, so every split is a merge.
+    # tiktoken merges the adjacent pair with the lowest rank, so every split of a token is a merge.
     merges = sorted(
         (rank, vocab[left], vocab[right], left, right)
         for token, rank in vocab.items()
@@ -73,7 +73,7 @@ def derive_tokenizer_json(tokenizer_model: bytes) -> str:
 
 
 def derive_tokenizer_model(tokenizer_json: str) -> bytes | None:
-    """None unless the tokenizer is a byte-level BPE, which is all that a rank file can state."""
+    """None unless the tokenizer is a byte-level BPE, the only kind that a tiktoken file holds."""
     content = json.loads(tokenizer_json)
     if content["model"].get("type") != "BPE":
         return None

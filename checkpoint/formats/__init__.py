@@ -1,1 +1,1 @@
-"""Where each tensor lies in each format's files."""
+"""Readers and writers of the checkpoint formats."""

@@ -1,4 +1,4 @@
-"""The files of Meta's and torchtune's formats. The family that has them says what they hold."""
+"""File handling for Meta's and torchtune's formats. The model family defines their contents."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ _NOT_THE_MODEL = ("adapter", "recipe_state", "training_args", "optimizer", "sche
 class NativeFormat(NamedTuple):
     describe: Callable[[Path], Description]
     open: Callable[[Description], Source]  # collective
-    # Writes all but the values, into so many shards, and returns where the values belong.
+    # Creates the given number of shard files, and returns where the tensors' values belong.
     create: Callable[[Path, Any, Mapping[str, torch.dtype], int | None], Segments]
     # Refuses a number of shards that does not suit the spec.
     check_shards: Callable[[Any, int | None], object] = lambda *_: None
@@ -51,8 +51,8 @@ def checklist_line(path: Path) -> str:
     return f"{digest.hexdigest()}  {path.name}\n"
 
 
-def verify_checklist(folder: Path, share: slice) -> None:
-    for line in read_file(folder / CHECKLIST).decode(errors="replace").splitlines()[share]:
+def verify_checklist(folder: Path, lines: slice) -> None:
+    for line in read_file(folder / CHECKLIST).decode(errors="replace").splitlines()[lines]:
         digest, _, name = line.partition(" ")
         path = folder / name.strip(" *")
         # A hub repository's original/ keeps the list, but renames or omits some of its files.
@@ -61,6 +61,6 @@ def verify_checklist(folder: Path, share: slice) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """torchtune fixes no file name."""
+    """Found by suffix, because torchtune's format has no fixed file name."""
     paths = (path for path in sorted(folder.iterdir()) if path.suffix in _SUFFIXES)
     return [path for path in paths if not path.name.startswith((".", *_NOT_THE_MODEL))]

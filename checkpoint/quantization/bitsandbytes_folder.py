@@ -30,7 +30,7 @@ def is_four_bit(description: Description) -> bool:
 
 @dataclass(frozen=True)
 class _NestedScales:
-    """Double quantization: a scale is an 8-bit level of its group's own, plus an offset."""
+    """Double quantization: scale = levels[8-bit code] * the scale of its group + offset."""
 
     levels: Region
     scales: Region
@@ -63,7 +63,7 @@ class StoredMatrix:
 
 @dataclass(frozen=True)
 class FourBitSource(WrappedSource):
-    """Reads as the model with its weights restored."""
+    """Dequantizes the 4-bit matrices as they are read."""
 
     matrices: Mapping[str, StoredMatrix]
 
@@ -76,13 +76,13 @@ class FourBitSource(WrappedSource):
         return dequantize_slices(covering, slices, width, quant, matrix.dtype).contiguous()
 
 
-def take_matrices(stored: dict[str, Region]) -> dict[str, StoredMatrix]:
-    """By key. In `stored`, each one's tensors give way to a region that only states its shape."""
+def pop_quantized(stored: dict[str, Region]) -> dict[str, StoredMatrix]:
+    """Pop the 4-bit matrices from `stored`, leaving a placeholder of each one's shape and dtype."""
     matrices = {}
     for state in [key for key in stored if _STATE in key]:
         key, path = state.partition(_STATE)[0], stored[state].path
         try:
-            matrix = matrices[key] = _take_matrix(stored, key, stored.pop(state))
+            matrix = matrices[key] = _pop_matrix(stored, key, stored.pop(state))
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise CheckpointError(
                 f"The 4-bit state of {key} in {path} is damaged ({error!r}). Download it again."
@@ -92,14 +92,14 @@ def take_matrices(stored: dict[str, Region]) -> dict[str, StoredMatrix]:
     return matrices
 
 
-def _take_matrix(stored: dict[str, Region], key: str, state: Region) -> StoredMatrix:
+def _pop_matrix(stored: dict[str, Region], key: str, state: Region) -> StoredMatrix:
     stated = json.loads(state.read().numpy().tobytes())
     shape, quant = tuple(stated["shape"]), QuantConfig(stated["quant_type"], stated["blocksize"])
     # With bnb_4bit_quant_storage, the same bytes are stored under another dtype.
     size = stored[key].end - stored[key].offset
     codes = replace(stored[key], dtype=torch.uint8, shape=(size,), strides=(1,))
     scales, nested = stored.pop(f"{key}.absmax"), None
-    del stored[f"{key}.quant_map"]  # the kernels know their own
+    del stored[f"{key}.quant_map"]  # the kernels have the code table built in
     if "nested_blocksize" in stated:
         levels, outer = (stored.pop(f"{key}.nested_{name}") for name in ("quant_map", "absmax"))
         nested = _NestedScales(levels, outer, stated["nested_blocksize"], stated["nested_offset"])

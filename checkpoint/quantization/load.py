@@ -1,6 +1,6 @@
-"""One rank's box of a matrix in 4 bits: those that the source holds, or else rounded now.
+"""Loads a rank's shard of a matrix in 4 bits, quantizing it unless the source already is.
 
-Blocks are always those of the whole matrix, so every mesh gets the same values.
+Quantization blocks are those of the full matrix, so every mesh gets the same values.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -25,7 +25,7 @@ from tiletune.distributed.shards import Shape, Slices, shape_of
 from tiletune.models.registry import POSITION_TABLES, tensor_shapes
 
 _VALUES_AT_ONCE = 2**22
-# In config.json. Most of such a model's update would round back to the 4-bit values beneath it.
+# A config.json flag: LoRA was merged into 4-bit weights. Quantizing again would lose most of it.
 _MERGED_INTO_FOUR_BITS = "merged_into_4bit"
 
 
@@ -46,7 +46,7 @@ def marked_as_merged(model: Description, is_merged: bool = True) -> Description:
 
 
 def as_nf4(base: Source, kept: Collection[str], device: torch.device) -> Source:
-    """The base as QLoRA trains on it. The tensors in `kept` are not rounded."""
+    """The base as QLoRA sees it: linear weights, except `kept`, are quantized and dequantized."""
     if isinstance(base, FourBitSource):
         return base
     shapes = {n: s for n, s in linear_weights(base.description.spec).items() if n not in kept}
@@ -69,8 +69,8 @@ class _Dequantized(WrappedSource):
 def load_packed(
     source: Source, name: str, shape: Shape, slices: Slices, into: Quantized, device: torch.device
 ) -> None:
-    """The box's columns are whole blocks. `into` is [rows, columns / 2] and [rows, blocks]."""
-    for own, part in _pieces(slices, shape):
+    """`slices` must cover whole blocks. `into` is [rows, columns / 2] and [rows, blocks]."""
+    for own, part in _row_chunks(slices, shape):
         if isinstance(source, FourBitSource):
             block = source.matrices[name].quant.block
             blocks = slice(part[1].start // block, part[1].stop // block)
@@ -90,14 +90,14 @@ def load_dequantized(
     into: torch.Tensor,
     device: torch.device,
 ) -> None:
-    """Any box, rounded to 4 bits and restored."""
-    for own, part in _pieces(slices, shape):
+    """Fill `into` with the quantized and then dequantized values. `slices` may split blocks."""
+    for own, part in _row_chunks(slices, shape):
         covering, quant = _covering(source, name, shape, part, device)
         into[own].copy_(dequantize_slices(covering, part, shape[1], quant, into.dtype))
 
 
-def _pieces(slices: Slices, shape: Shape) -> Iterator[tuple[slice, Slices]]:
-    """A few rows at a time: counted within the box, and as a box."""
+def _row_chunks(slices: Slices, shape: Shape) -> Iterator[tuple[slice, Slices]]:
+    """Yield a few rows at a time, as (rows within `slices`, slices of the full matrix)."""
     (rows, columns), step = slices, max(_VALUES_AT_ONCE // shape[1], 1)
     for start in range(rows.start, rows.stop if columns.start < columns.stop else 0, step):
         stop = min(start + step, rows.stop)

@@ -1,4 +1,4 @@
-"""A matrix is flattened and cut into blocks. Each has 4-bit codes, and its largest magnitude."""
+"""Blockwise NF4. Each block of the flattened matrix has 4-bit codes and an absmax scale."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ from tiletune.distributed.shards import Slices
 class QuantConfig:
     kind: str = "nf4"
     block: int = 64
-    # The narrowest that holds a scale exactly. Each is one of the values that were rounded.
+    # A scale is the magnitude of one weight, so the weights' own dtype holds it exactly.
     scale_dtype: torch.dtype = torch.float32
 
     @property
@@ -39,8 +39,8 @@ def nf4_of(stored: torch.dtype) -> QuantConfig:
 
 @cache
 def kernels() -> Any:
-    """Only now, since the import takes a second and starts CUDA."""
-    # On some CPUs it asks the hub, through the package `kernels`, for one that we never call.
+    """Import bitsandbytes lazily, since the import takes a second and initializes CUDA."""
+    # Hide the `kernels` package, with which it asks the hub for a CPU kernel that is never used.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     theirs = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]
@@ -54,13 +54,13 @@ def kernels() -> Any:
 
 
 def quantize(values: Tensor) -> Quantized:
-    """Whole blocks, to NF4."""
+    """Quantize to NF4. The number of values must be a multiple of the block size."""
     codes, scales = kernels().quantize_4bit(values.contiguous(), NF4.block, NF4.kind, torch.uint8)
     return Quantized(codes.view(len(scales), -1), scales)
 
 
 def dequantize(packed: Quantized, quant: QuantConfig, dtype: torch.dtype) -> Tensor:
-    """[blocks, block], once `kernels` has been called. torch.compile cannot trace that call."""
+    """Returns [blocks, block]. Call `kernels()` first: torch.compile cannot trace that call."""
     shape = (len(packed.scales), quant.block)
     values: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
         packed.codes.view(-1, 1), packed.scales.float(), quant.block, quant.kind, shape, dtype
@@ -69,7 +69,7 @@ def dequantize(packed: Quantized, quant: QuantConfig, dtype: torch.dtype) -> Ten
 
 
 def covering_blocks(slices: Slices, width: int, quant: QuantConfig) -> slice:
-    """Of a matrix that is `width` wide: those that hold any part of the box's rows."""
+    """The blocks that overlap the rows of `slices`, in a matrix with `width` columns."""
     return slice(slices[0].start * width // quant.block, -(-slices[0].stop * width // quant.block))
 
 

@@ -1,4 +1,4 @@
-"""This rank's share of a checkpoint, held still while training goes on."""
+"""This rank's chunks of a checkpoint, copied so that training can continue during a save."""
 
 import os
 from collections import deque
@@ -38,14 +38,14 @@ class Snapshot:
             parts = {name: local_tensor(tensor) for name, tensor in tensors.items()}
             held = [local_chunk(name, tensors[name], part) for name, part in parts.items()]
         if any(all_gather_objects(held != self._held, self._group)):
-            # Shared out apart, because most saves write only the part that changes.
-            self._mine = self._share([chunk for chunk in held if chunk.name not in frozen])
-            self._mine += self._share([chunk for chunk in held if chunk.name in frozen])
+            # Balanced separately, because most saves write only the tensors that change.
+            self._mine = self._assign([chunk for chunk in held if chunk.name not in frozen])
+            self._mine += self._assign([chunk for chunk in held if chunk.name in frozen])
             self._held = held
         with all_or_none(self._group):
             self._copy(parts, frozen)
 
-    def _share(self, held: list[LocalChunk]) -> list[LocalChunk]:
+    def _assign(self, held: list[LocalChunk]) -> list[LocalChunk]:
         rank, ranks = rank_and_size(self._group)
         writers = assign_writers(all_gather_objects(held, self._group), [0] * ranks)
         return [chunk for chunk in held if writers[chunk] == rank]
@@ -67,11 +67,11 @@ class Snapshot:
 
 
 class RankFiles:
-    """Writes what changes at every save, and frozen weights only twice per run.
+    """Writes a rank's data files: changing tensors at every save, and frozen ones twice per run.
 
     Later saves hard-link the frozen file of the save before last. Consecutive checkpoints thus
-    share no bytes, and one flipped bit cannot ruin both. A file is checked before it is linked,
-    so damage is not handed on.
+    share no bytes, and one flipped bit cannot ruin both. A file's checksum is verified before it
+    is linked, so damage does not spread.
     """
 
     def __init__(self, rank: int, keep: int) -> None:

@@ -1,4 +1,4 @@
-"""A run's resumable checkpoints: saved in the background, whole or absent, restored on any mesh."""
+"""A run's resumable checkpoints: saved atomically in the background, and restored on any mesh."""
 
 import json
 import re
@@ -71,7 +71,7 @@ class CheckpointStore:
         self._assets = description.assets
         self._manifest = Manifest(description.spec, dict(dtypes))
         rank, ranks = rank_and_size()
-        self._leads = rank == 0
+        self._is_rank_zero = rank == 0
         # Collectives from the saving thread would interleave with training's on a shared group.
         self._group: Group = None
         if ranks > 1:
@@ -82,7 +82,7 @@ class CheckpointStore:
         self._failure: Exception | None = None
         self._newest: tuple[int, Manifest] | None = None
         with all_or_none(self._group):
-            if self._leads:
+            if self._is_rank_zero:
                 self._clear_unfinished()
 
     def save(
@@ -100,7 +100,7 @@ class CheckpointStore:
         self.wait()
         self._newest = None
         manifest = replace(self._manifest, progress=json.loads(json.dumps(progress)))
-        self._snapshot.take(_together(weights, state), frozen)
+        self._snapshot.take(_state_dict(weights, state), frozen)
         self._saving = Thread(target=self._write, args=(step, manifest), name="save", daemon=True)
         self._saving.start()
 
@@ -109,7 +109,7 @@ class CheckpointStore:
         return self._failure is not None
 
     def wait(self) -> None:
-        """Return once the last save is whole, or raise the cause of its failure, once."""
+        """Block until the last save is complete. If it failed, raise its error, only once."""
         if saving := self._saving:
             saving.join()
         failure, self._failure, self._saving = self._failure, None, None
@@ -127,7 +127,7 @@ class CheckpointStore:
             self._group = None
 
     def latest(self) -> Restored | None:
-        """The newest whole checkpoint. Newer, damaged ones are reported and set aside."""
+        """The newest intact checkpoint. Newer, damaged ones are reported and renamed."""
         self.wait()
         self._newest = self._newest or self._find_newest()
         if self._newest is None:
@@ -141,7 +141,7 @@ class CheckpointStore:
         if self._newest is not None:
             step, manifest = self._newest
             with all_or_none(self._group):
-                _load(DcpReader(self._path(step), manifest), _together(weights, state))
+                _load(DcpReader(self._path(step), manifest), _state_dict(weights, state))
         return restored
 
     def _path(self, step: int) -> Path:
@@ -167,10 +167,10 @@ class CheckpointStore:
                     files = self._files.write(staging, destination, self._snapshot)
                 complete_folder(staging, files, manifest, self._assets, self._group)
             with all_or_none(self._group):
-                if self._leads:
+                if self._is_rank_zero:
                     for old in [other for other in self._steps() if other <= step][self._keep :]:
                         self._prune(self._path(old))
-        except Exception as error:  # gloo's too, when a peer has died
+        except Exception as error:  # including gloo's, when a peer has died
             cause = shareable(error)
             self._failure = type(cause)(
                 f"Saving {destination} failed, and earlier checkpoints are unharmed. {cause}"
@@ -179,11 +179,11 @@ class CheckpointStore:
 
     def _prune(self, folder: Path) -> None:
         if foreign := durable.others(folder, _OWN):
-            refuge = self._free_name(f"kept-from-{folder.name}")
-            refuge.mkdir()
+            kept = self._free_name(f"kept-from-{folder.name}")
+            kept.mkdir()
             for entry in foreign:
-                entry.rename(refuge / entry.name)
-            self._notify(f"{folder.name} is deleted. What others put in it is now in {refuge}.")
+                entry.rename(kept / entry.name)
+            self._notify(f"{folder.name} is deleted. What others put in it is now in {kept}.")
         durable.remove(folder)
 
     def _free_name(self, name: str) -> Path:
@@ -192,7 +192,7 @@ class CheckpointStore:
 
     def _find_newest(self) -> tuple[int, Manifest] | None:
         with all_or_none(self._group):
-            steps = self._steps() if self._leads else []
+            steps = self._steps() if self._is_rank_zero else []
         damaged: dict[int, DamagedCheckpoint] = {}
         for step in all_gather_objects(steps, self._group)[0]:
             try:
@@ -201,7 +201,7 @@ class CheckpointStore:
                 damaged[step] = damage
                 continue
             with all_or_none(self._group):
-                if self._leads:
+                if self._is_rank_zero:
                     self._set_aside(damaged, fallback=step)
             return step, manifest
         if damaged:
@@ -222,7 +222,7 @@ class CheckpointStore:
 
 
 def read_progress(folder: Path) -> dict[str, Any]:
-    """What was passed to `save` as progress. Needs no other rank."""
+    """What was passed to `save` as progress. Not collective."""
     return _progress(folder, read_manifest(folder))
 
 
@@ -234,7 +234,7 @@ def _progress(folder: Path, manifest: Manifest) -> dict[str, Any]:
     return manifest.progress
 
 
-def _together(weights: Tensors, state: Tensors) -> Tensors:
+def _state_dict(weights: Tensors, state: Tensors) -> Tensors:
     return {**weights, **{STATE_PREFIX + name: tensor for name, tensor in state.items()}}
 
 

@@ -1,1 +1,1 @@
-"""Bytes in files: where a tensor lies, and how it gets there safely."""
+"""Low-level file access: tensors' byte ranges, file headers and atomic writes."""

@@ -1,6 +1,6 @@
-"""Folders that appear, change and vanish whole, whenever the process or the machine dies.
+"""Atomic creation, replacement and deletion of folders, safe against a kill or a power loss.
 
-Unfinished work lies beside its destination under a hidden name:
+Unfinished work is kept next to its destination, under a hidden name:
 
     .NAME.TOKEN.partial   being written
     .NAME.replaced        the previous NAME, during an overwrite
@@ -38,7 +38,7 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A kill leaves the old content or the new, never a part."""
+    """Write atomically: a kill leaves either the old content or the new."""
     partial = _hidden(path, "partial")
     partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     sync(partial)
@@ -63,16 +63,16 @@ def staged(
     The block runs under all_or_none, and on failure the folder is deleted. A rank should fsync
     what it writes, because on a network file system rank 0 cannot do that for it.
 
-    An overwrite drops what the block wrote anew and what matches a `superseded` pattern. Anything
-    else in `destination` is someone else's, and stays there.
+    An overwrite deletes the entries that the block wrote again, and those that match a `superseded`
+    pattern. All other entries of `destination` are kept.
     """
     destination = destination.resolve()
-    # A second writer of the destination deletes this folder. Named apart, the two cannot mix.
+    # A random name, so that two jobs never mix their files. The later job deletes the other's.
     token = all_gather_objects(secrets.token_hex(_TOKEN_BYTES), group)[0]
     folder = _hidden(destination, f"{token}.partial")
-    leads = rank_and_size(group)[0] == 0
+    is_rank_zero = rank_and_size(group)[0] == 0
     with all_or_none(group):
-        if leads:
+        if is_rank_zero:
             recover(destination)
             _check_free(destination, overwrite)
             folder.mkdir(parents=True)
@@ -80,12 +80,12 @@ def staged(
         with all_or_none(group):
             yield folder
         with all_or_none(group):
-            if leads:
+            if is_rank_zero:
                 if overwrite:
                     _carry_over(destination, folder, superseded)
                 publish(folder, destination, overwrite)
     except BaseException:
-        if leads:
+        if is_rank_zero:
             shutil.rmtree(folder, ignore_errors=True)
         raise
 
@@ -112,12 +112,12 @@ def publish(folder: Path, destination: Path, overwrite: bool = False) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Delete a folder without ever leaving a part of it under its name."""
-    doomed = _hidden(folder, "removed")
-    _delete(doomed)
-    folder.rename(doomed)
+    """Delete atomically, by renaming the folder first."""
+    trash = _hidden(folder, "removed")
+    _delete(trash)
+    folder.rename(trash)
     sync(folder.parent)
-    _delete(doomed)
+    _delete(trash)
 
 
 def others(folder: Path, own: Collection[str]) -> list[Path]:
@@ -133,16 +133,16 @@ def recover(destination: Path) -> None:
         remove(previous)
     elif previous.exists():
         previous.rename(destination)
-    doomed = _hidden(destination, "removed")
-    _delete(doomed)
+    trash = _hidden(destination, "removed")
+    _delete(trash)
     pattern = f".{glob.escape(destination.name)}.{'[0-9a-f]' * 2 * _TOKEN_BYTES}.partial"
     for partial in list(destination.parent.glob(pattern)):
-        _delete(partial.rename(doomed))  # a writer that still lives must not publish a remnant
+        _delete(partial.rename(trash))  # rename first, or a live writer could publish a part
     _delete(_hidden(previous, "removed"))
 
 
 def _carry_over(old: Path, new: Path, superseded: Collection[str]) -> None:
-    """Copy the user's own files. Moved, they would be lost if a kill discarded `new`."""
+    """Copy the user's own files. If they were moved, a kill that discards `new` would lose them."""
     for entry in others(old, [*superseded, *(glob.escape(path.name) for path in new.iterdir())]):
         if entry.is_dir() and not entry.is_symlink():
             shutil.copytree(entry, new / entry.name, symlinks=True)
@@ -166,7 +166,7 @@ def _check_free(destination: Path, overwrite: bool) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two names in one step, if the system can."""
+    """Swap two paths atomically. Returns False if the system cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     arguments = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE)
     return rename is not None and rename(*arguments) == 0

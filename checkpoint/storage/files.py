@@ -1,4 +1,4 @@
-"""Checks that name what is wrong with a checkpoint's file."""
+"""Reads a checkpoint's files, with errors that name the file and the remedy."""
 
 import json
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def parse_settings(path: Path, content: bytes) -> dict[str, Any]:
 
 @contextmanager
 def interpreting(path: Path) -> Iterator[None]:
-    """Blame the settings in `path` for a missing key or an impossible value in the block."""
+    """Report a missing key or a bad value in the block as a CheckpointError about `path`."""
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:

@@ -1,6 +1,6 @@
-"""Where a tensor lies in files, and reading or writing a slice of it without the other bytes.
+"""Where a tensor's bytes are in files, and reading or writing only the bytes of one slice.
 
-A format only lists blocks. Reading and writing both follow that list, so they are inverses.
+A format just lists each tensor's segments. Reads and writes use the same list, so they round-trip.
 """
 
 import os
@@ -97,7 +97,7 @@ class Region:
             raise CheckpointError(f"Cannot {verb} {self.path}: {error.strerror}.") from error
 
     def _runs(self, memory: memoryview) -> Iterator[tuple[int, memoryview]]:
-        """Each stretch that is contiguous in the file: its offset, and its part of `memory`."""
+        """Each contiguous byte range in the file, as (file offset, matching part of `memory`)."""
         outer, length = len(self.shape), 1
         while outer and (self.strides[outer - 1] == length or self.shape[outer - 1] == 1):
             outer -= 1
@@ -126,7 +126,7 @@ def stored_dtype(segments: Sequence[Segment]) -> torch.dtype:
 
 
 def read_slices(segments: Sequence[Segment], slices: Slices) -> torch.Tensor:
-    """What no block covers is zero."""
+    """Elements that no segment covers are zero."""
     values = torch.empty(shape_of(slices), dtype=stored_dtype(segments), device="cpu")
     parts = [
         (segment.copies[0][inside], values[part])
@@ -146,7 +146,7 @@ def write_slices(segments: Sequence[Segment], slices: Slices, values: torch.Tens
 
 
 def _cut(segments: Sequence[Segment], slices: Slices) -> Iterator[tuple[Segment, Slices, Slices]]:
-    """Each block that meets the box, with what they share as seen from either."""
+    """Each segment that overlaps `slices`, with the overlap relative to it and to `slices`."""
     for segment in segments:
         if shared := overlap(segment.slices, slices):
             yield segment, relative_slices(shared, segment.slices), relative_slices(shared, slices)

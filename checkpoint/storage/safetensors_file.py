@@ -1,4 +1,4 @@
-"""The header of a safetensors file: an 8-byte length, then JSON that places each tensor."""
+"""The header of a safetensors file: an 8-byte length, then JSON with each tensor's offsets."""
 
 import json
 from collections.abc import Mapping

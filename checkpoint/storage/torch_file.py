@@ -22,7 +22,7 @@ _CHUNK = 1 << 22
 
 
 def read_torch_file(path: Path) -> dict[str, Region]:
-    """Where each tensor lies. Only the pickle is read, and it may hold nothing but data."""
+    """Locate each tensor without reading its values. Refuses a pickle that could run code."""
     _check_archive(path)
     try:
         content = torch.load(path, map_location="meta", weights_only=True)
@@ -67,21 +67,21 @@ def _check_archive(path: Path) -> None:
 def create_torch_file(
     path: Path, tensors: Mapping[str, tuple[Shape, torch.dtype]]
 ) -> dict[str, Region]:
-    """Write the pickle, and leave a hole for each tensor. Call seal_torch_file once it is full."""
+    """Write the pickle, and leave a hole for each tensor. Call write_checksums once it is full."""
     longest = max(prod(shape) * dtype.itemsize for shape, dtype in tensors.values())
-    # The stand-ins overlap in pages that are never touched, so they take no memory.
+    # The placeholders share mapped pages that are never touched, so they take no memory.
     pages = {dtype: mmap.mmap(-1, longest) for dtype in {dtype for _, dtype in tensors.values()}}
-    stand_ins = {
+    placeholders = {
         key: torch.frombuffer(pages[dtype], dtype=dtype, count=prod(shape)).view(shape)
         for key, (shape, dtype) in tensors.items()
     }
     with torch.serialization.skip_data():
-        torch.save(stand_ins, path)
+        torch.save(placeholders, path)
     return read_torch_file(path)
 
 
-def seal_torch_file(path: Path) -> None:
-    """Give each record its checksum, which torch.save could not know."""
+def write_checksums(path: Path) -> None:
+    """Fill in each record's CRC, which torch.save could not compute without the data."""
     with zipfile.ZipFile(path) as archive:
         records, entry = archive.infolist(), archive.start_dir
     with path.open("r+b") as file:

@@ -1,6 +1,6 @@
 """PyTorch's distributed checkpoint format, with a manifest and the assets beside it.
 
-Tensors are stored under their own names. docs/resuming.md specifies the layout.
+Tensors are stored under tiletune's parameter names. docs/resuming.md specifies the layout.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -42,12 +42,12 @@ class _DcpSource:
 
 
 def is_dcp(folder: Path) -> bool:
-    """True for a damaged one too, so that opening it names the damage."""
+    """Also true for a damaged checkpoint, so that opening it reports the damage."""
     return (folder / INDEX).is_file() or any(folder.glob("*.distcp"))
 
 
 def describe_dcp(folder: Path) -> Description:
-    """Reads and checks only the manifest and the assets. Needs no other rank."""
+    """Reads and checks only the manifest and the assets. Not collective."""
     manifest = read_manifest(folder)
     for name, record in manifest.files.items():
         if name.startswith(f"{ASSETS}/"):
@@ -79,7 +79,7 @@ def open_dcp(folder: Path) -> Source:
 
 
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
-    """Every weight of a checkpoint, whole and verified. Needs no other rank."""
+    """Read every weight in full, after verifying the checksums. Not collective."""
     manifest = read_manifest(folder)
     for name, record in manifest.files.items():
         check_file(folder / name, record)
@@ -98,7 +98,7 @@ def write_dcp(
     dtypes: Mapping[str, torch.dtype],
     progress: Callable[[int], object] | None = None,
 ) -> None:
-    """Collective. Fill the empty `folder`, and report the number of tensors done so far.
+    """Collective. Write into the empty `folder`. `progress` gets the number of tensors done.
 
     Every rank looks up every tensor once, in the same order, so a lookup may run collectives.
     """

@@ -26,12 +26,12 @@ _EXPECTED_PACKAGES = ("torch", "pathlib", "collections")
 
 
 class Chunk(NamedTuple):
-    """A box of a tensor, stored as one torch.save archive inside a data file."""
+    """A slice of a tensor, stored as one torch.save archive inside a data file."""
 
-    offsets: tuple[int, ...]
+    offsets: tuple[int, ...]  # of the slice in the tensor
     sizes: Shape
     file: str
-    offset: int
+    offset: int  # of the archive in the file, in bytes
     length: int
 
 
@@ -103,7 +103,7 @@ def _check_covered(name: str, tensor: StoredTensor) -> None:
 
 
 class Inert:
-    """Stands in for an object or a call, and keeps what the pickle gave it."""
+    """Replaces a pickled class or function, so none of its code runs. Records what it was given."""
 
     arguments: tuple[Any, ...]
     state: Any
@@ -130,5 +130,5 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def load_inert(content: bytes) -> Any:
-    """Builtin values, dtypes and sizes come back as they are, and all else as Inert."""
+    """Unpickle without running code. All but builtin values, dtypes and sizes becomes an Inert."""
     return _InertUnpickler(io.BytesIO(content)).load()

@@ -1,4 +1,4 @@
-"""manifest.json: what a DCP folder holds, and how to tell that it is whole.
+"""manifest.json: a DCP folder's model spec, and the size and checksum of each file.
 
 docs/resuming.md specifies the file. Every release must keep reading version 1.
 """
@@ -55,7 +55,7 @@ def check_file(path: Path, record: FileRecord) -> None:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size != record.size:
-                if is_lfs_pointer(file.read(64)):  # damage, so that a resume passes over it
+                if is_lfs_pointer(file.read(64)):  # as damage, so that resume skips this step
                     raise DamagedCheckpoint(path, "is a Git LFS pointer", "Run `git lfs pull`.")
                 fault = "is truncated" if size < record.size else "has grown"
                 raise DamagedCheckpoint(path, f"{fault}: {size} bytes instead of {record.size}")
@@ -71,16 +71,16 @@ def check_file(path: Path, record: FileRecord) -> None:
         raise DamagedCheckpoint(path, "is corrupt: its checksum does not match")
 
 
-def share_of(files: Mapping[str, FileRecord], rank: int, ranks: int) -> list[str]:
-    """The files that one rank checks, so that all read about as many bytes."""
+def files_for_rank(files: Mapping[str, FileRecord], rank: int, ranks: int) -> list[str]:
+    """The files that `rank` verifies, balanced by size across the ranks."""
     loads = [0] * ranks
-    share = []
+    names = []
     for name in sorted(files, key=lambda name: (-files[name].size, name)):
-        idlest = loads.index(min(loads))
-        loads[idlest] += files[name].size
-        if idlest == rank:
-            share.append(name)
-    return share
+        least_loaded = loads.index(min(loads))
+        loads[least_loaded] += files[name].size
+        if least_loaded == rank:
+            names.append(name)
+    return names
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Manifest:
     spec: ModelSpec
     dtypes: Mapping[str, torch.dtype]  # the original checkpoint's, not the stored tensors'
     files: Mapping[str, FileRecord] = field(default_factory=dict)
-    progress: dict[str, Any] | None = None  # the trainer's, in a resumable checkpoint
+    progress: dict[str, Any] | None = None  # the trainer's state, in a resumable checkpoint
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -100,7 +100,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "progress": manifest.progress,
     }
     body = json.dumps(fields, indent=1).removeprefix("{\n") + "\n"
-    (folder / MANIFEST).write_bytes(_sealed(body.encode()))
+    (folder / MANIFEST).write_bytes(_with_checksum(body.encode()))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -126,7 +126,7 @@ def verified_manifest(folder: Path, group: Group = None) -> Manifest:
     with all_or_none(group):
         try:
             manifest = read_manifest(folder)
-            for name in share_of(manifest.files, *rank_and_size(group)):
+            for name in files_for_rank(manifest.files, *rank_and_size(group)):
                 check_file(folder / name, manifest.files[name])
         except DamagedCheckpoint as error:
             damage = error
@@ -136,7 +136,7 @@ def verified_manifest(folder: Path, group: Group = None) -> Manifest:
     return manifest
 
 
-def _sealed(body: bytes) -> bytes:
+def _with_checksum(body: bytes) -> bytes:
     """The first line is the checksum of all the others, in every format version."""
     return b'{"checksum": "%s",\n%s' % (xxhash.xxh3_128_hexdigest(body).encode(), body)
 
@@ -156,7 +156,7 @@ def _read_fields(path: Path) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedCheckpoint(path, f"is truncated or corrupt ({error})") from error
     newer = f"has format version {version}, newer than the {FORMAT_VERSION} this release reads"
-    if content != _sealed(content.partition(b"\n")[2]):
+    if content != _with_checksum(content.partition(b"\n")[2]):
         fault = "is corrupt: its checksum does not match"
         if version > FORMAT_VERSION:
             remedy = "Restore it from a copy, or upgrade tiletune."

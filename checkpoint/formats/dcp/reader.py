@@ -1,4 +1,4 @@
-"""Reads boxes out of DCP's data files.
+"""Reads slices of tensors from DCP's data files.
 
 torch's own reader loads each chunk whole to take any part of it. This one finds the values inside
 the chunk's archive, so a rank reads only the rows that it needs.
@@ -37,7 +37,7 @@ class DcpReader:
         return values
 
     def read_into(self, name: str, slices: Slices, target: torch.Tensor) -> None:
-        """`target` has the box's shape and the stored dtype, and may be on any device."""
+        """`target` has the shape of `slices` and the stored dtype, and may be on any device."""
         stored = self.tensors[name]
         if any(span.stop > size for span, size in zip(slices, stored.shape, strict=True)):
             raise CheckpointError(f"{slices} lies outside {name}, whose shape is {stored.shape}.")
@@ -51,14 +51,14 @@ class DcpReader:
             path, part = self.folder / chunk.file, target[relative_slices(shared, slices)]
             try:
                 with path.open("rb", buffering=0) as file:
-                    _read_part(_Window(file, chunk), offsets, part)
+                    _read_part(_ChunkFile(file, chunk), offsets, part)
             except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
                 raise CheckpointError(
                     f"{name} cannot be read from {path}: {error}. Restore the file from a copy."
                 ) from error
 
 
-class _Window(io.RawIOBase):
+class _ChunkFile(io.RawIOBase):
     """One chunk's bytes, as a file of their own."""
 
     def __init__(self, file: io.FileIO, chunk: Chunk) -> None:
@@ -86,29 +86,29 @@ class _Window(io.RawIOBase):
         return done
 
 
-def _read_part(window: _Window, offsets: list[int], target: torch.Tensor) -> None:
-    """Fill `target` with the chunk's values from `corner` on."""
-    origin, strides = _find_values(window, target.itemsize)
+def _read_part(chunk_file: _ChunkFile, offsets: list[int], target: torch.Tensor) -> None:
+    """Fill `target` with the chunk's values, starting at `offsets`."""
+    origin, strides = _find_values(chunk_file, target.itemsize)
     first = sum(index * stride for index, stride in zip(offsets, strides, strict=True))
     count = 1 + sum((size - 1) * stride for size, stride in zip(target.shape, strides, strict=True))
     direct = target.is_cpu and target.is_contiguous() and target.stride() == strides
     flat = target.view(-1) if direct else torch.empty(count, dtype=target.dtype, device="cpu")
-    window.seek(origin + first * target.itemsize)
-    if window.readinto(flat.view(torch.uint8).numpy()) != flat.nbytes:
+    chunk_file.seek(origin + first * target.itemsize)
+    if chunk_file.readinto(flat.view(torch.uint8).numpy()) != flat.nbytes:
         raise EOFError("the chunk ends early")
     if not direct:
         target.copy_(flat.as_strided(target.shape, strides))
 
 
-def _find_values(window: _Window, itemsize: int) -> tuple[int, tuple[int, ...]]:
+def _find_values(chunk_file: _ChunkFile, itemsize: int) -> tuple[int, tuple[int, ...]]:
     """The byte at which the tensor of a torch.save archive starts, and its strides."""
-    with zipfile.ZipFile(window) as archive:
+    with zipfile.ZipFile(chunk_file) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
 
-    seek_record(window, entries["data.pkl"])
-    tensor = load_inert(window.read(entries["data.pkl"].file_size))
+    seek_record(chunk_file, entries["data.pkl"])
+    tensor = load_inert(chunk_file.read(entries["data.pkl"].file_size))
     (_, _, storage_key, *_), storage_offset, sizes, strides = tensor.arguments[:4]
-    if sizes != window.chunk.sizes:
-        raise ValueError(f"a chunk has shape {sizes}, and the index says {window.chunk.sizes}")
-    start = seek_record(window, entries[f"data/{storage_key}"])
+    if sizes != chunk_file.chunk.sizes:
+        raise ValueError(f"a chunk has shape {sizes}, and the index says {chunk_file.chunk.sizes}")
+    start = seek_record(chunk_file, entries[f"data/{storage_key}"])
     return start + storage_offset * itemsize, strides

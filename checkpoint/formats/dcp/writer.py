@@ -1,4 +1,4 @@
-"""Writes DCP's data files, each value from one rank, and then what makes the folder whole.
+"""Writes DCP's data files, with no replica written twice, and then the index and the manifest.
 
 torch's own writer needs all tensors at once and keeps them until its file is closed. This one
 streams, and computes the checksum on the way.
@@ -28,7 +28,7 @@ ASSETS = "assets"
 
 
 class LocalChunk(NamedTuple):
-    """The box of a tensor that one rank holds. Replicas have equal pieces."""
+    """The slice of a tensor that one rank holds. Replicas compare equal."""
 
     name: str
     shape: Shape
@@ -37,7 +37,7 @@ class LocalChunk(NamedTuple):
     sizes: Shape
 
 
-# A data file's pieces, with the offset and length of each.
+# A data file's chunks, with the byte offset and length of each.
 Contents = tuple[tuple[LocalChunk, int, int], ...]
 
 
@@ -62,7 +62,7 @@ def local_chunk(name: str, tensor: torch.Tensor, local: torch.Tensor) -> LocalCh
 
 
 def assign_writers(held: Sequence[Iterable[LocalChunk]], loads: list[int]) -> dict[LocalChunk, int]:
-    """Give each piece to the least loaded rank that holds it, and add its bytes to `loads`."""
+    """Give each chunk to the least loaded rank that holds it, and add its bytes to `loads`."""
     holders: dict[LocalChunk, list[int]] = {}
     for rank, chunks in enumerate(held):
         for chunk in chunks:
@@ -75,7 +75,7 @@ def assign_writers(held: Sequence[Iterable[LocalChunk]], loads: list[int]) -> di
 
 
 class DataFile:
-    """One rank's `.distcp` file: a torch.save archive per piece, end to end."""
+    """One rank's `.distcp` file: one torch.save archive per chunk, concatenated."""
 
     def __init__(self, folder: Path, rank: int, number: int = 0) -> None:
         self._path = folder / f"__{rank}_{number}.distcp"
@@ -96,7 +96,7 @@ class DataFile:
         self._contents.append((chunk, start, self._size - start))
 
     def write(self, block: bytes) -> int:
-        """For torch.save, which would turn an OSError into an error that hides the cause."""
+        """Called by torch.save, which would mask an OSError. So the error is raised later."""
         if self._failure is None:
             try:
                 self._file.write(block)
@@ -107,7 +107,7 @@ class DataFile:
         return len(block)
 
     def flush(self) -> None:
-        """torch.save calls this after every piece. Once, in finish, is enough."""
+        """A no-op: torch.save calls this after every chunk, and `finish` flushes once."""
 
     def finish(self) -> WrittenFile:
         try:
@@ -147,7 +147,7 @@ def complete_folder(
             write_manifest(folder, replace(manifest, files=records))
 
 
-# Every save of a run has the same index, and for 64 ranks it holds the GIL for seconds.
+# Cached: every save of a run has the same index, and for 64 ranks it holds the GIL for seconds.
 @lru_cache(maxsize=1)
 def _index_of(files: tuple[tuple[str, Contents], ...]) -> bytes:
     tensors: dict[str, StoredTensor] = {}

@@ -1,1 +1,1 @@
-"""GGUF for llama.cpp, which is written and never read: the decoder, and the encoder apart."""
+"""GGUF export for llama.cpp, as one file for the decoder and one for the vision encoder."""

@@ -1,4 +1,4 @@
-"""What a GGUF file holds, and that layout for the Llama decoder."""
+"""Describes a GGUF file's metadata and tensors, and builds that description for a Llama decoder."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -36,16 +36,16 @@ _OUTSIDE_LAYERS: KeyTable = {
 
 class Stored(NamedTuple):
     key: str
-    rotary_heads: int = 0  # if llama.cpp wants each head's rows in pairs, and not in halves
-    is_fp32: bool = False  # as vectors always are: llama.cpp adds and scales in no other type
+    rotary_heads: int = 0  # if set, rows are permuted per head for llama.cpp's interleaved rope
+    is_fp32: bool = False  # 1-D tensors always are, since llama.cpp adds and scales only in fp32
 
 
 @dataclass(frozen=True)
 class Layout:
     architecture: str
     settings: Mapping[str, Any]
-    tensors: Mapping[str, Stored]  # by the names of the model's parameters
-    constants: Mapping[str, Tensor] = field(default_factory=dict)  # by key
+    tensors: Mapping[str, Stored]  # by parameter name
+    constants: Mapping[str, Tensor] = field(default_factory=dict)  # by GGUF key
 
 
 def decoder_layout(
@@ -75,7 +75,7 @@ def decoder_layout(
 
 
 def _temperature(assets: Assets) -> float:
-    """As transformers would decode. Left unsaid, llama.cpp samples at 0.8."""
+    """The temperature that transformers would use. Without one, llama.cpp samples at 0.8."""
     stated = assets.settings(GENERATION_FILE)
     return float(stated.get("temperature", 1) if stated.get("do_sample") else 0)
 
@@ -89,7 +89,7 @@ def _stored(name: str, text: TextSpec) -> Stored:
 
 
 def _rope_divisors(text: TextSpec, scaling: RopeScaling) -> torch.Tensor:
-    """By how much each rotary frequency is slowed."""
+    """Llama 3's rope scaling, as one divisor per frequency."""
     frequencies = text.rope_theta ** -(torch.arange(0, text.head_dim, 2) / text.head_dim)
     kept = scaling.share_kept(frequencies)
     divisors: torch.Tensor = 1 / (kept + (1 - kept) / scaling.factor)

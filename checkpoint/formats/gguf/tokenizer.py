@@ -1,8 +1,8 @@
 """A byte-level BPE tokenizer and its chat template, as GGUF metadata.
 
-llama.cpp puts a marker of its own where an image is, and passes it to the template as text.
-SmolVLM's template would then write a space before it, which it never does before an image. So the
-template is given image parts, and the markers go back in place of the image tokens that it writes.
+llama.cpp replaces an image with a media marker, and passes that to the chat template as text.
+SmolVLM's template would then write a space before it, which it never does before an image. So a
+wrapper turns markers into image parts, and then turns the rendered image tokens back into markers.
 """
 
 import json
@@ -16,8 +16,8 @@ from checkpoint.errors import CheckpointError
 from checkpoint.storage.files import interpreting
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
-# llama.cpp has each way of splitting text built in, under the name of a model that uses it.
-_SPLITTERS = {
+# (pre-tokenizer steps, ignore_merges) -> the name of llama.cpp's built-in equivalent
+_PRE_TOKENIZERS = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
     ((SPLIT_PATTERN, "bytes"), False): "dbrx",
@@ -64,7 +64,7 @@ _AFTER = """{% endset -%}
 def vocabulary_settings(
     assets: Assets, size: int, image_token_id: int, turn_end: str
 ) -> dict[str, Any]:
-    """`turn_end` stops generation if the tokenizer has it, as do the checkpoint's own stops."""
+    """The stop tokens are the checkpoint's own, plus `turn_end` if the tokenizer has it."""
     path, stated = assets.origin / "tokenizer.json", assets.settings("tokenizer_config.json")
     template = assets.chat_template()
     if not isinstance(template, str):
@@ -100,7 +100,7 @@ def vocabulary_settings(
     def kind(index: int) -> int:
         if index not in added:
             return _NORMAL if index in texts else _UNUSED
-        # llama.cpp leaves control tokens out of a reply, and some models answer in special ones.
+        # llama.cpp hides control tokens in a reply, but some models answer with special tokens.
         is_structure = index in (*roles.values(), image_token_id) or texts[index] in template
         return _CONTROL if added[index].get("special") and is_structure else _USER_DEFINED
 
@@ -132,7 +132,7 @@ def _splitter(content: dict[str, Any]) -> str | None:
     model, splitter = content["model"], content.get("pre_tokenizer") or {}
     steps: Any = tuple(map(step, splitter.get("pretokenizers", [splitter])))
     is_plain = model.get("type") == "BPE" and not content.get("normalizer")
-    return _SPLITTERS.get((steps, bool(model.get("ignore_merges")))) if is_plain else None
+    return _PRE_TOKENIZERS.get((steps, bool(model.get("ignore_merges")))) if is_plain else None
 
 
 def with_media_markers(template: str, image_token: str) -> str:

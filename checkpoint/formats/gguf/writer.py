@@ -26,7 +26,7 @@ def write_gguf(
     dtypes: Mapping[str, torch.dtype],
     progress: Callable[[int], None] | None,
 ) -> None:
-    """Collective. Rank 0 writes, and holds one whole tensor at a time."""
+    """Collective. Rank 0 writes, and gathers one full tensor at a time."""
     done = count(1)
     for file, layout in layouts.items():
         stored_as = {
@@ -58,7 +58,7 @@ def _write_header(
     shapes: Mapping[str, Shape],
     dtypes: Mapping[str, torch.dtype],
 ) -> None:
-    """With the constants, which come first among the tensors."""
+    """Also writes the constants, which are the file's first tensors."""
     for key, value in layout.settings.items():
         kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
@@ -68,7 +68,7 @@ def _write_header(
     entries += ((stored.key, shapes[name], dtypes[name]) for name, stored in layout.tensors.items())
     for key, shape, dtype in entries:
         kind_of_tensor = GGMLQuantizationType[_TYPES[dtype]]
-        # numpy has no bf16, and the writer goes by the last argument.
+        # numpy has no bf16. The writer ignores the numpy dtype if it is given a GGML type.
         size = prod(shape) * dtype.itemsize
         writer.add_tensor_info(key, shape, np.dtype("f4"), size, kind_of_tensor)
     writer.write_header_to_file()

@@ -1,4 +1,4 @@
-"""What every family's config.json states in the same way."""
+"""The parts of config.json that all model families share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from checkpoint.spec import RopeScaling, TextSpec
 
 Settings = dict[str, Any]
-# Spec field: its key, and the default of transformers, which many configs omit.
+# Spec field -> (config.json key, transformers' default). Many configs omit default values.
 FieldTable = Mapping[str, tuple[str, Any]]
 
 _LLAMA_FIELDS: FieldTable = {
@@ -44,7 +44,7 @@ def read_fields(section: Settings, table: FieldTable) -> Settings:
 
 
 def check_fixed(config: Settings, fixed: Mapping[str, Settings]) -> None:
-    """Refuse any other value of the settings that a spec cannot express. "" is the top level."""
+    """Raise if a setting differs from its only supported value. Section "" is the top level."""
     for section, settings in fixed.items():
         own, prefix = (config.get(section) or {}, f"{section}.") if section else (config, "")
         for key, value in settings.items():
@@ -53,7 +53,7 @@ def check_fixed(config: Settings, fixed: Mapping[str, Settings]) -> None:
 
 
 def read_llama(config: Settings) -> TextSpec:
-    """A text_config that is a plain Llama's."""
+    """Read a text_config that describes a plain Llama."""
     check_fixed(config, {"text_config": _LLAMA_FIXED})
     stated = config["text_config"]
     sizes = read_fields(stated, _LLAMA_FIELDS)
@@ -65,7 +65,7 @@ def read_llama(config: Settings) -> TextSpec:
 
 
 def read_rope(text: Settings, default_theta: float) -> Settings:
-    """TextSpec's two fields, from the spelling of transformers 4 or 5."""
+    """TextSpec's rope_theta and rope_scaling, from a config of transformers 4 or 5."""
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     theta = rope.get("rope_theta") or text.get("rope_theta") or default_theta
     kind, scaling = rope.get("rope_type", rope.get("type", "default")), None
@@ -77,7 +77,7 @@ def read_rope(text: Settings, default_theta: float) -> Settings:
 
 
 def rope_settings(text: TextSpec) -> Settings:
-    """In both spellings."""
+    """The rope keys of both transformers 4 and 5."""
     rope: Settings = {"rope_type": "default"}
     if scaling := text.rope_scaling:
         rope = {key: getattr(scaling, field) for field, key in _ROPE_FIELDS.items()}

@@ -9,7 +9,7 @@ import torch
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.keys import EMBEDDING, HEAD
-from checkpoint.quantization.bitsandbytes_folder import FourBitSource, is_four_bit, take_matrices
+from checkpoint.quantization.bitsandbytes_folder import FourBitSource, is_four_bit, pop_quantized
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import read_settings, settings_bytes
@@ -30,7 +30,7 @@ _ENTRIES = tuple(
 
 
 def has_hf_weights(folder: Path) -> bool:
-    """True for an incomplete download too, so that opening it names what is missing."""
+    """Also true for an incomplete download, so that opening it reports what is missing."""
     shards = folder.glob("model-*-of-*.safetensors")
     return any((folder / name).exists() for name in _ENTRIES) or any(shards)
 
@@ -45,7 +45,7 @@ def open_hf(description: Description) -> Source:
     spec, family = description.spec, family_of(description.spec)
     with all_or_none():
         stored, shapes = _read_headers(description.folder), hf_shapes(spec)
-        packed = take_matrices(stored) if is_four_bit(description) else {}
+        packed = pop_quantized(stored) if is_four_bit(description) else {}
         known = zip(*(family.known_keys(name) for name in shapes), strict=True)
         spellings = [dict(zip(shapes, keys, strict=True)) for keys in known]
         keys = max(spellings, key=lambda keys: len(stored.keys() & keys.values()))
@@ -89,7 +89,7 @@ def create_hf(folder: Path, spec: ModelSpec, dtypes: Mapping[str, torch.dtype]) 
 
 
 def hf_shapes(spec: ModelSpec) -> dict[str, Shape]:
-    """Each tensor's shape in the files, under its own name. An embedding has two dims there."""
+    """Each tensor's shape in the files, by parameter name. Position tables are 2-D there."""
     family = family_of(spec)
     shapes = tensor_shapes(family.in_hf_layout())
     return shapes | {n: (shapes[n][0], prod(shapes[n][1:])) for n in family.relaid_tables}
