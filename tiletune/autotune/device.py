@@ -11,11 +11,11 @@ from tiletune.autotune.hardware import CPU, GPUS, Gpu
 from tiletune.distributed.mesh import launched_ranks
 from tiletune.models.common import attention
 
-# No tensor accounts for these. The libraries are cuBLAS, cuDNN and the kernels' code.
+# GPU memory outside tensors: the CUDA context, cuBLAS, cuDNN and kernel code, and NCCL.
 _CONTEXT_BYTES, _LIBRARY_BYTES, _NCCL_BYTES = 2**29, 2**30, 2**29
 _FRAGMENTATION = 0.05
 _CGROUP = Path("/sys/fs/cgroup")
-# A container's limit, its statistics and the one that cannot be reclaimed, in cgroup v2 and v1.
+# For cgroup v2 and v1: the limit's file, the statistics' file, and the key of unreclaimable memory.
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -23,7 +23,7 @@ _CGROUP_FILES = (
 
 
 def hardware_of(device: torch.device) -> Gpu:
-    """The nearest of the known GPUs, scaled to this one's multiprocessors."""
+    """The most similar known GPU, with its FLOPs scaled to this device's multiprocessor count."""
     has_flash = attention.has_flash_attention(device)
     if device.type != "cuda":
         return CPU._replace(has_flash_attention=has_flash)
@@ -38,23 +38,23 @@ def hardware_of(device: torch.device) -> Gpu:
 
 
 def usable_bytes(gpu_bytes: float, ranks: int) -> int:
-    """Of a card that runs nothing else."""
+    """The bytes left for tensors on a GPU that runs nothing else."""
     overhead = _CONTEXT_BYTES + _LIBRARY_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
     return int(gpu_bytes * (1 - _FRAGMENTATION) - overhead)
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this rank's new tensors may take."""
+    """The bytes that this rank can still allocate for tensors."""
     if device.type != "cuda":
         # Half is left to the data workers, the saves and the heap's fragmentation.
         return free_host_bytes() // 2
     release_cached_memory(device)
-    free, _ = torch.cuda.mem_get_info(device)  # which the context has taken its part of
+    free, _ = torch.cuda.mem_get_info(device)  # excludes the CUDA context
     return usable_bytes(free + _CONTEXT_BYTES, launched_ranks()[0])
 
 
 def free_host_bytes() -> int:
-    """This rank's part of it."""
+    """This rank's share of the node's free RAM, within the container's limit."""
     free = int(psutil.virtual_memory().available)
     for limit, statistics, held in _CGROUP_FILES:
         with suppress(OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
@@ -64,7 +64,7 @@ def free_host_bytes() -> int:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Of an earlier run in this process, or of a step that failed."""
+    """Frees what an earlier run in this process, or a failed step, left behind."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""An estimate of a step's time, by formula from its work, its traffic and a GPU's figures."""
+"""Estimates a step's time from its FLOPs, its traffic and the GPU's specifications."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from tiletune.autotune.workload import Work, samples_per_rank
 from tiletune.config.schema import Mode
 from tiletune.distributed.parallelize import defers_all_reduce, gathers_once
 
-# Of one layer's forward pass, by whether it has adapters. Backward takes half as many again.
+# Kernels in one layer's forward pass, without and with LoRA. Backward launches 1.5 times as many.
 _ENCODER_KERNELS, _DECODER_KERNELS = {False: 14, True: 28}, {False: 22, True: 35}
 _BACKWARD_KERNELS = 1.5
 _DEQUANTIZE_KERNELS, _FSDP_KERNELS = 13, 10  # of one pass over a layer
-# Hidden states' worth of memory traffic in one pass over a layer: elementwise, and of the adapters.
+# Memory traffic of one pass over a layer, in hidden states: of elementwise ops, and of LoRA.
 _ELEMENTWISE_STATES, _LORA_STATES = 45, 28
 _MLP_SHARE = 0.35  # of a layer's kernels and traffic
 _DEQUANTIZE_BYTES, _ADAMW_BYTES = 2.6, 28  # read and written, per value
-_FSDP_CAST_BYTES = 50  # the same for each micro-batch, where FSDP shards nothing
+_FSDP_CAST_BYTES = 50  # likewise, per micro-batch, when FSDP has a single shard
 
 
 class _Part(NamedTuple):
@@ -30,20 +30,20 @@ class _Part(NamedTuple):
     attention_flops: float
     traffic_bytes: float
     kernels: float
-    launches: float  # the kernels, and what else takes the host as long
+    launches: float  # the kernels, plus other host overhead in units of one launch
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """Of one rank."""
+    """The time of one rank's step."""
 
-    setting: StepConfig
+    step_config: StepConfig
     work: Work  # of a typical row
     ranks_per_node: int
 
     @property
     def memory(self) -> MemoryModel:
-        return self.setting.memory
+        return self.step_config.memory
 
     @property
     def samples(self) -> int:
@@ -51,8 +51,8 @@ class StepTime:
         return samples_per_rank(config.train.batch_size, self.memory.ranks, config.mesh.tp)
 
     @property
-    def rounds(self) -> int:
-        return -(-self.samples // self.setting.micro_batch_size)
+    def micro_batches(self) -> int:
+        return -(-self.samples // self.step_config.micro_batch_size)
 
     def flops(self) -> float:
         return sum(part.matmul_flops + part.attention_flops for part in self._parts)
@@ -61,63 +61,62 @@ class StepTime:
         return sum(part.kernels for part in self._parts)
 
     def forward_share(self) -> float:
-        """Of a step's work."""
+        """The forward pass's fraction of a step's FLOPs."""
         return self.samples * self.work.forward_flops / self.memory.config.mesh.tp / self.flops()
 
     def offload_bytes(self) -> dict[str, int]:
-        on, mesh = self.memory, self.memory.config.mesh
+        memory, mesh = self.memory, self.memory.config.mesh
         if not mesh.cpu_offload:
             return {}
-        trained, parts = 4 * on.weights.trained, on.shards * mesh.tp
+        trained, parts = 4 * memory.weights.trained, memory.shards * mesh.tp
         return {
-            "host_to_device": int(self._gathers * (on.weights.frozen_bytes + trained) / parts),
-            "device_to_host": self.rounds * trained // parts,
+            "host_to_device": int(self._gathers * (memory.weights.frozen_bytes + trained) / parts),
+            "device_to_host": self.micro_batches * trained // parts,
         }
 
     def fsdp_bytes(self) -> dict[str, float]:
-        """The sizes of the whole tensors that are gathered and scattered."""
-        on, tp = self.memory, self.memory.config.mesh.tp
+        """The unsharded bytes that FSDP all-gathers and reduce-scatters in one step."""
+        memory, weights, tp = self.memory, self.memory.weights, self.memory.config.mesh.tp
         # The head stays gathered for backward, which never reaches a frozen embedding.
-        skips_embedding = not (on.weights.head_trains or on.spec.tied_head or on.weights.packed)
-        once = (1 + skips_embedding) * on.dtype.itemsize * on.weights.head / tp
+        skips_embedding = not (weights.head_trains or memory.spec.tied_head or weights.packed)
+        once = (1 + skips_embedding) * memory.dtype.itemsize * weights.head / tp
         return {
-            "all_gather": self._gathers * on.gathered_bytes - self._gathers // 2 * once,
-            "reduce_scatter": self.rounds * 4 * on.weights.trained / tp,
+            "all_gather": self._gathers * memory.gathered_bytes - self._gathers // 2 * once,
+            "reduce_scatter": self.micro_batches * 4 * weights.trained / tp,
         }
 
     def traffic_bytes(self) -> dict[str, int]:
-        on, mesh = self.memory, self.memory.config.mesh
+        memory, mesh = self.memory, self.memory.config.mesh
         reduced = self._tp_bytes() * (mesh.tp > 1) + self._replica_bytes() * (mesh.replicate > 1)
-        sizes = (self.fsdp_bytes() if on.shards > 1 else {}) | {"all_reduce": reduced}
+        sizes = (self.fsdp_bytes() if memory.shards > 1 else {}) | {"all_reduce": reduced}
         return {name: int(size) for name, size in sizes.items() if size} | self.offload_bytes()
 
     def _replica_bytes(self) -> float:
-        exchanges = 1 if defers_all_reduce(self.memory.config.mesh) else self.rounds
+        exchanges = 1 if defers_all_reduce(self.memory.config.mesh) else self.micro_batches
         return exchanges * self.memory.state_by_kind()["gradients"]
 
     def seconds(self, gpu: hardware.Gpu) -> dict[str, float]:
-        """By what takes it. Launches and FSDP's traffic count only where they outlast the work."""
-        on, mesh = self.memory, self.memory.config.mesh
+        """By cause. Launches and FSDP's traffic count only where compute cannot hide them."""
+        memory, mesh = self.memory, self.memory.config.mesh
         giga = 1e9 * hardware.BANDWIDTH_SHARE
-        padding = 1 + 0.7 * GRAPH_PADDING if self.setting.cuda_graphs else 1
+        padding = 1 + 0.7 * GRAPH_PADDING if self.step_config.cuda_graphs else 1
         work = idle = 0.0
-        # The host runs few layers ahead, so a slow encoder cannot hide the decoder's launches.
+        # The host queues only a few layers ahead, so a slow encoder hides no decoder launches.
         for part in self._parts:
             flops = part.matmul_flops / hardware.MATMUL_SHARE
             flops += part.attention_flops / gpu.attention_share
             busy = flops / (1e12 * gpu.teraflops) + part.traffic_bytes / (giga * gpu.memory_gb)
             busy = padding * busy + part.kernels * hardware.SECONDS_PER_KERNEL
             work += busy
-            if not self.setting.cuda_graphs:
+            if not self.step_config.cuda_graphs:
                 idle += max(part.launches * hardware.SECONDS_PER_LAUNCH - busy, 0)
-        if on.uses_fsdp and on.shards == 1:
-            cast = self.rounds * _FSDP_CAST_BYTES * on.weights.trained / mesh.tp
+        if memory.uses_fsdp and memory.shards == 1:
+            cast = self.micro_batches * _FSDP_CAST_BYTES * memory.weights.trained / mesh.tp
             work += cast / (giga * gpu.memory_gb)
-        fsdp = (
-            sum(self.fsdp_bytes().values()) * self._seconds_per_gb(gpu, on.shards, mesh.tp) / giga
-        )
-        trained = on.weights.trained / (on.shards * mesh.tp)
-        between_replicas = self._seconds_per_gb(gpu, mesh.replicate, on.shards * mesh.tp)
+        between_shards = self._seconds_per_gb(gpu, memory.shards, mesh.tp)
+        fsdp = sum(self.fsdp_bytes().values()) * between_shards / giga
+        trained = memory.weights.trained / (memory.shards * mesh.tp)
+        between_replicas = self._seconds_per_gb(gpu, mesh.replicate, memory.shards * mesh.tp)
         update_gb = hardware.HOST_MEMORY_GB if mesh.cpu_offload else gpu.memory_gb
         return {
             "compute": work + _ADAMW_BYTES * trained / (giga * update_gb),
@@ -133,10 +132,10 @@ class StepTime:
 
     @property
     def _gathers(self) -> int:
-        return 1 if gathers_once(self.memory.config, self.memory.shards) else 2 * self.rounds
+        return 1 if gathers_once(self.memory.config, self.memory.shards) else 2 * self.micro_batches
 
     def _seconds_per_gb(self, gpu: hardware.Gpu, group: int, stride: int) -> float:
-        """Around a ring. Between nodes, it uses the adapters of all its ranks on each."""
+        """For a ring of `group` ranks. Between nodes it uses the network adapter of each member."""
         on_node = max(self.ranks_per_node // stride, 1)
         link = gpu.node_link_gb
         if group > on_node:
@@ -144,35 +143,35 @@ class StepTime:
         return (group - 1) / group / link
 
     def _tp_bytes(self) -> float:
-        on, work, values = self.memory, self.work, 0.0
+        memory, work, values = self.memory, self.work, 0.0
         for modes, tokens, hidden_size in (
-            (on.checkpointing.encoder, work.encoder_tokens, on.spec.vision.hidden_size),
-            (on.checkpointing.decoder, work.tokens, on.spec.text.hidden_size),
+            (memory.checkpointing.encoder, work.encoder_tokens, memory.spec.vision.hidden_size),
+            (memory.checkpointing.decoder, work.tokens, memory.spec.text.hidden_size),
         ):
             values += tokens * hidden_size * (4 * len(modes) + _redone(modes))
-        return on.dtype.itemsize * self.samples * values
+        return memory.dtype.itemsize * self.samples * values
 
     @cached_property
     def _parts(self) -> tuple[_Part, _Part]:
-        on, work = self.memory, self.work
-        text, vision, weights = on.spec.text, on.spec.vision, on.weights
-        is_lora = on.config.lora.is_on
-        # Recomputation stops short of an MLP's last product, unless an adapter needs its input.
+        memory, work = self.memory, self.work
+        text, vision, weights = memory.spec.text, memory.spec.vision, memory.weights
+        is_lora = memory.config.lora.is_on
+        # Recomputation skips an MLP's last matmul, unless a LoRA factor needs its input.
         encoder = self._part(
-            on.checkpointing.encoder,
+            memory.checkpointing.encoder,
             work.encoder_tokens,
             vision.hidden_size,
             (work.encoder_matmuls, work.encoder_attention),
             redone_mlp_weights=(1 + is_lora) * vision.hidden_size * vision.intermediate_size,
             kernels=_ENCODER_KERNELS[is_lora],
-            has_backward=on.encoder_trains,
+            has_backward=memory.encoder_trains,
             other_flops=2 * work.encoder_tokens * weights.trained_in["encoder.layers"],
-            weight_bytes=0,  # beside so many tokens, reading them takes no time
+            weight_bytes=0,  # negligible beside the encoder's many tokens
         )
-        head_passes = 2 + weights.head_trains * (2 if on.config.train.objective == "dpo" else 1)
+        head_passes = 2 + weights.head_trains * (2 if memory.config.train.objective == "dpo" else 1)
         head = 2 * work.supervised * weights.head * head_passes
         decoder = self._part(
-            on.checkpointing.decoder,
+            memory.checkpointing.decoder,
             work.tokens,
             text.hidden_size,
             (work.decoder_matmuls, work.decoder_attention),
@@ -180,8 +179,8 @@ class StepTime:
             kernels=_DECODER_KERNELS[is_lora],
             has_backward=True,
             other_flops=head + 2 * work.tokens * weights.trained_in["decoder.layers"],
-            weight_bytes=on.gathered_bytes / 2
-            + _DEQUANTIZE_BYTES * weights.packed / on.config.mesh.tp,
+            weight_bytes=memory.gathered_bytes / 2
+            + _DEQUANTIZE_BYTES * weights.packed / memory.config.mesh.tp,
         )
         return encoder, decoder
 
@@ -196,28 +195,29 @@ class StepTime:
         kernels: float,
         has_backward: bool,
         other_flops: float,
-        weight_bytes: float,  # that one pass waits for
+        weight_bytes: float,  # read in each pass
     ) -> _Part:
-        on, layers, (matmuls, attention) = self.memory, len(modes), forward_flops
-        passes = float(layers) if tokens else 0.0  # over single layers, counted as forward passes
+        memory, layers, (matmuls, attention) = self.memory, len(modes), forward_flops
+        passes = float(layers) if tokens else 0.0  # over one layer, in forward-pass equivalents
         launches = passes
         if has_backward and tokens:
             redone, mlps = _redone(modes), modes.count("selective")
             matmuls = matmuls * (2 + redone / layers) + 2 * tokens * mlps * redone_mlp_weights
             attention *= 3.5 + modes.count("full") / layers
             passes += _BACKWARD_KERNELS * layers + redone + _MLP_SHARE * mlps
-            # Keeping attention takes every op through Python, in both of its forward passes.
+            # keep_attention dispatches every op through Python, in both forward passes.
             launches = passes + 2 * modes.count("keep_attention")
-        kernels += _DEQUANTIZE_KERNELS * bool(on.weights.packed) + _FSDP_KERNELS * on.uses_fsdp
-        states = _ELEMENTWISE_STATES + _LORA_STATES * on.config.lora.is_on
-        rows = self.samples / on.config.mesh.tp
-        traffic = rows * tokens * states * hidden_size * on.dtype.itemsize
+        kernels += _DEQUANTIZE_KERNELS if memory.weights.packed else 0
+        kernels += _FSDP_KERNELS if memory.uses_fsdp else 0
+        states = _ELEMENTWISE_STATES + _LORA_STATES * memory.config.lora.is_on
+        rows = self.samples / memory.config.mesh.tp
+        traffic = rows * tokens * states * hidden_size * memory.dtype.itemsize
         return _Part(
             rows * (matmuls + other_flops),
             rows * attention,
-            passes * (traffic + self.rounds * weight_bytes / layers),
-            self.rounds * passes * kernels,
-            self.rounds * launches * kernels,
+            passes * (traffic + self.micro_batches * weight_bytes / layers),
+            self.micro_batches * passes * kernels,
+            self.micro_batches * launches * kernels,
         )
 
 

@@ -24,56 +24,57 @@ from tiletune.errors import count
 from tiletune.models.common.attention import suits_flash_attention
 from tiletune.models.registry import family_of
 
-_ENCODER_MIXES, _DECODER_MIXES = 4, 2  # steps from one mode in every layer to the next
-_MOST_IMAGE_MIXES = 10  # of the kinds of images in a micro-batch. Each needs graphs of its own
-_LEAST_GRAPH_GAIN = 1.05  # which repays the captures
-_LEANER = 0.7  # of the activations that did not fit
-_DRIFT = 1.02  # of the free memory between launches, which its margins absorb
+_ENCODER_MIXES, _DECODER_MIXES = 4, 2  # steps in which the search moves layers between two modes
+_MOST_IMAGE_MIXES = 10  # combinations of image kinds in a micro-batch. Each needs its own graphs
+_LEAST_GRAPH_GAIN = 1.05  # the speedup that repays capturing CUDA graphs
+_LEANER = 0.7  # after running out of memory, the fraction of the activations to try next
+_DRIFT = 1.02  # how far free memory may drift between launches, within the formula's margin
 _MOST_WORKERS = 16
-_WORKER_BYTES = 2**29  # of its own: the tokenizer, and an image that is being decoded
+_WORKER_BYTES = 2**29  # a dataloader worker's tokenizer, and the image that it is decoding
 
 
 @dataclass(frozen=True)
 class Search:
-    layouts: Sequence[MemoryModel]  # of the config as it is given, and as it may be instead
+    layouts: Sequence[MemoryModel]  # see `layouts_of`
     workload: Workload
     gpu: Gpu
     ranks_per_node: int
 
     def fastest(self, budget: float) -> StepConfig:
-        """Within so many bytes of a device. If nothing fits, the leanest."""
-        fitting = [setting for setting in self._settings(budget) if self._fits(setting)]
+        """The fastest within `budget` bytes of device memory. If none fits, the leanest."""
+        fitting = list(filter(self._fits, self._candidates(budget)))
         return min(fitting, key=self._cost) if fitting else self._leanest(budget)
 
-    def _cost(self, setting: StepConfig) -> float:
-        seconds = StepTime(setting, self.workload.work, self.ranks_per_node).total_seconds(self.gpu)
-        return seconds * (_LEAST_GRAPH_GAIN if setting.cuda_graphs else 1)
+    def _cost(self, step_config: StepConfig) -> float:
+        step_time = StepTime(step_config, self.workload.work, self.ranks_per_node)
+        penalty = _LEAST_GRAPH_GAIN if step_config.cuda_graphs else 1
+        return step_time.total_seconds(self.gpu) * penalty
 
-    def _settings(self, budget: float) -> Iterator[StepConfig]:
+    def _candidates(self, budget: float) -> Iterator[StepConfig]:
         for layout in self.layouts:
             room = budget - layout.fixed_bytes()
             for memory in self._checkpointings(layout) if room > 0 else ():
                 eager = room / self._padded_share(memory, EAGER_PADDING)
-                yield self._setting(memory, eager, cuda_graphs=False)
-                # The graphs' pool holds one micro-batch, and eager passes need as much again.
+                yield self._step_config(memory, eager, cuda_graphs=False)
+                # The CUDA graphs' pool holds one micro-batch, and eager passes need as much again.
                 half = room / 2 / self._padded_share(memory, GRAPH_PADDING)
-                graphed = self._setting(memory, half, cuda_graphs=True)
+                graphed = self._step_config(memory, half, cuda_graphs=True)
                 if self._can_capture(graphed):
                     yield graphed
 
     def _padded_share(self, memory: MemoryModel, padding: float) -> float:
-        """How much padding may grow the memory. Text can be cheap in FLOPs and not in bytes."""
+        """The factor by which padding may grow activations. Text costs more bytes per FLOP."""
         work, row = self.workload.work, self.workload.typical[-1]
         text_growth = min(padding * work.forward_flops / work.decoder_matmuls, 1)
         text_share = memory.sample_bytes(row.tokens, ()) / memory.bytes_of(row)
         return 1 + padding + text_growth * text_share
 
-    def _setting(self, memory: MemoryModel, room: float, cuda_graphs: bool) -> StepConfig:
+    def _step_config(self, memory: MemoryModel, room: float, cuda_graphs: bool) -> StepConfig:
         config = memory.config
         most = samples_per_rank(config.train.batch_size, memory.ranks, config.mesh.tp)
         size = config.train.micro_batch_size
         if not isinstance(size, int):
-            # So many rows should fit in most steps, and not only in an average one.
+            # Leave one standard deviation of margin, so that most steps fit, not just the mean one.
             each = [memory.bytes_of(row) for row in self.workload.typical]
             mean = fmean(each)
             deviation = sqrt(fmean((own - mean) ** 2 for own in each))
@@ -81,31 +82,32 @@ class Search:
         row_flops = self.workload.work.forward_flops
         return StepConfig(memory, room, min(size, most), cuda_graphs, row_flops)
 
-    def _fits(self, setting: StepConfig) -> bool:
-        is_auto = setting.config.train.micro_batch_size == "auto"
-        rows, memory = 1 if is_auto else setting.micro_batch_size, setting.memory
-        if rows * memory.bytes_of(self.workload.typical[-1]) > setting.room:
+    def _fits(self, step_config: StepConfig) -> bool:
+        is_auto = step_config.config.train.micro_batch_size == "auto"
+        rows, memory = 1 if is_auto else step_config.micro_batch_size, step_config.memory
+        if rows * memory.bytes_of(self.workload.typical[-1]) > step_config.room:
             return False
-        if not setting.cuda_graphs:
+        if not step_config.cuda_graphs:
             return True
-        # A rare large row could have had the pool's memory.
+        # The graphs' pool must not take the memory that a rare, large row needs.
         costliest = self.workload.costliest
-        return setting.memory_for(memory.bytes_of(costliest)).bytes_of(costliest) <= setting.room
+        memory = step_config.memory_for(memory.bytes_of(costliest))
+        return memory.bytes_of(costliest) <= step_config.room
 
     def _leanest(self, budget: float) -> StepConfig:
-        """The formula errs high, so it may yet fit."""
+        """For when nothing fits. The memory formula errs high, so this may still run."""
         layout = min(self.layouts, key=MemoryModel.fixed_bytes)
         *_, memory = self._checkpointings(layout)
         room = max(budget - layout.fixed_bytes(), 0)
-        return self._setting(memory, room, cuda_graphs=False)
+        return self._step_config(memory, room, cuda_graphs=False)
 
     def _checkpointings(self, layout: MemoryModel) -> Iterator[MemoryModel]:
-        """The leanest comes last."""
+        """The activation checkpointing options to try, with the leanest last."""
         train, given = layout.config.train, layout.checkpointing
         if train.activation_checkpointing != "auto":
             yield layout
             return
-        # Keeping attention watches each op, and compilation hides them.
+        # keep_attention intercepts single ops, which torch.compile hides.
         modes = [mode for mode in MODES if not (train.compile and mode == "keep_attention")]
         encoders = _mixes(modes, len(given.encoder), _ENCODER_MIXES)
         for encoder, decoder in product(
@@ -114,22 +116,20 @@ class Search:
         ):
             yield replace(layout, checkpointing=replace(given, encoder=encoder, decoder=decoder))
 
-    def _can_capture(self, setting: StepConfig) -> bool:
-        memory = setting.memory
+    def _can_capture(self, step_config: StepConfig) -> bool:
+        memory = step_config.memory
         # Only varlen attention takes the sequences' lengths from a tensor.
         suits = suits_flash_attention(memory.dtype, memory.spec.text.head_dim)
         if not (suits and self.gpu.has_flash_attention) or memory.uses_fsdp:
             return False
         kind_of = family_of(memory.spec).image_kind
         kinds = len({kind_of(canvas) for row in self.workload.typical for canvas in row.canvases})
-        has_few_shapes = (
-            kinds <= 1 or comb(setting.micro_batch_size + kinds, kinds) <= _MOST_IMAGE_MIXES
-        )
-        return setting.config.train.cuda_graphs and has_few_shapes
+        image_mixes = comb(step_config.micro_batch_size + kinds, kinds)
+        return memory.config.train.cuda_graphs and (kinds <= 1 or image_mixes <= _MOST_IMAGE_MIXES)
 
 
 def layouts_of(given: MemoryModel) -> list[MemoryModel]:
-    """Where nothing is sharded, FSDP only saves the weights' 16-bit copy, at a cost in time."""
+    """`given`, and the same without FSDP if nothing is sharded: faster, but with a 16-bit copy."""
     mesh = replace(given.config.mesh, reshard_after_forward=False)
     copied = replace(given, config=replace(given.config, mesh=mesh))
     is_open = "mesh.reshard_after_forward" in given.config.defaulted
@@ -137,7 +137,7 @@ def layouts_of(given: MemoryModel) -> list[MemoryModel]:
 
 
 def _mixes(modes: Sequence[Mode], layers: int, steps: int) -> list[tuple[Mode, ...]]:
-    """The first layers get the leaner mode, since they are recomputed last, with the most room."""
+    """Per-layer modes. Early layers get the leaner one: backward reaches them with most room."""
     mixes = [(modes[0],) * layers]
     for faster, leaner in pairwise(modes):
         for first in (-(-layers * step // steps) for step in range(1, steps + 1)):
@@ -148,38 +148,38 @@ def _mixes(modes: Sequence[Mode], layers: int, steps: int) -> list[tuple[Mode, .
 @dataclass
 class Tuner:
     search: Search
-    budget: int  # bytes of a device. The setting follows from it, so a resume needs no more
+    budget: int  # bytes of device memory. It determines `setting`, so a resume stores only this
     setting: StepConfig
     workers: int
 
     @classmethod
     def start(cls, search: Search, device: torch.device, earlier_budget: int | None) -> "Tuner":
-        """Collective. All ranks come to the same setting, that of the one with the least."""
+        """Collective. All ranks choose the same step config, for the rank with the least memory."""
         own = free_bytes(device), _workers(search, device), search.gpu, search.ranks_per_node
         free, workers, gpus, node_sizes = zip(*all_gather_objects(own), strict=True)
         budget = min(free)
-        # The same micro-batches give the same bits. Only much more memory is worth other ones.
+        # Keep a resumed run bit-identical by reusing its budget, unless far more memory is free.
         if earlier_budget and budget / 2 <= earlier_budget <= budget * _DRIFT:
             budget = earlier_budget
         gpu = min(gpus, key=lambda gpu: (gpu.has_flash_attention, gpu))
         search = replace(search, gpu=gpu, ranks_per_node=min(node_sizes))
-        setting = search.fastest(budget)
-        # The model is built once, so later settings keep this one's use of FSDP.
-        search = replace(search, layouts=[replace(search.layouts[0], config=setting.config)])
-        return cls(search, budget, setting, min(workers))
+        step_config = search.fastest(budget)
+        # The model is built once, so later searches must keep this choice of FSDP.
+        search = replace(search, layouts=[replace(search.layouts[0], config=step_config.config)])
+        return cls(search, budget, step_config, min(workers))
 
     def go_leaner(self, failed: Sequence[MicroBatch]) -> bool:
-        """After a step ran out of memory. False if the keys that are `auto` can do no more."""
-        setting, train = self.setting, self.setting.config.train
+        """Retunes after running out of memory. False if the `auto` keys can save no more."""
+        step_config, train = self.setting, self.setting.config.train
         can_split = train.micro_batch_size == "auto" and any(len(m.rows) > 1 for m in failed)
         can_recompute = train.activation_checkpointing == "auto" and any(
-            setting.checkpointing_for(micro) != self._full_checkpointing for micro in failed
+            step_config.checkpointing_for(micro) != self._full_checkpointing for micro in failed
         )
-        if not (can_split or can_recompute or setting.cuda_graphs):
+        if not (can_split or can_recompute or step_config.cuda_graphs):
             return False
-        sizes = map(setting.memory.bytes_of, failed)
-        used = min(max(sizes, default=0), setting.room) * (2 if setting.cuda_graphs else 1)
-        self.budget = int(setting.memory.fixed_bytes() + _LEANER * used)
+        sizes = map(step_config.memory.bytes_of, failed)
+        used = min(max(sizes, default=0), step_config.room) * (2 if step_config.cuda_graphs else 1)
+        self.budget = int(step_config.memory.fixed_bytes() + _LEANER * used)
         self.setting = self.search.fastest(self.budget)
         return True
 
@@ -193,7 +193,7 @@ class Tuner:
             if used <= {self._full_checkpointing}:
                 return "One row fills it. Raise mesh.tp, or lower data.max_tokens or the tile size."
             mode = "full"
-        # Both, or `auto` would spend what one of them saves on the other.
+        # Set both keys, or `auto` would spend the memory that one saves on the other.
         keys = f"train.micro_batch_size={max(rows // 2, 1)} train.activation_checkpointing={mode}"
         if self.setting.cuda_graphs:
             keys += " train.cuda_graphs=false"
@@ -204,14 +204,14 @@ class Tuner:
         return self.setting.memory.checkpointing.everywhere("full")
 
     def facts(self) -> dict[str, str]:
-        setting = self.setting
-        rows = count(setting.micro_batch_size, "row")
-        if setting.config.train.micro_batch_size == "auto":
+        step_config = self.setting
+        rows = count(step_config.micro_batch_size, "row")
+        if step_config.config.train.micro_batch_size == "auto":
             rows = f"about {rows}, within {max(self.budget, 0) / 2**30:.1f} GiB"
         return {
             "micro-batch": rows,
-            "checkpointing": str(setting.memory.checkpointing),
-            "CUDA graphs": "on" if setting.cuda_graphs else "off",
+            "checkpointing": str(step_config.memory.checkpointing),
+            "CUDA graphs": "on" if step_config.cuda_graphs else "off",
             "workers": f"{self.workers} per rank",
         }
 
@@ -222,7 +222,7 @@ def _workers(search: Search, device: torch.device) -> int:
         return config.data.workers
     if multiprocessing.current_process().daemon:  # which can start no process
         return 0
-    # A GPU's rank needs a core to launch kernels and one to pin batches. A CPU's needs its threads.
+    # On a GPU, keep a core to launch kernels and one to pin batches. On a CPU, torch's threads.
     cores = cores_of_rank()
     spare = max(cores - 2, 1) if device.type == "cuda" else cores - torch.get_num_threads()
     tiles = sum(canvas.tiles for canvas in search.workload.typical[-1].canvases)

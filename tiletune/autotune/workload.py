@@ -1,4 +1,4 @@
-"""The rows that a plan is made for, and that `auto` tunes for."""
+"""The rows that `tiletune plan` and `auto` base their estimates on."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,7 +26,7 @@ _SAMPLED_ROWS, _TIMED_ROWS = 2000, 25
 
 
 class RowCost(NamedTuple):
-    """Of a pair, the sums over both sides."""
+    """For a preference pair, the sums over the chosen and the rejected sample."""
 
     tokens: int
     supervised: int
@@ -34,10 +34,10 @@ class RowCost(NamedTuple):
     forward_flops: int
 
     @classmethod
-    def of(cls, sides: RowSamples, family: Family[Any]) -> "RowCost":
-        tokens = sum(len(side.tokens) for side in sides)
-        supervised = sum(sum(side.supervised) for side in sides)
-        return cls(tokens, supervised, sides[0].canvases, shared_flops(sides, family))
+    def of(cls, samples: RowSamples, family: Family[Any]) -> "RowCost":
+        tokens = sum(len(sample.tokens) for sample in samples)
+        supervised = sum(sum(sample.supervised) for sample in samples)
+        return cls(tokens, supervised, samples[0].canvases, shared_flops(samples, family))
 
 
 class Work(NamedTuple):
@@ -48,7 +48,7 @@ class Work(NamedTuple):
     encoder_tokens: float
     encoder_matmuls: float
     encoder_attention: float
-    decoder_matmuls: float  # with those that bring the images in
+    decoder_matmuls: float  # including the projector's and cross-attention's
     decoder_attention: float
 
     @property
@@ -72,31 +72,31 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    costliest_samples: RowSamples  # decide the memory
+    costliest_samples: RowSamples  # the row that decides peak memory
     costliest: RowCost
-    typical: Sequence[RowCost]  # decide the setting
+    typical: Sequence[RowCost]  # evenly spaced by cost, cheapest first. `auto` tunes for these
     work: Work  # their mean, which decides the time
-    explanation: str  # of the dearest
+    explanation: str  # where the costliest row comes from
     dataset_rows: int | None = None
     large_samples: RowSamples | None = None  # of the last typical row, which `auto` makes room for
 
     def without_outliers(self) -> "Workload":
-        sides = self.large_samples or self.costliest_samples
-        explanation = f"{sides[0].origin}, a large row among those sampled"
+        samples = self.large_samples or self.costliest_samples
+        explanation = f"{samples[0].origin}, a large row among those sampled"
         return replace(
-            self, costliest_samples=sides, costliest=self.typical[-1], explanation=explanation
+            self, costliest_samples=samples, costliest=self.typical[-1], explanation=explanation
         )
 
 
 def samples_per_rank(batch_size: int, ranks: int, tp: int) -> int:
-    """In one step. The ranks of a TP group hold the same ones."""
+    """Samples per step on one data parallel rank. The ranks of a TP group share theirs."""
     return -(-batch_size * tp // ranks)
 
 
 def choose_workload(
     config: Config, target: Description, tokens: int | None, images: int | None
 ) -> Workload:
-    """The dataset's rows if they are at hand, or else the dearest that the limits allow."""
+    """The dataset's rows if it can be read, or else the costliest row that the limits allow."""
     note = ""
     if config.data.path and tokens is None and images is None:
         try:
@@ -116,10 +116,10 @@ def choose_workload(
     ids = [0, *[spec.image_token_id] * image_tokens, *[0] * (tokens - image_tokens - 1)]
     supervised = [position > image_tokens for position in range(tokens)]
     sample = Prepared("", ids, supervised, [], [canvas] * images, False, tuple(range(images)))
-    sides = [sample] * (2 if config.train.objective == "dpo" else 1)
-    row, answers = RowCost.of(sides, family), "2 answers of " * (len(sides) > 1)
+    samples = [sample] * (2 if config.train.objective == "dpo" else 1)
+    row, answers = RowCost.of(samples, family), "2 answers of " if len(samples) > 1 else ""
     explanation = f"({answers}{tokens:,} tokens, {images} x {canvas.tiles} tiles){note}"
-    return Workload(sides, row, [row], Work.mean_of([row], family), explanation)
+    return Workload(samples, row, [row], Work.mean_of([row], family), explanation)
 
 
 def _of_dataset(config: Config, target: Description) -> Workload:
@@ -134,26 +134,24 @@ def _of_dataset(config: Config, target: Description) -> Workload:
 def sampled_workload(
     dataset: Dataset, indices: Sequence[int] | Indices, processor: Processor, count: int
 ) -> Workload | None:
-    """Of so many evenly spaced rows. None if none of them can be trained on."""
+    """From up to `count` evenly spaced rows. None if none of them can be trained on."""
     found = []
     for index in indices[:: -(-len(indices) // count)]:
         with suppress(BadRow):  # which is reported when its step comes
-            if sides := processor.prepare_samples(dataset[index]):
-                found.append([replace(s, contents=tuple(range(len(s.images)))) for s in sides])
+            if samples := processor.prepare_samples(dataset[index]):
+                found.append([replace(s, contents=tuple(range(len(s.images)))) for s in samples])
     return workload_of(found, processor.family, len(dataset)) if found else None
 
 
 def workload_of(
     sampled: Sequence[RowSamples], family: Family[Any], dataset_rows: int | None = None
 ) -> Workload:
-    found = sorted(sampled, key=lambda sides: shared_flops(sides, family))
-    rows = [RowCost.of(sides, family) for sides in found]
+    found = sorted(sampled, key=lambda samples: shared_flops(samples, family))
+    rows = [RowCost.of(samples, family) for samples in found]
     step = -(-len(rows) // _TIMED_ROWS)
-    typical, explanation = (
-        rows[step // 2 :: step],
-        f"{found[-1][0].origin}, the dearest row sampled",
-    )
-    work = Work.mean_of(typical, family)
+    typical = slice(step // 2, None, step)
+    work = Work.mean_of(rows[typical], family)
+    explanation = f"{found[-1][0].origin}, the costliest row sampled"
     return Workload(
-        found[-1], rows[-1], typical, work, explanation, dataset_rows, found[step // 2 :: step][-1]
+        found[-1], rows[-1], rows[typical], work, explanation, dataset_rows, found[typical][-1]
     )

@@ -25,7 +25,6 @@ from tiletune.models.registry import family_of, tensor_shapes
 
 
 def run_conversion(args: Namespace) -> None:
-
     display = Display.of_rank()
     with join_ranks(torch.device("cpu"), args.timeout):
         once_per_node(lambda: _check_request(args))
@@ -44,8 +43,7 @@ def run_conversion(args: Namespace) -> None:
 
 
 def _check_request(args: Namespace) -> None:
-    """Before a download of the weights."""
-
+    """The checks that can run before the weights are downloaded."""
     refuse_ambiguous(Path(args.source))
     described = describe(args.source, args.base)
     if not args.destination:
@@ -62,7 +60,6 @@ def _check_request(args: Namespace) -> None:
 
 
 def _convert(source: Source, args: Namespace, display: Display) -> None:
-
     with display.bar("Converting", len(source.dtypes)) as advance:
         spec = convert(
             source,
@@ -94,7 +91,6 @@ def _convert(source: Source, args: Namespace, display: Display) -> None:
 
 
 def _verify(source: Source, display: Display) -> None:
-
     with display.bar("Verifying", len(source.dtypes)) as advance:
         checksummed = verify(source, lambda done: advance(done, "tensors"))
     sums = "the checksums match" if checksummed else "safetensors has no checksums to compare"
@@ -102,7 +98,6 @@ def _verify(source: Source, display: Display) -> None:
 
 
 def _facts(source: Source) -> dict[str, str]:
-
     description = source.description
     spec = description.spec
     text, vision = spec.text, spec.vision

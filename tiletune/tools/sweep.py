@@ -28,7 +28,7 @@ class SweptRun:
 def plan_sweep(
     overrides: Sequence[str], config_name: str, required: Sequence[str]
 ) -> list[SweptRun]:
-    """A run's folder is named by its values, so a sweep that gains some keeps the runs it has."""
+    """A run's folder is named by its values, so extending a sweep keeps its existing runs."""
     pairs = [override.partition("=") for override in overrides]
     choices = {key + equals: _choices(key, value) for key, equals, value in pairs}
     if len(choices.get("output_dir=", ())) > 1:
@@ -52,7 +52,7 @@ def _choices(key: str, value: str) -> list[str]:
         return list(dict.fromkeys(text_choices(key, value)))
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={value}")
-    except HydraException:  # such as text within data.mix. Composing reports a true fault
+    except HydraException:  # such as text within data.mix. compose_config reports real errors
         return [value]
     if not parsed.is_sweep_override():
         return [value]

@@ -49,9 +49,7 @@ def _cell(example: TilingExample, processor: Processor) -> Image.Image:
     for tile in range(rows * columns):
         left, top = tile % columns * side, _CAPTION + tile // columns * side
         draw.rectangle((left, top, left + side - 1, top + side - 1), outline="magenta", width=2)
-    caption = (
-        f"{example.origin[-50:]}\n{size[0]}x{size[1]} px to {width}x{height}, "
-        f"on {rows}x{columns} tiles of {tile_size}"
-    ) + ", and whole" * whole_view
+    caption = f"{example.origin[-50:]}\n{size[0]}x{size[1]} px to {width}x{height}, "
+    caption += f"on {rows}x{columns} tiles of {tile_size}{', and whole' if whole_view else ''}"
     draw.text((0, 0), caption, fill="black", font_size=14)
     return cell

@@ -41,7 +41,7 @@ Number = TypeVar("Number", int, float)
 _QUANTILES = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
 _TILE_SIZE_FACTORS = (0.4, 0.6, 0.8, 1.0, 1.2, 1.6, 2.0)  # 224 to 1120 for a 560 px checkpoint
 _TILE_COUNTS = (1, 2, 4, 9, 16)
-_SHOWN_CHARACTERS = 1200  # of each stretch of a sample
+_SHOWN_CHARACTERS = 1200  # of each supervised or unsupervised span
 _SAMPLED_ROWS = 1000
 _WORTH_A_MENTION = 1.1
 
@@ -57,19 +57,19 @@ def print_report(
         console.print(printable(line), style="red", soft_wrap=True)
     console.print(printable(_overview(found, config)), soft_wrap=True)
     if found.tokens:
-        console.print(_spread_table(found))
+        console.print(_quantile_table(found))
     if found.sizes:
         layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
         console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
         if notice := _fit_notice(found, processor.family.spec):
             console.print(notice, soft_wrap=True)
         console.print(*_resolution_tables(found, processor.family.spec, original))
-    for sides in found.samples:
-        names = ("",) if len(sides) == 1 else (", chosen", ", rejected")
-        for side, name in zip(sides, names, strict=True):
-            title = f"\n{side.origin}{name}, with the supervised tokens in [[ ]]"
+    for samples in found.samples:
+        names = ("",) if len(samples) == 1 else (", chosen", ", rejected")
+        for sample, name in zip(samples, names, strict=True):
+            title = f"\n{sample.origin}{name}, with the supervised tokens in [[ ]]"
             console.print(title, style="bold")
-            console.print(_highlighted(side, processor), soft_wrap=True)
+            console.print(_highlighted(sample, processor), soft_wrap=True)
 
 
 def _overview(found: Survey, config: DataConfig) -> str:
@@ -123,7 +123,7 @@ def _table(*headers: str) -> Table:
     return table
 
 
-def _spread_table(found: Survey) -> Table:
+def _quantile_table(found: Survey) -> Table:
     table = _table("per sample", *_QUANTILES, "total")
     measures = {
         "tokens": found.tokens,
@@ -161,7 +161,7 @@ def _resolution_tables(found: Survey, spec: ModelSpec, original: VisionSpec) -> 
 
 
 def _resolution_cells(found: Survey, spec: ModelSpec) -> tuple[str, ...]:
-    """The cost is that of a forward pass over one image, in a sample of the median's text."""
+    """The GFLOP are those of a forward pass over one image and a text of median length."""
     family, images = family_of(spec), found.sizes.total()
     kept, canvases = Counter[float](), Counter[Canvas]()
     for (width, height), times in found.sizes.items():
@@ -227,8 +227,8 @@ def _batches(
         batch: list[RowSamples] = []
         for index in order.batch(step + 1):
             with suppress(BadRow):
-                if sides := processor.prepare_samples(dataset[index]):
-                    batch.append(list(map(identified, sides)))
+                if samples := processor.prepare_samples(dataset[index]):
+                    batch.append(list(map(identified, samples)))
         yield batch
 
 
@@ -237,7 +237,7 @@ def _flops_per_row(
 ) -> float:
     family = processor.family
     flops = sum(
-        shared_flops([side for row in members for side in batch[row]], family)
+        shared_flops([sample for row in members for sample in batch[row]], family)
         for batch in batches
         for [members] in assign_micro_batches(batch, family, 1, limit)
     )

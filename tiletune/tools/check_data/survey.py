@@ -36,7 +36,7 @@ class TilingExample(NamedTuple):
 @dataclass
 class Survey:
     findings: Findings
-    # How often each value occurs, so that memory does not grow with the number of rows.
+    # Histograms, so that memory does not grow with the number of rows.
     tokens: Counter[int] = field(default_factory=Counter)
     text_tokens: Counter[int] = field(default_factory=Counter)  # of samples with images
     supervised: Counter[int] = field(default_factory=Counter)
@@ -67,7 +67,7 @@ def survey(
     found = Survey(Findings(faults=Faults(_ROWS_PER_FAULT), contents=contents))
     sizes = [sum(map(len, files)) for files in sources]
     strides = [max(rows * len(sources) // measure, 1) if measure else 1 for rows in sizes]
-    # Threads pay only where images are decoded.
+    # Threads help only if many of the rows have their images decoded.
     threads = min(os.cpu_count() or 1, _MOST_THREADS) if min(strides) < ROWS_AT_ONCE else 1
     check = RowCheck(sources, processor, strides, threads, decodes=True)
     console = Console(stderr=True)
@@ -86,9 +86,9 @@ def survey(
 
 def _add(found: Survey, measured: Measured, image_token: int) -> None:
     (prepared, *_), sizes = measured
-    for side in measured.sides:
-        found.tokens[len(side.tokens)] += 1
-        found.supervised[sum(side.supervised)] += 1
+    for sample in measured.sides:
+        found.tokens[len(sample.tokens)] += 1
+        found.supervised[sum(sample.supervised)] += 1
     if prepared.images:
         found.text_tokens[len(prepared.tokens) - prepared.tokens.count(image_token)] += 1
     found.images[len(prepared.images)] += 1

@@ -1,4 +1,4 @@
-"""What a run's or an evaluation's folder says of its settings, its scores and its cost."""
+"""Reads the settings, scores and cost from the folder of a run or an evaluation."""
 
 import json
 import os
@@ -27,7 +27,7 @@ class Entry:
 
 
 def read_entries(folders: Sequence[Path]) -> list[Entry]:
-    """A folder that is neither a run nor an evaluation, such as a sweep's, means those in it."""
+    """A folder that is neither a run nor an evaluation, such as a sweep's, is searched for them."""
     found = list(dict.fromkeys(inner for folder in folders for inner in _within(folder)))
     parent = os.path.commonpath([os.path.dirname(os.path.abspath(folder)) for folder in found])
     entries: list[Entry] = []
@@ -36,13 +36,7 @@ def read_entries(folders: Sequence[Path]) -> list[Entry]:
         try:
             entries += _of_run(folder, name) if (folder / RECORD).exists() else ()
             entries += _of_evaluation(folder, name) if (folder / SCORES).exists() else ()
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(
                 f"The results in {folder} are damaged, or not tiletune's ({error!r}). "
                 "Leave that folder out."
@@ -68,20 +62,18 @@ def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
     for scores in json.loads((folder / SCORES).read_bytes()):
         settings = {"model.tile_size": scores["tile_size"], **scores.get("settings", {})}
         fingerprint = settings.pop("fingerprint", None)
-        settings.pop("model", None)  # which checkpoint.path tells apart
+        settings.pop("model", None)  # redundant with checkpoint.path
         figures = {key: scores.get(key) for key in (*_FIGURES, "gflop_per_image")}
-        yield Entry(
-            name, settings, _known(figures), fingerprint and (fingerprint, scores["replies"])
-        )
+        scored_on = fingerprint and (fingerprint, scores["replies"])
+        yield Entry(name, settings, _known(figures), scored_on)
 
 
 def _of_run(folder: Path, name: str) -> Iterator[Entry]:
-    """By its last validation, and best/ by its own."""
+    """An entry for the run's last validation, and one for best/ if that is another step."""
     record = migrated_record(json.loads((folder / RECORD).read_bytes()), folder)
     identity, settings = record["identity"], record["settings"]
-    settings |= {
-        key: identity[key] for key in ("model.tile_size", "model.max_tiles", "model.numerics")
-    }
+    for key in ("model.tile_size", "model.max_tiles", "model.numerics"):
+        settings[key] = identity[key]
     cost = json.loads((folder / COST).read_bytes()) if (folder / COST).exists() else {}
     scored_on = identity["validation_data"]
     if fraction := identity["validation.fraction"]:
@@ -94,8 +86,9 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
 
     steps = read_metrics(folder)
     validated = [step for step in steps if step.get("val_loss") is not None]
-    is_finished = (exported_step(folder) or len(steps) * (folder / FINAL).is_dir()) == len(steps)
-    last, unfinished = (validated or steps or [{}])[-1], " (unfinished)" * (not is_finished)
+    exported = exported_step(folder) or (len(steps) if (folder / FINAL).is_dir() else 0)
+    unfinished = "" if exported == len(steps) else " (unfinished)"
+    last = (validated or steps or [{}])[-1]
     if best := stated_validation(folder):
         yield entry(f"{name}/{BEST}", best)
         if best["step"] != last.get("step") or unfinished:

@@ -25,7 +25,7 @@ _COST, _AUTHOR = "gflop_per_image", "tiletune compare"
 
 
 def _differing_keys(entries: Sequence[Entry]) -> list[str]:
-    """A key that an entry lacks, as an evaluation does the optimizer's, is no difference."""
+    """Ignores a key's absence: an evaluation, for one, has no optimizer keys."""
     keys = dict.fromkeys(key for entry in entries for key in entry.settings)
     return [k for k in keys if len({repr(e.settings[k]) for e in entries if k in e.settings}) > 1]
 
@@ -33,17 +33,11 @@ def _differing_keys(entries: Sequence[Entry]) -> list[str]:
 def show_comparison(entries: Sequence[Entry], display: Display) -> None:
     keys = _differing_keys(entries)
     shown = {key: way for key, way in FIGURES.items() if any(key in e.figures for e in entries)}
-    rows = [
-        [
-            entry.name,
-            *(str(entry.settings.get(key, "")) for key in keys),
-            *(
-                text(entry.figures[k]) if k in entry.figures else ""
-                for k, (_, text) in shown.items()
-            ),
-        ]
-        for entry in entries
-    ]
+    rows = []
+    for entry in entries:
+        figures = {k: shown[k][1](value) for k, value in entry.figures.items() if k in shown}
+        settings = [str(entry.settings.get(key, "")) for key in keys]
+        rows.append([entry.name, *settings, *(figures.get(key, "") for key in shown)])
     display.table(["", *keys, *(title for title, _ in shown.values())], rows)
     if len({entry.scored_on for entry in entries} - {None}) > 1:
         display.say("Warning: these were not all scored on the same rows.")
@@ -55,7 +49,7 @@ def show_comparison(entries: Sequence[Entry], display: Display) -> None:
 
 
 def plottable(entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
-    """Those with a cost and a score, and the scores to plot. The loss stands in for accuracy."""
+    """The entries with a cost and a score, and which scores to plot. The loss is the fallback."""
     for measures in (["exact_match", "anls"], ["accuracy"], ["loss"]):
         if points := [entry for entry in entries if entry.figures.keys() >= {_COST, *measures}]:
             return points, measures
@@ -63,15 +57,14 @@ def plottable(entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
 
 
 def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> None:
-    """A line joins the entries that no cheaper one matches."""
+    """Plots each score against cost, with a line along the Pareto frontier."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
     entries = sorted(entries, key=lambda entry: entry.figures[_COST])
     figure = Figure(figsize=(5 * len(measures) + 1, 4.4 + 0.2 * len(entries)), layout="constrained")
-    for axes, measure in zip(
-        figure.subplots(ncols=len(measures), squeeze=False)[0], measures, strict=True
-    ):
+    [panels] = figure.subplots(ncols=len(measures), squeeze=False)
+    for axes, measure in zip(panels, measures, strict=True):
         points = [(entry.figures[_COST], entry.figures[measure]) for entry in entries]
         axes.plot(*zip(*_frontier(points, measure), strict=True), color="0.75")
         marks = [

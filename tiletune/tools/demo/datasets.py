@@ -25,7 +25,7 @@ _GOODS = ("Coffee", "Bread", "Apples", "Milk", "Rice", "Cheese", "Tea", "Soap", 
 def write_split(
     folder: Path, split: str, question: str, rows: Iterable[tuple[Image.Image, str]]
 ) -> Path:
-    """SPLIT.jsonl, and its images in a folder of that name."""
+    """Writes SPLIT.jsonl, and its images to the folder SPLIT."""
     (folder / split).mkdir(parents=True, exist_ok=True)
     lines = []
     for index, (image, answer) in enumerate(rows):
@@ -38,7 +38,7 @@ def write_split(
 
 
 def write_sheets(folder: Path) -> None:
-    """train.jsonl and test.jsonl."""
+    """Writes train.jsonl and test.jsonl."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -49,7 +49,7 @@ def write_sheets(folder: Path) -> None:
 
 
 def _sheet(digit: NDArray[np.float64]) -> Image.Image:
-    """A tile of a quarter of the sheet's size leaves each stamp less than 2 x 2 pixels."""
+    """Repeats the digit over a sheet. At a quarter of the size, each copy is under 2 x 2 pixels."""
     stamp = Image.fromarray((255 - digit * 255 / 16).astype(np.uint8)).resize((_STAMP, _STAMP))
     return Image.fromarray(np.tile(np.asarray(stamp), (SHEET_SIZE // _STAMP,) * 2))
 

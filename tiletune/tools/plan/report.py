@@ -38,27 +38,27 @@ def make_plan(
     job = job_of(config, gpus, gpus_per_node, tokens, images, gpu_model)
     source, spec, workload = job.source, job.spec, job.workload
     budget = usable_bytes(job.gpu.gibibytes * 2**30 if gpu_bytes is None else gpu_bytes, gpus)
-    setting = job.setting(config, budget)
-    peak, step, weights = job.peak(setting), job.step(setting), setting.memory.weights
-    host, frozen = _host_bytes(job, setting.memory), int(weights.frozen_bytes)
-    fullest, rows_of_peak = job.fullest(setting)
+    step_config = job.setting(config, budget)
+    peak, step, weights = job.peak(step_config), job.step(step_config), step_config.memory.weights
+    host, frozen = _host_bytes(job, step_config.memory), int(weights.frozen_bytes)
+    fullest, rows_of_peak = job.fullest(step_config)
     steps = config.train.steps
     if steps is None and workload.dataset_rows:
         steps = config.train.epochs * -(-workload.dataset_rows // config.train.batch_size)
-    reference_steps = 0.0
-    if config.train.objective == "dpo" and steps:  # a forward pass over the first epoch
+    seconds, reference_steps = job.seconds(step_config), 0.0
+    if config.train.objective == "dpo" and steps:  # the reference model's pass over one epoch
         rows = workload.dataset_rows or inf
         reference_steps = min(steps, rows / config.train.batch_size) * step.forward_share()
     plan = {
         "gpus": gpus,
         "mesh": {
             "replicate": config.mesh.replicate,
-            "shard": gpus // (config.mesh.replicate * config.mesh.tp),
+            "shard": step_config.memory.shards,
             "tp": config.mesh.tp,
         },
         "micro_batch": f"{fullest.micro_batch_size} x {rows_of_peak.explanation}",
         "activation_checkpointing": str(fullest.memory.checkpointing),
-        "cuda_graphs": setting.cuda_graphs,
+        "cuda_graphs": step_config.cuda_graphs,
         "parameters": _count(source.spec),
         "parameters_after_resize": _count(spec),
         "trainable_parameters": weights.trained,
@@ -69,11 +69,9 @@ def make_plan(
         "flops_per_step": int(step.flops() * gpus),
         "traffic_bytes_per_rank": step.traffic_bytes(),
         "gpu_model": gpu_model,
-        "estimated_seconds_per_step": job.seconds(setting),
+        "estimated_seconds_per_step": seconds,
         "estimated_seconds_by_kind": {k: v for k, v in step.seconds(job.gpu).items() if v},
-        "estimated_seconds": None
-        if steps is None
-        else (steps + reference_steps) * job.seconds(setting),
+        "estimated_seconds": None if steps is None else (steps + reference_steps) * seconds,
         "checkpoint_bytes": 12 * weights.trained + (0 if config.lora.is_on else frozen),
         "export_bytes": _count(spec) * stored_dtype(source).itemsize,
     }
@@ -111,41 +109,38 @@ def _host_bytes(job: Job, memory: MemoryModel) -> Counter[str]:
     if memory.weights.packed and not job.spec.tied_head:
         host["embedding"] = stored * sizes[EMBEDDING]
     if config.mesh.cpu_offload:
-        host["offloaded"] = (
-            _PINNED * (state["parameters"] + state["gradients"]) + state["optimizer"]
-        )
+        pinned = _PINNED * (state["parameters"] + state["gradients"])
+        host["offloaded"] = pinned + state["optimizer"]
     if config.checkpoint.every:
         host["saving"] = state["gradients"] + state["optimizer"]
     return +Counter({kind: int(size) for kind, size in host.items()})
 
 
 def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
-    resized = plan["parameters_after_resize"]
+    parameters = f"{plan['parameters']:,}"
+    if (resized := plan["parameters_after_resize"]) != plan["parameters"]:
+        parameters += f", {resized:,} after the resize"
+    traffic = (f"{name} {_size(size)}" for name, size in plan["traffic_bytes_per_rank"].items())
     facts = {
         "mesh": "replicate {replicate} x FSDP {shard} x TP {tp}".format(**plan["mesh"]),
         "micro-batch": plan["micro_batch"],
         "checkpointing": plan["activation_checkpointing"],
         "CUDA graphs": "on" if plan["cuda_graphs"] else "off",
-        "parameters": f"{plan['parameters']:,}"
-        + f", {resized:,} after the resize" * (resized != plan["parameters"]),
+        "parameters": parameters,
         "trainable": f"{plan['trainable_parameters']:,}",
         "peak per GPU": _size(plan["peak_bytes_per_rank"]),
         **{f"  {kind}": _size(size) for kind, size in plan["peak_bytes_by_kind"].items()},
         "host, per rank": _size(plan["host_bytes_per_rank"]),
         **{f"  {kind}": _size(size) for kind, size in plan["host_bytes_by_kind"].items()},
         "work per step": f"{plan['flops_per_step'] / 1e12:,.4g} TFLOP over all GPUs",
-        "traffic per step": ", ".join(
-            f"{name} {_size(size)}" for name, size in plan["traffic_bytes_per_rank"].items()
-        )
-        or "none",
+        "traffic per step": ", ".join(traffic) or "none",
         "estimated time": _estimate(plan),
         "checkpoint": _size(plan["checkpoint_bytes"]),
         "export": _size(plan["export_bytes"]),
     }
     if "fits" in plan:
-        facts["fits"] = (
-            f"{'yes' if plan['fits'] else 'no'}: {_size(plan['usable_bytes'])} is usable"
-        )
+        verdict = "yes" if plan["fits"] else "no"
+        facts["fits"] = f"{verdict}: {_size(plan['usable_bytes'])} is usable"
     if advice := plan.get("suggestion") or plan.get("faster"):
         peak, seconds = _size(advice["peak_bytes_per_rank"]), advice["estimated_seconds_per_step"]
         facts["this is faster" if plan["fits"] else "this fits"] = (
@@ -157,7 +152,7 @@ def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
 
 
 def _describe(config: Config) -> Description:
-    """Only the data needs a gated release's own files, for their tokenizer."""
+    """A gated model's sizes are built in. Its files are needed only to tokenize data.path."""
     known = describe_gated(config.checkpoint.path)
     if known is None:
         return describe(config.checkpoint.path)
@@ -168,12 +163,10 @@ def _describe(config: Config) -> Description:
 
 def _estimate(plan: dict[str, Any]) -> str:
     parts = ", ".join(f"{k} {_time(v)}" for k, v in plan["estimated_seconds_by_kind"].items())
-    run = plan["estimated_seconds"]
-    return (
-        f"{_time(plan['estimated_seconds_per_step'])} a step ({parts})"
-        + ("" if run is None else f", and {_time(run)} for the run")
-        + f", from the data sheet of the {plan['gpu_model'].upper()}"
-    )
+    text = f"{_time(plan['estimated_seconds_per_step'])} a step ({parts})"
+    if plan["estimated_seconds"] is not None:
+        text += f", and {_time(plan['estimated_seconds'])} for the run"
+    return f"{text}, from the data sheet of the {plan['gpu_model'].upper()}"
 
 
 def _time(seconds: float) -> str:
@@ -182,7 +175,7 @@ def _time(seconds: float) -> str:
 
 
 def _count(spec: ModelSpec) -> int:
-    """As transformers counts."""
+    """The number of parameters, as transformers counts them."""
     return sum(map(prod, tensor_shapes(family_of(spec).in_hf_layout()).values()))
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -27,7 +27,7 @@ from tiletune.errors import UserError
 from tiletune.models.registry import family_of
 
 _ADVISED_RANK = 16
-# What a change must save of a run that fits as it is.
+# Advise a change to a run that already fits only if it cuts the step time to this fraction.
 _WORTHWHILE = 0.9
 
 
@@ -51,44 +51,42 @@ class Job:
         return MemoryModel.of(config, self.spec, dtype, self._weights[method], self.ranks)
 
     def setting(self, config: Config, budget: float) -> StepConfig:
-        """As a run would choose it."""
+        """The step config that a run would choose."""
         layouts = layouts_of(self.memory(config))
         return Search(layouts, self.workload, self.gpu, self.ranks_per_node).fastest(budget)
 
-    def step(self, setting: StepConfig) -> StepTime:
-        return StepTime(setting, self.workload.work, self.ranks_per_node)
+    def step(self, step_config: StepConfig) -> StepTime:
+        return StepTime(step_config, self.workload.work, self.ranks_per_node)
 
-    def seconds(self, setting: StepConfig) -> float:
-        return self.step(setting).total_seconds(self.gpu)
+    def seconds(self, step_config: StepConfig) -> float:
+        return self.step(step_config).total_seconds(self.gpu)
 
-    def fullest(self, setting: StepConfig) -> tuple[StepConfig, Workload]:
-        """The micro-batch with the most memory: so many copies of the workload's dearest row.
+    def fullest(self, step_config: StepConfig) -> tuple[StepConfig, Workload]:
+        """The micro-batch that takes the most memory, as copies of the workload's costliest row.
 
-        That need not be the dearest of all, for which `auto` may recompute more.
+        An outlier may take less than a large typical row, since `auto` recomputes more for it.
         """
         workloads = self.workload, self.workload.without_outliers()
-        pairs = [(_for_row(setting, workload.costliest), workload) for workload in workloads]
+        pairs = [(_for_row(step_config, workload.costliest), workload) for workload in workloads]
         return max(pairs, key=lambda pair: _activation_bytes(pair[0], pair[1].costliest))
 
-    def peak(self, setting: StepConfig) -> Counter[str]:
-        """Bytes of one GPU by kind, at the fullest moment."""
-        fullest, workload = self.fullest(setting)
+    def peak(self, step_config: StepConfig) -> Counter[str]:
+        """One GPU's peak bytes, by kind."""
+        fullest, workload = self.fullest(step_config)
         activations = _activation_bytes(fullest, workload.costliest)
-        sizes = setting.memory.fixed_by_kind() | {"activations": activations}
-        sizes["cuda_graphs"] = activations if setting.cuda_graphs else 0
+        sizes = step_config.memory.fixed_by_kind() | {"activations": activations}
+        sizes["cuda_graphs"] = activations if step_config.cuda_graphs else 0
         return +Counter({kind: int(size) for kind, size in sizes.items()})
 
 
 def stored_dtype(description: Description) -> torch.dtype:
     config = description.assets.settings("config.json")
-    dtype: torch.dtype = getattr(
-        torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-    )
-    return dtype
+    name = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+    return cast(torch.dtype, getattr(torch, name))
 
 
 def planned_quantization(config: Config, source: Description) -> QuantPlan:
-    """By config.json alone, where a run asks the source's weights."""
+    """Like `plan_quantization`, but from config.json alone, without the weights."""
     if not is_quantized(config, source):
         return {}
     spec, family = source.spec, family_of(source.spec)
@@ -99,16 +97,16 @@ def planned_quantization(config: Config, source: Description) -> QuantPlan:
     return {name: packing for name, key in keys.items() if not any(part in key for part in skipped)}
 
 
-def _for_row(setting: StepConfig, row: RowCost) -> StepConfig:
-    """With as many of it as the run would put in one micro-batch, and their checkpointing."""
-    each, size = setting.memory.bytes_of(row), setting.micro_batch_size
-    if setting.config.train.micro_batch_size == "auto":
-        size = max(min(int(setting.room / each), size), 1)
-    return replace(setting, memory=setting.memory_for(size * each), micro_batch_size=size)
+def _for_row(step_config: StepConfig, row: RowCost) -> StepConfig:
+    """The micro-batch size and the checkpointing that a run would use for copies of `row`."""
+    each, size = step_config.memory.bytes_of(row), step_config.micro_batch_size
+    if step_config.config.train.micro_batch_size == "auto":
+        size = max(min(int(step_config.room / each), size), 1)
+    return replace(step_config, memory=step_config.memory_for(size * each), micro_batch_size=size)
 
 
-def _activation_bytes(setting: StepConfig, row: RowCost) -> float:
-    return setting.micro_batch_size * setting.memory.bytes_of(row)
+def _activation_bytes(step_config: StepConfig, row: RowCost) -> float:
+    return step_config.micro_batch_size * step_config.memory.bytes_of(row)
 
 
 class Advice(NamedTuple):
@@ -118,7 +116,7 @@ class Advice(NamedTuple):
 
 
 def find_faster(job: Job, config: Config, budget: int) -> Advice | None:
-    """For a run that fits. The advice does not change what it learns."""
+    """Faster keys for a run that already fits. They do not change what it learns."""
     found = _fastest(job, config, _layouts(job, config, offload=False), budget)
     limit = _WORTHWHILE * job.seconds(job.setting(config, budget))
     return found if found and found.estimated_seconds_per_step < limit else None
@@ -137,8 +135,8 @@ def find_fit(job: Job, config: Config, budget: int) -> Advice | None:
 def _fastest(job: Job, config: Config, candidates: Iterable[Config], budget: int) -> Advice | None:
     fitting = []
     for other in (c for c in candidates if job.memory(c).fixed_bytes() < budget):
-        if (peak := job.peak(setting := job.setting(other, budget)).total()) <= budget:
-            fitting.append(Advice(_changes(config, other), peak, job.seconds(setting)))
+        if (peak := job.peak(step_config := job.setting(other, budget)).total()) <= budget:
+            fitting.append(Advice(_changes(config, other), peak, job.seconds(step_config)))
     return min(fitting, key=lambda advice: (round(advice[2], 2), advice[1]), default=None)
 
 
