@@ -1,4 +1,4 @@
-"""Any tiletune command as a rank: torchrun --nproc-per-node 2 recipes/command.py eval ..."""
+"""Runs any command under torchrun: torchrun --nproc-per-node 2 recipes/command.py eval ..."""
 
 from torch.distributed.elastic.multiprocessing.errors import record
 

@@ -17,7 +17,7 @@ import torch
 
 _TESTS = [
     "tests/smoke",
-    # Where the tests see no GPU this case does not exist, so pytest fails and skips nothing.
+    # Without a GPU this case does not exist, so pytest fails instead of skipping it.
     "tests/checkpoint/test_resumable.py"
     "::test_save_returns_before_the_disk_does_and_later_changes_stay_out[cuda]",
 ]
@@ -27,7 +27,7 @@ _SMALL_MODEL = ["--scale", "4", "--mixes", "mixed", "--skip-growth"]
 
 
 def _workers() -> int:
-    """Most of a test is the start of processes. A worker keeps up to five of them on the GPU."""
+    """Tests mostly wait for processes to start. Each worker keeps up to five on the GPU."""
     gibibytes = int(torch.cuda.get_device_properties(0).total_memory) // 2**30
     return max(min(len(os.sched_getaffinity(0)) // 4, gibibytes // 6, 4), 1)
 

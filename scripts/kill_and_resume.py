@@ -37,7 +37,7 @@ _PATIENCE_SECONDS = 3600
 
 
 class Job:
-    """The recipe's ranks, set up as torchrun would. Forked, they skip seconds of imports."""
+    """The recipe's ranks, set up as torchrun would. A fork server saves them the imports."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ def _is_exporting(output: Path) -> bool:
 
 
 def _kill(job: Job, target: str, history: list[Metrics], chance: random.Random) -> bool:
-    """`history` is the reference's. False if the job ended before the moment came."""
+    """Kills the job at `target`. False if it ended first. `history` is the reference's metrics."""
     output = job.output
     metrics = output / "metrics.jsonl"
 
@@ -139,7 +139,7 @@ def _kill(job: Job, target: str, history: list[Metrics], chance: random.Random) 
     further = chance.randint(1, max(len(history) // 2, 1))
     goal = min(max(saved_steps(output), default=0) + further, len(history))
     if target != "launch":
-        # Until the job rewrites its metrics, the last kill's leftovers would pass for new work.
+        # Wait until this launch has rewritten metrics.jsonl, which still has the last one's lines.
         job.wait_for(lambda: last_write() != launched)
         job.wait_for(lambda: metrics.read_bytes().count(b"\n") >= goal)
     if target in ("save", "export"):

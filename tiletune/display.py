@@ -18,17 +18,17 @@ from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import printable
 from tiletune.exiting import abandon
 
-# Called with the amount done so far and, optionally, a status whose items stand two spaces apart.
+# advance(done, status=""). Two spaces separate the items of a status.
 Advance = Callable[..., None]
 
 _SECONDS_BETWEEN_LINES = 10.0
-# The terminal echoes ^C after the bar. On a full line that would wrap, and leave the bar behind.
+# Columns left free for the terminal's ^C, which would wrap a full line and leave the bar behind.
 _ROOM_FOR_ECHO = 4
 _SHORTEST_BAR = 3
 
 
 @dataclass
-class _ShortOfTheEdge:
+class _WithRightMargin:
     line: RenderableType
 
     def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
@@ -37,14 +37,11 @@ class _ShortOfTheEdge:
 
 class _Progress(Progress):
     def get_renderables(self) -> Iterable[RenderableType]:
-        return map(_ShortOfTheEdge, super().get_renderables())
+        return map(_WithRightMargin, super().get_renderables())
 
 
 class _Output:
-    """Standard output, which may die before the run has saved: Ctrl-C ends a `tee` too.
-
-    Standard error then takes its place, as long as that lives.
-    """
+    """Writes to stdout, or to stderr once stdout breaks, as when Ctrl-C also ends a `tee`."""
 
     def __init__(self) -> None:
         # rich redirects both while it shows a bar.
@@ -81,7 +78,7 @@ class Display:
 
     @classmethod
     def of_rank(cls) -> "Display":
-        """Outside a process group, where only the launcher's variable tells the ranks apart."""
+        """A display on rank 0 only, going by $RANK, for use outside a process group."""
         return cls(speaks=os.environ.get("RANK", "0") == "0")
 
     def say(self, message: str | Table) -> None:
@@ -143,7 +140,7 @@ class Display:
                     self.say(f"{title} {done}/{total}  {line}")
 
             yield advance
-            progress.live.transient = transient  # a bar that was interrupted never stays
+            progress.live.transient = transient  # an interrupted bar is always erased
 
 
 def _one_line(text: str) -> str:

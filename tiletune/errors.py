@@ -17,13 +17,13 @@ MAX_NEW_TOKENS = 2**17  # the longest context of any family
 
 
 def check_flag(flag: str, value: float | None, most: int, least: int = 1) -> None:
-    """The limits are far above any use. Beyond them, a typo would take hours to fail."""
+    """Catches a typo that would take hours to fail. `most` is far above any real use."""
     if value is not None and not least <= value <= most:
         raise UserError(f"{flag} is {value}. Use {least} or more, up to the limit of {most:,}.")
 
 
 def whole_number(name: str, value: object, most: int) -> int:
-    """For an argument of the Python API."""
+    """Validates a positive integer argument of the Python API."""
     if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= int(value) <= most:
         raise UserError(f"{name} is {value!r:.60}. Use a whole number from 1 to {most:,}.")
     return int(value)
@@ -38,5 +38,5 @@ def gflop_text(gflop: float) -> str:
 
 
 def printable(text: str) -> str:
-    """With what a terminal would obey spelled out, as in a Python string."""
+    """Escapes control characters, as in a Python string, so that a terminal cannot obey them."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -17,7 +17,7 @@ from checkpoint.errors import ExpectedError
 from tiletune.errors import printable
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-# torchrun ends every rank once one has exited, so the others give rank 0 this long to speak.
+# torchrun kills all ranks once one exits, so the others give rank 0 this long to print its error.
 _SECONDS_FOR_RANK_ZERO = 5.0
 
 
@@ -38,7 +38,7 @@ def clean_exit() -> Iterator[None]:
 
 
 def abandon(stream: TextIO) -> None:
-    """For one whose reader has gone. Python's last flush of it would change the exit status."""
+    """Redirects a broken pipe to /dev/null, or Python's last flush would change the exit status."""
     with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
@@ -46,7 +46,7 @@ def abandon(stream: TextIO) -> None:
 def _report(message: str) -> None:
     """Print on rank 0. Another rank prints only if rank 0 has had its turn and said nothing."""
     rank = int(os.environ.get("RANK", "0"))
-    # In torchrun's folder for this attempt, since a busy machine can make rank 0's exit slow.
+    # Rank 0 leaves a marker in torchrun's folder for this attempt, since its exit may be slow.
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     said = Path(error_file).parent.with_name("reported") if error_file else None
     if rank:

@@ -1,4 +1,4 @@
-"""Defaults that follow from the checkpoint: how it is best trained, and how it was trained."""
+"""Config defaults that depend on the checkpoint, for training and for inference."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -15,29 +15,27 @@ _LEAST_NEW_TOKENS = 256
 
 
 def set_training_defaults(config: Config, source: Description) -> None:
-    """In place, so that the run records what it had."""
+    """Changes `config` in place, so that the run records the values that it used."""
     model, family = config.model, family_of(source.spec)
     resized = source.spec.resized(model.tile_size, model.max_tiles)
     model.resize = model.resize or family_of(resized).resize_rule(None, source.spec)
     if config.train.objective == "dpo":
-        config.lora.dropout = 0.0  # as in TRL: the reference has none
+        config.lora.dropout = 0.0  # as in TRL: the reference model has no dropout
     if config.train.steps == 0:  # it only exports
         return
     data, is_fine_tune = config.data, DEFAULTS_FILE in source.assets.files
     fit = family.image_fit() if is_fine_tune else next(iter(family.image_fits), None)
     data.image_fit = data.image_fit or fit
-    # A supervised run may teach another task, so only DPO keeps the question.
+    # An SFT run may teach another task, so only DPO inherits the question.
     for name in ("system", "prompt") if config.train.objective == "dpo" else ("system",):
-        if f"data.{name}" in config.defaulted:
-            setattr(
-                data, name, getattr(data, name) or source.assets.settings(DEFAULTS_FILE).get(name)
-            )
+        if f"data.{name}" in config.defaulted and not getattr(data, name):
+            setattr(data, name, source.assets.settings(DEFAULTS_FILE).get(name))
     if source.spec.numerics == "meta" and not config.lora.adapter:
-        model.numerics = model.numerics or "transformers"  # for which final/ is written
+        model.numerics = model.numerics or "transformers"  # final/ is exported for transformers
 
 
 def set_inference_defaults(config: Config, model: Description) -> None:
-    """In place. A fine-tuned model is asked as it was in training."""
+    """Changes `config` in place, to give a fine-tune the prompts and columns it was trained on."""
     data, run = config.data, run_behind(config)
     trained = ((run and read_record(run)) or {}).get("settings", {})
     exported = model.assets.settings(DEFAULTS_FILE)
@@ -59,7 +57,7 @@ def default_max_new_tokens(model: Description) -> int:
 
 
 def saved_prompts(model: Description) -> dict[str, str]:
-    """Those that travel with the model, by what a reader calls each."""
+    """The prompts saved with the model, keyed by their names in messages."""
     stated = model.assets.settings(DEFAULTS_FILE)
     titles = {"prompt": "question", "system": "system prompt"}
     return {title: stated[name] for name, title in titles.items() if name in stated}

@@ -1,4 +1,4 @@
-"""Which layers a LoRA run adapts, what else its adapter carries, and how its factors start."""
+"""Which layers LoRA adapts, which other tensors the adapter holds, and LoRA's initialization."""
 
 import hashlib
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from tiletune.models.registry import POSITION_TABLES, family_of, tensor_shapes
 class LoraPlan:
     layers: LoraLayers
     train_tables: bool
-    # Tensors that differ from the base's, and so are kept whole beside the factors.
+    # Tensors that differ from the base model's. The adapter stores them in full.
     whole: tuple[str, ...]
     start: Mapping[str, torch.Tensor] = field(repr=False)
 
@@ -54,7 +54,7 @@ def plan_lora(
     else:
         return None
     whole = set(start.whole if start else ())
-    # In one layout, since an adapter's tables may be held otherwise than its base's.
+    # Compare in the HF layout, since an adapter may store its tables in another than its base.
     shapes, base_shapes = (tensor_shapes(family_of(s).in_hf_layout()) for s in (spec, base))
     own_tables = shapes != base_shapes or not whole.isdisjoint(POSITION_TABLES)
     train_tables = own_tables if settings.train_tables is None else settings.train_tables
@@ -64,7 +64,7 @@ def plan_lora(
 
 
 def initialize_factors(plan: LoraPlan, weights: Mapping[str, torch.Tensor], seed: int) -> None:
-    """As PEFT does: A is uniform and B is zero. Drawn whole, so that every mesh starts alike."""
+    """As in PEFT, A is uniform and B is zero. Drawn unsharded, so all meshes start the same."""
     for layer in plan.layers:
         a, b = factor_names(layer)
         bound = weights[a].shape[1] ** -0.5

@@ -25,12 +25,12 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 @dataclass(frozen=True)
 class ShardedModel:
     module: Model
-    # The shards. The module may show other tensors: those that FSDP gathered, or 16-bit copies.
+    # The master weights. The module may hold FSDP's gathered tensors or 16-bit copies instead.
     weights: dict[str, nn.Parameter]
     compute_dtype: torch.dtype
     defers_all_reduce: bool
     gathers_once: bool = False
-    # Without FSDP, which does the work of both.
+    # Set only without FSDP, which otherwise does both jobs.
     mixed_precision: MixedPrecision | None = None
     gradients: GradientBuffer | None = None
 
@@ -44,7 +44,7 @@ class ShardedModel:
         return {name: self.weights[name] for name in names}
 
     def release(self) -> None:
-        """Make the next pass read the weights again. What FSDP gathered is freed."""
+        """Frees the weights that FSDP gathered, or marks the 16-bit copies as stale."""
         if self.mixed_precision:
             self.mixed_precision.expire()
         else:
@@ -52,12 +52,12 @@ class ShardedModel:
 
     @property
     def can_restart(self) -> bool:
-        """Whether a pass can follow one that failed midway. Under FSDP, not in torch 2.11."""
+        """Whether a step that failed midway can be retried. With FSDP, torch 2.11 cannot."""
         return not isinstance(self.module, FSDPModule) or hasattr(FSDPModule, "reset_iter_state")
 
     def restart(self) -> None:
         if isinstance(self.module, FSDPModule):
-            self.module.zero_grad()  # of the gathered weights, which the reset would leave
+            self.module.zero_grad()  # reset_iter_state leaves the gathered weights' gradients
             self.module.reset_iter_state()
 
 
@@ -91,7 +91,7 @@ def build_on_meta(
     world: World,
     quantized: QuantPlan | None = None,
 ) -> Model:
-    """Sharded, and still on the meta device."""
+    """The parallelized model, still on the meta device."""
     dtype = compute_dtype(config, world.device)
     with torch.device("meta"):
         model = family_of(spec).build()
@@ -105,8 +105,8 @@ def build_on_meta(
     kept = {*trainable, *POSITION_TABLES, *packed, *[EMBEDDING] * len(model.host_weights())}
     for name, parameter in model.weights().items():
         parameter.requires_grad_(name in trainable)
-        # What trains has fp32 masters. The rest is held in the compute dtype, if that loses
-        # nothing or the base can be read again.
+        # Trained weights have fp32 masters. Frozen ones are held in the compute dtype if that is
+        # lossless, or if the export can reread them from the base model.
         in_base = lora is not None and name not in lora.whole
         if name not in kept and (in_base or source_dtypes[name] == dtype):
             parameter.data = parameter.data.to(dtype)
@@ -118,7 +118,7 @@ def allocate(model: Model, config: Config, world: World) -> ShardedModel:
     model.allocate("cpu" if config.mesh.cpu_offload else world.device)
     dtype = compute_dtype(config, world.device)
     once = gathers_once(config, world.mesh["shard"].size())
-    weights = model.weights()  # before any copy takes their place
+    weights = model.weights()  # before MixedPrecision swaps in its copies
     if isinstance(model, FSDPModule):
         return ShardedModel(model, weights, dtype, defers_all_reduce(config.mesh), once)
     copies = MixedPrecision(model, dtype)
@@ -131,5 +131,6 @@ def _trainable_names(model: Model, config: Config, lora: LoraPlan | None) -> set
     if lora is None:
         part_of = family_of(model.spec).part_of
         return {n for n in model.weights() if part_of(n) in config.train.trainable}
-    factors = (name for name in lora.factors if not name.startswith(UNUSED))  # PEFT adapts them
+    # A PEFT adapter may have factors for layers that never run.
+    factors = (name for name in lora.factors if not name.startswith(UNUSED))
     return {*factors, *(family_of(model.spec).table_modules if lora.train_tables else ())}

@@ -1,4 +1,4 @@
-"""The checks that need no weights, and the start of a job that passes them."""
+"""Starts a job, after the checks that need no weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,9 +56,8 @@ def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
 def preflight(
     config: Config, ranks: int, ranks_per_node: int, *, trains: bool = False
 ) -> Description:
-    source, output = (
-        Path(name).expanduser() for name in (config.checkpoint.path, config.output_dir)
-    )
+    source = Path(config.checkpoint.path).expanduser()
+    output = Path(config.output_dir).expanduser()
     if not config.lora.adapter and not (trains and source.resolve() == output.resolve()):
         refuse_ambiguous(source)
     for tracker in ("tensorboard", "wandb"):
@@ -76,7 +75,7 @@ def preflight(
 
 @contextmanager
 def start_job(config: Config, *, trains: bool = False) -> Iterator[tuple[World, Description]]:
-    """Collective. The ranks' mesh, and the model that the config asks for."""
+    """Collective. Yields the device mesh and the description of the configured model."""
     with join_ranks(local_device(), config.mesh.timeout):
         planned = once_per_node(lambda: preflight(config, *launched_ranks(), trains=trains))
         if not trains:

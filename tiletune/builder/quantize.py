@@ -1,4 +1,4 @@
-"""model.quantize: which weights are rounded to 4 bits, how they are held, and their load."""
+"""model.quantize: which weights are quantized to 4 bits, and how they are held and loaded."""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -26,7 +26,7 @@ from tiletune.models.common.lora import LoraLinear
 from tiletune.models.common.model import Model
 from tiletune.models.registry import tensor_shapes
 
-# By the name of a weight.
+# Keyed by weight name.
 QuantPlan = Mapping[str, QuantConfig]
 
 
@@ -45,7 +45,7 @@ def check_trainable(config: Config, source: Description) -> None:
 
 
 def plan_quantization(config: Config, base: Source, replaced: Collection[str]) -> QuantPlan:
-    """A 4-bit source keeps its own choice. `replaced` are the tensors that an adapter holds."""
+    """A 4-bit source keeps its own quantization. `replaced` names the tensors an adapter holds."""
     if not is_quantized(config, base.description):
         return {}
     names = [name for name in linear_weights(base.description.spec) if name not in replaced]
@@ -61,11 +61,12 @@ def plan_quantization(config: Config, base: Source, replaced: Collection[str]) -
 
 
 def quantize_layers(model: Model, quantized: QuantPlan, tp: int) -> None:
-    """A layer whose shards would cut a block stays unpacked, and gets the same rounded values."""
+    """A layer whose TP shards would split an NF4 block holds the dequantized values instead."""
     for name, quant in quantized.items():
         path = name.removesuffix(".weight")
         columns = quant.block * (tp if is_rowwise(model, path) else 1)
-        path += ".base" * isinstance(model.get_submodule(path), LoraLinear)
+        if isinstance(model.get_submodule(path), LoraLinear):
+            path += ".base"
         layer = model.get_submodule(path)
         assert isinstance(layer, nn.Linear)
         if layer.in_features % columns == 0:
@@ -74,8 +75,8 @@ def quantize_layers(model: Model, quantized: QuantPlan, tp: int) -> None:
 
 def keep_embedding_on_host(model: Model, stored: torch.dtype, dtype: torch.dtype) -> None:
     if not model.spec.tied_head:
-        rows, hidden_size = model.decoder.tok_embeddings.weight.shape
-        model.decoder.tok_embeddings = HostEmbedding(rows, hidden_size, stored, dtype)
+        vocab_size, hidden_size = model.decoder.tok_embeddings.weight.shape
+        model.decoder.tok_embeddings = HostEmbedding(vocab_size, hidden_size, stored, dtype)
 
 
 def unquantized(
@@ -93,23 +94,16 @@ def load_quantized(
     device: torch.device,
     progress: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Collective. `device` does the rounding, wherever the weights are held."""
+    """Collective. Quantization runs on `device`, even if the weights are offloaded."""
     shapes = tensor_shapes(base.description.spec)
     with all_or_none():
         for done, name in enumerate(quantized, start=1):
-            shape, local, slices = (
-                shapes[name],
-                local_tensor(weights[name]),
-                local_slices(weights[name]),
-            )
+            local, slices = local_tensor(weights[name]), local_slices(weights[name])
             scales = weights.get(name.removesuffix("weight") + "scales")
             if scales is None:
-                load_dequantized(base, name, shape, slices, local, device)
+                load_dequantized(base, name, shapes[name], slices, local, device)
             elif local.numel():
-                slices = (
-                    slices[0],
-                    slice(2 * slices[1].start, 2 * slices[1].stop),
-                )  # two codes to a byte
+                columns = slice(2 * slices[1].start, 2 * slices[1].stop)  # two codes to a byte
                 into = Quantized(local, local_tensor(scales).view(quantized[name].scale_dtype))
-                load_packed(base, name, shape, slices, into, device)
+                load_packed(base, name, shapes[name], (slices[0], columns), into, device)
             progress(done)

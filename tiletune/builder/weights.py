@@ -18,7 +18,7 @@ from tiletune.distributed.heartbeat import set_stage
 class StartingWeights:
     base: Source  # checkpoint.path as it is
     is_merged: bool  # checkpoint.path is itself an adapter
-    location: str  # where to find it from any working folder
+    location: str  # an absolute path or a hub id
     fingerprint: str
     adapter: Adapter | None  # lora.adapter
     source: Source  # the base, with any tensors that the adapter replaces
@@ -43,7 +43,7 @@ def open_weights(config: Config, *, merge_adapter: bool = False) -> StartingWeig
 
 
 def model_name(config: Config) -> str:
-    """checkpoint.path and lora.adapter, with a run's folder as the model that it stands for."""
+    """checkpoint.path and lora.adapter for display. A run's folder resolves to its export."""
     names = filter(None, (config.checkpoint.path, config.lora.adapter))
     return " + ".join(
         str(find_folder(name, weights=False)) if Path(name).expanduser().is_dir() else name
@@ -52,13 +52,13 @@ def model_name(config: Config) -> str:
 
 
 def open_unmerged(config: Config) -> tuple[Source, Adapter | None, Source]:
-    """Collective. As StartingWeights' base, adapter and source, whichever key names the adapter."""
+    """Collective. Returns (base, adapter, source) as in StartingWeights, with LoRA unmerged."""
     if config.lora.adapter:
         start = open_weights(config)
         return start.base, start.adapter, start.source
     location, run = config.checkpoint.path, Path(config.checkpoint.path).expanduser()
     if latest_model(run) == run / FINAL and (run / ADAPTER).is_dir():
-        location = str(run / ADAPTER)  # a run's folder stands for final/, which is merged
+        location = str(run / ADAPTER)  # the run's folder would resolve to the merged final/
     base, adapter = open_apart(location)
     with all_or_none():
         fingerprint = weights_fingerprint(base)

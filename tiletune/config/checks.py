@@ -19,13 +19,13 @@ def check_config(config: Config) -> None:
 
 def _check_limits(section: Any, prefix: str) -> None:
     for key in fields(section):
-        name, setting = prefix + key.name, getattr(section, key.name)
-        if is_dataclass(setting):
-            _check_limits(setting, f"{name}.")
+        name, given = prefix + key.name, getattr(section, key.name)
+        if is_dataclass(given):
+            _check_limits(given, f"{name}.")
         for accepts, wanted in key.metadata.get("limits", ()):
-            if setting == []:
+            if given == []:
                 raise UserError(f"{name} is empty. Give {wanted}.")
-            for value in setting if isinstance(setting, list) else [setting]:
+            for value in given if isinstance(given, list) else [given]:
                 if value is not None and not accepts(value):
                     raise UserError(f"{name} cannot be {value}. Give {wanted}.")
 

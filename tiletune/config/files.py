@@ -39,7 +39,7 @@ def compose_files(name: str, group_choices: Sequence[str]) -> DictConfig:
         content, _UserFolder.folder = read_file(Path(name)), Path(name).absolute().parent
         if not isinstance(defaults := content.get("defaults", []), list):
             raise UserError(f"{name}: defaults takes a list, such as [smolvlm_lora, _self_].")
-        # Every file builds on the default config, and its own keys come last unless it says when.
+        # A file extends the default config. Its own keys apply last, unless it places _self_.
         first, last = ([] if entry in defaults else [entry] for entry in (DEFAULT_CONFIG, "_self_"))
         content |= {"defaults": first + defaults + last, "hydra": {"searchpath": [f"{_SCHEME}://"]}}
         SourcesRegistry.instance().register(_UserFolder)
@@ -60,7 +60,7 @@ def compose_files(name: str, group_choices: Sequence[str]) -> DictConfig:
 
 
 def read_file(path: Path, section: str = "") -> dict[str, Any]:
-    """`section` is where its keys belong, for a file of a config group."""
+    """For a file of a config group, `section` is the prefix of its keys."""
     try:
         with path.open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader) or yaml.compose("{}")
@@ -93,14 +93,13 @@ def _value(path: Path, key: str, node: Any) -> Any:
         if not (is_mapping or is_list):
             is_null, is_missing = node.tag.endswith(":null"), node.value == "???"
             value = None if is_null else node.value if is_missing else scalar(key, node.value)
-            # Hydra's error for a whole file would name neither the file nor the key.
+            # Check the type here, since Hydra's error would name neither the file nor the key.
             OmegaConf.structured(make_dataclass("Holder", [("value", kind)])).value = value
             return value
         check_shape(key, dict if is_mapping else list)
     except (UserError, OmegaConfBaseException) as error:
-        reason = (
-            error if isinstance(error, UserError) else f"Bad value for {key}: {reason_of(error)}."
-        )
+        is_ours = isinstance(error, UserError)
+        reason = error if is_ours else f"Bad value for {key}: {reason_of(error)}."
         raise UserError(f"{path}, line {node.start_mark.line + 1}: {reason}") from error
     if is_mapping:
         return _children(path, key, node)
@@ -112,7 +111,7 @@ def reason_of(error: BaseException) -> str:
 
 
 def is_group(folder: Path, name: str) -> bool:
-    """A folder that happens to be called output_dir is none."""
+    """Whether `name` is a Hydra config group. A folder named like a plain key is not."""
     kind = kind_of(name)
     return (kind is None or is_dataclass(kind)) and (folder / name).is_dir()
 

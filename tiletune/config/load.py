@@ -63,16 +63,14 @@ def compose_config(
 
 
 def _resolve(node: DictConfig, pairs: list[tuple[str, Any]]) -> tuple[Config, dict[str, float]]:
-    """Also returns the learning rate, by its key, if that was left to its default."""
+    """Applies `pairs`. Also returns {"optimizer.lr": value} if that key was left to its default."""
     try:
         for key, value in pairs:
             OmegaConf.update(node, key, value)
         defaulted = {}
         if OmegaConf.is_missing(node.optimizer, "lr"):
-            is_lora = bool(node.lora.rank or node.lora.adapter)
-            node.optimizer.lr = defaulted["optimizer.lr"] = default_lr(
-                node.train.objective, is_lora
-            )
+            lr = default_lr(node.train.objective, bool(node.lora.rank or node.lora.adapter))
+            node.optimizer.lr = defaulted["optimizer.lr"] = lr
         for key in OmegaConf.missing_keys(node):
             OmegaConf.update(node, key, "")
         config = cast(Config, OmegaConf.to_object(node))
@@ -91,7 +89,7 @@ def _resolve(node: DictConfig, pairs: list[tuple[str, Any]]) -> tuple[Config, di
 
 
 def for_inference(overrides: Sequence[str], name: str) -> list[str]:
-    """A run's config.yaml names the model that the run began with, and the run's own folder."""
+    """If `name` is a run's config.yaml, loads the run's result instead of its starting model."""
     run = Path(name).parent
     if Path(name).name != CONFIG or not (run / RECORD).is_file():
         return list(overrides)

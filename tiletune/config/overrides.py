@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from tiletune.config.schema import Config
 from tiletune.errors import UserError
 
-# As transformers, TRL and PEFT call them.
+# What transformers, TRL and PEFT call our keys, for "Did you mean" hints.
 _OTHER_TRAINERS_KEYS = {
     "learning_rate": "optimizer.lr",
     "warmup_ratio": "optimizer.warmup",
@@ -99,7 +99,7 @@ def parse_value(key: str, text: str) -> Any:
 
 
 def scalar(key: str, text: str) -> str:
-    """Escaped for OmegaConf, unless it holds an interpolation that is meant as one."""
+    """Escapes `text` for OmegaConf, except for an interpolation in a key that is not a prompt."""
     if "${" not in text:
         check_shape(key, str)
     if key.rpartition(".")[2] not in _PROMPTS and re.search(r"(?<!\\)\$\{", text):
@@ -118,7 +118,7 @@ def check_shape(key: str, given: type) -> None:
 
 
 def text_choices(key: str, value: str) -> list[str]:
-    """The values of a text key in a sweep. A prompt's commas are its own, but between quotes."""
+    """Splits a text key's sweep at commas. A prompt splits only between quoted values."""
     if re.fullmatch(rf"(?:{_QUOTED})(?:,(?:{_QUOTED}))*", value):
         return re.findall(_QUOTED, value)
     if key.rpartition(".")[2] in _PROMPTS:
@@ -127,7 +127,7 @@ def text_choices(key: str, value: str) -> list[str]:
 
 
 def override_of(key: str, value: Any) -> str:
-    """KEY=VALUE for a Python value, which reads back as it is."""
+    """The KEY=VALUE that parses back to this Python value."""
 
     def written(value: Any) -> str:
         if isinstance(value, Mapping):
@@ -142,7 +142,7 @@ def override_of(key: str, value: Any) -> str:
 
 
 def escaped(value: Any) -> Any:
-    """Plain settings as a file must hold them, to be read back the same."""
+    """Escapes `${` throughout, so that OmegaConf reads the values back unchanged."""
     if isinstance(value, dict):
         return {name: escaped(child) for name, child in value.items()}
     if isinstance(value, list):

@@ -18,11 +18,11 @@ LORA_TARGETS = (
 )
 
 
-# What a layer recomputes in backward, from the fastest to the leanest: nothing, its MLP, all but
-# the attention kernel, or all.
+# Activation checkpointing modes, from the fastest to the leanest. In backward, a layer recomputes
+# nothing, its MLP, all but the attention kernel, or everything.
 Mode = Literal["none", "selective", "keep_attention", "full"]
 
-# A limit is a test of a value, and the words for what passes it.
+# A predicate on a value, and the description of valid values for the error message.
 Limit = tuple[Callable[[Any], bool], str]
 _POSITIVE: Limit = (lambda value: 0 < value < math.inf), "a number above 0"
 _NOT_NEGATIVE: Limit = (lambda value: 0 <= value < math.inf), "0 or more"
@@ -31,7 +31,7 @@ _BELOW_ONE: Limit = (lambda value: 0 <= value < 1), "at least 0 and below 1"
 
 
 def _at_most(most: int) -> Limit:
-    """These limits are far above any use. Beyond them, a typo would take hours to fail."""
+    """Catches a typo that would take hours to fail. `most` is far above any real use."""
     return (lambda value: value == "auto" or value <= most), f"at most {most:,}"
 
 
@@ -102,7 +102,7 @@ class DataConfig(SourceConfig):
     image_fit: str | None = _key(None, _one_of("pad", "crop"))
 
     # These two are unannotated, so they are not keys.
-    # Set where the columns are those of a run, and the file may have others.
+    # Set when `columns` is inherited from a training run, so this dataset may lack them.
     columns_are_optional = False
     # Set for a run of version 1, whose answers may be cut midway or end with no stop token.
     allows_open_endings = False
@@ -242,7 +242,7 @@ def default_lr(objective: str, is_lora: bool) -> float:
 
 
 def flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted keys, and without output_dir."""
+    """Nested sections as one dict with dotted keys, without output_dir."""
     flat = dict[str, Any]()
     for name, value in node.items():
         is_section = isinstance(value, Mapping)

@@ -29,7 +29,7 @@ class Checkpointing:
 
     encoder: tuple[Mode, ...]
     decoder: tuple[Mode, ...]
-    has_dropout: bool = False  # which must draw the same masks again
+    has_dropout: bool = False  # if so, recomputation must restore the RNG state
 
     def everywhere(self, mode: Mode) -> Self:
         return replace(

@@ -1,4 +1,4 @@
-"""Makes ranks fail together, so that none waits in a collective for one that has given up."""
+"""Object collectives that make ranks fail together, so none waits for one that has given up."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ def rank_and_size(group: Group = None) -> tuple[int, int]:
 def all_gather_objects(value: T, group: Group = None) -> list[T]:
     """Each rank's value in rank order, sent over the group's CPU backend."""
     _, size = rank_and_size(group)
-    if size == 1 or dist.get_backend(group) == "fake":  # a plan's other ranks are imaginary
+    if size == 1 or dist.get_backend(group) == "fake":  # a fake process group has no peers
         return [value] * size
     values: list[Any] = [None] * size
     try:
@@ -63,7 +63,7 @@ def all_or_none(group: Group = None) -> Iterator[None]:
     except Exception as error:
         failure = error
     shared = failure and shareable(failure)
-    with _sharing(failure if group is None else None):
+    with _shown_to_watchdog(failure if group is None else None):
         causes = all_gather_objects(shared, group)
     if failure and not isinstance(shared, ExpectedError):
         raise failure
@@ -86,10 +86,10 @@ def from_rank_zero(work: Callable[[], T]) -> T:
 
 
 def shareable(error: Exception) -> Exception:
-    """The error as another process should raise it. A bug takes its traceback along."""
+    """A picklable error for the other ranks to raise. That of a bug includes its traceback."""
     rank, _ = rank_and_size()
     if isinstance(error, ExpectedError):
-        # Its broadest kind, since narrower ones take more than a message.
+        # Use the base class, since subclasses' constructors take more than a message.
         kind = next(k for k in type(error).__mro__ if ExpectedError in k.__bases__)
         shared: Exception = kind(str(error))
         return shared
@@ -108,7 +108,7 @@ def is_lost_contact(error: Exception) -> bool:
 
 
 @contextmanager
-def _sharing(failure: Exception | None) -> Iterator[None]:
+def _shown_to_watchdog(failure: Exception | None) -> Iterator[None]:
     if failure is None:
         yield
         return

@@ -1,6 +1,6 @@
 """Data parallel training without FSDP: mixed precision, and a buffer for gradient accumulation.
 
-Its address never changes, which a CUDA graph needs, and replicas sum it in one all-reduce.
+The buffer's address never changes, as CUDA graphs require, and one all-reduce sums all of it.
 """
 
 import weakref
@@ -15,14 +15,14 @@ from dtensor_ext._torch_internals import foreach_add_, foreach_copy_
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.models.common.model import Model
 
-_ALIGNMENT = 4  # values. Vectorized kernels need each gradient to start at a round address
-# A gradient of so many values is added at once. Smaller ones wait, and are added together.
+_ALIGNMENT = 4  # in values. Vectorized kernels need each gradient at an aligned address
+# A gradient with _LARGE values is accumulated at once. Smaller ones queue for one foreach kernel.
 _LARGE = 2**19
 _MOST_WAITING = 2**24
 
 
 class MixedPrecision:
-    """Copies in the compute dtype take the places of the master weights in the model."""
+    """Replaces the model's master weights with copies in the compute dtype."""
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         self.copies: list[Tensor] = []
@@ -40,7 +40,7 @@ class MixedPrecision:
             part.register_forward_pre_hook(lambda *_: self.refresh())
 
     def expire(self) -> None:
-        """The masters may change before the next forward pass, which reads them again."""
+        """Makes the next forward pass copy the master weights again."""
         self._are_current = False
 
     def refresh(self) -> None:
@@ -60,7 +60,7 @@ class GradientBuffer:
             name: own[: master.numel()].view(master.shape)
             for (name, master), own in zip(masters.items(), self.flat.split(sizes), strict=True)
         }
-        self.reached: set[str] = set()  # by a backward pass since `zero`
+        self.reached: set[str] = set()  # weights that have had a gradient since `zero`
         self._waiting: dict[str, Tensor] = {}
         self._waiting_values = 0
         for name in masters:
@@ -75,7 +75,7 @@ class GradientBuffer:
         self.reached, self._waiting, self._waiting_values = set(), {}, 0
 
     def flush(self) -> None:
-        """After each backward pass."""
+        """Accumulates the queued gradients. Call it after each backward pass."""
         if small := self._waiting:
             self._waiting, self._waiting_values = {}, 0
             # A foreach kernel takes one dtype, so they are cast as one tensor.
@@ -84,9 +84,9 @@ class GradientBuffer:
             foreach_add_([self.gradients[name].view(-1) for name in small], list(parts))
 
     def finish(self) -> None:
-        """Collective. Sums over the replicas, and gives each master that was reached its `grad`.
+        """Collective. All-reduces the gradients, and sets `grad` on the masters that have one.
 
-        AdamW leaves the others alone, as after a step of text for an encoder.
+        The others keep None, so that AdamW skips them: the encoder after a text-only step, say.
         """
         by_rank = all_gather_objects(bytes(name in self.reached for name in self._masters))
         if len(by_rank) > 1:

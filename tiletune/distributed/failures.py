@@ -1,4 +1,4 @@
-"""What a user is told about an error in a job of ranks."""
+"""Turns a rank's exception into a message for the user."""
 
 import re
 
@@ -7,12 +7,12 @@ from tiletune.distributed.collectives import LostContact, is_lost_contact, rank_
 from tiletune.distributed.heartbeat import HEARTBEAT
 from tiletune.errors import UserError
 
-# A line, because the error may be another rank's, within its traceback.
+# Matches a line, since another rank's error arrives inside its traceback.
 _OUT_OF_MEMORY = re.compile(r"^.*(out of memory|allocate memory|^MemoryError).*$", re.MULTILINE)
 
 
 def out_of_memory_line(error: Exception) -> str | None:
-    """What it says of the memory, if that ran out."""
+    """The line of the error that reports running out of memory, if there is one."""
     found = _OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}")
     return found[0] if found else None
 
@@ -26,7 +26,7 @@ def out_of_memory(line: str, remedy: str) -> UserError:
 
 
 def explained(error: Exception) -> Exception:
-    """An ExpectedError if the machine or the input is at fault. A bug of ours stays as it is."""
+    """An ExpectedError if the machine or the input is at fault. A bug keeps its own type."""
     if isinstance(error, ExpectedError):
         return error
     rank, _ = rank_and_size()

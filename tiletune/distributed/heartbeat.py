@@ -1,6 +1,6 @@
 """This rank's heartbeat: its signs of progress, which the watchdog reads from another thread.
 
-File I/O counts by itself, so code that reads or writes a checkpoint needs no call from here.
+File I/O counts as progress, so code that reads or writes a checkpoint need not call `heartbeat`.
 """
 
 import threading
@@ -16,14 +16,14 @@ class _Heartbeat:
     stage: str = "the start"
     waits: int = 0  # how many of the rank's threads are waiting for other ranks
     without_timeout: int = 0
-    failure: Exception | None = None  # that the rank is waiting to share with the others
+    failure: Exception | None = None  # an error that this rank is waiting to send to the others
 
 
 HEARTBEAT = _Heartbeat()
 
 
 def heartbeat() -> None:
-    """For a long loop that touches no file, such as one that only computes."""
+    """Reports progress from a long loop that does no file I/O."""
     HEARTBEAT.beats += 1
 
 

@@ -56,7 +56,7 @@ class World:
 
     @property
     def data_size(self) -> int:
-        """How many ranks hold different samples. The ranks of a TP group hold the same ones."""
+        """The data parallel size. The ranks of a TP group hold the same samples."""
         return self.size // self.tp
 
     @property
@@ -64,7 +64,7 @@ class World:
         return self.rank // self.tp
 
     def sum_over_data(self, values: torch.Tensor) -> torch.Tensor:
-        """Sum in place, counting each TP group once. A CPU tensor leaves the GPU running."""
+        """Sums in place over the data parallel ranks. A CPU tensor needs no GPU sync."""
         if self.size > 1:
             dist.all_reduce(values)
         return values.div_(self.tp)
@@ -101,7 +101,19 @@ def check_mesh(config: MeshConfig, spec: ModelSpec, ranks: int, ranks_per_node: 
 
 def local_device() -> torch.device:
     """This rank's GPU, or the CPU on a machine without one."""
-    return choose_device(launched_ranks()[1])
+    # Packed batches have a new shape almost every time, which fragments fixed segments.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not torch.cuda.is_available():
+        _refuse_unused_gpus()
+        return torch.device("cpu")
+    gpus, local_ranks = torch.cuda.device_count(), launched_ranks()[1]
+    if gpus < local_ranks:
+        raise UserError(
+            f"{local_ranks} ranks were started on a node with {gpus} GPUs. Use --nproc-per-node "
+            f"{gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
 @contextmanager
@@ -142,8 +154,8 @@ def form_world(config: MeshConfig) -> World:
 
 
 def _open_links(world: World) -> None:
-    """NCCL connects at a group's first call. Now the GPU has room, and nothing can be lost."""
-    all_gather_objects(None)  # a rank that is late is no bad link
+    """NCCL connects on a group's first collective. Do that while the GPU's memory is free."""
+    all_gather_objects(None)  # a barrier, so that a late rank is not taken for a bad link
     set_stage("the first exchange between ranks")
     with shorter_timeout(_SECONDS_TO_CONNECT):
         for group in (dist.group.WORLD, *world.mesh.get_all_groups()):
@@ -159,22 +171,6 @@ def _open_links(world: World) -> None:
 def join_world(config: MeshConfig) -> Iterator[World]:
     with join_ranks(local_device(), config.timeout):
         yield form_world(config)
-
-
-def choose_device(local_ranks: int) -> torch.device:
-    # Packed batches have a new shape almost every time, which fragments fixed segments.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if not torch.cuda.is_available():
-        _refuse_unused_gpus()
-        return torch.device("cpu")
-    gpus = torch.cuda.device_count()
-    if gpus < local_ranks:
-        raise UserError(
-            f"{local_ranks} ranks were started on a node with {gpus} GPUs. Use --nproc-per-node "
-            f"{gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
-        )
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
 def start_gpu(device: torch.device) -> None:
@@ -229,7 +225,7 @@ def fresh_store() -> tuple[dist.Store, int, int]:
 
 
 def _hand_out(store: dist.Store, prefix: str, size: int) -> None:
-    """A request may be a dead worker's, so answer until the rank itself confirms."""
+    """Sends `prefix` to each rank until it confirms, since a request may be a dead worker's."""
     deadline = time.monotonic() + _PATIENCE.total_seconds()
     absent = list(range(1, size))
     while absent := [rank for rank in absent if not store.check([f"{prefix}/joined/{rank}"])]:

@@ -37,7 +37,7 @@ def parallelize(model: Model, world: World, config: Config, compute_dtype: torch
 
 
 def uses_fsdp(config: Config, ranks: int, compute_dtype: torch.dtype) -> bool:
-    """Ranks that each hold the whole model gain from it only by offload, or by casting by layer."""
+    """Plain data parallel ranks need FSDP only to offload, or to cast one layer at a time."""
     casts_by_layer = compute_dtype != torch.float32 and not gathers_once(config, shards=1)
     return ranks > config.mesh.replicate or config.mesh.cpu_offload or casts_by_layer
 
@@ -50,7 +50,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def defers_all_reduce(config: MeshConfig) -> bool:
-    """Whether replicas meet once a step. Their gradients wait on the GPU, so not with offload."""
+    """Whether HSDP all-reduces once per step. Gradients wait on the GPU, so not with offload."""
     return config.replicate > 1 and not config.cpu_offload
 
 
@@ -61,14 +61,13 @@ def gathers_once(config: Config, shards: int) -> bool:
 
 
 def _compile(block: Block) -> None:
-    """All but attention itself. The token count stays dynamic."""
-    # Encoder, self and cross layers share code, and each has a graph with and without gradients.
+    """Compiles the projections and the MLP, not the attention kernel, for any token count."""
+    # Encoder, decoder and cross-attention layers share code, each with and without gradients.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 32)
     projection = "project_cross" if block.is_cross_attention else "project_self"
     for module, method in ((block.attn, projection), (block.mlp, "forward")):
-        setattr(
-            module, method, torch.compile(getattr(module, method), dynamic=True, fullgraph=True)
-        )
+        compiled = torch.compile(getattr(module, method), dynamic=True, fullgraph=True)
+        setattr(module, method, compiled)
 
 
 def _apply_fsdp(
@@ -77,7 +76,7 @@ def _apply_fsdp(
     mesh = world.mesh["replicate", "shard"] if config.replicate > 1 else world.mesh["shard"]
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
     shards = mesh.size(mesh.ndim - 1)
-    # With nothing to gather, cast or reduce, FSDP would only copy these in every pass.
+    # With a single shard, FSDP would only copy these frozen weights in every pass.
     as_they_are = {
         p for p in model.parameters() if not p.requires_grad and p.dtype in (dtype, torch.uint8)
     }
@@ -103,7 +102,7 @@ def _apply_fsdp(
         shard(module)
     if decoder.output is not None:
         shard(decoder.tok_embeddings)
-        # The head runs last, and its backward first.
+        # The head's backward directly follows its forward, so it stays gathered.
         shard(decoder.output, reshard_after_forward=False)
         shard(model)
     else:  # the embedding is needed at both ends of each pass, so the root keeps it
@@ -116,7 +115,7 @@ def _apply_fsdp(
 
 
 def _placement(parameter: nn.Parameter, shards: int) -> Shard:
-    """FSDP pads dim 0 to the rank count, which would blow a 4-row tile grid up 16x on 64 ranks."""
+    """FSDP pads dim 0 to the rank count, which would grow a [4, ...] table 16x on 64 ranks."""
     is_table = parameter.ndim == 4 and not isinstance(parameter, DTensor)
     if is_table and len(parameter) < shards and parameter.shape[-1] % shards == 0:
         return Shard(parameter.ndim - 1)

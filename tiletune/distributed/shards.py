@@ -27,7 +27,7 @@ def overlap(first: Slices, second: Slices) -> Slices | None:
 
 
 def relative_slices(inner: Slices, outer: Slices) -> Slices:
-    """`inner`, counted from the corner of `outer`."""
+    """`inner`, relative to the offset of `outer`."""
     pairs = zip(inner, outer, strict=True)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
@@ -35,34 +35,34 @@ def relative_slices(inner: Slices, outer: Slices) -> Slices:
 @torch.no_grad()
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's values, detached and sharing storage with `tensor`."""
-    # Detached last: DTensor would plan that op anew for each shape.
+    # Detach last: on a DTensor, it would run sharding propagation for each new shape.
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def as_shard(
     local: torch.Tensor, shape: Shape, mesh: DeviceMesh, placements: Sequence[Placement]
 ) -> DTensor:
-    """Of a whole of this shape, however unevenly the ranks hold it."""
+    """A DTensor of global `shape` from this rank's shard. The shards may be uneven."""
     strides = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
 def sharded_like(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    """The reverse of local_tensor. Unlike an op on `tensor`, it needs no plan from DTensor."""
+    """The inverse of local_tensor. Unlike an op on `tensor`, it needs no sharding propagation."""
     if not isinstance(tensor, DTensor):
         return local
     return as_shard(local, tuple(tensor.shape), tensor.device_mesh, tensor.placements)
 
 
 def local_slices(tensor: torch.Tensor) -> Slices:
-    """Where local_tensor lies in the whole, for the placements that FSDP and TP give parameters."""
+    """The slices of the global tensor that this rank holds, under FSDP's and TP's placements."""
     if not isinstance(tensor, DTensor):
         return full_slices(tuple(tensor.shape))
     return shard_slices(tuple(tensor.shape), tensor.device_mesh, tensor.placements)
 
 
 def unique_slices(tensor: torch.Tensor) -> Slices:
-    """The part of local_slices that falls to this rank alone. Replicas divide its rows."""
+    """The part of local_slices that no other rank gets. Replicas divide it along dim 0."""
     index, replicas = rank_and_size()
     rows, *rest = local_slices(tensor)
     count = rows.stop - rows.start
@@ -72,7 +72,7 @@ def unique_slices(tensor: torch.Tensor) -> Slices:
             if placement.is_replicate():
                 index = index * mesh.size(axis) + mesh.get_local_rank(axis)
                 replicas *= mesh.size(axis)
-        if 0 not in mesh.mesh:  # a sub-mesh has twins, and the one with rank 0 acts for them
+        if 0 not in mesh.mesh:  # a sub-mesh is replicated, and only the copy with rank 0 counts
             count = 0
     start, stop = (rows.start + count * i // replicas for i in (index, index + 1))
     return (slice(start, stop), *rest)
@@ -82,7 +82,7 @@ def shard_slices(
     shape: tuple[int, ...], mesh: DeviceMesh, placements: Sequence[Placement]
 ) -> Slices:
     if any(placement.is_partial() for placement in placements):
-        raise ValueError("A partial sum has no box. Redistribute it first.")
+        raise ValueError("A partial sum has no shard slices. Redistribute it first.")
     slices = list(full_slices(shape))
     sharded = [(axis, p) for axis, p in enumerate(placements) if hasattr(p, "dim")]
     # FSDP's strided shard cuts what TP has already cut, so it applies last.

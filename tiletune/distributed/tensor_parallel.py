@@ -2,20 +2,20 @@
 
 Parameters are DTensors, but the arithmetic runs on their local shards. Packed batches have a new
 token count almost every time, and with ColwiseParallel and RowwiseParallel each new shape makes
-DTensor plan every op again.
+DTensor run sharding propagation for every op again.
 """
 
 from functools import partial
 from typing import Any, cast
 
 import torch.nn.functional as F
-from torch import Size, Tensor, nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.func import functional_call
 
 from checkpoint.keys import matching_prefix
-from tiletune.distributed.shards import local_slices
+from tiletune.distributed.shards import as_shard, local_slices
 from tiletune.models.common.model import Model
 from tiletune.models.common.tp_plan import Style
 from tiletune.models.registry import family_of
@@ -47,9 +47,8 @@ def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
             if parameter not in on_host:
                 owner, _, attribute = name.rpartition(".")
                 placement = _PLACEMENTS[style][name.removeprefix("base.")]
-                setattr(
-                    layer.get_submodule(owner), attribute, _distributed(parameter, mesh, placement)
-                )
+                distributed = _distributed(parameter, mesh, placement)
+                setattr(layer.get_submodule(owner), attribute, distributed)
         if style == "colwise_gather":
             # Cross-attention layers' partial gradients add up locally, and are reduced once, here.
             gradient = Partial() if model.decoder.cross_layers() else Replicate()
@@ -67,7 +66,7 @@ def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
 
 
 def planned_styles(model: Model) -> dict[str, Style]:
-    """By module name. Raises for a parameter that the plan omits, or that it would get wrong."""
+    """Each module's TP style. Raises for a parameter that the plan omits or would get wrong."""
     family, styles = family_of(model.spec), dict[str, Style]()
     for name, _ in model.named_parameters():
         try:
@@ -92,14 +91,11 @@ def is_rowwise(model: Model, layer: str) -> bool:
 
 
 def whole_logits(states: Tensor, head: Tensor) -> Tensor:
-    """[rows, vocabulary] on every rank, whether or not the head is split."""
+    """[tokens, vocabulary] on every rank, whether or not the head is sharded."""
     if not isinstance(head, DTensor):
         return F.linear(states, head)
-    local, shape = F.linear(states, head.to_local()), Size((len(states), len(head)))
-    split = DTensor.from_local(
-        local, head.device_mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
-    )
-    return split.full_tensor()
+    local = F.linear(states, head.to_local())
+    return as_shard(local, (len(states), len(head)), head.device_mesh, [Shard(1)]).full_tensor()
 
 
 class _LocalForward(nn.Module):
@@ -129,21 +125,21 @@ def _distributed(parameter: Tensor, mesh: DeviceMesh, placement: Placement) -> n
 
 
 def _local(parameter: Tensor) -> Tensor:
-    """A replicated parameter, such as q_norm, meets only this rank's share of the work."""
+    """The local shard. A replicated parameter, such as q_norm, gets a Partial gradient."""
     distributed = cast(DTensor, parameter)
     replicated = distributed.placements[0].is_replicate()
     return distributed.to_local(grad_placements=[Partial()] if replicated else None)
 
 
 def _embed(mesh: DeviceMesh, module: nn.Embedding, first_token: int, tokens: Tensor) -> Tensor:
-    weight, rows = _local(module.weight), tokens - first_token
-    held = (rows >= 0) & (rows < len(weight))
-    own = F.embedding(rows * held, weight) * held.unsqueeze(1)
+    weight, ids = _local(module.weight), tokens - first_token
+    held = (ids >= 0) & (ids < len(weight))
+    own = F.embedding(ids * held, weight) * held.unsqueeze(1)
     return _sum_outputs(mesh, module, tokens, own).clone()  # FSDP warns about returned views
 
 
 def _enter(mesh: DeviceMesh, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Nothing in forward. In backward, one all-reduce for all the layers that read the input."""
+    """The identity in forward. In backward, one all-reduce for all layers that read the input."""
     x = inputs[0]
     shared = DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
     return tuple(shared if other is x else other for other in inputs)

@@ -1,7 +1,7 @@
 """The watchdog: detects a stall or a failed rank, saves what it can, and ends every rank.
 
-A slow rank is waited for: only a job in which no rank makes progress has stalled. Time is counted
-in looks, so a job that is suspended as a whole and continued has lost none.
+A job has stalled only if no rank makes progress, so a slow rank is waited for. Time is counted in
+the watchdog's ticks, so suspending and continuing a whole job causes no timeout.
 """
 
 import faulthandler
@@ -33,7 +33,7 @@ from tiletune.distributed.heartbeat import HEARTBEAT, set_stage, signs_of_progre
 from tiletune.errors import UserError, printable
 
 _SECONDS_TO_AGREE = 60.0
-# Ranks that fail alike get this long to reach their own errors.
+# How long a rank has to reach its own error after another rank's alarm.
 _GRACE_SECONDS = 5.0
 _SECONDS_TO_SHARE_A_FAILURE = 15.0
 
@@ -45,14 +45,14 @@ class Status(NamedTuple):
 
 
 class StatusStore:
-    """Collective to create. A look costs a few keys, however many ranks there are."""
+    """The ranks' heartbeats. Collective to create. A poll reads a few keys at any world size."""
 
     def __init__(self) -> None:
         self.rank, self.size = rank_and_size()
         store: dist.Store = dist.HashStore()
         if self.size > 1:
             assert dist.group.WORLD is not None
-            # A connection of its own, since the rank's may be held by a wait for a new group.
+            # Clone the connection, since the main thread may block the shared one in new_group.
             store = dist.group.WORLD.get_group_store().clone()
         self._store = dist.PrefixStore(all_gather_objects(uuid.uuid4().hex)[0], store)
         self.post(Status(0, "the start", waits=False))
@@ -65,7 +65,7 @@ class StatusStore:
         return Status(*json.loads(self._store.get(f"status/{rank % self.size}")))
 
     def add_progress(self, moved: bool) -> int:
-        """Returns the whole job's."""
+        """Returns the progress counter of the whole job."""
         return self._store.add("progress", int(moved))
 
     def raise_alarm(self, cause: str) -> str:
@@ -76,7 +76,7 @@ class StatusStore:
         return json.loads(self._store.get("alarm")) if self._store.check(["alarm"]) else None
 
     def all_hold(self, step: int | None) -> bool:
-        """Whether every rank has sound weights of this step. Each may ask once."""
+        """Whether every rank has consistent weights of this step. Call it at most once per rank."""
         self._store.add(f"holds/{step}", 1)
         self._store.add("holds", 1)
         deadline = time.monotonic() + _SECONDS_TO_AGREE
@@ -89,13 +89,13 @@ class StatusStore:
 
 
 class Rescuer(Protocol):
-    """Called from any thread, while the rank's own may sit in a collective."""
+    """Saves after a failure. Called from any thread, maybe while the main one is blocked."""
 
     def hold(self) -> int | None:
-        """Keep the weights as they are from now on, and return their step. None if unsound."""
+        """Blocks further updates, and returns the weights' step. None if they are inconsistent."""
 
     def rescue(self) -> str:
-        """Save together with every other rank, and say how it went."""
+        """Collective. Saves a checkpoint, and returns a message for the user."""
 
 
 class _IdleTimer:
@@ -104,7 +104,7 @@ class _IdleTimer:
         self._value: object = None
 
     def seconds_at(self, value: object) -> float:
-        """How long it has been this value. None is no value."""
+        """How long `value` has been unchanged. Call it once per tick. None resets the timer."""
         still = value is not None and value == self._value
         self._value, self._seconds = value, self._seconds + self._interval if still else 0.0
         return self._seconds
@@ -124,10 +124,10 @@ class _Watchdog:
         self._watcher.join(self._interval)
 
     def leave_with(self, error: Exception) -> Exception:
-        """The rank's own thread has failed. Returns the error to raise."""
+        """Handles a failure of the main thread, and returns the error to raise."""
         if self._has_left:
             return error
-        self._leaving.acquire()  # for ever, if the watchdog is ending this process
+        self._leaving.acquire()  # blocks for ever if the watchdog is already ending this process
         self._has_left = True
         error = explained(error)
         with suppress(dist.DistError):
@@ -167,7 +167,7 @@ class _Watchdog:
                     self._end_with(lambda: (self._store.alarm() or "", True))
 
     def _watch_the_watcher(self) -> None:
-        """A call to a store whose host has vanished does not return."""
+        """Exits if `_watch` hangs: a call to a store whose host has vanished never returns."""
         ticks = _IdleTimer(self._interval)
         while not self._closed.wait(self._interval):
             if ticks.seconds_at(self._ticks) > self._timeout:
@@ -177,7 +177,7 @@ class _Watchdog:
                 )
 
     def _end_with(self, find_cause: Callable[[], tuple[str, bool]]) -> None:
-        """Unless the rank is leaving already. In a thread, so that it is still seen to live."""
+        """Saves and exits, unless already leaving. In a new thread, so the heartbeat goes on."""
 
         def end() -> NoReturn:
             try:
@@ -204,9 +204,10 @@ class _Watchdog:
         by_stage = defaultdict(list)
         for rank in stuck:
             by_stage[after[rank].stage].append(str(rank))
+        answered = ", and last answered" if silent else ""
         findings = " ".join(
-            f"Rank{'s' * (len(names) > 1)} {', '.join(names)} made no progress for "
-            f"{self._timeout:g} s{', and last answered' * bool(silent)} in {stage}."
+            f"{'Ranks' if len(names) > 1 else 'Rank'} {', '.join(names)} made no progress for "
+            f"{self._timeout:g} s{answered} in {stage}."
             for stage, names in by_stage.items()
         )
         remedy = (
@@ -222,7 +223,7 @@ _active: list[_Watchdog] = []
 
 @contextmanager
 def watched(timeout: float) -> Iterator[None]:
-    """Collective. Within another such block, the outer one's timeout holds."""
+    """Collective. Runs the block under a watchdog. If nested, the outer timeout applies."""
     if _active:
         yield
         return
@@ -238,7 +239,7 @@ def watched(timeout: float) -> Iterator[None]:
 
 @contextmanager
 def shorter_timeout(seconds: float) -> Iterator[None]:
-    """For a block that is quick on any model: it gets at most this long."""
+    """Caps the watchdog's timeout, for a block that is quick whatever the model's size."""
     usual = [(watchdog, watchdog._timeout) for watchdog in _active]
     for watchdog, timeout in usual:
         watchdog._timeout = min(timeout, seconds)
@@ -266,7 +267,7 @@ def rescued_by(rescuer: Rescuer | None) -> Iterator[None]:
 
 
 def _dump_flight_recorder(rank: int) -> str:
-    """Returns the start of the files' names. `torchfrtrace` reads them."""
+    """Writes this rank's dump for `torchfrtrace`, and returns the prefix of its path."""
     prefix = os.environ.get("TORCH_FR_DUMP_TEMP_FILE") or f"{gettempdir()}/tiletune-collectives-"
     with suppress(OSError):
         Path(f"{prefix}{rank}").write_bytes(flight_recorder_dump())
