@@ -17,21 +17,22 @@ NO_IMAGES = (
     "Add decoder to train.trainable, or name the images with data.columns.image."
 )
 _SAMPLED_ROWS = 32
-# Weight decay takes a row that no gradient reaches many orders of magnitude below the others.
+# Weight decay shrinks an embedding that gets no gradient by many orders of magnitude.
 _UNTRAINED_BELOW = 0.01
 
 
 def trained_parts(config: Config, spec: ModelSpec, lora: LoraPlan | None) -> set[str]:
-    """Of PARTS and "table". An adapter that is trained on decides them itself."""
+    """A subset of PARTS and "table". With LoRA, the adapted layers decide it."""
     part_of = family_of(spec).part_of
     if lora:
-        return {*map(part_of, lora.layers), *["table"] * lora.train_tables} - {"unused"}
+        parts = set(map(part_of, lora.layers)) - {"unused"}
+        return parts | {"table"} if lora.train_tables else parts
     trained = (name for name in tensor_shapes(spec) if part_of(name) in config.train.trainable)
     return {"table" if name in POSITION_TABLES else part_of(name) for name in trained}
 
 
 def idle_key_notices(config: Config, spec: ModelSpec, lora: LoraPlan | None) -> Iterator[str]:
-    """Not refusals: a sweep may leave a part frozen, and stored runs may have such keys."""
+    """Only warnings, since a sweep may freeze a part, and stored runs may have such keys."""
     for part in sorted({*PARTS, "table"} - trained_parts(config, spec, lora)):
         if getattr(config.optimizer, f"{part}_lr"):
             key = "lora.train_tables" if lora and part == "table" else "train.trainable"
@@ -44,7 +45,7 @@ def refuse_idle_run(config: Config, spec: ModelSpec, data: RunData, lora: LoraPl
     parts = trained_parts(config, spec, lora)
     if not data.training.dataset.rows_with_images:
         if "decoder" not in parts:
-            adapter = " lora.adapter has to adapt the decoder too." * bool(config.lora.adapter)
+            adapter = " lora.adapter has to adapt the decoder too." if config.lora.adapter else ""
             raise UserError(f"No weight can change. {NO_IMAGES}{adapter}")
         parts = {"decoder"}
     own_rates = {f"{part}_lr": getattr(config.optimizer, f"{part}_lr") for part in sorted(parts)}
@@ -57,12 +58,12 @@ def refuse_idle_run(config: Config, spec: ModelSpec, data: RunData, lora: LoraPl
 
 
 def refuse_untrained_tokens(source: Source, processor: Processor) -> None:
-    """For a run that leaves the embedding as it is. Reads a few of its rows."""
+    """For a run with a frozen embedding. Compares the chat tokens' norms with those of a sample."""
     text = source.description.spec.text
 
     def norm(token: int) -> float:
-        row = source.read(EMBEDDING, (slice(token, token + 1), slice(0, text.hidden_size)))
-        return float(row.float().norm())
+        vector = source.read(EMBEDDING, (slice(token, token + 1), slice(0, text.hidden_size)))
+        return float(vector.float().norm())
 
     sampled = sorted(norm(text.vocab_size * i // _SAMPLED_ROWS) for i in range(_SAMPLED_ROWS))
     floor = _UNTRAINED_BELOW * sampled[-_SAMPLED_ROWS // 4]

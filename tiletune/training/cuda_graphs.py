@@ -15,17 +15,17 @@ from tiletune.builder.model import ShardedModel
 from tiletune.distributed.heartbeat import heartbeat
 from tiletune.models.common.sample_packing import map_tensors
 
-Work = Callable[[Any], Tensor]  # adds a micro-batch's gradients, and returns its figures' sums
+Work = Callable[[Any], Tensor]  # forward and backward of one micro-batch. Returns its metrics' sums
 
 MAX_GRAPHS = 64
 _SIGHTINGS_TO_CAPTURE = 2  # a bucket that comes once would not repay its capture
 _COMPARED_VALUES = 2**22
-# Attention's backward adds in any order, so two eager passes differ by a few roundings too.
+# Attention's backward is nondeterministic, so even two eager passes differ by a few epsilons.
 _ROUNDINGS_ALLOWED = 8
 
 
 def bucket_of(inputs: Any) -> Hashable:
-    """Every shape and every Python value. Only the tensors' contents may differ within a bucket."""
+    """The graph cache's key: all shapes, dtypes and Python values, but no tensor's contents."""
     bucket: Hashable = map_tensors(inputs, lambda tensor: (tensor.shape, tensor.dtype))
     return bucket
 
@@ -39,7 +39,7 @@ class GraphPool:
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        """An eager pass here lets cuBLAS set the stream up outside of the pool."""
+        """Runs on the capture stream. A warm-up here keeps cuBLAS's workspace out of the pool."""
         torch.cuda.synchronize(self._device)
         try:
             with torch.cuda.stream(self._stream):
@@ -48,7 +48,7 @@ class GraphPool:
             torch.cuda.synchronize(self._device)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Returns what replays it. `work` must leave no tensor of its own alive."""
+        """Returns the replay function. No tensor that `work` allocates may outlive it."""
         graph = torch.cuda.CUDAGraph()
         # Other threads pin batches and save checkpoints meanwhile.
         capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
@@ -61,7 +61,7 @@ class GraphPool:
         return graph.replay
 
     def _recover(self) -> None:
-        """An invalid capture leaves the allocator and the random generator thinking it goes on."""
+        """A failed capture leaves the allocator and the RNG in capture mode. Resets both."""
         with suppress(RuntimeError):
             abandon_capture(self._device, self._pool)
         fresh = torch.Generator(self._device).manual_seed(torch.initial_seed())
@@ -96,7 +96,7 @@ class CudaGraphs:
         self._pool: GraphPool | None = None
 
     def prepare(self, work: Work, step: Sequence[Any]) -> None:
-        """Before a step's micro-batches. It overwrites the gradients."""
+        """Captures graphs for the step's recurring buckets. This overwrites the gradients."""
         self._weights.refresh()  # outside of every graph
         for inputs in step:
             bucket = bucket_of(inputs)
@@ -116,7 +116,7 @@ class CudaGraphs:
                     )
 
     def replay(self, inputs: Any) -> Tensor | None:
-        """The figures' sums, until the next replay. None if its bucket has no graph."""
+        """The metrics' sums, valid until the next replay. None if the bucket has no graph."""
         graph = self._graphs.get(bucket_of(inputs))
         if graph is None:
             return None
@@ -148,7 +148,7 @@ class CudaGraphs:
         return None
 
     def _static(self, inputs: Any) -> Any:
-        """A copy on the device, in buffers that serve all graphs with an input of that shape."""
+        """Copies `inputs` to static device buffers, which graphs share where the shapes match."""
         places = count()
 
         def buffer(tensor: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ class CudaGraphs:
         return map_tensors(inputs, buffer)
 
     def _result(self, run: Callable[[], Tensor | None], seed: int) -> list[Tensor]:
-        """The figures' sums, the gradient's norm and evenly spaced values of it."""
+        """What a replay is checked on: the metrics' sums, and the gradient's norm and a sample."""
         self._gradients.zero()
         torch.manual_seed(seed)  # for dropout
         sums, flat = run(), self._gradients.flat

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -10,49 +9,16 @@ import torch.distributed as dist
 from tiletune.data.batching.micro_batches import COUNTS, RankBatch, prefetch
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.heartbeat import set_stage, waiting
-from tiletune.distributed.mesh import World
 from tiletune.errors import UserError
 from tiletune.training.datasets import Split
 from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.run import Run
 from tiletune.training.signals import stop_for
 
-# This rank's part of each batch, with the whole batch's counts. Send AGAIN for the last batch
-# once more, packed by the run's new setting.
+# Yields each step's rank batch and the global batch's counts. Send AGAIN to get the last step
+# again, repacked for the tuner's new step config.
 Batches = Generator[tuple[RankBatch, dict[str, int]], str | None, None]
 AGAIN = "again"
-
-
-@dataclass(frozen=True)
-class StepSync:
-    counts: dict[str, int]  # of the whole batch
-    stop_signal: int  # that some rank received, or 0
-    save_failed: bool
-    # False if a read failed on some ranks only. They would then run different collectives.
-    same_batch: bool
-
-
-def sync_step(rank_batch: RankBatch, stop_signal: int, save_failed: bool, world: World) -> StepSync:
-    own = [
-        *(rank_batch.counts[name] for name in COUNTS),
-        stop_signal,
-        save_failed,
-        rank_batch.batch_digest,
-    ]
-    table = torch.zeros(world.size, len(own), dtype=torch.long)
-    table[world.rank] = torch.tensor(own)
-    if world.size > 1:
-        with waiting():
-            dist.all_reduce(table)
-    counts = table[:, : len(COUNTS)].unflatten(0, (world.data_size, world.tp))
-    signals, failures, digests = table[:, len(COUNTS) :].T
-    samples = counts[..., COUNTS.index("samples")]
-    return StepSync(
-        counts=dict(zip(COUNTS, counts.amax(dim=1).sum(dim=0).tolist(), strict=True)),
-        stop_signal=int(signals.max()),
-        save_failed=bool(failures.any()),
-        same_batch=bool((digests == digests[0]).all() and (samples == samples[:, :1]).all()),
-    )
 
 
 class RunDataLoader:
@@ -60,28 +26,43 @@ class RunDataLoader:
         self._run, self._checkpointer = run, checkpointer
 
     def batches(self, split: Split, steps: Sequence[int], purpose: str | None = None) -> Batches:
-        """`purpose` names them in reports of a stall. By default, that is each one's step."""
+        """`purpose` labels the batches in a stall report. The default is the step number."""
         run = self._run
         while steps:
             batches = split.rank_batches(run.target.spec, run.tuner.setting.packing, run.world)
             with closing(prefetch(batches, steps, run.tuner.workers, run.world.device)) as loaded:
                 for step in steps:
                     set_stage(f"{purpose or f'step {step}'}, loading data")
-                    if (yield self._agreed(next(loaded))) == AGAIN:
+                    rank_batch = next(loaded)
+                    if (yield rank_batch, self._sync_step(rank_batch)) == AGAIN:
                         steps = steps[steps.index(step) :]
                         break
                 else:
                     return
 
-    def _agreed(self, rank_batch: RankBatch) -> tuple[RankBatch, dict[str, int]]:
-        run, checkpointer = self._run, self._checkpointer
-        sync = sync_step(rank_batch, run.stop.signal_number, checkpointer.failed(), run.world)
-        if sync.save_failed:
-            checkpointer.wait()
-        stop_for(sync.stop_signal)
-        if sync.counts["bad_rows"] or not sync.same_batch:
-            self._report_bad_rows(rank_batch.problems, sync.same_batch)
-        return rank_batch, sync.counts
+    def _sync_step(self, rank_batch: RankBatch) -> dict[str, int]:
+        """Collective. Returns the global batch's counts, unless some rank has a reason to stop."""
+        world = self._run.world
+        own = [rank_batch.counts[name] for name in COUNTS]
+        own += self._run.stop.signal_number, self._checkpointer.failed(), rank_batch.batch_digest
+        table = torch.zeros(world.size, len(own), dtype=torch.long)
+        table[world.rank] = torch.tensor(own)
+        if world.size > 1:
+            with waiting():
+                dist.all_reduce(table)
+        signals, failed_saves, digests = table[:, len(COUNTS) :].T
+        if failed_saves.any():
+            self._checkpointer.wait()  # raises the save's error
+        stop_for(int(signals.max()))
+
+        by_rank = table[:, : len(COUNTS)].unflatten(0, (world.data_size, world.tp))
+        counts = dict(zip(COUNTS, by_rank.amax(dim=1).sum(dim=0).tolist(), strict=True))
+        samples = by_rank[..., COUNTS.index("samples")]  # [data parallel, tp]
+        # False if a read failed on some ranks only. They would then run different collectives.
+        same_batch = bool((digests == digests[0]).all() and (samples == samples[:, :1]).all())
+        if counts["bad_rows"] or not same_batch:
+            self._report_bad_rows(rank_batch.problems, same_batch)
+        return counts
 
     def stop_if_asked(self) -> None:
         stop_for(max(all_gather_objects(self._run.stop.signal_number)))

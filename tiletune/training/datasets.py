@@ -37,7 +37,7 @@ class RunData:
     training: Split
     validation: Split | None
     steps: int
-    # Validation rows that show an image which is trained on: those left out, and those scored.
+    # Validation rows whose image is also in the training set: those left out, and those scored.
     left_out: int = 0
     leaked: int = 0
 

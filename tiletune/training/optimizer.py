@@ -1,4 +1,4 @@
-"""AdamW, its learning-rate schedule, and its state as flat tensors."""
+"""AdamW, its LR schedule, and its state as a flat dict of tensors."""
 
 import math
 from collections import defaultdict
@@ -12,12 +12,12 @@ from tiletune.config.schema import OptimizerConfig
 from tiletune.distributed.shards import local_tensor
 from tiletune.models.registry import POSITION_TABLES, family_of
 
-# DTensor plans a fused call in time quadratic in its tensors: 20 s for the 90B's adapters at once.
+# DTensor's sharding propagation is quadratic in a fused call's tensors: 20 s for the 90B's LoRA.
 _GROUP_SIZE = 32
 
 
 def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Of the peak rate, which ends the warm-up. Steps count from 1, and none has rate 0."""
+    """The LR schedule, as a fraction of the peak rate. Steps count from 1, and none gets 0."""
     warmup = math.ceil(config.warmup * steps)
     if step <= warmup:
         return step / warmup
@@ -56,8 +56,8 @@ def build_optimizer(
         eps=config.eps,
         fused=True,
     )
-    # AdamW makes its state at a parameter's first gradient. Made now, every checkpoint has the
-    # same keys, and running out of memory happens before the first step.
+    # AdamW creates its state lazily. Creating it now gives every checkpoint the same keys, and
+    # makes a lack of memory show before the first step.
     for parameter in parameters.values():
         optimizer.state[parameter] = {
             "step": torch.zeros((), device=local_tensor(parameter).device),

@@ -1,4 +1,4 @@
-"""All that is settled about a run before its first step, and its starting weights."""
+"""Sets up a run: everything that is fixed before its first step, and its starting weights."""
 
 import os
 from collections.abc import Iterator
@@ -50,8 +50,8 @@ class Run:
     lora: LoraPlan | None
     identity: Identity
     tuner: Tuner
+    quantized: QuantPlan
     stop: StopRequest = field(default_factory=StopRequest)
-    quantized: QuantPlan = field(default_factory=dict)
 
 
 @contextmanager
@@ -92,13 +92,12 @@ def open_run(config: Config) -> Iterator[Run]:
                 refuse_untrained_tokens(start.source, processor)
         for notice in idle_key_notices(config, target.spec, lora):
             display.say(notice)
-        earlier = folder.saved.memory_budget
+        budget = folder.saved.memory_budget
         tuner = start_tuner(
-            config, data.training, start.source, target, lora, quantized, world, earlier
+            config, data.training, start.source, target, lora, quantized, world, budget
         )
         yield Run(
-            *(config, world, display, folder, data, start, target, lora, identity, tuner),
-            quantized=quantized,
+            config, world, display, folder, data, start, target, lora, identity, tuner, quantized
         )
 
 
@@ -135,7 +134,7 @@ def start_tuner(
     dtype = compute_dtype(config, world.device)
     weights = Weights.of(config, target.spec, lora, quantized, dtype, source.dtypes[EMBEDDING])
     layouts = layouts_of(MemoryModel.of(config, target.spec, dtype, weights, world.size))
-    # On one rank, so that a read which fails on some cannot give the ranks different settings.
+    # Sample on rank 0 only, so that a failed read cannot give the ranks different step configs.
     rows = split.dataset, split.order.samples, split.processor
     sampled = from_rank_zero(lambda: sampled_workload(*rows, _SAMPLED_ROWS))
     workload = sampled or choose_workload(config, target, None, images=0)

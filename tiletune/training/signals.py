@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGHUP and Ctrl-C into a request that the run honours where all ranks agree."""
+"""Turns SIGTERM, SIGHUP and Ctrl-C into a stop request, which all ranks honour together."""
 
 import signal
 from collections.abc import Iterator

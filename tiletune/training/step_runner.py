@@ -26,14 +26,14 @@ from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.resume.state import Progress
 from tiletune.training.run import Run
 
-# Those of torch's GradScaler.
+# The initial scale and the growth interval of torch's GradScaler.
 _FIRST, _STEPS_TO_DOUBLE = 2.0**16, 2000
 _LOWEST = 2.0**-8
 
 
 @dataclass
 class LossScale:
-    """Of one step. Unlike GradScaler, it takes an overflowing step again, so no batch is lost."""
+    """fp16 loss scaling. Unlike GradScaler, it retries a step that overflows, losing no batch."""
 
     value: float
     steady_steps: int
@@ -46,19 +46,17 @@ class LossScale:
         return cls(progress.loss_scale or _FIRST, progress.steps_at_loss_scale, is_used=True)
 
     def lower_after(self, loss: float, grad_norm: float) -> bool:
-        """Whether to try again. No scale mends a loss that has itself overflowed."""
+        """Halves the scale if gradients overflowed but the loss did not. True means retry."""
         overflowed = math.isfinite(loss) and not math.isfinite(grad_norm)
         if retries := self.is_used and overflowed and self.value > _LOWEST:
             self.value, self.steady_steps = self.value / 2, 0
         return retries
 
     def record(self, progress: Progress) -> None:
-        """After a step that changed the weights."""
+        """Call it after a step that updated the weights."""
         if self.is_used:
-            doublings, progress.steps_at_loss_scale = divmod(
-                self.steady_steps + 1, _STEPS_TO_DOUBLE
-            )
-            progress.loss_scale = self.value * 2**doublings
+            doublings, steps = divmod(self.steady_steps + 1, _STEPS_TO_DOUBLE)
+            progress.loss_scale, progress.steps_at_loss_scale = self.value * 2**doublings, steps
 
 
 class StepRunner:
@@ -69,12 +67,8 @@ class StepRunner:
         optimizer: torch.optim.Optimizer,
         checkpointer: Checkpointer,
     ) -> None:
-        self.run, self.model, self.optimizer, self.checkpointer = (
-            run,
-            model,
-            optimizer,
-            checkpointer,
-        )
+        self.run, self.model = run, model
+        self.optimizer, self.checkpointer = optimizer, checkpointer
         self.config, self.world, self.progress = run.config, run.world, checkpointer.progress
         self._graphs = CudaGraphs(model, run.world.device, self._say) if model.gradients else None
 
@@ -118,7 +112,7 @@ class StepRunner:
     def _attempt(
         self, step: int, rank_batch: RankBatch, loss: Loss, count: int, scale: LossScale
     ) -> dict[str, float] | None:
-        """The step's figures. None if memory ran out, and the tuner has a leaner setting."""
+        """The step's metrics. None if memory ran out and the tuner found a leaner step config."""
         figures = dict.fromkeys((*loss.figures, "grad_norm"), math.nan)
         try:
             while count:
@@ -130,14 +124,14 @@ class StepRunner:
             if not (line := out_of_memory_line(error)):
                 raise
             tuner, failed = self.run.tuner, rank_batch.micro_batches
-            # Other ranks would be left in a collective.
+            # Only a single rank can retry: others would be left waiting in a collective.
             if self.world.size > 1 or not self.model.can_restart or not tuner.go_leaner(failed):
                 raise out_of_memory(line, tuner.remedy(failed)) from error
             return None
         return figures
 
     def _go_leaner(self, step: int) -> None:
-        """Outside of the handler, whose traceback holds the failed pass's activations."""
+        """Runs after the `except` block, whose traceback holds the failed pass's activations."""
         tuner = self.run.tuner
         self.release_graphs()
         self.model.restart()
@@ -147,7 +141,7 @@ class StepRunner:
         self.run.display.say(f"Step {step} ran out of memory. Taking it again with: {chosen}.")
 
     def _say(self, message: str) -> None:
-        """Of this rank alone, which may not be the one that speaks."""
+        """Prints from any rank, since a capture may fail on one rank alone."""
         if self.world.rank == 0:
             self.run.display.say(message)
         else:
@@ -156,18 +150,25 @@ class StepRunner:
     def _gradients(
         self, step: int, rank_batch: RankBatch, loss: Loss, count: int, scale: float
     ) -> dict[str, float]:
-        """Leaves them clipped, and returns the loss's figures and their norm."""
-        # The ranks of a TP group must drop the same activations.
+        """Accumulates and clips the gradients. Returns the loss's metrics and the gradient norm."""
+        # The ranks of a TP group need the same dropout masks.
         torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
         set_stage(f"step {step}, forward and backward")
-        setting = self.run.tuner.setting
-        graphs = self._graphs if setting.cuda_graphs else None
+        step_config = self.run.tuner.setting
+        graphs = self._graphs if step_config.cuda_graphs else None
         means = train_step.accumulate_gradients(
-            self.model, rank_batch.micro_batches, count, self.world, setting, scale, loss, graphs
+            self.model,
+            rank_batch.micro_batches,
+            count,
+            self.world,
+            step_config,
+            scale,
+            loss,
+            graphs,
         )
         set_stage(f"step {step}, clipping and update")
         norm = train_step.clip_gradients(self.model, self.config.optimizer.max_grad_norm)
-        figures = dict(zip(loss.figures, means.tolist(), strict=True))  # the step's one wait
+        figures = dict(zip(loss.figures, means.tolist(), strict=True))  # the step's only GPU sync
         return figures | {"grad_norm": float(norm)}
 
     def _count_step(self, skipped: bool) -> None:
@@ -190,7 +191,7 @@ class StepRunner:
             )
 
     def stop_if_idle(self) -> None:
-        """At the end."""
+        """Call it after the last step, to refuse exporting a model that never changed."""
         if 0 < self.progress.step == self.progress.idle_steps:
             raise UserError(
                 f"None of the run's {self.progress.step:,} steps changed a weight, so nothing "
@@ -202,9 +203,8 @@ class StepRunner:
     def _stability_settings(self) -> str:
         train, optimizer = self.config.train, vars(self.config.optimizer)
         by_part = [f"{k}={v}" for k, v in optimizer.items() if k.endswith("_lr") and v is not None]
-        return " ".join(
-            [f"{optimizer['lr']} {train.precision} {train.max_skipped_steps}", *by_part]
-        )
+        common = f"{optimizer['lr']} {train.precision} {train.max_skipped_steps}"
+        return " ".join([common, *by_part])
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -27,19 +27,19 @@ class StepInputs:
     """All that differs between one micro-batch's forward and backward pass and another's."""
 
     batch: PackedBatch
-    targets: Any  # the loss's
-    scale: Tensor  # from the loss's sum to what is backpropagated
+    targets: Any  # from Loss.targets
+    scale: Tensor  # multiplies the summed loss before backward
     checkpointing: Checkpointing
 
 
 def summed_loss(model: ShardedModel, loss: Loss, batch: PackedBatch, targets: Any) -> Tensor:
-    """One sum for each of its figures."""
+    """One sum for each of the loss's metrics."""
     sums: Tensor = model.module(batch, partial(loss.sums, targets))
     return sums
 
 
 def forward_backward(model: ShardedModel, loss: Loss, inputs: StepInputs) -> Tensor:
-    """Adds to the gradients, and returns the figures' sums. It never waits for the device."""
+    """Accumulates one micro-batch's gradients, and returns its metrics' sums, with no GPU sync."""
     apply_checkpointing(model.module, inputs.checkpointing)
     sums = summed_loss(model, loss, inputs.batch, inputs.targets)
     if sums.requires_grad:
@@ -52,13 +52,13 @@ def forward_backward(model: ShardedModel, loss: Loss, inputs: StepInputs) -> Ten
 
 
 def step_inputs(
-    model: ShardedModel, loss: Loss, micro: MicroBatch, scale: float, setting: StepConfig
+    model: ShardedModel, loss: Loss, micro: MicroBatch, scale: float, step_config: StepConfig
 ) -> StepInputs:
-    """On the host."""
+    """Prepares a micro-batch on the host."""
     batch = model.module.embed_on_host(micro.batch)
     if batch.inputs_embeds is not None and batch.input_ids.is_pinned():
         batch = replace(batch, inputs_embeds=batch.inputs_embeds.pin_memory())
-    checkpointing = setting.checkpointing_for(micro)
+    checkpointing = step_config.checkpointing_for(micro)
     return StepInputs(batch, loss.targets(micro), torch.tensor(scale), checkpointing)
 
 
@@ -67,17 +67,17 @@ def accumulate_gradients(
     micro_batches: Sequence[MicroBatch],
     count: int,
     world: World,
-    setting: StepConfig,
+    step_config: StepConfig,
     loss_scale: float = 1.0,
     loss: Loss = SUPERVISED,
     graphs: CudaGraphs | None = None,
 ) -> Tensor:
-    """Backpropagate the loss's mean over the global batch's `count`, and return its figures."""
-    # FSDP averages over the data ranks, where the mean needs their sum.
+    """Gradient accumulation of the loss's mean over the global `count`. Returns its metrics."""
+    # FSDP averages gradients over the data parallel ranks, but the global mean needs their sum.
     scale = loss_scale / count * (1 if model.gradients else world.data_size)
-    # FSDP's last micro-batch all-reduces only what it runs, so it must run all that the others did.
+    # FSDP all-reduces only the modules that the last micro-batch runs, so images must come last.
     ordered = sorted(micro_batches, key=lambda micro: micro.batch.images is not None)
-    all_inputs = [step_inputs(model, loss, micro, scale, setting) for micro in ordered]
+    all_inputs = [step_inputs(model, loss, micro, scale, step_config) for micro in ordered]
     work = partial(forward_backward, model, loss)
     if graphs:
         graphs.prepare(work, all_inputs)

@@ -14,7 +14,7 @@ from tiletune.training.validation.validator import Validator
 
 
 class Trainer:
-    """It raises to stop. Whoever runs it under `rescued_by(saver)` gets the state saved."""
+    """Stops by raising. Under `rescued_by(trainer.checkpointer)`, that also saves a checkpoint."""
 
     def __init__(self, run: Run, model: ShardedModel) -> None:
         optimizer = build_optimizer(model.trainable, run.target.spec, run.config.optimizer)
@@ -32,8 +32,8 @@ class Trainer:
             closing(self.dataloader.batches(data.training, left)) as batches,
             self.run.display.bar("step", data.steps, progress.step) as advance,
         ):
-            # A launch that ended between a step and its line of the log left it `unlogged`.
-            while progress.unlogged or (progress.step < data.steps and not self._has_stalled()):
+            # `unlogged` is set if the last launch ended between a step and its log line.
+            while progress.unlogged or (progress.step < data.steps and not self._stops_early()):
                 metrics = progress.unlogged or self._runner.take(batches, loss)
                 is_due = self._is_due(config.validation.every) and "val_loss" not in metrics
                 if (split := data.validation) and is_due:
@@ -46,7 +46,7 @@ class Trainer:
                 self._runner.stop_if_diverged()
                 if self._is_due(config.checkpoint.every):
                     self.checkpointer.save()
-            if self._has_stalled():
+            if self._stops_early():
                 metric, step = config.validation.metric, progress.step
                 self.run.display.say(f"Validation {metric} stopped improving at step {step}.")
                 if config.checkpoint.every:
@@ -58,7 +58,7 @@ class Trainer:
     def close(self) -> None:
         self.checkpointer.close()
 
-    def _has_stalled(self) -> bool:
+    def _stops_early(self) -> bool:
         return self.progress.is_out_of_patience(self.run.config.validation.patience)
 
     def _is_due(self, every: int) -> bool:

@@ -19,12 +19,12 @@ FIGURES = ("loss", "chosen_reward", "rejected_reward", "margin", "accuracy")
 
 @dataclass(frozen=True)
 class Pairs:
-    """A micro-batch's preference pairs, followed by empty ones up to a round number."""
+    """A micro-batch's preference pairs, padded with empty ones."""
 
     labels: Tensor
-    answer_tokens: Tensor  # [pairs, 2] how many of the labels are the chosen and the rejected one's
+    answer_tokens: Tensor  # [pairs, 2] the number of labels of the chosen and the rejected answer
     reference: Tensor  # [pairs, 2] the starting model's log-probabilities
-    mean_tokens: Tensor  # of a chosen answer, over the whole step
+    mean_tokens: Tensor  # the mean length of a chosen answer in the global batch
 
     @classmethod
     def of(cls, micro: MicroBatch, reference: Tensor | None = None) -> Self:
@@ -47,7 +47,7 @@ class Pairs:
 
 
 def preference_loss(config: Config, reference: Callable[[Sequence[int]], Tensor]) -> Loss:
-    """`reference` gives the starting model's `log_probabilities` of a dataset's rows."""
+    """`reference` returns the reference model's `log_probabilities` for the given dataset rows."""
 
     def sums(pairs: Pairs, states: Tensor, head: Tensor) -> Tensor:
         own, tokens = pairs.log_probabilities(states, head), pairs.answer_tokens[:, 0]

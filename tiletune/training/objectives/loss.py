@@ -1,4 +1,4 @@
-"""A micro-batch's loss, from its final states."""
+"""A micro-batch's loss, from its final hidden states."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from tiletune.distributed.loss_parallel import summed_cross_entropy
 
 @dataclass(frozen=True)
 class Loss:
-    figures: tuple[str, ...]  # that are logged: "loss", then any others
-    count: str  # each is a mean over this one of a step's counts
-    # On the host, all that `sums` needs of a micro-batch: a tensor, or a dataclass of them.
+    figures: tuple[str, ...]  # the names of the logged metrics, with "loss" first
+    count: str  # the batch count that they are averaged over, such as "supervised_tokens"
+    # Extracts on the host what `sums` needs of a micro-batch: a tensor, or a dataclass of tensors.
     targets: Callable[[MicroBatch], Any]
-    # The figures' sums, from the targets, the final states and the head. A CUDA graph captures it.
+    # (targets, hidden states, LM head) -> one sum per metric. A CUDA graph may capture it.
     sums: Callable[[Any, Tensor, Tensor], Tensor]
 
 

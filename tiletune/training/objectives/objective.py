@@ -1,4 +1,4 @@
-"""The seam between the trainer and what it minimizes."""
+"""The trainer's interface to SFT and DPO."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ from tiletune.training.run import Run
 class Objective:
     """Supervised training, unless a subclass says otherwise."""
 
-    needs_starting_weights = False  # for `prepare`, even where a checkpoint is about to be loaded
+    needs_starting_weights = False  # True if `prepare` needs them even when the run resumes
 
     def __init__(self, run: Run) -> None:
         self._run = run

@@ -1,4 +1,4 @@
-"""DPO's reference is the starting model. It reads every pair once, before the first step."""
+"""DPO's reference log-probabilities: the starting model's, computed before step 1 and cached."""
 
 import json
 import math
@@ -30,7 +30,7 @@ _FORMAT_VERSION = 1
 
 
 class Reference:
-    """All but `of_rows` is collective."""
+    """Every method but `of_rows` is collective."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._path, data = run, run.folder.path / REFERENCE, run.data
@@ -47,14 +47,14 @@ class Reference:
         header["computed_in"] = str(compute_dtype(run.config, run.world.device))
         for record in from_rank_zero(lambda: keep_sound_lines(self._path, header)):
             if record["split"] in wanted:
-                self._learn(record)
+                self._remember(record)
 
     @property
     def is_whole(self) -> bool:
         return not any(self._missing.values())
 
     def complete(self, model: ShardedModel, dataloader: RunDataLoader) -> None:
-        """`model` holds the starting weights."""
+        """Computes what the cache lacks. `model` must hold the starting weights."""
         for name, split in self._splits.items():
             if not (steps := sorted(self._missing[name])):
                 continue
@@ -63,28 +63,23 @@ class Reference:
                 closing(dataloader.batches(split, steps, "the reference")) as batches,
                 self._run.display.bar(f"reference, {name}", len(steps), transient=True) as advance,
             ):
-                for done, (step, (rank_batch, counts)) in enumerate(
-                    zip(steps, batches, strict=True), 1
-                ):
-                    parts = all_gather_objects(self._read(model, rank_batch))[:: self._run.world.tp]
-                    rows = [row for part in parts for row in part]
+                for done, step in enumerate(steps, start=1):
+                    rank_batch, counts = next(batches)
+                    parts = all_gather_objects(self._forward(model, rank_batch))
+                    rows = [row for part in parts[:: self._run.world.tp] for row in part]
                     _refuse_overflow(split, rows)
-                    # A batch with a bad row is read again at the next launch, when it may be good.
-                    record = {
-                        "split": name,
-                        "step": 0 if counts["bad_rows"] else step,
-                        "rows": rows,
-                    }
+                    # Step 0 keeps a batch with a bad row missing, so the next launch retries it.
+                    finished = 0 if counts["bad_rows"] else step
+                    record = {"split": name, "step": finished, "rows": rows}
                     with all_or_none():
                         if self._run.world.rank == 0:
                             append(self._path, record)
-                    self._learn(record)
+                    self._remember(record)
                     advance(done, "")
 
     def of_rows(self, split: Split, rows: Sequence[int]) -> Tensor:
-        [values] = (
-            self._values[name][list(rows)] for name, s in self._splits.items() if s is split
-        )
+        [name] = (name for name, known in self._splits.items() if known is split)
+        values = self._values[name][list(rows)]
         for row, pair in zip(rows, values, strict=True):
             if pair.isnan().any():
                 raise UserError(
@@ -93,19 +88,20 @@ class Reference:
                 )
         return values
 
-    def _read(self, model: ShardedModel, rank_batch: RankBatch) -> list[tuple[int, float, float]]:
+    def _forward(self, model: ShardedModel, batch: RankBatch) -> list[tuple[int, float, float]]:
+        """Each pair's row index, and its chosen and rejected log-probabilities."""
         found: list[tuple[int, float, float]] = []
-        for micro in rank_batch.micro_batches:
+        for micro in batch.micro_batches:
             set_stage("the reference, forward")
-            batch, targets = to_device((micro.batch, Pairs.of(micro)), self._run.world.device)
-            pairs = model.module(batch, targets.log_probabilities)
+            packed, targets = to_device((micro.batch, Pairs.of(micro)), self._run.world.device)
+            pairs = model.module(packed, targets.log_probabilities)
             found += zip(micro.rows, *pairs.T.tolist(), strict=False)
         return found
 
-    def _learn(self, record: dict[str, Any]) -> None:
+    def _remember(self, record: dict[str, Any]) -> None:
         values = self._values[record["split"]]
         for row, *pair in record["rows"]:
-            if values[row].isnan().any():  # the first stands, since steps may have used it
+            if values[row].isnan().any():  # keep the first value, since steps may have used it
                 values[row] = torch.tensor(pair)
         self._missing[record["split"]].discard(record["step"])
 
@@ -120,15 +116,12 @@ def _refuse_overflow(split: Split, rows: list[tuple[int, float, float]]) -> None
 
 
 def keep_sound_lines(path: Path, header: dict[str, Any]) -> list[dict[str, Any]]:
-    """Drops what a kill or a fault has damaged, and all if it was written under another header."""
+    """Drops damaged lines from the cache, or all if its header differs. Returns the rest."""
     lines = path.read_bytes().splitlines() if path.exists() else []
     texts = (line.partition(b" ") for line in lines)
     records = [json.loads(text) for check, _, text in texts if check == _checksum(text)]
-    kept = (
-        records[1:]
-        if [*map(migrated_identity, records[:1])] == [json.loads(json.dumps(header))]
-        else []
-    )
+    same_header = [*map(migrated_identity, records[:1])] == [json.loads(json.dumps(header))]
+    kept = records[1:] if same_header else []
     write_whole(path, "".join(map(_line, (header, *kept))))
     return kept
 

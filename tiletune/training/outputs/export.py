@@ -83,7 +83,7 @@ def export_best(run: Run, model: ShardedModel, latest: Metrics) -> None:
 
 
 def rewrite_prompts(run: Run, names: Sequence[str] = (FINAL, ADAPTER, BEST)) -> None:
-    """Collective. In exports that are there already, as checkpoint.save_prompts now says."""
+    """Collective. Updates the prompts and cards of existing exports to checkpoint.save_prompts."""
     with all_or_none():
         for name in names if run.world.rank == 0 else ():
             if run.data.steps and ((folder := run.folder.path / name) / DEFAULTS_FILE).exists():
@@ -102,7 +102,7 @@ def adapter_origin(run: Run) -> AdapterOrigin:
 
 
 def needs_own_base(run: Run) -> bool:
-    """Whether PEFT would find nothing at checkpoint.path that the adapter fits."""
+    """Whether the run must export base/, since PEFT could not use checkpoint.path as the base."""
     base = run.start.base.description
     return base.format != "hf" or run.start.is_merged or is_resized(base.spec, run.target.spec)
 
@@ -116,7 +116,7 @@ def _write_model(
     source, dtypes = run.start.source, run.start.source.dtypes
     if name == BASE:
         files.pop(DEFAULTS_FILE, None)
-    elif run.quantized:  # the adapter was trained, and validated, on the rounded weights
+    elif run.quantized:  # the adapter was trained and validated on the quantized weights
         target = marked_as_merged(target)
         if not isinstance(run.start.base, FourBitSource):
             source = as_nf4(source, dtypes.keys() - run.quantized.keys(), run.world.device)
@@ -140,8 +140,8 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
     origin = replace(adapter_origin(run), base=hub_base(run) or "")
     if needs_own_base(run):
         base = (run.folder.path / BASE).resolve()
-        # Once is enough: what training changes, the adapter replaces. Only rank 0 looks, since NFS
-        # would let other nodes remember that the folder was absent.
+        # Write base/ only once, since the adapter holds all that training changes. Only rank 0
+        # checks, since NFS would cache the folder's absence on other nodes.
         if all_gather_objects(run.world.rank == 0 and not base.exists())[0]:
             _write_model(run, model, BASE, {})
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
@@ -170,14 +170,14 @@ def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _at_source_precision(run: Run, model: ShardedModel, source: Source, name: str) -> torch.Tensor:
-    """Where the model holds fewer bits than its source, this rank's box is read again."""
+    """The weight, sharded. If the model holds it in fewer bits than `source`, it is reread."""
     weight = model.weights[name]
     if name in POSITION_TABLES:  # shards of its channels would be written a few bytes at a time
         return _gathered(weight, run.world.device)
     if name not in run.quantized and weight.dtype in (torch.float32, source.dtypes[name]):
         return weight
     shape = tensor_shapes(run.target.spec)[name]
-    # Every rank takes some rows, whatever it held.
+    # Shard dim 0 over all ranks, whatever the placements were in training.
     mesh = run.world.mesh
     placements = [Shard(0)] * mesh.ndim
     slices = shard_slices(shape, mesh, placements)
@@ -187,7 +187,7 @@ def _at_source_precision(run: Run, model: ShardedModel, source: Source, name: st
 
 
 def _as_computed(run: Run, model: ShardedModel, name: str, weight: torch.Tensor) -> torch.Tensor:
-    """Rounded to nearest where that is what the model computed with, or loses no update.
+    """Rounds to nearest if the model computed with that value, or if no update can be lost.
 
     The export rounds any other weight stochastically.
     """

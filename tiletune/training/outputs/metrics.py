@@ -1,10 +1,11 @@
-"""Where each step's figures go: metrics.jsonl, and any tracker that the user turned on."""
+"""Logs each step's metrics to metrics.jsonl, and optionally to TensorBoard and wandb."""
 
 import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from checkpoint.run_layout import METRICS
@@ -25,7 +26,7 @@ def finite_or_none(value: float) -> float | None:
 
 
 def read_metrics(folder: Path) -> list[Metrics]:
-    """Every whole line. A kill may have cut the last one short."""
+    """Reads the complete lines. A kill may have cut the last one short."""
     path = folder / METRICS
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     rows = []
@@ -40,35 +41,33 @@ def read_metrics(folder: Path) -> list[Metrics]:
 class MetricsLog:
     """For rank 0. Forgets the steps after `resumed_step`, which are about to be run again."""
 
-    def __init__(self, folder: RunFolder, config: Config, resumed_step: int) -> None:
+    def __init__(
+        self, folder: RunFolder, config: Config, resumed_step: int, stack: ExitStack
+    ) -> None:
         path = folder.path / METRICS
         kept = [row for row in read_metrics(folder.path) if (row["step"] or 0) <= resumed_step]
         write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
-        self._open = ExitStack()
-        self._file = self._open.enter_context(path.open("ab", buffering=0))
+        self._file = stack.enter_context(path.open("ab", buffering=0))
         self._trackers: list[_Tracker] = []
         if config.log.tensorboard:
-            self._trackers.append(_tensorboard(folder, resumed_step, self._open))
+            self._trackers.append(_tensorboard(folder, resumed_step, stack))
         if config.log.wandb:
-            self._trackers.append(_wandb(folder, config, self._open))
+            self._trackers.append(_wandb(folder, config, stack))
 
     def write(self, step: int, metrics: Metrics) -> None:
         self._file.write(json.dumps({"step": step, **metrics}).encode() + b"\n")
         for track in self._trackers:
             track(step, {key: value for key, value in metrics.items() if value is not None})
 
-    def close(self) -> None:
-        self._open.close()
-
 
 @contextmanager
 def open_log(folder: RunFolder, config: Config, logged_step: int) -> Iterator[MetricsLog | None]:
-    """Collective. Only rank 0 gets one."""
+    """Collective. Yields None on all ranks but rank 0."""
     with ExitStack() as stack:
         log = None
         with all_or_none(), without_timeout():
             if rank_and_size()[0] == 0:
-                log = stack.enter_context(closing(MetricsLog(folder, config, logged_step)))
+                log = MetricsLog(folder, config, logged_step, stack)
         yield log
 
 
@@ -86,8 +85,6 @@ def _tensorboard(folder: RunFolder, resumed_step: int, stack: ExitStack) -> _Tra
 
 
 def _wandb(folder: RunFolder, config: Config, stack: ExitStack) -> _Tracker:
-    from dataclasses import asdict
-
     import wandb
 
     offline = os.environ.get("WANDB_MODE") == "offline"
@@ -106,6 +103,6 @@ def _wandb(folder: RunFolder, config: Config, stack: ExitStack) -> _Tracker:
             f"log.wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline."
         ) from error
     stack.callback(run.finish)
-    # Our own axis, since wandb drops any row whose step it has seen before a resume.
+    # Use our own step axis, since after a resume wandb would drop the steps that it has seen.
     run.define_metric("*", step_metric="step")
     return lambda step, metrics: run.log({"step": step, **metrics})

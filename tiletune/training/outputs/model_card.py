@@ -1,4 +1,4 @@
-"""What makes an export fit to publish: a card that names no local path, and the licence."""
+"""An export's model card, which names no local path, and its licence files."""
 
 import re
 from collections.abc import Mapping
@@ -54,18 +54,17 @@ def card_files(
 
 
 def hub_base(run: Run) -> str | None:
-    """checkpoint.path as the hub knows it, also where it was given as a folder of the cache."""
+    """checkpoint.path as a hub id, even if it was given as a folder in the hub's cache."""
     path = Path(run.start.location)
     return hub_location(path) if path.is_absolute() else run.start.location
 
 
 def step_facts(config: Config) -> str:
-    rows = (
-        f"pairs, DPO with beta {config.dpo.beta:g}"
-        + " and no dropout" * ("lora.dropout" not in config.defaulted and not config.lora.dropout)
-        if config.train.objective == "dpo"
-        else "samples"
-    )
+    rows = "samples"
+    if config.train.objective == "dpo":
+        rows = f"pairs, DPO with beta {config.dpo.beta:g}"
+        if "lora.dropout" not in config.defaulted and not config.lora.dropout:
+            rows += " and no dropout"
     return f"{config.train.batch_size} {rows}, peak learning rate {config.optimizer.lr:g}"
 
 
@@ -90,7 +89,7 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
     fields: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "image-text-to-text",
-        "tags": [run.target.spec.family, "tiletune", *["lora"] * is_adapter],
+        "tags": [run.target.spec.family, "tiletune", *(["lora"] if is_adapter else [])],
         **source.licence,
     }
     if source.hub_id:
@@ -106,10 +105,8 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
     if name == BASE:
         paragraphs.append("This is only the base that the run's adapter loads onto.")
     else:
-        scores = {
-            text: s for key, text in VALIDATION_SCORES.items() if (s := latest.get(key)) is not None
-        }
-        figures = {text: f"{score:.4f}" for text, score in scores.items()}
+        scores = {key: s for key in VALIDATION_SCORES if (s := latest.get(key)) is not None}
+        figures = {VALIDATION_SCORES[key]: f"{score:.4f}" for key, score in scores.items()}
         paragraphs += [markdown_table(_facts(run, latest) | figures), _usage(run, is_adapter)]
         if scores:
             fields["model-index"] = [_model_index(title, scores)]
@@ -124,12 +121,13 @@ def _facts(run: Run, latest: Metrics) -> dict[str, str]:
     scored = latest.get("val_samples")
     is_partial = data.validation and scored != len(data.validation.order.samples)
     fit = _FITS.get(family_of(spec).image_fit(), "")
+    resized = f", resized from {before}" if before != after else ""
+    method = "LoRA on " if run.lora else ""
+    quantized = ", with the base's linear weights rounded to 4 bits" if run.quantized else ""
     facts = {
-        "images": f"up to {after}" + f", resized from {before}" * (before != after) + fit,
+        "images": f"up to {after}{resized}{fit}",
         "runtimes": family_of(spec).runtimes(),
-        "trained": "LoRA on " * bool(run.lora)
-        + ", ".join(part for part in PARTS if part in parts)
-        + ", with the base's linear weights rounded to 4 bits" * bool(run.quantized),
+        "trained": method + ", ".join(part for part in PARTS if part in parts) + quantized,
         "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {step_facts(config)}",
         **saved_prompts(run.target),
         "training samples": f"{len(data.training.order.samples):,}",
@@ -153,7 +151,7 @@ def _usage(run: Run, is_adapter: bool) -> str:
     if is_resized(run.start.base.description.spec, run.target.spec):
         loading = "It was trained on a resized model, and PEFT cannot resize one."
     else:
-        quantized = ", loaded in 4 bits" * bool(run.quantized)
+        quantized = ", loaded in 4 bits" if run.quantized else ""
         loading = (
             f"It loads with `PeftModel.from_pretrained`, onto the model that it was trained on"
             f"{quantized}. Its chat template, image settings and stop tokens are in this folder."
@@ -170,9 +168,8 @@ def _model_index(title: str, scores: Mapping[str, float]) -> dict[str, Any]:
         "task": {"type": "image-text-to-text"},
         "dataset": {"name": "The run's validation data", "type": "custom"},
         "metrics": [
-            {"name": text, "type": key.removeprefix("val_"), "value": scores[text]}
-            for key, text in VALIDATION_SCORES.items()
-            if text in scores
+            {"name": VALIDATION_SCORES[key], "type": key.removeprefix("val_"), "value": score}
+            for key, score in scores.items()
         ],
     }
     return {"name": title, "results": [result]}

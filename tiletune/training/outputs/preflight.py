@@ -2,7 +2,6 @@
 
 import shutil
 from math import prod
-from pathlib import Path
 
 from checkpoint.export import exported_assets
 from checkpoint.run_layout import BASE, BEST, CHECKPOINTS, FINAL
@@ -37,7 +36,7 @@ def _refuse_stale_final(run: Run) -> None:
 
 
 def _check_room(run: Run, model: ShardedModel, step: int) -> None:
-    """By the least that the run can need, so that none is refused which would have fitted."""
+    """Checks the free disk space against a lower bound, so that no run that fits is refused."""
     folder, config, dtypes = run.folder.path, run.config, run.start.source.dtypes
     shapes = tensor_shapes(run.target.spec)
     export = sum(prod(shape) * dtypes[name].itemsize for name, shape in shapes.items())
@@ -50,7 +49,8 @@ def _check_room(run: Run, model: ShardedModel, step: int) -> None:
     kept = min(saves, keep)
     trained = _BYTES_PER_TRAINED_VALUE * sum(w.numel() for w in model.trainable.values())
     frozen = sum(w.nbytes for w in model.resumable(run.lora).values() if not w.requires_grad)
-    checkpoints = max(kept * trained + min(kept, 2) * frozen - _size(folder / CHECKPOINTS), 0)
+    written = sum(path.stat().st_size for path in (folder / CHECKPOINTS).rglob("*.distcp"))
+    checkpoints = max(kept * trained + min(kept, 2) * frozen - written, 0)
 
     needed, disk = checkpoints + max(exports, trained * (saves > keep)), shutil.disk_usage(folder)
     if disk.total and disk.free < needed:  # some network file systems report no size
@@ -59,7 +59,3 @@ def _check_room(run: Run, model: ShardedModel, step: int) -> None:
             f"and the disk of {folder} has {disk.free / 1e9:.3g} GB free. Make room, choose "
             "another output_dir, or lower checkpoint.keep."
         )
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*.distcp"))

@@ -1,4 +1,4 @@
-"""How a run asked its model, for whoever asks it later."""
+"""Saves the training prompts with the model, as the defaults for inference."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ _SAMPLED_ROWS = 200
 
 
 def with_prompts(model: Description, config: Config, split: Split) -> Description:
-    """The keys' prompts, or else any that all of the sampled rows share."""
+    """Adds data.prompt and data.system, or else the prompts that all sampled rows share."""
     rows, samples = list[Conversation](), split.order.samples
     for index in samples[:: -(-len(samples) // _SAMPLED_ROWS)]:
         with suppress(BadRow):

@@ -1,4 +1,4 @@
-"""A run in words and a picture: its opening summary, its model card and its loss plot."""
+"""A run's opening summary, its README.md and its loss plot."""
 
 import json
 from importlib.util import find_spec
@@ -37,15 +37,18 @@ def summary(run: Run, model: ShardedModel) -> dict[str, str]:
     total = sum(map(prod, tensor_shapes(spec).values()))
     what = ", ".join(config.train.trainable)
     if run.lora:
-        what = f"LoRA on {len(run.lora.layers)} layers" + " and the tables" * run.lora.train_tables
+        tables = " and the tables" if run.lora.train_tables else ""
+        what = f"LoRA on {len(run.lora.layers)} layers{tables}"
         total += sum(model.weights[name].numel() for name in run.lora.factors)
+    precision = str(model.compute_dtype).removeprefix("torch.")
+    if run.quantized:
+        precision += f", {len(run.quantized)} layers in 4 bits"
     facts = {
         "checkpoint": f"{model_name(config)} ({run.target.format}, {spec.numerics} numerics)",
         "runtimes": family_of(spec).runtimes(),
         "geometry": after if before == after else f"{before} -> {after}",
         "mesh": f"replicate {replicate} x FSDP {shard} x TP {tp} on {world.device.type}, "
-        + str(model.compute_dtype).removeprefix("torch.")
-        + f", {len(run.quantized)} layers in 4 bits" * bool(run.quantized),
+        + precision,
         "trainable": f"{trained:,} of {total:,} parameters ({what})",
         "data": run.data.training.dataset.summary(),
         "columns": run.data.training.dataset.columns,
@@ -117,6 +120,7 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
         facts[f"changed after step {step}"] = "; ".join(
             change.key if change.key.endswith(_PRIVATE_KEYS) else str(change) for change in changes
         )
+    loading = "`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`."
     lines = [
         "---\nlibrary_name: transformers\npipeline_tag: image-text-to-text",
         f"tags: [{run.target.spec.family}, tiletune]\n---\n",
@@ -124,9 +128,7 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
         f"A fine-tune of a model of the {family_of(run.target.spec).title} family, made with "
         "tiletune. The base model's licence applies.\n",
         markdown_table(facts),
-        "\n"
-        + "`final/` loads with `AutoModelForImageTextToText` and `AutoProcessor`."
-        * run.config.lora.merge,
+        f"\n{loading}" if run.config.lora.merge else "\n",
         "`config.yaml` has every setting, and `metrics.jsonl` every step.",
         *_losses_of_data(history),
     ]

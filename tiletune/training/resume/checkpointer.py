@@ -24,7 +24,7 @@ _SECONDS_FOR_AN_UPDATE = 30
 
 
 class Checkpointer:
-    """The watchdog's Rescuer too. All but `failed`, `changing` and `hold` are collective."""
+    """Also the watchdog's Rescuer. All but `failed`, `changing` and `hold` are collective."""
 
     def __init__(self, run: Run, model: ShardedModel, optimizer: torch.optim.Optimizer) -> None:
         self.progress = Progress()
@@ -33,7 +33,7 @@ class Checkpointer:
         self._weights = model.resumable(run.lora)
         self._frozen = self._weights.keys() - model.trainable.keys()
         self._saved = Progress()
-        self._steady, self._saving, self._sound = Lock(), Lock(), False
+        self._update_lock, self._saving, self._consistent = Lock(), Lock(), False
         self._store = CheckpointStore(
             run.folder.path / CHECKPOINTS,
             run.config.checkpoint.keep,
@@ -44,7 +44,7 @@ class Checkpointer:
         self.failed, self.wait, self.close = self._store.failed, self._store.wait, self._store.close
 
     def newest(self) -> Progress:
-        """That of the newest whole checkpoint, or of the start."""
+        """The progress of the newest complete checkpoint, or step 0 if there is none."""
         set_stage("checking the checkpoints")
         newest, run = self._store.latest(), self._run
         if newest and newest.step > run.data.steps:
@@ -55,7 +55,7 @@ class Checkpointer:
         return Progress(**newest.progress["trainer"]) if newest else Progress()
 
     def restore(self) -> None:
-        """Load the newest whole checkpoint, if there is one."""
+        """Loads the newest complete checkpoint, if there is one."""
         set_stage("resuming")
         with self.changing():
             if restored := self._store.restore(self._weights, self._state):
@@ -65,21 +65,21 @@ class Checkpointer:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Around every change of the weights or the progress. One that fails is never saved."""
-        with self._steady:
-            self._sound = False
+        """Wraps each change of the weights or progress, so that a half-done one is never saved."""
+        with self._update_lock:
+            self._consistent = False
             yield
-            self._sound = True
+            self._consistent = True
 
     def save(self) -> None:
-        """In the background."""
+        """Starts an asynchronous save, unless nothing has changed since the last."""
         with self._saving:
             if self.progress != self._saved:
                 self._save()
 
     def hold(self) -> int | None:
-        steady = self._steady.acquire(timeout=_SECONDS_FOR_AN_UPDATE)
-        return self.progress.step if steady and self._sound else None
+        locked = self._update_lock.acquire(timeout=_SECONDS_FOR_AN_UPDATE)
+        return self.progress.step if locked and self._consistent else None
 
     def rescue(self) -> str:
         device, fault = self._run.world.device, ""
@@ -87,14 +87,14 @@ class Checkpointer:
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         try:
             with self._saving, torch.cuda.stream(stream):
-                # By the step alone: other ranks may have begun its regular save, which this joins.
+                # Compare only the step: other ranks may be in its regular save, which this joins.
                 if self.progress.step != self._saved.step:
                     self._save()
             self.wait()
         except ExpectedError as error:
             fault = f"{error} "
         step = max(saved_steps(self._run.folder.path), default=0)
-        return fault + f"The run is saved up to step {step}." * (step > 0)
+        return f"{fault}The run is saved up to step {step}." if step > 0 else fault
 
     def _save(self) -> None:
         run, progress = self._run, self.progress

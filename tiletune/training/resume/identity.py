@@ -30,6 +30,8 @@ def identify(
     assets = with_chosen_template(start.base.description, config.data).assets
     images, quantized = assets.image_settings(), is_quantized(config, start.base.description)
     fit, validation = family_of(spec).image_fit(), config.validation
+    base_fit = family_of(start.base.description.spec).image_fit()
+    factors = sorted(start.adapter.factors.items()) if start.adapter else []
     splits_by_image = data.left_out or (validation.fraction and validation.by != "row")
     return {
         "weights": start.fingerprint,
@@ -44,9 +46,7 @@ def identify(
         "model.resize": config.model.resize,
         "model.numerics": spec.numerics,
         "model.quantize": "nf4" if quantized else None,
-        "data.image_fit": None
-        if fit == family_of(start.base.description.spec).image_fit()
-        else fit,
+        "data.image_fit": None if fit == base_fit else fit,
         "dataset": data.training.dataset.fingerprint,
         "sample_count": len(data.training.order.samples),
         "validation_data": data.validation and data.validation.dataset.fingerprint,
@@ -65,24 +65,21 @@ def identify(
         "lora.alpha": lora and sorted({float(update.alpha) for update in lora.layers.values()}),
         "lora.targets": lora and _digest(sorted(lora.layers)),
         "lora.train_tables": lora and lora.train_tables,
-        "lora.adapter": start.adapter
-        and _digest(
-            [tensor[0, :8].tolist() for _, tensor in sorted(start.adapter.factors.items())]
-        ),
+        "lora.adapter": start.adapter and _digest([f[0, :8].tolist() for _, f in factors]),
     }
 
 
 def _special_rows(source: Source) -> str:
-    """People edit these alone, and the fingerprint's sample would miss it."""
+    """A digest of the added tokens' embeddings. The sampled fingerprint would miss their edits."""
     added = json.loads(source.description.assets.tokenizer_json()).get("added_tokens", [])
     shapes, digest = tensor_shapes(source.description.spec), hashlib.sha256()
     for name in (name for name in (EMBEDDING, HEAD) if name in shapes):
-        rows, width = shapes[name]
-        ids = sorted(token["id"] for token in added if token["id"] < rows)
-        # Neighbours are read together, up to 256 of them.
+        vocab_size, hidden_size = shapes[name]
+        ids = sorted(token["id"] for token in added if token["id"] < vocab_size)
+        # Consecutive ids are read together, up to 256 of them.
         for _, pairs in groupby(enumerate(ids), lambda pair: (pair[1] - pair[0], pair[0] // 256)):
-            run = [row for _, row in pairs]
-            values = source.read(name, (slice(run[0], run[-1] + 1), slice(0, width)))
+            span = [token for _, token in pairs]
+            values = source.read(name, (slice(span[0], span[-1] + 1), slice(0, hidden_size)))
             digest.update(raw_bytes(values.double().contiguous()))
     return digest.hexdigest()[:12]
 

@@ -1,4 +1,4 @@
-"""What a launch means for the run that its folder already holds."""
+"""Relaunching in a run's folder: whether the run is finished, and which settings changed."""
 
 from dataclasses import asdict
 
@@ -13,7 +13,7 @@ from tiletune.training.outputs.metrics import read_metrics
 from tiletune.training.resume.state import Progress
 from tiletune.training.run import Run
 
-# Beside the run's identity, these would have given other results.
+# Keys that change a run's results, but are not part of its identity.
 _SHAPING = (
     *("optimizer.", "dpo.", "train.precision", "lora.dropout"),
     *("validation.every", "validation.keep_best", "validation.metric"),
@@ -22,7 +22,7 @@ _LENGTH = ("train.steps", "train.epochs", "validation.patience")
 
 
 def is_finished(run: Run) -> bool:
-    """Whether all is done. Settings that no step is left to use are refused."""
+    """Collective. If the run is finished, refuses changed settings that could have no effect."""
     folder, saved = run.folder, run.folder.saved
     exported = folder.exported_step
     cannot_go_on = bool(exported) and not saved.step
@@ -36,12 +36,13 @@ def is_finished(run: Run) -> bool:
     finding = f"Already finished: {folder.path} holds a finished run of {step:,} steps."
     if changes:
         finding += f" This command changes {'; '.join(map(str, changes))}, but no step is left."
-    if any(change.key.startswith(_SHAPING + _LENGTH * cannot_go_on) for change in changes):
+    refused = _SHAPING + _LENGTH if cannot_go_on else _SHAPING
+    if any(change.key.startswith(refused) for change in changes):
         further = "pass it as checkpoint.path" if cannot_go_on else "raise train.steps"
         raise UserError(
             f"{finding} To start again, choose another output_dir. To train it further, {further}."
         )
-    wanted = [FINAL] * run.config.lora.merge + [ADAPTER] * bool(run.lora)
+    wanted = [name for name, on in ((FINAL, run.config.lora.merge), (ADAPTER, run.lora)) if on]
     lacking = all_gather_objects([name for name in wanted if not (folder.path / name).is_dir()])[0]
     if not is_done or (lacking and not cannot_go_on):
         return False

@@ -1,4 +1,4 @@
-"""The output folder: one live run at a time, seen by every rank, and never another run's."""
+"""The output folder: locks it, checks that all ranks see it, and refuses another run's."""
 
 import json
 import socket
@@ -47,7 +47,7 @@ _DIGESTS = {
     "validation_data": "the validation data",
 }
 _DIGESTS_OF_ROWS = ("dataset", "validation_data")
-# The keys that change those digests, though the files stay the same.
+# Keys that change the dataset digests even if the files stay the same.
 _SHAPING_ROWS = (
     *("data.prompt", "data.system", "data.caption_prompt", "data.columns.", "data.ignore_columns"),
     *("data.split", "data.subset", "data.weight", "data.mix", "validation.split"),
@@ -64,12 +64,12 @@ class RunFolder:
     run_id: str
     # Chat templates may insert today's date. Fixed, it cannot change the tokens at midnight.
     date: str
-    # What the results already here were trained from, if there are any.
+    # The identity of the run that has results in this folder, if there is one.
     previous: Identity | None = None
     history: History = field(default_factory=History)
     saved: Progress = field(default_factory=Progress)  # of the newest checkpoint, not yet verified
     exported_step: int | None = None
-    rules_version: int = FORMAT_VERSION  # that it began with. It also decides the reader of rows
+    rules_version: int = FORMAT_VERSION  # the version that began the run, and so reads its rows
 
     def record(self, identity: Identity) -> dict[str, Any]:
         return {

@@ -18,8 +18,8 @@ class Progress:
     # The step's metrics, if the run stopped before its validation was over.
     unlogged: dict[str, float | None] | None = None
     skipped_in_a_row: int = 0
-    idle_steps: int = 0  # those that changed no weight
-    # The settings under which too many were skipped. An automatic restart must not try again.
+    idle_steps: int = 0  # steps that changed no weight
+    # The settings under which the run diverged, so that an automatic restart does not retry them.
     diverged_with: str | None = None
     best_metric: str = "loss"
     best_loss: float | None = None  # or the negative of that metric's best score
@@ -53,7 +53,7 @@ class History:
     defaulted: Sequence[str] = ()  # the settings that the user did not give
 
     def keep_defaults(self, config: Config) -> None:
-        """A key that is left out now, as it was then, keeps the default that the run had."""
+        """A key that was left out both then and now keeps its old default."""
         for key in config.defaulted.intersection(self.defaulted, self.settings):
             *sections, name = key.split(".")
             setattr(reduce(getattr, sections, config), name, self.settings[key])
@@ -64,7 +64,7 @@ class History:
         return [Change(step, key, was, settings[key]) for key, was in known if was != settings[key]]
 
     def go_on(self, settings: Settings, step: int) -> list[Change]:
-        """From the checkpoint of `step`. Settings whose steps were never saved are forgotten."""
+        """Records the changes on resuming from `step`, and forgets those of unsaved steps."""
         while self.changes and self.changes[-1].after_step >= step:
             undone = self.changes.pop()
             self.settings[undone.key] = undone.was

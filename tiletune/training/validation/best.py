@@ -1,4 +1,4 @@
-"""best/, and the validation that it states as its own."""
+"""The best/ export, and the validation scores stored in it."""
 
 import json
 import math
@@ -17,7 +17,7 @@ def cost_of(metric: str, score: float) -> float:
 
 
 def stated_validation(run: Path) -> dict[str, Any] | None:
-    """Its `metric`, and the line of metrics.jsonl of its step."""
+    """The `metric` that chose best/, with its step's line of metrics.jsonl."""
     path = run / BEST / VALIDATION
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else None

@@ -43,7 +43,7 @@ def evaluating(model: ShardedModel) -> Iterator[None]:
 def mean_figures(
     model: ShardedModel, loss: Loss, rank_batches: Iterable[RankBatch], world: World, step: int
 ) -> dict[str, float]:
-    """Collective. With them, `samples`: how many they cover. The others are too long, or bad."""
+    """Collective. The loss's metrics, and `samples`: how many were neither too long nor bad."""
     totals = torch.zeros(len(loss.figures) + 3, dtype=torch.float64, device=world.device)
     with evaluating(model):
         for rank_batch in rank_batches:
@@ -70,7 +70,7 @@ class _Question:
 def reply_scores(
     model: ShardedModel, split: Split, size: int, world: World, check_in: Callable[[], None]
 ) -> dict[str, float]:
-    """Collective, `size` rows a rank at a time. All ranks call `check_in` between batches."""
+    """Collective. Generates `size` replies per rank at a time, calling `check_in` before each."""
     rows = split.dataset.distinct(split.order.samples.tolist())
     scores: list[dict[str, Any]] = []
     model.module.eval()
@@ -98,7 +98,7 @@ def reply_scores(
 def _replies(
     model: ShardedModel, questions: Sequence[_Question], processor: Processor, world: World
 ) -> list[str]:
-    """A reply that has ended runs on, unread, until those of all ranks have."""
+    """Ranks decode in lockstep, so a finished reply keeps decoding until all have finished."""
     replies: list[list[int]] = [[] for _ in questions]
     running = set(range(len(questions)))
     longest = max(all_gather_objects(max(question.max_new_tokens for question in questions)))
@@ -119,15 +119,14 @@ def _replies(
 
 
 def _question(split: Split, row: int) -> _Question | tuple[str, ...] | None:
-    """Only the answers if its prompt is too long. None for a bad row, which has been reported."""
+    """Only the answers if the prompt is too long. None for a bad row, which is already reported."""
     processor = split.processor
     with suppress(BadRow):
         conversation = split.dataset[row]
         answers = conversation.answers
         if prompt := processor.prepare(conversation.prompt(), generation_prompt=True):
-            return _Question(
-                processor.load(prompt), answers, reply_limit(processor.longest(answers))
-            )
+            limit = reply_limit(processor.longest(answers))
+            return _Question(processor.load(prompt), answers, limit)
         return answers
     return None
 
@@ -135,5 +134,6 @@ def _question(split: Split, row: int) -> _Question | tuple[str, ...] | None:
 def _filler(processor: Processor, with_image: bool) -> _Question:
     strip = io.BytesIO()
     Image.new("RGB", (8, 1)).save(strip, "PNG")  # which every family cuts into the fewest tiles
-    question = Conversation.from_prompt("?", [ImageRef("blank", strip.getvalue())] * with_image)
+    images = [ImageRef("blank", strip.getvalue())] if with_image else []
+    question = Conversation.from_prompt("?", images)
     return _Question(processor.load(processor.prepare_prompt(question)))

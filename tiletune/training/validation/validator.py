@@ -34,7 +34,7 @@ class Validator:
         best = progress.best_loss if metric == progress.best_metric else None
         is_best = cost < (math.inf if best is None else best)
         if settings.keeps_best and cost < from_rank_zero(lambda: kept_best(folder, progress))[1]:
-            # First, so that a resume does it again if it fails.
+            # Export before recording the score, so that a resume retries a failed export.
             export_best(self.run, self.model, {"step": progress.step, **metrics, **logged})
         with self.checkpointer.changing():
             metrics |= logged
@@ -53,10 +53,8 @@ class Validator:
     def _scores(self, split: Split, loss: Loss) -> dict[str, float]:
         config, world, step = self.run.config, self.run.world, self.checkpointer.progress.step
         steps = range(1, split.order.steps_per_epoch + 1)
-        rank_batches = (
-            rank_batch for rank_batch, _ in self.dataloader.batches(split, steps, f"step {step}")
-        )
-        scores = mean_figures(self.model, loss, rank_batches, world, step)
+        batches = self.dataloader.batches(split, steps, f"step {step}")
+        scores = mean_figures(self.model, loss, (batch for batch, _ in batches), world, step)
         if config.validation.metric not in scores:
             size = config.train.micro_batch_size
             size = size if isinstance(size, int) else _REPLIES_AT_ONCE
