@@ -30,7 +30,7 @@ from checkpoint.fingerprint import weights_fingerprint
 time.sleep = lambda _: None  # between the client's retries
 for line in sys.stdin:
     action, location = line.split()
-    downloading._settings.clear(), downloading._whole.clear()  # as in a new command
+    downloading._settings.clear(), downloading._with_weights.clear()  # as in a new command
     try:
         if action == "describe":
             print(describe(location).spec.vision.tile_size, flush=True)
