@@ -21,7 +21,7 @@ def release(idefics3, tmp_path, monkeypatch):
     folder = shutil.copytree(idefics3("smolvlm"), tmp_path / "models--org--tiny/snapshots" / COMMIT)
     (folder / "README.md").write_text("---\nlicense: llama3.2\nbase_model: org/parent\n---\n# Tiny")
     (folder / "LICENSE.txt").write_text("The terms.")
-    for known in (hub._settings, hub._whole):
+    for known in (hub._settings, hub._with_weights):
         for location in ("org/tiny", f"org/tiny@{COMMIT}"):
             monkeypatch.setitem(known, location, folder)
     return folder
