@@ -18,7 +18,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 import dtensor_ext
 from checkpoint.spec import ResizeRule
 from dtensor_ext._install import installed
-from dtensor_ext._tile_table import TileResize
+from dtensor_ext._position_table import TileResize
 from tiletune.distributed.shards import as_shard, shard_slices
 
 

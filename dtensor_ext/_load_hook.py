@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.hooks import RemovableHandle
 
-from dtensor_ext._position_table import checked_grid
+from dtensor_ext._position_table import Size, TileResize, checked_grid
 from dtensor_ext._redistribute import reshard
 from dtensor_ext._results import contiguous_meta
-from dtensor_ext._tile_table import Size, TileResize
 from dtensor_ext._torch_internals import add_load_hook, local_of, meta_of, sharded_dim, wrap
 
 

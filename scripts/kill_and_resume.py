@@ -25,6 +25,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from checkpoint import run_layout
 from checkpoint.formats.dcp.folder import verify_dcp
 from tiletune.errors import UserError
 from tiletune.exiting import clean_exit
@@ -101,8 +102,7 @@ def _run_rank(rank: int, variables: dict[str, str], arguments: list[str], log: P
 
 
 def saved_steps(output: Path) -> list[int]:
-    paths = output.glob("checkpoints/step-*")
-    return sorted(int(path.name.removeprefix("step-")) for path in paths)
+    return sorted(run_layout.saved_steps(output))
 
 
 def curve(output: Path) -> list[list[float | None]]:

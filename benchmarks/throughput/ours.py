@@ -7,7 +7,7 @@ import torch
 from benchmarks.throughput.contender import Contender, Settings, Step
 from checkpoint.load import load_weights
 from checkpoint.open import open_source
-from tiletune.builder.model import build_model
+from tiletune.builder.model import allocate, build_on_meta
 from tiletune.config.load import compose_config
 from tiletune.data.chat.template import today
 from tiletune.distributed.mesh import World
@@ -33,14 +33,16 @@ def tiletune(settings: Settings) -> Contender:
     world = World.of_process_group(config.mesh, settings.world.device)
     source = open_source(str(settings.folder / "hf"))
     spec = source.description.spec
-    model = build_model(config, spec, source.dtypes, None, world)
+    model = allocate(build_on_meta(config, spec, source.dtypes, None, world), config, world)
     load_weights(source, spec, model.weights)
     optimizer = build_optimizer(model.trainable, spec, config.optimizer)
 
     def steps_on(data: Path) -> Step:
         config.data.path = str(data)
         split = open_run_data(config, source.description, today()).training
-        setting = start_tuner(config, split, source, source.description, None, {}, world).setting
+        setting = start_tuner(
+            config, split, source, source.description, None, {}, world
+        ).step_config
         # The trainer's workers make this ahead of the step, as a loader would for the peers.
         own = split.rank_batches(spec, setting.packing, world)[1]
         batches = [to_device(micro, world.device) for micro in own.micro_batches]

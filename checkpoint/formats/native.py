@@ -33,12 +33,9 @@ def shard_files(folder: Path) -> list[Path]:
     numbered = sorted(folder.glob("consolidated.[0-9][0-9].pth"))
     if numbered:
         return numbered_shards(folder, int(numbered[-1].name.split(".")[1]) + 1)
-    renamed = (path for path in folder.glob("model-00001-of-00001.bin") if _has_meta_keys(path))
+    paths = folder.glob("model-00001-of-00001.bin")
+    renamed = (p for p in paths if any(key.startswith("text_model.") for key in read_torch_file(p)))
     return list(folder.glob("consolidated.pth")) or list(renamed)
-
-
-def _has_meta_keys(path: Path) -> bool:
-    return any(key.startswith("text_model.") for key in read_torch_file(path))
 
 
 def numbered_shards(folder: Path, count: int) -> list[Path]:

@@ -9,8 +9,7 @@ from dtensor_ext._ops import FILTERS, FOREACH
 from dtensor_ext.strategies._choice import Operand
 from dtensor_ext.strategies._foreach import scale
 from dtensor_ext.strategies._interpolate import interpolate, interpolate_backward
-from dtensor_ext.strategies._pad import constant_pad
-from dtensor_ext.strategies._split_cat import cat, slice_, slice_backward, split
+from dtensor_ext.strategies._split_cat import cat, constant_pad, slice_, slice_backward, split
 from dtensor_ext.strategies._torch_internals import NAMES, Strategy, register_strategies
 from dtensor_ext.strategies._view import expand, permute, transpose, view
 

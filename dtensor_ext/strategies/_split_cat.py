@@ -1,4 +1,4 @@
-"""split, cat, slice and its backward. Every dim but the one they act on may stay sharded."""
+"""Ops that change one dim's length: split, slice, cat and pad. Other dims may stay sharded."""
 
 from collections.abc import Sequence
 from math import prod
@@ -50,3 +50,11 @@ def cat(parts: Sequence[Operand], dim: int = 0) -> Choice:
     )
     inputs = (placements if len(part.shape) == ndim else part.placements for part in parts)
     return Choice(tuple(inputs), placements)
+
+
+def constant_pad(tensor: Operand, pad: Sequence[int], value: float = 0) -> Choice:
+    last = len(tensor.shape) - 1
+    replicated = {last - i // 2 for i, amount in enumerate(pad) if not is_known(amount == 0)}
+    # Every rank writes `value`, so keep only the reduce ops that give `value` back.
+    partials = ["avg", "max", "min"] + (["sum"] if value == 0 or not replicated else [])
+    return same_placements(replicating(tensor.placements, replicated, partials))

@@ -16,7 +16,7 @@ from benchmarks.llama_server import serving
 from checkpoint.open import describe, open_source
 from checkpoint.rounding import stochastic_round
 from tests.defaults.conftest import EVERYTHING, write_scans
-from tests.families.mllama.test_runtimes import OLD_TRANSFORMERS
+from tests.models.mllama.test_runtimes import OLD_TRANSFORMERS
 from tests.support.oracle import load_transformers
 from tests.support.receipts import asking, read_lines, their_reply, write_rows
 from tests.support.runs import metrics, overrides, run_command, run_recipe, stored_tensors

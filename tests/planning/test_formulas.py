@@ -27,7 +27,7 @@ CASES = {
 
 
 def eager(job, config):
-    return job.setting(replace(config, train=replace(config.train, cuda_graphs=False)), 2**40)
+    return job.step_config(replace(config, train=replace(config.train, cuda_graphs=False)), 2**40)
 
 
 def job_of(config, ranks, shallow=True):
@@ -88,5 +88,5 @@ def test_90b_full_has_the_quickest_of_its_meshes():
     job = job_of(config, 64, shallow=False)
     meshes = {tp: replace(config, mesh=replace(config.mesh, tp=tp)) for tp in (1, 2, 4, 8)}
     budget = usable_bytes(80 * 2**30, ranks=64)
-    seconds = {tp: job.seconds(job.setting(other, budget)) for tp, other in meshes.items()}
+    seconds = {tp: job.seconds(job.step_config(other, budget)) for tp, other in meshes.items()}
     assert min(seconds, key=seconds.get) == config.mesh.tp

@@ -49,7 +49,7 @@ def simulated(pairs, ranks):
     """test_formulas.py holds the planner's formulas to this, at sizes that cannot run here."""
     config = compose_config(pairs)
     job = job_of(config, ranks)
-    return simulate_job(job, job.setting(config, 2**36))
+    return simulate_job(job, job.step_config(config, 2**36))
 
 
 def real_peak(pairs):

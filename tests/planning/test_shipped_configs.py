@@ -34,7 +34,7 @@ def test_it_resizes_trains_and_fits_the_hardware_it_names(name, gpus, gigabytes)
         config, gpus, gpu_bytes=gigabytes * 2**30, tokens=512 if is_small_card else None
     )
     job = job_of(config, gpus, tokens=512 if is_small_card else None)
-    simulated = simulate_job(job, job.setting(config, plan["usable_bytes"]))
+    simulated = simulate_job(job, job.step_config(config, plan["usable_bytes"]))
     print(json.dumps(plan, indent=2))
     assert 0.99 <= plan["peak_bytes_per_rank"] / simulated.peak_bytes <= 1.2
     assert plan["host_bytes_per_rank"] == pytest.approx(simulated.host.total(), rel=0.1)
@@ -45,7 +45,8 @@ def test_it_resizes_trains_and_fits_the_hardware_it_names(name, gpus, gigabytes)
     if is_small_card:
         config.train.micro_batch_size, config.train.activation_checkpointing = 1, "full"
         assert (
-            simulate_job(job, job.setting(config, plan["usable_bytes"])).peak_bytes <= 8.5 * 2**30
+            simulate_job(job, job.step_config(config, plan["usable_bytes"])).peak_bytes
+            <= 8.5 * 2**30
         )
     else:
         assert plan["parameters_after_resize"] > plan["parameters"]

@@ -26,7 +26,7 @@ from tiletune.distributed import watchdog
 SEEDS = range(int(os.environ.get("TILETUNE_TEST_FAULTS", "2")))
 OURS = tuple(str(Path(package.__file__).parent) + os.sep for package in (checkpoint, tiletune))
 # Those that carry an error to the other ranks cannot be asked to survive their own.
-CARRIERS = ("watchdog.py", "noticeboard.py", "pulse.py", "agreement.py", "failures.py")
+CARRIERS = ("watchdog.py", "heartbeat.py", "collectives.py", "failures.py")
 ERRORS = (OSError(errno.EIO, "Injected"), MemoryError("Injected"), ZeroDivisionError("Injected"))
 
 

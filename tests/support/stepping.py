@@ -14,7 +14,7 @@ def after_first_backward(pairs):
     """Collective. Gives the run, its model, the loss and each whole gradient."""
     config = config_of(pairs)
     with open_run(config) as run:
-        model, world, setting = build_run_model(run), run.world, run.tuner.setting
+        model, world, setting = build_run_model(run), run.world, run.tuner.step_config
         load_starting_weights(run, model)
         own = run.data.training.rank_batches(run.target.spec, setting.packing, world)[1]
         tokens = world.sum_over_data(torch.tensor(float(own.counts["supervised_tokens"])))

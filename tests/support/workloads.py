@@ -63,7 +63,7 @@ class Rows:
         return [Prepared("", prompt + [2] * answer, supervised, [], canvases, False, contents)]
 
     def setting(self, gibibytes=79.0):
-        return self.job.setting(self.config, usable_bytes(gibibytes * 2**30, ranks=1))
+        return self.job.step_config(self.config, usable_bytes(gibibytes * 2**30, ranks=1))
 
     def step(self, setting):
         """Its micro-batches, as a run would make them."""

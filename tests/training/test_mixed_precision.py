@@ -96,7 +96,7 @@ class OpCount(TorchDispatchMode):
 
 def ops_of_a_step(pairs, forced=False):
     with under_fsdp(forced), after_first_backward(pairs) as (run, model, *_):
-        setting = run.tuner.setting
+        setting = run.tuner.step_config
         own = run.data.training.rank_batches(run.target.spec, setting.packing, run.world)[1]
         with OpCount() as count:
             accumulate_gradients(model, own.micro_batches, 1, run.world, setting)

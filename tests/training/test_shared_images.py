@@ -111,4 +111,4 @@ def test_grouped_rows_share_a_step_on_any_mesh_and_across_a_resume(ranks, shallo
     expected = pytest.approx(metrics(tmp_path / "whole", "loss"), abs=1e-4)
     assert metrics(tmp_path / "parts", "loss") == expected
     [message] = ranks(1).run(refusal, keys("whole", "train.steps=6", "data.group_by_image=false"))
-    assert "data.group_by_image=true and is now" in message
+    assert "data.group_by_image was true and is now false" in message

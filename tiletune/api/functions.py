@@ -124,10 +124,9 @@ def _job(
         overrides, in_memory = as_overrides([*keys, sections], Path(scratch))
         overrides = overrides if trains else for_inference(overrides, os.fspath(name))
         config = compose_config(overrides, os.fspath(name), required=required)
-        if config.data.path == IN_MEMORY:
-            config.data.path = in_memory.get("data.path", IN_MEMORY)
-        if config.validation.path == IN_MEMORY:
-            config.validation.path = in_memory.get("validation.path", IN_MEMORY)
+        for key, rows in in_memory.items():
+            if (section := getattr(config, key.removesuffix(".path"))).path == IN_MEMORY:
+                section.path = rows
         config.output_dir = config.output_dir or os.path.join(scratch, "output")
 
         from tiletune.api.torch_state import own_torch_state

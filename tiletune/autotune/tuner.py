@@ -148,8 +148,10 @@ def _mixes(modes: Sequence[Mode], layers: int, steps: int) -> list[tuple[Mode, .
 @dataclass
 class Tuner:
     search: Search
-    budget: int  # bytes of device memory. It determines `setting`, so a resume stores only this
-    setting: StepConfig
+    budget: (
+        int  # bytes of device memory. It determines the step config, so a resume stores only this
+    )
+    step_config: StepConfig
     workers: int
 
     @classmethod
@@ -170,7 +172,7 @@ class Tuner:
 
     def go_leaner(self, failed: Sequence[MicroBatch]) -> bool:
         """Retunes after running out of memory. False if the `auto` keys can save no more."""
-        step_config, train = self.setting, self.setting.config.train
+        step_config, train = self.step_config, self.step_config.config.train
         can_split = train.micro_batch_size == "auto" and any(len(m.rows) > 1 for m in failed)
         can_recompute = train.activation_checkpointing == "auto" and any(
             step_config.checkpointing_for(micro) != self._full_checkpointing for micro in failed
@@ -180,31 +182,31 @@ class Tuner:
         sizes = map(step_config.memory.bytes_of, failed)
         used = min(max(sizes, default=0), step_config.room) * (2 if step_config.cuda_graphs else 1)
         self.budget = int(step_config.memory.fixed_bytes() + _LEANER * used)
-        self.setting = self.search.fastest(self.budget)
+        self.step_config = self.search.fastest(self.budget)
         return True
 
     def remedy(self, failed: Sequence[MicroBatch]) -> str:
         """The keys that a user can set after a step ran out of memory."""
         rows = max((len(micro.rows) for micro in failed), default=1)
-        used = set(map(self.setting.checkpointing_for, failed))
+        used = set(map(self.step_config.checkpointing_for, failed))
         modes = {mode for own in used for mode in own.encoder + own.decoder}
         mode = max(modes, key=MODES.index, default="full")
-        if rows <= 1 and not self.setting.cuda_graphs:
+        if rows <= 1 and not self.step_config.cuda_graphs:
             if used <= {self._full_checkpointing}:
                 return "One row fills it. Raise mesh.tp, or lower data.max_tokens or the tile size."
             mode = "full"
         # Set both keys, or `auto` would spend the memory that one saves on the other.
         keys = f"train.micro_batch_size={max(rows // 2, 1)} train.activation_checkpointing={mode}"
-        if self.setting.cuda_graphs:
+        if self.step_config.cuda_graphs:
             keys += " train.cuda_graphs=false"
         return f"Run the same command with {keys}."
 
     @property
     def _full_checkpointing(self) -> Checkpointing:
-        return self.setting.memory.checkpointing.everywhere("full")
+        return self.step_config.memory.checkpointing.everywhere("full")
 
     def facts(self) -> dict[str, str]:
-        step_config = self.setting
+        step_config = self.step_config
         rows = count(step_config.micro_batch_size, "row")
         if step_config.config.train.micro_batch_size == "auto":
             rows = f"about {rows}, within {max(self.budget, 0) / 2**30:.1f} GiB"

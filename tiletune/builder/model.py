@@ -71,18 +71,6 @@ def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float16
 
 
-def build_model(
-    config: Config,
-    spec: ModelSpec,
-    source_dtypes: Mapping[str, torch.dtype],
-    lora: LoraPlan | None,
-    world: World,
-    quantized: QuantPlan | None = None,
-) -> ShardedModel:
-    outline = build_on_meta(config, spec, source_dtypes, lora, world, quantized)
-    return allocate(outline, config, world)
-
-
 def build_on_meta(
     config: Config,
     spec: ModelSpec,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tiletune.cli.arguments import add_config_arguments, load_config
 from tiletune.data.chat.template import today
-from tiletune.errors import UserError
+from tiletune.errors import UserError, count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,6 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.data.formats.preference import READERS
     from tiletune.data.processor import Processor
     from tiletune.data.row_file import open_row_files
-    from tiletune.errors import count
     from tiletune.tools.check_data.picture import save_tiling_picture
     from tiletune.tools.check_data.report import grouping_notice, print_report
     from tiletune.tools.check_data.survey import survey

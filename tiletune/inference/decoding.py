@@ -30,9 +30,7 @@ class DecodeBatch:
         self._family = family_of(model.spec)
         self._caches = {layer: KVCache(count) for layer in model.decoder.layers}
         self._lengths: dict[int, int] = {}
-        self._cross_kvs: dict[
-            int, CrossKV
-        ] = {}  # of the slots that read images through cross layers
+        self._cross_kvs: dict[int, CrossKV] = {}
 
     @contextmanager
     def opened(self) -> Iterator[None]:

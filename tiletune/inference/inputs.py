@@ -27,9 +27,10 @@ def open_held_out(config: Config, processor: Processor, reader: type[RowReader])
 
 def input_facts(config: Config, model: Description, dataset: Dataset) -> dict[str, str]:
     turns, data = dataset[0].prompt().turns, config.data
+    split = f", split {data.split}" if data.split else ""
     facts = {
         "model": model_name(config),
-        "data": data.path + f", split {data.split}" * bool(data.split) + f": {dataset.summary()}",
+        "data": f"{data.path}{split}: {dataset.summary()}",
         "columns": dataset.columns,
         "question": f"{turns[-1].text!r:.200}",
     }

@@ -29,7 +29,7 @@ class RunDataLoader:
         """`purpose` labels the batches in a stall report. The default is the step number."""
         run = self._run
         while steps:
-            batches = split.rank_batches(run.target.spec, run.tuner.setting.packing, run.world)
+            batches = split.rank_batches(run.target.spec, run.tuner.step_config.packing, run.world)
             with closing(prefetch(batches, steps, run.tuner.workers, run.world.device)) as loaded:
                 for step in steps:
                     set_stage(f"{purpose or f'step {step}'}, loading data")

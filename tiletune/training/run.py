@@ -17,7 +17,7 @@ from tiletune.autotune.tuner import Search, Tuner, layouts_of
 from tiletune.autotune.workload import choose_workload, sampled_workload
 from tiletune.builder.defaults import set_training_defaults
 from tiletune.builder.lora import LoraPlan, initialize_factors, plan_lora
-from tiletune.builder.model import ShardedModel, build_model, compute_dtype
+from tiletune.builder.model import ShardedModel, allocate, build_on_meta, compute_dtype
 from tiletune.builder.preflight import describe_source, start_job, target_of
 from tiletune.builder.quantize import QuantPlan, load_quantized, plan_quantization, unquantized
 from tiletune.builder.weights import StartingWeights, open_weights
@@ -103,8 +103,9 @@ def open_run(config: Config) -> Iterator[Run]:
 
 def build_run_model(run: Run) -> ShardedModel:
     """Sharded as the tuner chose, with its weights not yet filled in."""
-    config, dtypes = run.tuner.setting.config, run.start.source.dtypes
-    return build_model(config, run.target.spec, dtypes, run.lora, run.world, run.quantized)
+    config, dtypes = run.tuner.step_config.config, run.start.source.dtypes
+    model = build_on_meta(config, run.target.spec, dtypes, run.lora, run.world, run.quantized)
+    return allocate(model, config, run.world)
 
 
 def load_starting_weights(run: Run, model: ShardedModel) -> None:

@@ -154,7 +154,7 @@ class StepRunner:
         # The ranks of a TP group need the same dropout masks.
         torch.manual_seed(derived_seed(self.config.train.seed, step, self.world.data_rank))
         set_stage(f"step {step}, forward and backward")
-        step_config = self.run.tuner.setting
+        step_config = self.run.tuner.step_config
         graphs = self._graphs if step_config.cuda_graphs else None
         means = train_step.accumulate_gradients(
             self.model,

@@ -2,6 +2,7 @@
 
 import base64
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,30 +22,24 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
     pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in _WORDS + words]
     ranks = b"".join(b"%s %d\n" % (base64.b64encode(p), rank) for rank, p in enumerate(pieces))
     vocab_size = len(pieces) + len(SPECIAL_TOKENS) - 1
+    block: dict[str, Any] = {
+        "hidden_size": 48,
+        "intermediate_size": 96,
+        "heads": 4,
+        "norm_eps": 1e-5,
+    }
+    rope: dict[str, Any] = {"rope_theta": 500000.0, "rope_scaling": None, "max_positions": 1024}
     text = MllamaText(
-        vocab_size=vocab_size,
-        hidden_size=48,
-        intermediate_size=96,
-        heads=4,
-        kv_heads=2,
-        layers=2,
-        cross_layers=(1,),
-        norm_eps=1e-5,
-        rope_theta=500000.0,
-        rope_scaling=None,
-        max_positions=1024,
+        vocab_size=vocab_size, kv_heads=2, layers=2, cross_layers=(1,), **block, **rope
     )
     vision = MllamaVision(
-        hidden_size=48,
-        intermediate_size=96,
-        heads=4,
         layers=1,
         global_layers=1,
         taps=(0,),
-        norm_eps=1e-5,
         patch_size=14,
         tile_size=tile_size,
         max_tiles=1,
+        **block,
     )
     spec = MllamaSpec(text, vision, image_token_id=vocab_size, numerics="transformers")
     generator = torch.Generator().manual_seed(0)

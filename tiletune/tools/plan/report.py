@@ -38,7 +38,7 @@ def make_plan(
     job = job_of(config, gpus, gpus_per_node, tokens, images, gpu_model)
     source, spec, workload = job.source, job.spec, job.workload
     budget = usable_bytes(job.gpu.gibibytes * 2**30 if gpu_bytes is None else gpu_bytes, gpus)
-    step_config = job.setting(config, budget)
+    step_config = job.step_config(config, budget)
     peak, step, weights = job.peak(step_config), job.step(step_config), step_config.memory.weights
     host, frozen = _host_bytes(job, step_config.memory), int(weights.frozen_bytes)
     fullest, rows_of_peak = job.fullest(step_config)

@@ -50,7 +50,7 @@ class Job:
             self._weights[method] = Weights.of(config, self.spec, lora, quantized, dtype, stored)
         return MemoryModel.of(config, self.spec, dtype, self._weights[method], self.ranks)
 
-    def setting(self, config: Config, budget: float) -> StepConfig:
+    def step_config(self, config: Config, budget: float) -> StepConfig:
         """The step config that a run would choose."""
         layouts = layouts_of(self.memory(config))
         return Search(layouts, self.workload, self.gpu, self.ranks_per_node).fastest(budget)
@@ -118,7 +118,7 @@ class Advice(NamedTuple):
 def find_faster(job: Job, config: Config, budget: int) -> Advice | None:
     """Faster keys for a run that already fits. They do not change what it learns."""
     found = _fastest(job, config, _layouts(job, config, offload=False), budget)
-    limit = _WORTHWHILE * job.seconds(job.setting(config, budget))
+    limit = _WORTHWHILE * job.seconds(job.step_config(config, budget))
     return found if found and found.estimated_seconds_per_step < limit else None
 
 
@@ -135,7 +135,7 @@ def find_fit(job: Job, config: Config, budget: int) -> Advice | None:
 def _fastest(job: Job, config: Config, candidates: Iterable[Config], budget: int) -> Advice | None:
     fitting = []
     for other in (c for c in candidates if job.memory(c).fixed_bytes() < budget):
-        if (peak := job.peak(step_config := job.setting(other, budget)).total()) <= budget:
+        if (peak := job.peak(step_config := job.step_config(other, budget)).total()) <= budget:
             fitting.append(Advice(_changes(config, other), peak, job.seconds(step_config)))
     return min(fitting, key=lambda advice: (round(advice[2], 2), advice[1]), default=None)
 

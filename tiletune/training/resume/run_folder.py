@@ -113,9 +113,8 @@ class RunFolder:
 
 
 def _was_and_now(change: Change) -> str:
-    was, now = (
-        repr(value) if change.key.startswith(_SHAPING_ROWS) else value for value in change[2:]
-    )
+    show = repr if change.key.startswith(_SHAPING_ROWS) else str
+    was, now = (str(v).lower() if isinstance(v, bool) else show(v) for v in change[2:])
     return f"{change.key} was {was} and is now {now}"
 
 

@@ -19,21 +19,7 @@ from tiletune.distributed.shards import Shape, full_slices
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec
 from tiletune.models.mllama.keys import TILED_TABLE
-from tiletune.models.mllama.native.common import (
-    differing_fields,
-    joined_segments,
-    native_dtype,
-    native_shapes,
-    open_with,
-    params_from_spec,
-    parse_params,
-    read_sidecar,
-    self_layers_before,
-    spec_from_params,
-    whole_segment,
-    with_stored_geometry,
-    write_sidecar,
-)
+from tiletune.models.mllama.native import common
 
 _ENCODER = "vision_model.vision_encoder"
 _PROJECTIONS = {"q_proj": "wq", "k_proj": "wk", "v_proj": "wv", "output_proj": "wo"}
@@ -89,7 +75,7 @@ def meta_key(name: str, spec: MllamaSpec) -> str:
             tower = stack.replace("layers", "transformer")
             return f"{_ENCODER}.{tower}.resblocks.{index}.{renamed(rest, _VISION_BLOCK)}"
         case ["decoder", "layers", index, rest]:
-            earlier = self_layers_before(int(index), spec.text)
+            earlier = common.self_layers_before(int(index), spec.text)
             layer = f"layers.{earlier}"
             if int(index) in spec.text.cross_layers:
                 layer = f"cross_attention_layers.{int(index) - earlier}"
@@ -107,10 +93,10 @@ def shard_dim(key: str) -> int | None:
 
 def describe_meta(folder: Path) -> Description:
     path = folder / "params.json"
-    spec = read_sidecar(folder) or spec_from_params(read_settings(path), path)
+    spec = common.read_sidecar(folder) or common.spec_from_params(read_settings(path), path)
     if files := shard_files(folder):
         key = meta_key(TILED_TABLE, spec)
-        spec = with_stored_geometry(spec, key, read_torch_file(files[0]).get(key))
+        spec = common.with_stored_geometry(spec, key, read_torch_file(files[0]).get(key))
     return Description(folder, "meta", spec, completed_assets(Assets.read(folder), spec))
 
 
@@ -133,10 +119,10 @@ def create_meta(
 ) -> Segments:
     """Write the settings and the pickles, and return where the values belong."""
     count = shard_count(spec, shards)
-    (folder / "params.json").write_bytes(settings_bytes(params_from_spec(spec)))
-    write_sidecar(folder, spec)
+    (folder / "params.json").write_bytes(settings_bytes(common.params_from_spec(spec)))
+    common.write_sidecar(folder, spec)
     tensors = {
-        meta_key(name, spec): (shape, native_dtype(name, dtypes))
+        meta_key(name, spec): (shape, common.native_dtype(name, dtypes))
         for name, shape in _shapes(spec, count).items()
     }
     return _segments(
@@ -146,7 +132,7 @@ def create_meta(
 
 def shard_count(spec: MllamaSpec, wanted: int | None) -> int:
     if wanted is None:
-        parameters = sum(map(prod, native_shapes(spec).values()))
+        parameters = sum(map(prod, common.native_shapes(spec).values()))
         wanted = 8 if parameters > _LARGEST_UNSHARDED else 1
     _shapes(spec, wanted)  # refuses a count that does not divide the model
     return wanted
@@ -154,8 +140,10 @@ def shard_count(spec: MllamaSpec, wanted: int | None) -> int:
 
 def beyond_meta(spec: MllamaSpec) -> list[str]:
     """The fields of `spec` for which Meta's code hard-codes other values."""
-    built = parse_params(params_from_spec(spec))
-    return differing_fields(spec.text, built.text) + differing_fields(spec.vision, built.vision)
+    built = common.parse_params(common.params_from_spec(spec))
+    return common.differing_fields(spec.text, built.text) + common.differing_fields(
+        spec.vision, built.vision
+    )
 
 
 def _check_none_missing(first: Mapping[str, Region], found: int, description: Description) -> None:
@@ -171,7 +159,7 @@ def _check_none_missing(first: Mapping[str, Region], found: int, description: De
 
 def _shapes(spec: MllamaSpec, count: int) -> dict[str, Shape]:
     """Each tensor's shape in one of `count` shards."""
-    shapes = native_shapes(spec)
+    shapes = common.native_shapes(spec)
     shapes[_CONV] = (shapes[_CONV][0], prod(shapes[_CONV][1:]))
     dims = {name: dim for name in shapes if (dim := shard_dim(meta_key(name, spec))) is not None}
     sizes = {"the key-value heads": spec.text.kv_heads, "the vision heads": spec.vision.heads}
@@ -188,20 +176,20 @@ def _shapes(spec: MllamaSpec, count: int) -> dict[str, Shape]:
 
 def _segments(shards: Sequence[Mapping[str, Region]], spec: MllamaSpec) -> Segments:
     segments: dict[str, list[Segment]] = {}
-    for name, shape in native_shapes(spec).items():
+    for name, shape in common.native_shapes(spec).items():
         key = meta_key(name, spec)
         regions = [shard[key] for shard in shards]
         if name == _CONV:
             regions = [region.unflattened((region.shape[0], *shape[1:])) for region in regions]
         if (dim := shard_dim(key)) is None:
-            segments[name] = [whole_segment(*regions)]
+            segments[name] = [common.whole_segment(*regions)]
             continue
         whole, size = full_slices(shape), regions[0].shape[dim]
         segments[name] = [
             Segment((*whole[:dim], slice(i * size, (i + 1) * size), *whole[dim + 1 :]), (region,))
             for i, region in enumerate(regions)
         ]
-    return joined_segments(segments, spec.text)
+    return common.joined_segments(segments, spec.text)
 
 
-META = NativeFormat(describe_meta, partial(open_with, open_meta), create_meta, shard_count)
+META = NativeFormat(describe_meta, partial(common.open_with, open_meta), create_meta, shard_count)

@@ -21,22 +21,7 @@ from checkpoint.storage.torch_file import create_torch_file, read_torch_file
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec, MllamaText, parse_config
 from tiletune.models.mllama.keys import TILED_TABLE
-from tiletune.models.mllama.native.common import (
-    RELEASED_POSITIONS,
-    RELEASED_VISION,
-    cross_layer_numbers,
-    differing_fields,
-    joined_segments,
-    native_dtype,
-    native_shapes,
-    open_with,
-    read_sidecar,
-    self_layers_before,
-    spec_from_params,
-    whole_segment,
-    with_stored_geometry,
-    write_sidecar,
-)
+from tiletune.models.mllama.native import common
 
 _POSITIONS = "encoder.clip.token_pos_embedding"
 _OUTSIDE_DECODER_LAYERS: KeyTable = {
@@ -60,14 +45,16 @@ def describe_torchtune(folder: Path) -> Description:
     path, stored = _read_header(folder)
     spec = _stated_spec(folder) or spec_from_shapes(stored, path)
     key = torchtune_key(TILED_TABLE, spec)
-    spec = with_stored_geometry(spec, key, stored.get(key))
+    spec = common.with_stored_geometry(spec, key, stored.get(key))
     return Description(folder, "torchtune", spec, completed_assets(Assets.read(folder), spec))
 
 
 def open_torchtune(description: Description) -> SegmentSource:
     path, stored = _read_header(description.folder)
     spec = MllamaSpec.of(description)
-    expected = {torchtune_key(name, spec): shape for name, shape in native_shapes(spec).items()}
+    expected = {
+        torchtune_key(name, spec): shape for name, shape in common.native_shapes(spec).items()
+    }
     check_tensors(stored, expected, path, "its folder")
     return SegmentSource(description, _segments(stored, spec))
 
@@ -76,10 +63,10 @@ def create_torchtune(
     folder: Path, spec: MllamaSpec, dtypes: Mapping[str, torch.dtype], _: int | None = None
 ) -> Segments:
     """Write the sidecar and the pickle, and return where the values belong."""
-    write_sidecar(folder, spec)
+    common.write_sidecar(folder, spec)
     tensors = {
-        torchtune_key(name, spec): (shape, native_dtype(name, dtypes))
-        for name, shape in native_shapes(spec).items()
+        torchtune_key(name, spec): (shape, common.native_dtype(name, dtypes))
+        for name, shape in common.native_shapes(spec).items()
     }
     return _segments(create_torch_file(folder / "model.pt", tensors), spec)
 
@@ -102,7 +89,7 @@ def _read_header(folder: Path) -> tuple[Path, dict[str, Region]]:
 
 def _stated_spec(folder: Path) -> MllamaSpec | None:
     """torchtune's checkpointer copies the settings of the checkpoint that it started from."""
-    if spec := read_sidecar(folder):
+    if spec := common.read_sidecar(folder):
         return spec
     if (path := folder / "config.json").exists():
         if (config := read_settings(path)).get("model_type") != "mllama":
@@ -111,14 +98,14 @@ def _stated_spec(folder: Path) -> MllamaSpec | None:
             (stated := parse_config(config)).check()
         return replace(stated, numerics="meta")
     if (path := folder / "params.json").exists():
-        return spec_from_params(read_settings(path), path)
+        return common.spec_from_params(read_settings(path), path)
     return None
 
 
 def _segments(stored: Mapping[str, Region], spec: MllamaSpec) -> Segments:
-    names = native_shapes(spec)
-    segments = {name: [whole_segment(stored[torchtune_key(name, spec)])] for name in names}
-    return joined_segments(segments, spec.text)
+    names = common.native_shapes(spec)
+    segments = {name: [common.whole_segment(stored[torchtune_key(name, spec)])] for name in names}
+    return common.joined_segments(segments, spec.text)
 
 
 def torchtune_key(name: str, spec: MllamaSpec) -> str:
@@ -126,11 +113,13 @@ def torchtune_key(name: str, spec: MllamaSpec) -> str:
         return renamed(name, _OUTSIDE_DECODER_LAYERS)
     _, _, number, rest = name.split(".", 3)
     index, text = int(number), spec.text
-    host = self_layers_before(index, text)
+    host = common.self_layers_before(index, text)
     if index not in text.cross_layers:
         return f"decoder.layers.{host}.{rest}"
     # torchtune allows one cross layer before each self layer. Any further ones are numbered.
-    earlier = sum(self_layers_before(i, text) == host for i in text.cross_layers if i < index)
+    earlier = sum(
+        common.self_layers_before(i, text) == host for i in text.cross_layers if i < index
+    )
     return f"decoder.layers.{host}.fusion_layer{earlier or ''}.{rest}"
 
 
@@ -145,12 +134,12 @@ def spec_from_shapes(stored: Mapping[str, Region], path: Path) -> MllamaSpec:
             "Save the full model, with any adapter merged."
         ) from error
     layers = len(_numbers(stored, r"encoder\.clip\.layers\.(\d+)\."))
-    if (hidden_size, layers) != (RELEASED_VISION.hidden_size, RELEASED_VISION.layers):
+    if (hidden_size, layers) != (common.RELEASED_VISION.hidden_size, common.RELEASED_VISION.layers):
         raise CheckpointError(
             f"{path} holds a vision encoder of another size than the released one, and torchtune's "
             "files do not state its heads or taps. Put the model's config.json beside it."
         )
-    return MllamaSpec(text, RELEASED_VISION, image_token_id=text.vocab_size, numerics="meta")
+    return MllamaSpec(text, common.RELEASED_VISION, image_token_id=text.vocab_size, numerics="meta")
 
 
 def _text_from_shapes(stored: Mapping[str, Region]) -> MllamaText:
@@ -165,11 +154,11 @@ def _text_from_shapes(stored: Mapping[str, Region]) -> MllamaText:
         heads=hidden_size // head_dim,
         kv_heads=stored[f"{cross}.attn.k_proj.weight"].shape[0] // head_dim,
         layers=len(_numbers(stored, r"decoder\.layers\.(\d+)\.")) + len(hosts),
-        cross_layers=cross_layer_numbers(hosts),
+        cross_layers=common.cross_layer_numbers(hosts),
         norm_eps=1e-5,
         rope_theta=500000.0,
         rope_scaling=RopeScaling(),
-        max_positions=RELEASED_POSITIONS,
+        max_positions=common.RELEASED_POSITIONS,
     )
 
 
@@ -180,13 +169,18 @@ def _numbers(stored: Mapping[str, Region], pattern: str) -> list[int]:
 def beyond_torchtune(spec: MllamaSpec) -> list[str]:
     """The fields of `spec` that torchtune's encoder and decoder builders have no argument for."""
     text, vision = spec.text, spec.vision
-    interval = self_layers_before(min(text.cross_layers, default=text.layers), text) + 1
+    interval = common.self_layers_before(min(text.cross_layers, default=text.layers), text) + 1
     hosts = range(interval - 1, text.layers - len(text.cross_layers), interval)
     built_text = replace(
-        text, cross_layers=cross_layer_numbers(hosts), norm_eps=1e-5, rope_scaling=RopeScaling()
+        text,
+        cross_layers=common.cross_layer_numbers(hosts),
+        norm_eps=1e-5,
+        rope_scaling=RopeScaling(),
     )
     built_vision = replace(vision, intermediate_size=4 * vision.hidden_size, norm_eps=1e-5)
-    return differing_fields(text, built_text) + differing_fields(vision, built_vision)
+    return common.differing_fields(text, built_text) + common.differing_fields(vision, built_vision)
 
 
-TORCHTUNE = NativeFormat(describe_torchtune, partial(open_with, open_torchtune), create_torchtune)
+TORCHTUNE = NativeFormat(
+    describe_torchtune, partial(common.open_with, open_torchtune), create_torchtune
+)

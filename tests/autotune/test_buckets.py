@@ -21,7 +21,7 @@ from tiletune.training.cuda_graphs import bucket_of
 def test_a_thousand_steps_of_mixed_rows(name, keys, text_only, gibibytes):
     """Images of three shapes, and answers of 4 to 220 tokens."""
     padded, exact = (Rows(name, keys, MIXED, (4, 220), text_only) for _ in range(2))
-    setting, family = padded.setting(gibibytes), padded.family
+    setting, family = padded.step_config(gibibytes), padded.family
     assert setting.cuda_graphs
     buckets, flops, least = set(), 0, 0
     with without_pixels():
@@ -39,5 +39,5 @@ def test_a_thousand_steps_of_mixed_rows(name, keys, text_only, gibibytes):
 def test_many_kinds_of_images_in_one_micro_batch_stay_eager():
     keys = ["model.tile_size=112"]
     mixed, alike = (Rows("11b_qlora", keys, sizes, (4, 220)) for sizes in (MIXED, MIXED[:1]))
-    assert alike.setting().cuda_graphs and alike.setting().micro_batch_size == 16
-    assert not mixed.setting().cuda_graphs
+    assert alike.step_config().cuda_graphs and alike.step_config().micro_batch_size == 16
+    assert not mixed.step_config().cuda_graphs

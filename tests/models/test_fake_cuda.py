@@ -23,7 +23,7 @@ ATTENTION = (
 )
 def test_a_step_takes_the_intended_kernels_and_few_of_them(name, encoder_calls, has_graphs):
     rows = Rows(*WORKLOADS[name])
-    setting = rows.setting()
+    setting = rows.step_config()
     micro_batches = rows.step(setting)
     kernels = kernels_of(rows, setting, micro_batches[0])
     calls = [rows.spec.text.layers, encoder_calls, 0]
@@ -40,7 +40,7 @@ def test_a_step_takes_the_intended_kernels_and_few_of_them(name, encoder_calls, 
 def test_attention_runs_again_only_where_it_is_not_kept(mode):
     name, _, *data = WORKLOADS["11b_qlora"]
     rows = Rows(name, [f"train.activation_checkpointing={mode}"], *data)
-    setting = rows.setting(gibibytes=11.5)
+    setting = rows.step_config(gibibytes=11.5)
     kernels, passes = kernels_of(rows, setting, rows.step(setting)[0]), 1 + (mode == "full")
     assert [kernels.ops[op] for op in ATTENTION] == [40 * passes, 80 * passes, 0]
 
@@ -48,6 +48,6 @@ def test_attention_runs_again_only_where_it_is_not_kept(mode):
 def test_a_head_that_trains_stays_on_the_device_too():
     name, keys, *data = WORKLOADS["smolvlm at 256 px"]
     rows = Rows(name, [*keys, "lora.rank=0"], *data)
-    setting = rows.setting()
+    setting = rows.step_config()
     assert setting.cuda_graphs and not setting.memory.uses_fsdp
     assert kernels_of(rows, setting, rows.step(setting)[0]).ops["_varlen_attn_backward"] == 30

@@ -18,7 +18,7 @@ def rows_of(workload, *keys):
 def test_it_fits_each_memory_and_more_is_never_slower(workload):
     rows, seconds = rows_of(workload), []
     for gibibytes in (11.5, 16, 24, 32, 48, 80)[3 * (workload == "11b_lora") :]:
-        setting = rows.setting(gibibytes)
+        setting = rows.step_config(gibibytes)
         assert rows.job.peak(setting).total() <= usable_bytes(gibibytes * 2**30, ranks=1)
         seconds.append(rows.job.seconds(setting))
     assert seconds == sorted(seconds, reverse=True)
@@ -26,30 +26,30 @@ def test_it_fits_each_memory_and_more_is_never_slower(workload):
 
 def test_some_layers_recompute_less_than_others_where_that_is_faster():
     rows = rows_of("11b_qlora")
-    chosen = rows.setting(11.5)
+    chosen = rows.step_config(11.5)
     modes = chosen.memory.checkpointing
     assert len({*modes.encoder, *modes.decoder}) > 1
-    uniform = rows_of("11b_qlora", "train.activation_checkpointing=full").setting(11.5)
+    uniform = rows_of("11b_qlora", "train.activation_checkpointing=full").step_config(11.5)
     assert rows.job.seconds(chosen) < 0.95 * rows.job.seconds(uniform)
 
 
 def test_keys_that_are_set_stay():
     keys = ("train.micro_batch_size=2", "train.activation_checkpointing=true")
-    setting = rows_of("smolvlm at 256 px", *keys, "train.cuda_graphs=false").setting()
+    setting = rows_of("smolvlm at 256 px", *keys, "train.cuda_graphs=false").step_config()
     assert (setting.micro_batch_size, setting.cuda_graphs) == (2, False)
     assert str(setting.memory.checkpointing) == "full"
 
 
 def test_one_gpu_takes_fsdp_only_if_the_weights_16_bit_copy_does_not_fit():
     rows = rows_of("11b_lora", "lora.rank=0", "train.trainable=[encoder,fusion]")
-    assert [rows.setting(gibibytes).memory.uses_fsdp for gibibytes in (80, 65)] == [False, True]
+    assert [rows.step_config(gibibytes).memory.uses_fsdp for gibibytes in (80, 65)] == [False, True]
     asked = rows_of("11b_lora", "lora.rank=0", "mesh.reshard_after_forward=true")
-    assert asked.setting(gibibytes=999).memory.uses_fsdp
+    assert asked.step_config(gibibytes=999).memory.uses_fsdp
 
 
 def test_a_row_that_outgrows_the_room_recomputes_everything():
     rows = rows_of("11b_lora")
-    setting = rows.setting()
+    setting = rows.step_config()
     [usual, *_] = rows.step(setting)
     huge = replace(usual, canvases=usual.canvases * 3)
     assert [str(setting.checkpointing_for(micro)) for micro in (usual, huge)] == ["none", "full"]
@@ -74,7 +74,7 @@ def test_given_their_kernel_counts_it_estimates_steps_that_were_measured(
 ):
     keys = f"train.micro_batch_size={size}", f"train.activation_checkpointing={mode}"
     rows = rows_of(workload, *keys, "train.cuda_graphs=false")
-    setting, gpu = rows.setting(), GPUS["h100"]
+    setting, gpu = rows.step_config(), GPUS["h100"]
     if kernels != 61_020:
         gpu = gpu._replace(attention_share=0.22)
     more = kernels / rows.job.step(setting).kernels()
