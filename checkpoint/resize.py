@@ -75,10 +75,10 @@ class Channels:
         return as_shard(local.contiguous(), shape, mesh, placements)
 
 
-def resize_grid(table: Tensor, side: int, rule: ResizeRule, own: Channels) -> Tensor:
+def resize_grid(table: Tensor, side: int, rule: ResizeRule, channels: Channels) -> Tensor:
     """A square grid of positions, row by row: [old side ** 2, own channels] -> [side ** 2, ...]"""
     grid = torch.unflatten(table, 0, (isqrt(len(table)),) * 2)
     if rule == "crop" and side <= len(grid):
         # Neighbouring patches keep the neighbouring positions that the encoder was trained on.
         return grid[:side, :side].flatten(0, 1)
-    return own.interpolate(grid, (side, side)).flatten(0, 1)
+    return channels.interpolate(grid, (side, side)).flatten(0, 1)

@@ -79,3 +79,10 @@ def test_a_fault_in_a_file_names_the_file_and_the_key(tmp_path, content, named):
 def test_an_absurd_size_is_refused_with_its_limit(key):
     with pytest.raises(UserError, match=f"{key} cannot be 10000000000. Give at most"):
         compose_config([f"{key}=10000000000"])
+
+
+def test_text_with_brackets_in_a_list_is_kept_whole_or_refused():
+    [source] = compose_config(["data.mix=[{path:[ab]*.jsonl,prompt:[OCR] Read it}]"]).data.mix
+    assert (source.path, source.prompt) == ("[ab]*.jsonl", "[OCR] Read it")
+    with pytest.raises(UserError, match=r"data\.mix has a stray bracket"):
+        compose_config(["data.mix=[{path:a.jsonl,prompt:Reply as {json}}]"])

@@ -13,7 +13,7 @@ from tiletune.training.resume.state import Progress
 
 def run_with_an_overflowing_scale(pairs):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step_runner, "_FIRST", 2.0**22)
+        patch.setattr(step_runner, "_INITIAL_SCALE", 2.0**22)
         run_recipe(pairs)
 
 

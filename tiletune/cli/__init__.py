@@ -42,9 +42,8 @@ def _choose_command(arguments: list[str]) -> str:
     if arguments == ["--version"]:
         from importlib.metadata import version  # slow to import
 
-        parser.add_argument(
-            "--version", action="version", version=f"tiletune {version('tiletune')}"
-        )
+        print("tiletune", version("tiletune"))
+        parser.exit()
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -38,8 +38,8 @@ _OTHER_TRAINERS_KEYS = {
 _PROMPTS = ("prompt", "system", "caption_prompt")
 _QUOTED = r"""'(?:[^'\\]|\\[\s\S])*'|"(?:[^"\\]|\\[\s\S])*\""""
 _ITEM = re.compile(rf"{_QUOTED}|(?:\$\{{[^}}]*\}}|[^,\]}}])+")
-_FIELD = re.compile(
-    rf"\s*(\w+)\s*:\s*({_QUOTED}|\[[^\]]*\]|\{{[^}}]*\}}|(?:\$\{{[^}}]*\}}|[^,}}])*)\s*"
+_FIELD = re.compile(  # name: value, in a section such as {path: a.jsonl, weight: 2}
+    rf"\s*(\w+)\s*:\s*({_QUOTED}|\[[^\]]*\]|\{{[^}}]*\}}|(?:\$\{{[^}}]*\}}|[^,}}])*)\s*(?![^,}}])"
 )
 _SECTION = re.compile(rf"\{{(?:{_FIELD.pattern}(?:,|(?=\}})))*\}}")
 
@@ -85,7 +85,10 @@ def parse_value(key: str, text: str) -> Any:
     if kind is None:
         raise UserError(unknown_key(key))
     if get_origin(kind) is list and text[:1] + text[-1:] == "[]":
-        items = re.finditer(rf"\s*({_SECTION.pattern}|{_ITEM.pattern})", text[1:-1].strip())
+        pattern, inner = rf"\s*({_SECTION.pattern}|{_ITEM.pattern})\s*(?:,|\Z)", text[1:-1].strip()
+        if "".join(item[0] for item in re.finditer(pattern, inner)) != inner:
+            raise UserError(f"{key} has a stray bracket or comma. Put such text in quotes.")
+        items = re.finditer(pattern, inner)
         return [parse_value(f"{key}.{i}", item[1].strip()) for i, item in enumerate(items)]
     if is_dataclass(kind) and _SECTION.fullmatch(text):
         return {k: parse_value(f"{key}.{k}", v.strip()) for k, v in _FIELD.findall(text[1:-1])}
@@ -104,7 +107,7 @@ def scalar(key: str, text: str) -> str:
         check_shape(key, str)
     if key.rpartition(".")[2] not in _PROMPTS and re.search(r"(?<!\\)\$\{", text):
         return text
-    if text == "???":  # which OmegaConf would take for a missing value
+    if text == "???":  # OmegaConf's mark of a missing value, so a resolver must supply it
         return "${oc.select:nothing,'???'}"
     return re.sub(r"(\\*?)\\?\$\{", lambda found: 2 * found[1] + r"\${", text)
 

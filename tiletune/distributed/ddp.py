@@ -17,8 +17,7 @@ from tiletune.models.common.model import Model
 
 _ALIGNMENT = 4  # in values. Vectorized kernels need each gradient at an aligned address
 # A gradient with _LARGE values is accumulated at once. Smaller ones queue for one foreach kernel.
-_LARGE = 2**19
-_MOST_WAITING = 2**24
+_LARGE, _MOST_QUEUED_VALUES = 2**19, 2**24
 
 
 class MixedPrecision:
@@ -103,5 +102,5 @@ class GradientBuffer:
             return
         self._waiting[name] = gradient
         self._waiting_values += gradient.numel()
-        if self._waiting_values >= _MOST_WAITING:
+        if self._waiting_values >= _MOST_QUEUED_VALUES:
             self.flush()

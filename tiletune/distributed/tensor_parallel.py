@@ -41,8 +41,8 @@ _PLACEMENTS: dict[Style, dict[str, Placement]] = {
 def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
     """Outside attention and MLPs, every rank of the group holds the whole activations."""
     styles, on_host = planned_styles(model), set(model.host_weights())
-    for path, style in styles.items():
-        layer = model.get_submodule(path) if style != "replicate" else nn.Module()
+    for path, style in (item for item in styles.items() if item[1] != "replicate"):
+        layer = model.get_submodule(path)
         for name, parameter in list(layer.named_parameters()):
             if parameter not in on_host:
                 owner, _, attribute = name.rpartition(".")
@@ -59,7 +59,7 @@ def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
             region.register_forward_hook(partial(_sum_outputs, mesh))
             if region is model.projector:  # FSDP warns about returned views
                 region.register_forward_hook(lambda _, __, output: output.clone())
-    if not on_host:  # the LM head needs no hook, since the loss takes its shard as it is
+    if not on_host:  # an embedding that stays in host memory is not split
         embedding = model.decoder.tok_embeddings
         first_token = local_slices(embedding.weight)[0].start
         embedding.forward = partial(_embed, mesh, embedding, first_token)  # type: ignore[method-assign]
@@ -103,7 +103,7 @@ class _LocalForward(nn.Module):
 
     def __init__(self, module: nn.Module, rowwise: str | None) -> None:
         super().__init__()
-        self.module, self.forward = module, module.forward
+        self.module, self.forward = module, module.forward  # for functional_call to run
         self.summed_biases = (f"module.{rowwise}.bias", f"module.{rowwise}.base.bias")
 
     def call(self, *inputs: Any) -> Any:

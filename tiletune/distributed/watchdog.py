@@ -75,7 +75,7 @@ class StatusStore:
     def alarm(self) -> str | None:
         return json.loads(self._store.get("alarm")) if self._store.check(["alarm"]) else None
 
-    def all_hold(self, step: int | None) -> bool:
+    def all_can_save(self, step: int | None) -> bool:
         """Whether every rank has consistent weights of this step. Call it at most once per rank."""
         self._store.add(f"holds/{step}", 1)
         self._store.add("holds", 1)
@@ -142,7 +142,7 @@ class _Watchdog:
 
     def _rescue(self, possible: bool) -> str:
         rescuer = self.rescuer if possible else None
-        agreed = self._store.all_hold(rescuer.hold() if rescuer else None)
+        agreed = self._store.all_can_save(rescuer.hold() if rescuer else None)
         return rescuer.rescue() if rescuer and agreed else ""
 
     def _watch(self, main: Thread) -> None:
@@ -258,10 +258,10 @@ def rescued_by(rescuer: Rescuer | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        told = watchdog.leave_with(error)
-        if told is error:
+        reported = watchdog.leave_with(error)
+        if reported is error:
             raise
-        raise told from error
+        raise reported from error
     finally:
         watchdog.rescuer = None
 

@@ -16,7 +16,8 @@ from checkpoint.run_layout import CONFIG, RECORD
 from tiletune.config.schema import Config, flattened
 
 FORMAT_VERSION = 2
-# Version 1 does not record which keys were left out. The defaults of these have changed since.
+# Version 1 does not record which keys were left out. These count as left out, so that a resume
+# keeps their stored values although their defaults have changed.
 _CHANGED_DEFAULTS = (
     *("train.micro_batch_size", "train.activation_checkpointing", "data.workers"),
     *("optimizer.lr", "model.resize", "validation.by", "validation.keep_best"),
@@ -71,7 +72,7 @@ def migrated_identity(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def keep_rules(config: Config, stored: Mapping[str, Any]) -> None:
-    """Restore the version 1 behaviour that no config key states. See each flag's uses."""
+    """Restores version 1's rules for truncating answers and for choosing validation rows."""
     config.is_version_1 = config.data.allows_open_endings = True
-    if "validation.by" in config.defaulted:  # which the first release lacked
+    if "validation.by" in config.defaulted:  # the first release had no such key, and split by row
         config.validation.by = stored.get("validation.by", "row")

@@ -37,7 +37,7 @@ class CrossKV(NamedTuple):
     """The image states that some text reads through cross-attention."""
 
     states: Tensor  # indices into the batch's image states
-    sees_image: bool  # whether the cross-attention block's MLP applies too
+    sees_image: bool  # False for text before its first image, which skips the block's MLP
 
 
 class Family(ABC, Generic[Spec]):
@@ -91,7 +91,7 @@ class Family(ABC, Generic[Spec]):
     def build(self) -> Model: ...
 
     def build_for_shapes(self) -> Model:
-        """Override this if `build` imports something that conversion should not wait for."""
+        """Override this if `build` has a slow import, which `convert` would not need."""
         return self.build()
 
     @property
@@ -256,7 +256,7 @@ class Family(ABC, Generic[Spec]):
         raise NotImplementedError
 
     # The rest is for tables that Hugging Face lays out differently from our model, as in Mllama.
-    relaid_tables: ClassVar[tuple[str, ...]] = ()
+    relaid_tables: ClassVar[tuple[str, ...]] = ()  # their names
 
     def in_hf_layout(self) -> Spec:
         return self.spec
@@ -265,7 +265,7 @@ class Family(ABC, Generic[Spec]):
         return table
 
     def compacted(self, source: Source, *, lossy: bool = False) -> Source:
-        """Collective. Convert from Hugging Face's layout, if no value changes or if `lossy`."""
+        """Collective. The source with its tables in our smaller layout, if exact or `lossy`."""
         return source
 
     def hf_segments(self, regions: Mapping[str, Region]) -> Segments:

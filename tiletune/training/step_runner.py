@@ -27,8 +27,8 @@ from tiletune.training.resume.state import Progress
 from tiletune.training.run import Run
 
 # The initial scale and the growth interval of torch's GradScaler.
-_FIRST, _STEPS_TO_DOUBLE = 2.0**16, 2000
-_LOWEST = 2.0**-8
+_INITIAL_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2000
+_MIN_SCALE = 2.0**-8
 
 
 @dataclass
@@ -43,12 +43,14 @@ class LossScale:
     def of(cls, progress: Progress, dtype: torch.dtype) -> "LossScale":
         if dtype != torch.float16:
             return cls(1.0, 0, is_used=False)
-        return cls(progress.loss_scale or _FIRST, progress.steps_at_loss_scale, is_used=True)
+        return cls(
+            progress.loss_scale or _INITIAL_SCALE, progress.steps_at_loss_scale, is_used=True
+        )
 
     def lower_after(self, loss: float, grad_norm: float) -> bool:
         """Halves the scale if gradients overflowed but the loss did not. True means retry."""
         overflowed = math.isfinite(loss) and not math.isfinite(grad_norm)
-        if retries := self.is_used and overflowed and self.value > _LOWEST:
+        if retries := self.is_used and overflowed and self.value > _MIN_SCALE:
             self.value, self.steady_steps = self.value / 2, 0
         return retries
 

@@ -44,7 +44,7 @@ def forward_backward(model: ShardedModel, loss: Loss, inputs: StepInputs) -> Ten
     sums = summed_loss(model, loss, inputs.batch, inputs.targets)
     if sums.requires_grad:
         (sums[0] * inputs.scale).backward()
-    elif not model.gathers_once:  # text alone, with the decoder frozen
+    elif not model.gathers_once:  # text with a frozen decoder: no backward pass will reshard
         model.release()
     if model.gradients:
         model.gradients.flush()
@@ -73,7 +73,7 @@ def accumulate_gradients(
     graphs: CudaGraphs | None = None,
 ) -> Tensor:
     """Gradient accumulation of the loss's mean over the global `count`. Returns its metrics."""
-    # FSDP averages gradients over the data parallel ranks, but the global mean needs their sum.
+    # FSDP averages gradients over the data parallel ranks, and our own gradient buffer sums them.
     scale = loss_scale / count * (1 if model.gradients else world.data_size)
     # FSDP all-reduces only the modules that the last micro-batch runs, so images must come last.
     ordered = sorted(micro_batches, key=lambda micro: micro.batch.images is not None)

@@ -22,25 +22,13 @@ def write_tiny_model(folder: Path, tile_size: int, words: tuple[str, ...]) -> No
     pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in _WORDS + words]
     ranks = b"".join(b"%s %d\n" % (base64.b64encode(p), rank) for rank, p in enumerate(pieces))
     vocab_size = len(pieces) + len(SPECIAL_TOKENS) - 1
-    block: dict[str, Any] = {
-        "hidden_size": 48,
-        "intermediate_size": 96,
-        "heads": 4,
-        "norm_eps": 1e-5,
-    }
+    sizes: dict[str, Any] = dict(hidden_size=48, intermediate_size=96, heads=4, norm_eps=1e-5)  # noqa: C408
     rope: dict[str, Any] = {"rope_theta": 500000.0, "rope_scaling": None, "max_positions": 1024}
+    tiles: dict[str, Any] = {"patch_size": 14, "tile_size": tile_size, "max_tiles": 1}
     text = MllamaText(
-        vocab_size=vocab_size, kv_heads=2, layers=2, cross_layers=(1,), **block, **rope
+        vocab_size=vocab_size, kv_heads=2, layers=2, cross_layers=(1,), **sizes, **rope
     )
-    vision = MllamaVision(
-        layers=1,
-        global_layers=1,
-        taps=(0,),
-        patch_size=14,
-        tile_size=tile_size,
-        max_tiles=1,
-        **block,
-    )
+    vision = MllamaVision(layers=1, global_layers=1, taps=(0,), **sizes, **tiles)
     spec = MllamaSpec(text, vision, image_token_id=vocab_size, numerics="transformers")
     generator = torch.Generator().manual_seed(0)
     tensors = {
