@@ -1,112 +1,127 @@
-"""`eval` of the released SmolVLM beside transformers' batched generate, and the time per token.
+"""`predict` beside transformers' batched `generate`, on the same JPEGs.
 
-Both sides start from image files and a loaded model. tiletune finds the loss too.
+Every reply has the same length, whatever tokens it holds. Each side is timed from the moment that
+its first batch is ready until its last reply is text.
 """
 
 import argparse
+import gc
 import json
+import os
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
+from torch.utils.data import DataLoader
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.measuring import seconds_of
-from checkpoint.open import open_source
-from tiletune.builder.model import compute_dtype
-from tiletune.builder.preflight import target_of
-from tiletune.config.load import compose_config
-from tiletune.config.schema import MeshConfig
-from tiletune.data.chat.template import today
-from tiletune.data.dataset import open_dataset
-from tiletune.data.processor import Processor
-from tiletune.data.sample import Sample
-from tiletune.display import Display
-from tiletune.distributed.mesh import World, join_world
-from tiletune.inference.decoding import Sampling, generate
-from tiletune.inference.evaluate.scorer import Scorer
-from tiletune.inference.load import load_for_inference
-from tiletune.tools.demo.datasets import draw_receipts
+import tiletune
+from benchmarks.gpu.inputs import write_checkpoints, write_dataset
+from tiletune.inference import engine
+from tiletune.inference.decoding import DecodeBatch
+from tiletune.inference.sampling import Sampling
+from tiletune.models.common.model import Model
 
-_QUESTIONS = (
-    "What is the total?",
-    "Name the first item.",
-    "Is this a receipt?",
-    "What was bought?",
-)
-_CONTEXTS, _TIMED_TOKENS, _TURNS = (200, 2000), 40, 2
+_PEER_WORKERS = 8
 
 
-def main(world: World) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.inference", description=__doc__)
-    parser.add_argument("--checkpoint", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--rows", type=int, default=16)
-    parser.add_argument("--batch-size", type=int, default=16, help="of transformers")
-    parser.add_argument("--max-new-tokens", type=int, default=64)
-    args = parser.parse_args()
-    config = compose_config(["model.max_tiles=1"])
-    source = open_source(args.checkpoint)
-    target = target_of(source.description, config)
-    processor = Processor(target, config.data, today())
-    model = load_for_inference(config, source, target.spec, world)
-    scorer = Scorer(model, processor, config, args.max_new_tokens, "last")
-    theirs = AutoModelForImageTextToText.from_pretrained(
-        args.checkpoint, dtype=compute_dtype(config, world.device)
-    ).to(world.device)
-    their_processor = AutoProcessor.from_pretrained(args.checkpoint, do_image_splitting=False)
-    replies: dict[str, list[str]] = {}
+class Result(NamedTuple):
+    replies: list[str]
+    seconds: float
 
-    def tiletune(data: Path) -> None:
-        config.data.path = str(data)
-        dataset = open_dataset(config.data, processor)
-        tally = scorer.score_all(dataset, dataset.distinct(), world, Display(speaks=False))
-        replies["ours"] = [reply["prediction"] for reply in tally.replies.values()]
+    @property
+    def rows_per_second(self) -> float:
+        return len(self.replies) / self.seconds
 
-    def transformers(data: Path) -> None:
-        rows, replies["theirs"] = map(json.loads, data.read_text().splitlines()), []
-        while batch := list(islice(rows, args.batch_size)):
-            inputs = _prompts(their_processor, batch).to(world.device)
-            tokens = theirs.generate(**inputs, max_new_tokens=args.max_new_tokens, do_sample=False)
-            new = tokens[:, inputs["input_ids"].shape[1] :]
-            replies["theirs"] += their_processor.batch_decode(new, skip_special_tokens=True)
 
-    print(
-        "| Questions per image | tiletune, rows per second | transformers | Ratio | Same replies |"
+@contextmanager
+def _timing(methods: Sequence[tuple[type, str]]) -> Iterator[list[float]]:
+    """Collects the CPU time that this thread spends in each call of these methods."""
+    spent: list[float] = []
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            began, result = time.thread_time(), method(*arguments)
+            spent.append(time.thread_time() - began)
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, name in methods:
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        yield spent
+
+
+def run_tiletune(
+    checkpoint: Path, data: Path, new_tokens: int, keys: Sequence[str]
+) -> tuple[Result, float]:
+    """Also returns the main thread's CPU seconds outside the model."""
+    starts, prefill, append = [], DecodeBatch.prefill, engine.Generation.append
+
+    def marked(*arguments: Any) -> Any:
+        starts.append((time.monotonic(), time.thread_time()))
+        return prefill(*arguments)
+
+    def never_stopping(generation: engine.Generation, token: int, log_prob: float, _: bool) -> None:
+        append(generation, token, log_prob, False)
+
+    with (
+        patch.object(DecodeBatch, "prefill", marked),
+        patch.object(engine.Generation, "append", never_stopping),
+        patch.object(engine, "end_of_first_repeat", lambda *_: None),
+        _timing([(Model, "forward"), (Model, "encode"), (Sampling, "choose")]) as in_model,
+    ):
+        rows = tiletune.predict(str(checkpoint), *keys, data=data, max_new_tokens=new_tokens)
+    result = Result([row["prediction"] for row in rows], time.monotonic() - starts[0][0])
+    return result, time.thread_time() - starts[0][1] - sum(in_model)
+
+
+def run_transformers(
+    checkpoint: Path, data: Path, new_tokens: int, batch_sizes: Sequence[int]
+) -> dict[int, Result]:
+    """By batch size. One that runs out of memory is left out."""
+    on_gpu = torch.cuda.is_available()
+    device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
+    model: Any = AutoModelForImageTextToText.from_pretrained(
+        checkpoint, dtype=dtype, device_map=device
     )
-    print("|---" * 5 + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        for questions, rows in ((1, 1), (1, args.rows), (4, args.rows)):
-            data = _write_rows(Path(folder), rows, questions)
-            ours, peer = (
-                seconds_of(partial(f, data), world.device) for f in (tiletune, transformers)
-            )
-            same = sum(map(str.__eq__, replies["ours"], replies["theirs"]))
-            if rows > 1:  # the first only warms up
-                speeds = f"{rows / ours:.3g} | {rows / peer:.3g} | {peer / ours:.2f}x"
-                print(f"| {questions} | {speeds} | {same} of {rows} |")
-            if same < rows and world.device.type == "cpu":
-                sys.exit(f"In fp32, these should be the same:\n{replies}")
-    _print_token_times(scorer, world.device)
+    model.generation_config.eos_token_id = None
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for every length
+    processor = AutoProcessor.from_pretrained(checkpoint)
+    rows: Any = [json.loads(line) for line in data.read_text().splitlines()]
+    workers = min(_PEER_WORKERS, len(os.sched_getaffinity(0)) - 1) if on_gpu else 0
+    collate, results = partial(_prompts, processor, data.parent), {}
+    for size in batch_sizes:
+        began, replies = None, []
+        try:
+            for inputs in DataLoader(rows, size, collate_fn=collate, num_workers=workers):
+                began = began or time.monotonic()
+                tokens = model.generate(
+                    **inputs.to(device), max_new_tokens=new_tokens, do_sample=False
+                )
+                new = tokens[:, inputs["input_ids"].shape[1] :]
+                replies += processor.batch_decode(new, skip_special_tokens=True)
+        except torch.OutOfMemoryError:
+            continue
+        assert began
+        results[size] = Result(replies, time.monotonic() - began)
+    return results
 
 
-def _write_rows(folder: Path, rows: int, questions: int) -> Path:
-    lines = []
-    for index, (image, total) in enumerate(draw_receipts(-(-rows // questions), seed=0)):
-        image.save(path := folder / f"{index}.png")
-        for number in range(index, index + questions):
-            question = _QUESTIONS[number % len(_QUESTIONS)]
-            lines.append(json.dumps({"image": str(path), "question": question, "answer": total}))
-    (folder / "rows.jsonl").write_text("\n".join(lines[:rows]))
-    return folder / "rows.jsonl"
-
-
-def _prompts(processor: Any, rows: list[dict[str, str]]) -> Any:
+def _prompts(processor: Any, folder: Path, rows: list[dict[str, str]]) -> Any:
     parts = (
-        [{"type": "image", "path": row["image"]}, {"type": "text", "text": row["question"]}]
+        [
+            {"type": "image", "path": str(folder / row["image"])},
+            {"type": "text", "text": row["question"]},
+        ]
         for row in rows
     )
     return processor.apply_chat_template(
@@ -119,20 +134,54 @@ def _prompts(processor: Any, rows: list[dict[str, str]]) -> Any:
     )
 
 
-def _print_token_times(scorer: Scorer, device: torch.device) -> None:
-    """Of one reply, in turns, since a shared machine's speed drifts."""
-    spent = dict.fromkeys(_CONTEXTS, 0.0)
-    for context in _CONTEXTS * _TURNS:
-        prompt = Sample([5] * context, [False] * context, [])
-        sampling = Sampling(1 + _TIMED_TOKENS)
-        steps = generate(scorer.model, [prompt], scorer.processor.normalization, (), sampling)
-        next(steps)
-        spent[context] += seconds_of(partial(list, steps), device)
-    short, long = (1000 * spent[c] / (_TURNS * _TIMED_TOKENS) for c in _CONTEXTS)
-    times = f"{short:.3g} after 200, and {long:.3g} after 2,000"
-    print(f"\nMilliseconds per token: {times} ({long / short:.2f}x)")
+def _write_rows(folder: Path, images: str, rows: int, questions: int) -> Path:
+    data = write_dataset(folder, images, rows)
+    lines = [json.loads(line) for line in data.read_text().splitlines()]
+    shared = (row | {"image": lines[n // questions]["image"]} for n, row in enumerate(lines))
+    data.write_text("\n".join(map(json.dumps, shared)))
+    return data
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.inference", description=__doc__)
+    add = parser.add_argument
+    add("keys", nargs="*", metavar="KEY=VALUE", help="for tiletune")
+    add("--checkpoint", type=Path, help="(default: the released SmolVLM on one tile of 256 px)")
+    add("--images", choices=("crops", "pages"), default="crops")
+    add("--rows", type=int, default=64)
+    add("--questions", type=int, default=1, help="per image")
+    add("--batch-sizes", type=int, nargs="+", default=[16, 64], help="for transformers to try")
+    add("--max-new-tokens", type=int, default=64)
+    args = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        checkpoint = (
+            args.checkpoint
+            or write_checkpoints(folder, {"smolvlm-256px"}, None, None)["smolvlm-256px"]
+        )
+        job = (
+            checkpoint,
+            _write_rows(folder, args.images, args.rows, args.questions),
+            args.max_new_tokens,
+        )
+        ours, outside = run_tiletune(*job, args.keys)
+        gc.collect()
+        torch.cuda.empty_cache()
+        peers = run_transformers(*job, args.batch_sizes)
+    if not peers:
+        sys.exit("transformers ran out of memory. Give smaller --batch-sizes.")
+    size, peer = min(peers.items(), key=lambda item: item[1].seconds)
+    same = sum(map(str.__eq__, ours.replies, peer.replies))
+    print(
+        f"Rows per second: tiletune {ours.rows_per_second:.3g}, transformers "
+        f"{peer.rows_per_second:.3g} at batch {size} ({peer.seconds / ours.seconds:.2f}x). "
+        f"Same replies: {same} of {args.rows}."
+    )
+    if not torch.cuda.is_available():  # on a GPU, waiting for the device counts as CPU time
+        print(f"The main process, outside the model: {1000 * outside / args.rows:.2g} ms per row.")
+        if same < args.rows:
+            sys.exit("In fp32, all replies should be the same.")
 
 
 if __name__ == "__main__":
-    with join_world(MeshConfig()) as joined:
-        main(joined)
+    main()

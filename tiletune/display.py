@@ -1,5 +1,6 @@
 """What the user sees of a run: a progress bar in a terminal, plain lines elsewhere."""
 
+import math
 import os
 import sys
 import time
@@ -112,7 +113,7 @@ class Display:
             TextColumn("{task.fields[status]}", markup=False),
         )
         live = self._console.is_terminal and not self._console.quiet
-        began, last_line = time.monotonic(), -_SECONDS_BETWEEN_LINES
+        began, last_line = time.monotonic(), -math.inf
         taken = len(f"{title}  {total}/{total} ") + _SHORTEST_BAR + _ROOM_FOR_ECHO
         with _Progress(
             *columns,
@@ -125,18 +126,20 @@ class Display:
             task = progress.add_task(title, total=total, completed=start, status="")
 
             def advance(done: int, status: str = "") -> None:
-                nonlocal last_line
+                nonlocal began, last_line
                 heartbeat()
+                if done == start:  # still starting up, which says nothing about the speed
+                    began = time.monotonic()
                 elapsed = time.monotonic() - began
                 seconds = round(elapsed / max(done - start, 1) * (total - done))
-                left = f"{timedelta(seconds=seconds)} left"
+                left = f"{timedelta(seconds=seconds)} left" if done > start else ""
                 while live and status and taken + len(f"{status}  {left}") > self._console.width:
                     status = status.rpartition("  ")[0]
-                line = f"{status}  {left}".lstrip()
+                line = f"{status}  {left}".strip()
                 progress.update(task, completed=done, status=line)
-                due = done == total or elapsed - last_line >= _SECONDS_BETWEEN_LINES
+                due = done == total or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES
                 if status and due and not live:
-                    last_line = elapsed
+                    last_line = time.monotonic()
                     self.say(f"{title} {done}/{total}  {line}")
 
             yield advance

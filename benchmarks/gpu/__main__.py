@@ -1,4 +1,4 @@
-"""LoRA throughput on one GPU: tiletune's shipped configs beside transformers + PEFT and Unsloth."""
+"""LoRA and prediction speed on one GPU: tiletune beside transformers + PEFT and Unsloth."""
 
 import argparse
 import os
@@ -17,15 +17,20 @@ from benchmarks.gpu.flops import flops_per_sample, peak_tflops
 from benchmarks.gpu.inputs import Inputs, write_inputs
 from benchmarks.gpu.process import RunError
 from benchmarks.gpu.report import OURS, PEERS, Report
-from benchmarks.gpu.runs import Peer, run_tiletune
-from benchmarks.gpu.workloads import WORKLOADS, Workload
+from benchmarks.gpu.runs import Peer, run_prediction, run_tiletune
+from benchmarks.gpu.workloads import PREDICTIONS, WORKLOADS, Workload
 from tiletune.exiting import clean_exit
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add(
+        "--workloads",
+        nargs="+",
+        choices=[*WORKLOADS, *PREDICTIONS],
+        default=[*WORKLOADS, *PREDICTIONS],
+    )
     add("--peers", nargs="*", choices=PEERS, help="(default: whichever can be the faster one)")
     add("--steps", type=int, help="timed steps, after at most as many of warm-up")
     add("--llama", type=_folder, metavar="DIR", help="in place of an 11B with random weights")
@@ -129,13 +134,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 folder = scratch / f"{name}-{index}"
                 peer = Peer(name, workload, folder, python, args.peer_pythonpath)
                 peers.append(stack.enter_context(closing(peer)))
-        inputs = write_inputs(scratch, workloads, args.llama, args.smolvlm)
+        predictions = {name: own for name, own in PREDICTIONS.items() if name in args.workloads}
+        models = {prediction.model for prediction in predictions.values()}
+        inputs, checkpoints = write_inputs(scratch, workloads, models, args.llama, args.smolvlm)
         per_workload = {workload: flops_per_sample(inputs[workload]) for workload in workloads}
         flops = {case: per_workload[w] for w in workloads for case in w.cases}
         print(f"Wrote the inputs in {time.monotonic() - started:.0f} s", flush=True)
         run_peers(peers, inputs, report, args.timeout, only_the_faster=args.peers is None)
         succeeded = run_ours(inputs, scratch, report, args.timeout)
-        print(f"\n{report.markdown(flops, peak)}\n", flush=True)
+        if workloads:
+            print(f"\n{report.markdown(flops, peak)}\n", flush=True)
+        for name, prediction in predictions.items():
+            try:
+                line = run_prediction(
+                    prediction, checkpoints[prediction.model], scratch / name, args.timeout
+                )
+            except RunError as error:
+                line, succeeded = f"It failed: {error}", False
+            print(f"predict, {prediction.title}. {line}", flush=True)
     print(f"Total: {time.monotonic() - started:.0f} s")
     return 0 if succeeded else 1
 

@@ -32,19 +32,27 @@ class Inputs(NamedTuple):
 
 
 def write_inputs(
-    folder: Path, workloads: Collection[Workload], llama: Path | None, smolvlm: Path | None
-) -> dict[Workload, Inputs]:
+    folder: Path,
+    workloads: Collection[Workload],
+    models: set[str],
+    llama: Path | None,
+    smolvlm: Path | None,
+) -> tuple[dict[Workload, Inputs], dict[str, Path]]:
+    """The inputs of each workload, and the checkpoints of their models and of `models`."""
     rows: dict[str, int] = {}
     for workload in workloads:  # enough that no run reaches a second epoch
         steps = max(workload.train_steps, workload.peer_steps.total)
         rows[workload.dataset] = max(rows.get(workload.dataset, 0), steps * BATCH_SIZE)
     with ThreadPoolExecutor() as pool:
         datasets = {name: pool.submit(write_dataset, folder, name, n) for name, n in rows.items()}
-        checkpoints = _write_checkpoints(folder, {w.model for w in workloads}, llama, smolvlm)
-        return {w: Inputs(checkpoints[w.model], datasets[w.dataset].result()) for w in workloads}
+        checkpoints = write_checkpoints(
+            folder, models | {w.model for w in workloads}, llama, smolvlm
+        )
+        inputs = {w: Inputs(checkpoints[w.model], datasets[w.dataset].result()) for w in workloads}
+    return inputs, checkpoints
 
 
-def _write_checkpoints(
+def write_checkpoints(
     folder: Path, models: set[str], llama: Path | None, smolvlm: Path | None
 ) -> dict[str, Path]:
     paths = {model: folder / model for model in ("llama", "smolvlm", "smolvlm-256px")}

@@ -73,8 +73,10 @@ class Process:
             time.sleep(_POLL_SECONDS)
 
     def error(self, reason: str) -> RunError:
-        output = self._log.read_text(errors="replace").splitlines()
-        return RunError("\n".join([reason, *output[-_SHOWN_LINES:]]))
+        return RunError("\n".join([reason, *self.output()[-_SHOWN_LINES:]]))
+
+    def output(self) -> list[str]:
+        return self._log.read_text(errors="replace").splitlines()
 
     def close(self) -> None:
         if self._is_closed:  # its id may be another process's by now

@@ -21,10 +21,10 @@ class Report:
     def add(self, case: Case, trainer: str, result: Result) -> None:
         self._results[case][trainer] = result
         setting = f" ({result.setting})" if result.setting else ""
-        bin_pack = f"{min(result.step_seconds):.3g} to {max(result.step_seconds):.3g} s"
+        spread = f"{min(result.step_seconds):.3g} to {max(result.step_seconds):.3g} s"
         print(
             f"{case.title}: {trainer}{setting}: {_rate(result)} samples/s, "
-            f"steps of {bin_pack}, {_gib(result)} GiB, "
+            f"steps of {spread}, {_gib(result)} GiB, "
             f"first step after {_startup(result)} s, first loss {result.first_loss:.5f}",
             flush=True,
         )

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.gpu.inputs import Inputs
 from benchmarks.gpu.process import Process, Record
-from benchmarks.gpu.workloads import BATCH_SIZE, Case, StepConfig, Steps, Workload
+from benchmarks.gpu.workloads import BATCH_SIZE, Case, Prediction, StepConfig, Steps, Workload
 from benchmarks.whole_11b import ballast
 from checkpoint.run_layout import METRICS
 
@@ -137,3 +137,13 @@ class Peer:
 
     def close(self) -> None:
         self._process.close()
+
+
+def run_prediction(prediction: Prediction, checkpoint: Path, folder: Path, timeout: float) -> str:
+    """The benchmark's line with both speeds. It has a process of its own, which frees the GPU."""
+    command = [sys.executable, "-m", "benchmarks.inference", f"--checkpoint={checkpoint}"]
+    command += [f"--images={prediction.images}", f"--rows={prediction.rows}"]
+    command += ["--batch-sizes", *map(str, prediction.peer_batch_sizes)]
+    with closing(Process(command, folder, cwd=Path(__file__).parents[2])) as process:
+        list(process.records(timeout))
+    return next(line for line in process.output() if line.startswith("Rows per second"))

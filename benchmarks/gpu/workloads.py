@@ -97,3 +97,21 @@ WORKLOADS = {
         unsloth_leads=False,
     ),
 }
+
+
+class Prediction(NamedTuple):
+    """A run of benchmarks.inference."""
+
+    title: str
+    model: str
+    images: str
+    rows: int
+    peer_batch_sizes: tuple[int, ...]
+
+
+PREDICTIONS = {
+    "predict-smolvlm-256px": Prediction(
+        "SmolVLM at 256 px, crops", "smolvlm-256px", "crops", 2048, (256, 512)
+    ),
+    "predict-11b": Prediction("11B, pages", "llama", "pages", 96, (16, 32)),
+}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.workloads import MIXED, SMALL, Rows, executed_flops, without_pixels
 from tiletune.autotune import step_config as settings
-from tiletune.training.cuda_graphs import bucket_of
+from tiletune.cuda_graphs import bucket_of
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The speed benchmarks, on tiny models. They fail unless both sides compute the same."""
 
 import re
-import sys
 
 import pytest
 
@@ -12,7 +11,7 @@ from checkpoint.convert import convert
 from checkpoint.open import open_source
 from tests.support.runs import DEVICE
 from tiletune.config.schema import MeshConfig
-from tiletune.distributed.mesh import World, join_world
+from tiletune.distributed.mesh import World
 
 
 def measured(job):
@@ -34,10 +33,7 @@ def test_throughput_times_the_same_loss_on_both_sides(
     assert all(row["peak_bytes"] > 0 for row in rows)
 
 
-def test_inference_gets_the_replies_of_transformers(idefics3, monkeypatch, capsys):
-    flags = [f"--checkpoint={idefics3('smolvlm')}", "--rows=4", "--max-new-tokens=3"]
-    monkeypatch.setattr(sys, "argv", ["inference", *flags])
-    monkeypatch.setattr(inference, "_TIMED_TOKENS", 1)
-    with join_world(MeshConfig()) as world:
-        inference.main(world)
-    assert len(re.findall(r"x \| 4 of 4 \|", capsys.readouterr().out)) == 2
+def test_inference_gets_the_replies_of_transformers(shallow, capsys):
+    flags = [f"--checkpoint={shallow()}", "--rows=4", "--questions=2", "--batch-sizes", "2", "4"]
+    inference.main([*flags, "--max-new-tokens=40"])
+    assert re.search(r"x\)\. Same replies: 4 of 4\.\n.* ms per row", capsys.readouterr().out)

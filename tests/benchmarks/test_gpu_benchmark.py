@@ -21,7 +21,7 @@ from benchmarks.gpu.inputs import Inputs, write_dataset
 from benchmarks.gpu.process import Process, Record, RunError
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.runs import Result, result_of
-from benchmarks.gpu.workloads import WORKLOADS, Case, Steps
+from benchmarks.gpu.workloads import PREDICTIONS, WORKLOADS, Case, Steps
 
 GIB = 2**30
 
@@ -186,3 +186,10 @@ def test_transformers_is_left_out_only_where_unsloth_is_known_to_lead(name, unsl
     benchmark.run_peers(peers, {workload: None}, Report(workload.cases), 9, only_the_faster=True)
     assert sum(own.run.called for own in peers) == ran
     assert all(own.close.called for own in peers)
+
+
+def test_a_prediction_workload_prints_both_speeds(idefics3, monkeypatch, capfd):
+    name = "predict-smolvlm-256px"
+    monkeypatch.setitem(PREDICTIONS, name, PREDICTIONS[name]._replace(rows=3))
+    assert benchmark.main([f"--workloads={name}", f"--smolvlm={idefics3('smolvlm')}"]) == 0
+    assert re.search(r"crops\. Rows per second: tiletune .* 3 of 3", capfd.readouterr().out)

@@ -1,69 +1,122 @@
+import copy
+from dataclasses import replace
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.comparing import our_samples as prompts_of
+from tests.support.comparing import our_samples
+from tests.support.decoding import generations
 from tests.support.local_model import load_model
-from tests.support.oracle import our_samples
 from tests.support.runs import write_dataset
-from tiletune.inference.decoding import DecodeBatch, Sampling, generate
-from tiletune.inference.engine import Engine, Request
+from tiletune.data.sample import Sample
+from tiletune.inference.decoding import DecodeBatch
+from tiletune.inference.engine import Engine, Generation
+from tiletune.inference.request import Request
+from tiletune.inference.sampling import Sampling
+from tiletune.inference.scheduler import Limits
 from tiletune.models.common.block import Attention
 
 
-def test_a_token_takes_one_call_per_layer_and_no_copy_of_the_cache(tiny, tmp_path):
-    model, (prompts, normalization) = (
-        load_model(tiny()),
-        our_samples(tiny(), write_dataset(tmp_path)),
-    )
+@pytest.fixture(scope="module")
+def loaded(tiny, tmp_path_factory):
+    """The model, its processor and prompts. Replies end at different lengths."""
+    data = write_dataset(tmp_path_factory.mktemp("data"))
+    model, (processor, prompts) = load_model(tiny()), our_samples(tiny(), data, True)
+    first, _, _, fourth, *_ = generations(model, processor, prompts, 8)
+    processor = copy.copy(processor)
+    processor.stop_tokens = {first.tokens[1], fourth.tokens[3]}
+    return model, processor, prompts
+
+
+def spying(name):
+    return patch.object(DecodeBatch, name, autospec=True, side_effect=getattr(DecodeBatch, name))
+
+
+def test_a_token_takes_one_call_per_layer_and_no_copy_of_the_cache(loaded):
+    model, processor, prompts = loaded
+    processor = copy.copy(processor)
+    processor.stop_tokens = set()
     layers = [module for module in model.decoder.modules() if isinstance(module, Attention)]
-    steps = generate(model, prompts, normalization, (), Sampling(9))
-    next(steps), next(steps)
-    places = [layer.cache.held[0].data_ptr() for layer in layers]
+    engine = Engine(model, processor, Limits(99, 99), torch.device("cpu"), print)
+    steps = engine.generate(Request(i, prompt, 9) for i, prompt in enumerate(prompts[:2]))
+    next(steps)
+    caches = [(x.data_ptr(), x.shape) for layer in layers for x in layer.cache.tensors]
     attention = F.scaled_dot_product_attention
     with patch.object(F, "scaled_dot_product_attention", wraps=attention) as calls:
         next(steps), next(steps)
     assert calls.call_count == 2 * len(layers)
-    assert [layer.cache.held[0].data_ptr() for layer in layers] == places
+    assert [(x.data_ptr(), x.shape) for layer in layers for x in layer.cache.tensors] == caches
+    engine.close()
 
 
-@torch.no_grad()
-def test_a_reply_does_not_depend_on_its_batch_or_on_the_caches_growth(tiny, tmp_path):
-    model, (prompts, normalization) = (
-        load_model(tiny()),
-        our_samples(tiny(), write_dataset(tmp_path)),
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_p=0.9, seed=3)])
+@pytest.mark.parametrize(
+    "limits",
+    [
+        Limits(8, 8),
+        Limits(2, 1),
+        Limits(3, 2, steps_per_sync=3),
+        Limits(8, 8, prefill_tokens=1),
+        Limits(8, 8, cached_keys=1500),
+    ],
+)
+def test_a_reply_does_not_depend_on_its_batch(loaded, limits, sampling):
+    alone, together = (generations(*loaded, 8, own, sampling) for own in (Limits(), limits))
+    assert sampling.temperature or len({len(one.tokens) for one in alone}) > 1
+    assert [one.tokens for one in together] == [one.tokens for one in alone]
+    expected = pytest.approx([one.log_prob for one in alone], abs=1e-4)
+    assert [one.log_prob for one in together] == expected
+
+
+def test_a_slot_is_filled_again_while_other_replies_go_on(loaded):
+    model, processor, prompts = loaded
+    prompts = sorted(prompts, key=lambda prompt: (-len(prompt.images), -len(prompt.tokens)))
+    with spying("decode") as decode:
+        replies = generations(model, processor, prompts, 8, Limits(2, 1))
+    running = [len(call.args[1]) for call in decode.call_args_list]
+    assert running.count(2) > running.count(1)
+    assert sum(running) == sum(len(one.tokens) - 1 for one in replies) < 7 * len(prompts)
+
+
+def test_one_long_row_costs_slots_only_for_a_while(loaded):
+    model, processor, _ = loaded
+    short, long = (Sample([5] * n, [False] * n, []) for n in (4, 400))
+    limits = Limits(
+        8, 1, cached_keys=500 * (model.spec.text.layers - len(model.spec.text.cross_layers))
     )
-
-    def replies(batch, stops):
-        steps = list(generate(model, batch, normalization, stops, Sampling(8)))
-        return [[step[i] for step in steps if i in step] for i in range(len(batch))]
-
-    stops = {replies(prompts[:1], ())[0][2]}
-    alone = [replies([prompt], stops)[0] for prompt in prompts]
-    assert len(set(map(len, alone))) > 1
-    with patch("tiletune.models.common.kv_cache._SPARE_TOKENS", 2):
-        assert replies(prompts, stops) == alone
+    with spying("__init__") as caches:
+        generations(model, processor, [short, long, *[short] * 40], 2, limits)
+    assert [call.args[2].slots for call in caches.call_args_list] == [8, 1, 8]
 
 
-def test_a_slot_is_filled_again_while_other_replies_go_on(tiny, tmp_path):
-    model, (processor, prompts) = (
-        load_model(tiny()),
-        prompts_of(tiny(), write_dataset(tmp_path), True),
-    )
+def test_a_reply_ends_with_the_models_context(loaded):
+    model, processor, prompts = loaded
+    short = copy.copy(model)
+    text = replace(model.spec.text, max_positions=len(prompts[1].tokens) + 2)
+    short.spec, processor = replace(model.spec, text=text), copy.copy(processor)
+    processor.stop_tokens = set()
+    assert len(generations(short, processor, prompts[1:2], 2**17)[0].tokens) == 2
 
-    def alone(prompt, stops):
-        steps = generate(model, [prompt], processor.normalization, stops, Sampling(8))
-        return [step[0] for step in steps]
 
-    processor.stop_tokens = {alone(prompts[0], ())[1], alone(prompts[3], ())[3]}
-    expected = [alone(prompt, processor.stop_tokens) for prompt in prompts]
-    with patch.object(
-        DecodeBatch, "decode_step", autospec=True, side_effect=DecodeBatch.decode_step
-    ) as advance:
-        requests = (Request(index, prompt, 8) for index, prompt in enumerate(prompts))
-        replies = dict(Engine(model, processor, 2).replies(requests))
-    assert [replies[i].text for i in range(len(prompts))] == list(map(processor.decode, expected))
-    running = [len(call.args[1]) for call in advance.call_args_list]
-    assert running == sorted(running, reverse=True)  # both slots work until no prompt is left
-    assert sum(running) == sum(len(tokens) - 1 for tokens in expected) < 7 * len(prompts)
+def generated(tokens, limit):
+    generation = Generation(0, limit, None)
+    count = 0
+    while not generation.is_finished:
+        generation.append(tokens[count], 0.0, is_stop=count == len(tokens) - 1)
+        count += 1
+    return generation.tokens, generation.is_looped, count
+
+
+def test_a_loop_is_stopped_and_cut_back_to_its_first_repeat():
+    assert generated([1, 2, *[7, 8, 9] * 200], limit=256) == ([1, 2, 7, 8, 9], True, 136)
+    late = [*range(10, 210), *[7, 8] * 200]
+    assert generated(late, limit=256) == (late[:202], True, 256)
+
+
+def test_repeats_that_a_right_answer_may_hold_are_no_loop():
+    table = [1, *[7, 8] * 60, 2]
+    assert generated(table, limit=2 * len(table)) == (table, False, len(table))
+    twice = [*range(40), *range(40), *range(100, 200)]
+    assert generated(twice, limit=80) == (twice[:80], False, 80)

@@ -1,21 +1,24 @@
 """Generation and scores, against transformers."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
 from PIL import Image
 from torch.nn.modules.module import register_module_forward_hook
 
+import tiletune
 from tests.support.oracle import encode, load_transformers, read_rows, token_mean_loss
 from tests.support.runs import IMAGE, ROWS, chat, overrides, run_recipe, text, write_dataset
 from tiletune.cli import main
 from tiletune.config.load import compose_config
 from tiletune.errors import UserError
-from tiletune.inference.decoding import Sampling
 from tiletune.inference.evaluate.job import evaluate
 from tiletune.inference.generate import Question, stream_answer
 from tiletune.inference.metrics import anls, exact_match
+from tiletune.inference.sampling import Sampling
+from tiletune.models.common.decoder import Decoder
 
 NEW_TOKENS = 24
 
@@ -41,15 +44,15 @@ def transformers_reply(model, processor, messages, images):
     return processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def answer(pairs, images, sampling):
+def answer(pairs, images, new_tokens):
     encoder_passes = []
 
     def count(module, *_):
         encoder_passes.extend([1] * (type(module).__name__ == "Encoder"))
 
     with register_module_forward_hook(count):
-        question = Question("What is it?", images, None, sampling.max_new_tokens)
-        return list(stream_answer(compose_config(pairs), question, sampling)), len(encoder_passes)
+        question = Question("What is it?", images, None, new_tokens)
+        return list(stream_answer(compose_config(pairs), question, Sampling())), len(encoder_passes)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +64,7 @@ def test_greedy_generation_streams_what_transformers_generates(
 ):
     paths = [data.parent / name for name in names]
     pairs = [f"checkpoint.path={run if trained else tiny()}", f"mesh.tp={tp}"]
-    (pieces, passes), *others = ranks(tp).run(answer, pairs, paths, Sampling(NEW_TOKENS))
+    (pieces, passes), *others = ranks(tp).run(answer, pairs, paths, NEW_TOKENS)
     messages = [{"role": "user", "content": [IMAGE] * len(paths) + [text("What is it?")]}]
     reference = load_transformers(run / "final" if trained else tiny())
     expected = transformers_reply(*reference, messages, list(map(Image.open, paths)))
@@ -71,14 +74,13 @@ def test_greedy_generation_streams_what_transformers_generates(
     assert all(not silent for silent, _ in others)
 
 
-def test_sampling_follows_the_seed_and_stays_in_the_nucleus():
-    logits = torch.tensor([0.1, 0.5, 0.05, 0.35]).log().expand(2000, 4)
-    first, second = (
-        Sampling(1, temperature=1.0, top_p=0.8).choose(logits, torch.Generator().manual_seed(0))
-        for _ in range(2)
-    )
-    assert first == second and set(first) == {1, 3}
-    assert first.count(1) / 2000 == pytest.approx(0.5 / 0.85, abs=0.04)
+def test_sampling_follows_the_tempered_probabilities_within_the_nucleus():
+    probabilities = torch.tensor([0.1, 0.5, 0.05, 0.35])
+    logits, uniform = probabilities.log().expand(2000, 4), torch.arange(2000) / 2000
+    tokens, log_probs = Sampling(temperature=0.5, top_p=0.9).choose(logits, uniform)
+    assert set(tokens.tolist()) == {1, 3}
+    assert (tokens == 1).float().mean() == pytest.approx(0.5**2 / (0.5**2 + 0.35**2), abs=1e-3)
+    torch.testing.assert_close(log_probs.exp(), probabilities[tokens.long()])
 
 
 def score(pairs, sizes):
@@ -104,7 +106,7 @@ def test_eval_scores_each_row_once_as_transformers_would(ranks, run, data, tmp_p
 
 def refused_answer(pairs):
     with pytest.raises(UserError) as caught:
-        answer(pairs, [], Sampling(1))
+        answer(pairs, [], 1)
     return str(caught.value)
 
 
@@ -139,3 +141,22 @@ def test_generate_takes_data_system_as_it_takes_the_flag(idefics3, capsys):
         return capsys.readouterr().out
 
     assert reply("data.system=Be brief.") == reply("--system=Be brief.") != reply()
+
+
+def decoder_tokens_of_all_turns(model, folder, turns, image):
+    first = [IMAGE, text("Question 0?")] if image else "Question 0?"
+    later = (part for n in range(1, turns) for part in (f"Question {n % 10}?", "Answer."))
+    data = write_dataset(folder, [chat(first, "Answer.", *later, images=["1x1.png"] * image)])
+    with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as passes:
+        result = tiletune.evaluate(model, data=data, turns="all", max_new_tokens=2)
+    assert len(result.predictions) == turns
+    return sum(len(call.args[1].input_ids) for call in passes.call_args_list)
+
+
+@pytest.mark.parametrize("image", [True, False])
+def test_all_turns_cost_one_pass_over_the_conversation(tiny, idefics3, tmp_path, image):
+    for model in (tiny(), idefics3("smolvlm")):
+        few, more, most = (
+            decoder_tokens_of_all_turns(model, tmp_path, n, image) for n in (4, 8, 16)
+        )
+        assert most - more == 2 * (more - few)

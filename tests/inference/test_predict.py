@@ -34,7 +34,9 @@ NEW_TOKENS = 6
 def predict(model, data, output, *keys):
     pairs = overrides(model, data, output, f"data.prompt={QUESTION}", *keys)
     prediction.predict(compose_config(pairs), NEW_TOKENS)
-    return read_lines(output / "predictions.jsonl")
+    lines = read_lines(output / "predictions.jsonl")
+    assert all(0 < line.pop("confidence") < 1 for line in lines)  # its last digit varies by batch
+    return lines
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +81,8 @@ def test_a_folder_gets_transformers_replies_in_order(
     assert len(set(replies)) > 1
     assert lines == [
         {"file_name": n, "question": QUESTION, "images": [str(scans / n)]}
-        | {"prediction": expected, "cut": True}
-        for n, expected in zip(names, replies, strict=True)
+        | {"row": f"scans:{place}", "prediction": expected, "cut": True, "looped": False}
+        for place, (n, expected) in enumerate(zip(names, replies, strict=True), start=1)
     ]
 
 
@@ -108,8 +110,9 @@ def test_rows_of_any_shape_keep_their_columns_and_can_be_trained_on(model, reply
 def test_a_row_that_has_an_answer_is_asked_without_it(model, reply, scans, tmp_path):
     rows = [chat("Q?", "Mine."), {"question": "Q?", "answer": "Mine."}]
     lines = predict(model, write_rows(scans / "rows.jsonl", rows), tmp_path / "out")
-    expected = {"question": "Q?", "answer": "Mine.", "images": [], "cut": True}
-    assert lines == [expected | {"prediction": reply(asking("Q?", 0), [])}] * 2
+    expected = {"question": "Q?", "answer": "Mine.", "images": [], "cut": True, "looped": False}
+    expected["prediction"] = reply(asking("Q?", 0), [])
+    assert lines == [expected | {"row": f"rows.jsonl:{line}"} for line in (1, 2)]
 
 
 def test_options_are_shown_as_in_training(tmp_path):

@@ -21,9 +21,9 @@ from tests.support.runs import (
     write_dataset,
 )
 from tests.training.test_qlora import WIDE
+from tiletune import cuda_graphs
 from tiletune.autotune import step_config
 from tiletune.models.common.attention import has_flash_attention
-from tiletune.training import cuda_graphs
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and not has_flash_attention(DEVICE), reason="graphs need varlen attention"

@@ -3,18 +3,19 @@
 from dataclasses import replace
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import get_total_norm
 
 from checkpoint.open import describe
+from tests.support.decoding import generations
 from tests.support.local_model import load_model
 from tests.support.oracle import load_transformers, read_rows
 from tiletune.config.schema import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor
 from tiletune.distributed.loss_parallel import summed_cross_entropy
-from tiletune.inference.decoding import Sampling, generate
 from tiletune.models.registry import family_of
 
 
@@ -70,7 +71,7 @@ def check_samples(folder, data, theirs):
 
 
 def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
-    """Logits, loss and every gradient to 1e-4, and greedy replies. Ours runs all rows as one."""
+    """Logits, loss and every gradient to 1e-4, and greedy replies with their confidence."""
     theirs, their_processor = load_transformers(folder)
     model, (processor, samples) = load_model(folder), our_samples(folder, data)
     model, theirs = model.to(dtype), theirs.to(dtype)
@@ -88,7 +89,7 @@ def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
     )
     loss.backward()
 
-    their_loss, their_logits, their_replies = 0, [], []
+    their_loss, their_logits, their_replies, their_log_probs = 0, [], [], []
     for messages, images in read_rows(data):
         row = their_inputs(their_processor, messages, images)
         targets = torch.tensor(answer_positions(their_processor, messages, images))
@@ -98,8 +99,18 @@ def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
         their_loss += own.detach() / count
         their_logits.append(found.detach())
         prompt = their_inputs(their_processor, messages[:-1], images, prompt=True)
-        reply = theirs.generate(**prompt, max_new_tokens=6, do_sample=False)
-        their_replies.append(reply[0, prompt["input_ids"].shape[1] :].tolist())
+        reply = theirs.generate(
+            **prompt,
+            max_new_tokens=6,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        their_replies.append(reply.sequences[0, prompt["input_ids"].shape[1] :].tolist())
+        steps = theirs.compute_transition_scores(
+            reply.sequences, reply.logits, normalize_logits=True
+        )
+        their_log_probs.append(steps.sum().item())
 
     close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
     close(logits[0], torch.cat(their_logits))
@@ -114,13 +125,9 @@ def check_model(folder, data, dtype=torch.float32, gradient_as_a_whole=False):
         close(gradients, wanted)
 
     _, prompts = our_samples(folder, data, prompts=True)
-    replies = [[] for _ in prompts]
-    for chosen in generate(
-        model, prompts, processor.normalization, processor.stop_tokens, Sampling(6)
-    ):
-        for index, token in chosen.items():
-            replies[index].append(token)
-    assert replies == their_replies
+    replies = generations(model, processor, prompts, 6)
+    assert [reply.tokens for reply in replies] == their_replies
+    assert [reply.log_prob for reply in replies] == pytest.approx(their_log_probs, abs=1e-3)
 
 
 @torch.no_grad()

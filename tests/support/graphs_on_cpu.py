@@ -8,9 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tiletune import cuda_graphs
 from tiletune.autotune.hardware import GPUS
+from tiletune.inference import scheduler
 from tiletune.models.common import attention
-from tiletune.training import cuda_graphs, run
+from tiletune.training import run
 
 
 def _sequences(q, k, cu_q, cu_k, max_q, max_k, causal):
@@ -107,5 +109,6 @@ def graphs_on_cpu():
     with ExitStack() as stack:
         stack.enter_context(varlen_on_cpu())
         stack.enter_context(patch.object(run, "hardware_of", lambda _: GPUS["h100"]))
+        stack.enter_context(patch.object(scheduler, "is_gpu", lambda _: True))
         stack.enter_context(patch.object(cuda_graphs, "GraphPool", RecordingPool))
         yield

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+from collections import Counter
+from unittest.mock import patch
 
 import pytest
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from checkpoint.open import describe
 from tests.support.comparing import their_loss
@@ -37,14 +40,46 @@ def learned(shallow, tmp_path_factory):
     return folder / "run", data
 
 
-@pytest.mark.parametrize("mesh", ["mesh.tp=1", "mesh.tp=2"])
-def test_sharded_ranks_score_replies_as_eval_does(ranks, learned, tmp_path, mesh):
+def gathers_for_replies(pairs, has_room):
+    """The most often that one weight was all-gathered while the replies were generated."""
+    gather, scores, counts = FSDPParam.init_unsharded_param, validator.reply_scores, Counter()
+
+    def counted(*arguments):
+        with patch.object(
+            FSDPParam, "init_unsharded_param", autospec=True, side_effect=gather
+        ) as spy:
+            found = scores(*arguments)
+        counts.update(id(call.args[0]) for call in spy.call_args_list)
+        return found
+
+    with (
+        patch.object(validator, "reply_scores", counted),
+        patch("tiletune.training.validation.scores.free_bytes", lambda _: 2**30 if has_room else 1),
+    ):
+        run_recipe(pairs)
+    return max(counts.values(), default=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "mesh", "has_room"),
+    [
+        (2, "mesh.tp=1", True),
+        (2, "mesh.tp=2", True),
+        (4, "mesh.tp=2", False),
+        (4, "mesh.replicate=2", False),
+    ],
+)
+def test_sharded_ranks_score_replies_as_eval_does(ranks, learned, tmp_path, size, mesh, has_room):
     """In batches of one, a rank has text beside the other's image, and last no row at all."""
     run, data = learned
     keys = (f"validation.path={data}", "validation.metric=anls", "train.micro_batch_size=1")
-    ranks(2).run(run_recipe, overrides(run, data, tmp_path / "run", *keys, mesh, "train.steps=1"))
+    pairs = overrides(
+        run, data, tmp_path / "run", *keys, mesh, "train.steps=2", "validation.every=1"
+    )
+    gathers = max(ranks(size).run(gathers_for_replies, pairs, has_room))
+    assert gathers == 2 if has_room else gathers > 8  # over two validations
     [scores] = evaluate(compose_config(overrides(tmp_path / "run", data, tmp_path)), None, 64)
-    [step] = metrics(tmp_path / "run")
+    [_, step] = metrics(tmp_path / "run")
     assert 0 < scores.anls < 1
     assert (step["val_exact_match"], step["val_anls"]) == pytest.approx(
         (scores.exact_match, scores.anls)

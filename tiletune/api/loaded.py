@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import deque
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
@@ -10,6 +11,7 @@ from PIL import Image
 
 from tiletune.api.inputs import image_bytes
 from tiletune.api.torch_state import own_torch_state
+from tiletune.builder.defaults import default_max_new_tokens
 from tiletune.builder.preflight import start_job, target_of
 from tiletune.builder.weights import open_weights
 from tiletune.config.schema import Config
@@ -17,9 +19,10 @@ from tiletune.data.chat.template import today
 from tiletune.data.conversation import ImageRef
 from tiletune.data.processor import Processor
 from tiletune.errors import MAX_NEW_TOKENS, UserError, whole_number
-from tiletune.inference.decoding import Sampling, generate
-from tiletune.inference.generate import Question, cut_notice
+from tiletune.inference.generate import Question, cut_notice, stream_reply
 from tiletune.inference.load import load_for_inference
+from tiletune.inference.request import Request
+from tiletune.inference.sampling import Sampling
 
 Picture = Image.Image | str | os.PathLike[str]
 
@@ -62,13 +65,13 @@ class LoadedModel:
         sample = processor.load(processor.prepare_prompt(question.conversation(config)))
         seed = config.train.seed if seed is None else seed
         sampling = Sampling(temperature=temperature, top_p=top_p, seed=seed)
-        sampling, stops = question.limited(sampling, self._planned), processor.stop_tokens
+        request = Request(0, sample, max_new_tokens or default_max_new_tokens(self._planned))
         with own_torch_state():
-            steps = generate(self._model, [sample], processor.normalization, stops, sampling)
-            tokens = [chosen[0] for chosen in steps]
-        if notice := cut_notice(tokens, processor, "max_new_tokens"):
+            replies = stream_reply(self._model, processor, config, request, sampling, warnings.warn)
+            [reply] = deque(replies, maxlen=1)
+        if notice := cut_notice(reply, "max_new_tokens"):
             warnings.warn(notice, stacklevel=2)
-        return processor.decode(tokens)
+        return reply.text
 
 
 def _reference(image: Picture) -> ImageRef | str | os.PathLike[str]:

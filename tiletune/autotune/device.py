@@ -1,6 +1,7 @@
 """The device of a run: its speed, and the memory that is really free on it."""
 
 import gc
+import multiprocessing
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,12 +9,16 @@ import psutil
 import torch
 
 from tiletune.autotune.hardware import CPU, GPUS, Gpu
+from tiletune.config.schema import Config
+from tiletune.data.workers import PREFETCH_FACTOR, cores_of_rank
 from tiletune.distributed.mesh import launched_ranks
 from tiletune.models.common import attention
 
 # GPU memory outside tensors: the CUDA context, cuBLAS, cuDNN and kernel code, and NCCL.
 _CONTEXT_BYTES, _LIBRARY_BYTES, _NCCL_BYTES = 2**29, 2**30, 2**29
 _FRAGMENTATION = 0.05
+_MOST_WORKERS = 16
+_WORKER_BYTES = 2**29  # a dataloader worker's tokenizer, and the image that it is decoding
 _CGROUP = Path("/sys/fs/cgroup")
 # For cgroup v2 and v1: the limit's file, the statistics' file, and the key of unreclaimable memory.
 _CGROUP_FILES = (
@@ -68,3 +73,17 @@ def release_cached_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def worker_count(config: Config, device: torch.device, batch_bytes: int) -> int:
+    """data.workers, where each worker prepares batches with so many bytes of pixels."""
+    if isinstance(config.data.workers, int):
+        return config.data.workers
+    if multiprocessing.current_process().daemon:  # which can start no process
+        return 0
+    # On a GPU, keep a core to launch kernels and one to pin batches. On a CPU, torch's threads.
+    cores = cores_of_rank()
+    spare = max(cores - 2, 1) if device.type == "cuda" else cores - torch.get_num_threads()
+    # Pinned memory rounds each batch up to a power of two.
+    held = free_host_bytes() // 4 // (_WORKER_BYTES + 2 * (PREFETCH_FACTOR + 1) * batch_bytes)
+    return max(min(spare, max(held, 1), _MOST_WORKERS), 0)

@@ -1,6 +1,5 @@
 """Finds the fastest step config that fits the memory, and a leaner one if memory runs out."""
 
-import multiprocessing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
@@ -9,7 +8,7 @@ from statistics import fmean
 
 import torch
 
-from tiletune.autotune.device import free_bytes, free_host_bytes
+from tiletune.autotune.device import free_bytes, worker_count
 from tiletune.autotune.hardware import Gpu
 from tiletune.autotune.memory import MemoryModel
 from tiletune.autotune.step_config import EAGER_PADDING, GRAPH_PADDING, StepConfig
@@ -17,7 +16,6 @@ from tiletune.autotune.step_time import StepTime
 from tiletune.autotune.workload import Workload, samples_per_rank
 from tiletune.config.schema import Mode
 from tiletune.data.batching.micro_batches import MicroBatch
-from tiletune.data.workers import PREFETCH_FACTOR, cores_of_rank
 from tiletune.distributed.activation_checkpoint import MODES, Checkpointing
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.errors import count
@@ -29,8 +27,6 @@ _MOST_IMAGE_MIXES = 10  # combinations of image kinds in a micro-batch. Each nee
 _LEAST_GRAPH_GAIN = 1.05  # the speedup that repays capturing CUDA graphs
 _LEANER = 0.7  # after running out of memory, the fraction of the activations to try next
 _DRIFT = 1.02  # how far free memory may drift between launches, within the formula's margin
-_MOST_WORKERS = 16
-_WORKER_BYTES = 2**29  # a dataloader worker's tokenizer, and the image that it is decoding
 
 
 @dataclass(frozen=True)
@@ -220,16 +216,6 @@ class Tuner:
 
 def _workers(search: Search, device: torch.device) -> int:
     memory, config = search.layouts[0], search.layouts[0].config
-    if isinstance(config.data.workers, int):
-        return config.data.workers
-    if multiprocessing.current_process().daemon:  # which can start no process
-        return 0
-    # On a GPU, keep a core to launch kernels and one to pin batches. On a CPU, torch's threads.
-    cores = cores_of_rank()
-    spare = max(cores - 2, 1) if device.type == "cuda" else cores - torch.get_num_threads()
     tiles = sum(canvas.tiles for canvas in search.workload.typical[-1].canvases)
     samples = samples_per_rank(config.train.batch_size, memory.ranks, config.mesh.tp)
-    step_bytes = samples * tiles * 3 * memory.spec.vision.tile_size**2
-    # Pinned memory rounds each batch up to a power of two.
-    held = free_host_bytes() // 4 // (_WORKER_BYTES + 2 * (PREFETCH_FACTOR + 1) * step_bytes)
-    return max(min(spare, max(held, 1), _MOST_WORKERS), 0)
+    return worker_count(config, device, samples * tiles * 3 * memory.spec.vision.tile_size**2)

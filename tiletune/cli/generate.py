@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
     if not (config := config_or_launch(args, required=("checkpoint.path",))):
         return
 
-    from tiletune.inference.decoding import Sampling
     from tiletune.inference.generate import Question, stream_answer
+    from tiletune.inference.sampling import Sampling
 
     question = Question(args.prompt, args.image, args.system, args.max_new_tokens)
     sampling = Sampling(temperature=args.temperature, top_p=args.top_p, seed=config.train.seed)

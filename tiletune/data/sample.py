@@ -54,6 +54,13 @@ class Sample:
     def contents(self) -> tuple[int | None, ...]:
         return tuple(image.content for image in self.images)
 
+    def is_prefix_of(self, other: "Sample") -> bool:
+        """In its tokens and its images."""
+        same_images = (
+            None not in self.contents and other.contents[: len(self.images)] == self.contents
+        )
+        return same_images and other.tokens[: len(self.tokens)] == self.tokens
+
 
 def distinct_images(samples: Sequence[Sample]) -> tuple[list[TiledImage], list[list[int]]]:
     """The distinct images, and for each sample the indices of its images among them."""

@@ -1,5 +1,7 @@
 """Parallelism, applied from outside the model: compilation, TP, then FSDP."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import cast
@@ -49,6 +51,23 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+@contextmanager
+def gathered(model: Model, config: Config, world: World) -> Iterator[None]:
+    """Collective. Within the block, a forward pass runs no FSDP collective. Reshard after it."""
+    _set_resharding(model, False)
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.unshard()
+    yield
+    _set_resharding(model, not gathers_once(config, world.mesh["shard"].size()))
+
+
+def _set_resharding(model: Model, after_forward: bool) -> None:
+    cast(FSDPModule, model).set_reshard_after_forward(after_forward)
+    # The head's backward directly follows its forward, so it stays gathered.
+    cast(FSDPModule, model.decoder.output or model).set_reshard_after_forward(False, recurse=False)
+
+
 def defers_all_reduce(config: MeshConfig) -> bool:
     """Whether HSDP all-reduces once per step. Gradients wait on the GPU, so not with offload."""
     return config.replicate > 1 and not config.cpu_offload
@@ -93,20 +112,17 @@ def _apply_fsdp(
         # No cast of inputs: activations already have this dtype, and rotary angles must stay fp32.
         mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         offload_policy=offload if config.cpu_offload else OffloadPolicy(),
-        reshard_after_forward=not once,
         shard_placement_fn=partial(_placement, shards=shards),
         ignored_params={*ignored, *model.host_weights()},
     )
     decoder = model.decoder
     for module in (*model.blocks(), model.encoder, model.projector):
         shard(module)
-    if decoder.output is not None:
+    if decoder.output is not None:  # a tied embedding is needed at both ends, so the root keeps it
         shard(decoder.tok_embeddings)
-        # The head's backward directly follows its forward, so it stays gathered.
-        shard(decoder.output, reshard_after_forward=False)
-        shard(model)
-    else:  # the embedding is needed at both ends of each pass, so the root keeps it
-        shard(model, reshard_after_forward=False)
+        shard(decoder.output)
+    shard(model)
+    _set_resharding(model, not once)
     cast(FSDPModule, model).set_reshard_after_backward(not once)
     for block, following in pairwise(model.blocks()):
         # A batch without images skips the cross layers.

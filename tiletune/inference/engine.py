@@ -1,136 +1,186 @@
-"""The inference engine: greedy replies to a stream of prompts, with continuous batching."""
+"""The inference engine: replies to a stream of requests, with continuous batching."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import groupby, islice
-from typing import Generic, NamedTuple, TypeVar
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from tiletune.autotune.device import free_bytes
-from tiletune.builder.model import compute_dtype
-from tiletune.config.schema import Config
-from tiletune.data.processor import REMEMBERED_IMAGES, Processor
-from tiletune.data.sample import Sample, TiledImage, distinct_images
-from tiletune.distributed.collectives import all_gather_objects
+from tiletune.cuda_graphs import CudaGraphs
+from tiletune.data.processor import Processor
 from tiletune.distributed.heartbeat import heartbeat
-from tiletune.inference.decoding import DecodeBatch, greedy_tokens, overflow_error
+from tiletune.errors import UserError
+from tiletune.inference.decoding import DecodeBatch
+from tiletune.inference.request import Reply, Request
+from tiletune.inference.sampling import GREEDY, SHORTEST_LOOP, Sampling, end_of_first_repeat
+from tiletune.inference.scheduler import CacheShape, Limits, prefill_batches
 from tiletune.models.common.model import Model
-from tiletune.models.common.sample_packing import to_device
 from tiletune.models.registry import family_of
 
-Key = TypeVar("Key", bound=Hashable)
-
-# Of the prompts of one pass. A longer one runs alone.
-TOKENS_PER_PASS = 8192
-# Prompts start once this share of the slots is free. One by one, each would read all the weights.
-_REFILLED_SHARE = 4
-# With more, a token's arithmetic outlasts the reading of the weights, and little is gained.
-_MOST_ON_CPU, _MOST_ON_GPU = 16, 64
+_TOKENS_PER_LOOP_CHECK = 8
+_REMEMBERED_PREFILLS = 32  # after so many without a long row, the cache trades length for slots
 
 
-@dataclass(frozen=True)
-class Request(Generic[Key]):
-    key: Key
-    prompt: Sample
-    max_new_tokens: int
-    scored: Sequence[Sample] = ()  # whose loss is wanted too
+@dataclass
+class Generation:
+    """A reply so far."""
 
-    @property
-    def tokens(self) -> int:
-        return sum(len(sample.tokens) for sample in (self.prompt, *self.scored))
+    key: Any
+    limit: int
+    random: Random | None
+    tokens: list[int] = field(default_factory=list)
+    log_prob: float = 0.0
+    is_finished: bool = False
+    is_looped: bool = False
 
-
-class Reply(NamedTuple):
-    text: str
-    is_cut: bool  # it had not ended by the limit of new tokens
+    def append(self, token: int, log_prob: float, is_stop: bool) -> None:
+        self.tokens.append(token)
+        self.log_prob += log_prob
+        is_full = len(self.tokens) == self.limit
+        self.is_finished = is_stop or is_full
+        # A default limit is twice the longest right answer, so no right answer is taken for a loop.
+        shortest = SHORTEST_LOOP if is_full else max(SHORTEST_LOOP, self.limit // 2)
+        is_due = is_full or len(self.tokens) % _TOKENS_PER_LOOP_CHECK == 0
+        may_loop = is_due and not is_stop and len(self.tokens) >= shortest
+        if may_loop and (end := end_of_first_repeat(self.tokens, shortest)):
+            del self.tokens[end:]
+            self.is_finished = self.is_looped = True
 
 
 class Engine:
-    def __init__(self, model: Model, processor: Processor, slots: int) -> None:
-        self._model, self._processor, self._count = model, processor, slots
-        # Not the processor's, which may date from before the tables' layout was known.
+    def __init__(
+        self,
+        model: Model,
+        processor: Processor,
+        limits: Limits,
+        device: torch.device,
+        say: Callable[[str], None],
+        sampling: Sampling = GREEDY,
+        # Ranks that run the same requests and must stay in lockstep, as under FSDP.
+        lockstep: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.limits, self._model, self._processor = limits, model, processor
+        self._device, self._sampling, self._lockstep = device, sampling, lockstep
+        # Not the processor's family, whose spec may lack the layout of the loaded tables.
         self._family = family_of(model.spec)
-        self._device = model.decoder.norm.scale.device
-        self.loss = 0.0  # summed over all that has been scored
+        self._graphs = None
+        if limits.cuda_graphs:
+            notice = "Decoding goes on without CUDA graphs: {}".format
+            dtype = model.decoder.norm.scale.dtype
+            self._graphs = CudaGraphs(device, dtype, lambda fault: say(notice(fault)))
+        self._batch: DecodeBatch | None = None
+        self._running: dict[int, Generation] = {}  # by slot
+        self._unreported: list[Generation] = []
+        self._needs = deque[tuple[int, int]](maxlen=_REMEMBERED_PREFILLS)
+        self.loss = 0.0  # summed over all `scored` samples
 
     @torch.no_grad()
-    def replies(self, requests: Iterable[Request[Key]]) -> Iterator[tuple[Key, Reply]]:
-        """As they end."""
-        slots = DecodeBatch(self._model, self._count, self._processor.normalization, self._device)
-        encode = lru_cache(REMEMBERED_IMAGES)(self._encode)
-        running: dict[int, tuple[Request[Key], list[int]]] = {}  # by slot
+    def generate(self, requests: Iterable[Request]) -> Generator[list[Generation], None, None]:
+        """Yields the generations that have grown, each time that the host reads new tokens."""
+        for batch in prefill_batches(requests, self._family, self.limits):
+            if shape := self._new_cache_shape(batch):
+                yield from self._decode(until=0)
+                self.close()
+                settings = self._processor.normalization, self._sampling, self._device, self._graphs
+                self._batch = DecodeBatch(self._model, shape, *settings)
+            assert self._batch
+            slots = self._batch.shape.slots
+            for start in range(0, len(batch), slots):
+                part = batch[start : start + slots]
+                yield from self._decode(until=slots - len(part))
+                yield from self._prefill(part)
+        yield from self._decode(until=0)
+        yield from self._report()
 
-        def image_states(samples: Sequence[Sample]) -> Tensor | None:
-            images, _ = distinct_images(samples)
-            join = self._family.joined_states
-            return join(images, list(map(encode, images))) if images else None
+    def reply(self, generation: Generation) -> Reply:
+        is_cut = generation.tokens[-1] not in self._processor.stop_tokens
+        text = self._processor.decode(generation.tokens)
+        confidence = float(f"{math.exp(generation.log_prob):.5g}")
+        return Reply(text, is_cut, confidence, generation.is_looped)
 
-        def take(asked: list[int], logits: Tensor) -> Iterator[tuple[Key, Reply]]:
-            heartbeat()
-            for slot, token in zip(asked, greedy_tokens(logits), strict=True):
-                request, tokens = running[slot]
-                tokens.append(token)
-                goes_on = token not in self._processor.stop_tokens
-                if not goes_on or len(tokens) == request.max_new_tokens:
-                    del running[slot]
-                    yield request.key, Reply(self._processor.decode(tokens), is_cut=goes_on)
+    def close(self) -> None:
+        """Frees the KV cache and the CUDA graphs."""
+        if self._batch:
+            self._batch.close()
+        self._batch = None
 
-        def advance(until: int) -> Iterator[tuple[Key, Reply]]:
-            while len(running) > until:
-                last = {slot: tokens[-1] for slot, (_, tokens) in running.items()}
-                yield from take(list(last), slots.decode_step(last))
+    def _limit(self, request: Request) -> int:
+        room = self._model.spec.text.max_positions - len(request.prompt.tokens)
+        return min(request.max_new_tokens, room)
 
-        with slots.opened():
-            for group in _passes(requests, self._count):
-                yield from advance(until=self._count - len(group))
-                free = (slot for slot in range(self._count) if slot not in running)
-                placed = dict(zip(free, group, strict=False))
-                running |= {slot: (request, []) for slot, request in placed.items()}
-                prompts = {slot: request.prompt for slot, request in placed.items()}
-                scored = [sample for request in group for sample in request.scored]
-                logits, loss = slots.prefill(prompts, scored, image_states)
-                self.loss += float(loss)
-                if not math.isfinite(self.loss):
-                    raise overflow_error()
-                yield from take(list(placed), logits)
-            yield from advance(until=0)
+    def _new_cache_shape(self, batch: Sequence[Request]) -> CacheShape | None:
+        """None while the cache holds these requests, unless another would have twice the slots."""
+        # A finished slot keeps decoding until the host next reads the tokens.
+        keys = (
+            max(len(r.prompt.tokens) + self._limit(r) for r in batch) + self.limits.steps_per_sync
+        )
+        self._needs.append((keys, max(len(request.prompt.images) for request in batch)))
+        keys, images = map(max, zip(*self._needs, strict=True))
+        shape = self.limits.cache_shape(self._family, keys, images)
+        current = self._batch and self._batch.shape
+        if current and current.holds(shape._replace(keys=keys)) and shape.slots < 2 * current.slots:
+            return None
+        return shape
 
-    def _encode(self, image: TiledImage) -> Tensor:
-        packed = self._family.pack_images([image], self._processor.normalization)
+    def _prefill(self, requests: Sequence[Request]) -> Iterator[list[Generation]]:
+        assert self._batch
+        free = (slot for slot in range(self._batch.shape.slots) if slot not in self._running)
+        placed = dict(zip(free, requests, strict=False))
+        for slot, request in placed.items():
+            seed = f"{self._sampling.seed} {request.key}"
+            random = Random(seed) if self._sampling.temperature else None
+            self._running[slot] = Generation(request.key, self._limit(request), random)
+        chosen, loss = self._batch.prefill(placed, self._uniform(list(placed), 1)[0])
+        yield from self._read(list(placed), chosen[None], loss)
+
+    def _decode(self, until: int) -> Iterator[list[Generation]]:
+        """Until no more than `until` generations are running."""
+        while len(self._running) > until:
+            assert self._batch
+            slots = sorted(self._running)
+            left = max(own.limit - len(own.tokens) for own in self._running.values())
+            uniform = self._uniform(slots, min(self.limits.steps_per_sync, left))
+            last_tokens = {slot: self._running[slot].tokens[-1] for slot in slots}
+            yield from self._read(slots, self._batch.decode(last_tokens, uniform))
+
+    def _uniform(self, slots: Sequence[int], steps: int) -> Tensor:
+        """[steps, slots]. Each request has its own generator, so its batch does not affect it."""
+        randoms = [random for slot in slots if (random := self._running[slot].random)]
+        if not randoms:
+            return torch.zeros(steps, len(slots))
+        return torch.tensor([[random.random() for random in randoms] for _ in range(steps)])
+
+    def _read(
+        self, slots: Sequence[int], chosen: Tensor, loss: Tensor | float = 0.0
+    ) -> Iterator[list[Generation]]:
+        """Waits for the device. The caller first gets the earlier tokens, to work on meanwhile."""
+        yield from self._report()
+        if self._lockstep:  # so that a difference in rounding cannot make the ranks diverge
+            dist.broadcast(chosen := chosen.contiguous(), group=self._lockstep, group_src=0)
+        self.loss += float(loss)
+        for slot, (tokens, log_probs) in zip(slots, chosen.permute(2, 1, 0).tolist(), strict=True):
+            self._unreported.append(generation := self._running[slot])
+            for token, log_prob in zip(map(int, tokens), log_probs, strict=True):
+                if not math.isfinite(log_prob + self.loss):
+                    raise UserError(
+                        "The model's output is not finite, as when its activations overflow fp16. "
+                        "Set train.precision=bf16 or fp32, or look for damage with "
+                        "`tiletune convert PATH --verify`."
+                    )
+                generation.append(token, log_prob, token in self._processor.stop_tokens)
+                if generation.is_finished:
+                    del self._running[slot]
+                    break
         heartbeat()
-        return self._model.encode(to_device(packed, self._device))
+        if self.limits.steps_per_sync == 1:  # nothing runs in the background
+            yield from self._report()
 
-
-def _passes(requests: Iterable[Request[Key]], slots: int) -> Iterator[list[Request[Key]]]:
-    """Requests with the same images stay together where they fit, to share their first tokens."""
-    group: list[Request[Key]] = []
-    for _, alike in groupby(requests, lambda request: request.prompt.contents or object()):
-        while same_image := list(islice(alike, slots)):
-            if group and len(group) + len(same_image) > slots // _REFILLED_SHARE:
-                yield group
-                group = []
-            for request in same_image:
-                if group and sum(r.tokens for r in (*group, request)) > TOKENS_PER_PASS:
-                    yield group
-                    group = []
-                group.append(request)
-    if group:
-        yield group
-
-
-def slots_for(config: Config, model: Model, device: torch.device, max_new_tokens: int) -> int:
-    """Collective. With `auto`, the longest samples' caches fill half of the free memory."""
-    if isinstance(config.train.micro_batch_size, int):
-        return config.train.micro_batch_size
-    text, family = model.spec.text, family_of(model.spec)
-    image = family.image_sizes([family.fullest_canvas()])
-    tokens = min(config.data.max_tokens, text.max_positions) + max_new_tokens
-    keys = tokens * (text.layers - image.cross_layers) + image.image_states * image.cross_layers
-    key_bytes = text.kv_heads * text.head_dim * compute_dtype(config, device).itemsize
-    room = min(all_gather_objects(free_bytes(device))) / 2
-    fitting = int(room * config.mesh.tp / (2 * keys * key_bytes))
-    return max(min(fitting, _MOST_ON_GPU if device.type == "cuda" else _MOST_ON_CPU), 1)
+    def _report(self) -> Iterator[list[Generation]]:
+        grown, self._unreported = self._unreported, []
+        if grown:
+            yield grown

@@ -1,11 +1,11 @@
 """One question to one answer, as a stream of text."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from os import PathLike
 
-from checkpoint.source import Description
 from tiletune.builder.defaults import default_max_new_tokens
 from tiletune.builder.preflight import start_job, target_of
 from tiletune.builder.weights import model_name, open_weights
@@ -16,14 +16,18 @@ from tiletune.data.processor import Processor
 from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError, printable
-from tiletune.inference.decoding import Sampling, generate
+from tiletune.inference.engine import Engine
 from tiletune.inference.inputs import crop_facts
 from tiletune.inference.load import load_for_inference
+from tiletune.inference.request import Reply, Request
+from tiletune.inference.sampling import Sampling
+from tiletune.inference.scheduler import limits_for
+from tiletune.models.common.model import Model
 
 
 @dataclass(frozen=True)
 class Question:
-    """What is None takes the model's default."""
+    """A field that is None takes the model's default."""
 
     prompt: str | None
     images: Sequence[str | PathLike[str] | ImageRef]
@@ -37,16 +41,31 @@ class Question:
         system = config.data.system if self.system is None else self.system
         return Conversation.from_prompt(prompt, self.images, system)
 
-    def limited(self, sampling: Sampling, model: Description) -> Sampling:
-        return replace(
-            sampling, max_new_tokens=self.max_new_tokens or default_max_new_tokens(model)
-        )
+
+def stream_reply(
+    model: Model,
+    processor: Processor,
+    config: Config,
+    request: Request,
+    sampling: Sampling,
+    say: Callable[[str], None],
+) -> Iterator[Reply]:
+    """The reply so far, each time that it grows."""
+    device = model.decoder.norm.scale.device
+    limits = limits_for(config, model, device, requests=1)
+    with closing(Engine(model, processor, limits, device, say, sampling)) as engine:
+        for [generation] in engine.generate([request]):
+            yield engine.reply(generation)
 
 
-def cut_notice(tokens: Sequence[int], processor: Processor, flag: str) -> str | None:
-    if tokens[-1] in processor.stop_tokens:
-        return None
-    return f"The reply had not ended after {len(tokens):,} tokens, and was cut. Raise {flag}."
+def cut_notice(reply: Reply, flag: str) -> str | None:
+    if reply.is_looped:
+        return f"The reply kept repeating itself, and was stopped. To allow that, raise {flag}."
+    return (
+        f"The reply had not ended by its token limit, and was cut. Raise {flag}."
+        if reply.is_cut
+        else None
+    )
 
 
 def stream_answer(config: Config, question: Question, sampling: Sampling) -> Iterator[str]:
@@ -57,28 +76,25 @@ def stream_answer(config: Config, question: Question, sampling: Sampling) -> Ite
             prompt = processor.load(processor.prepare_prompt(question.conversation(config)))
         if world.rank == 0:
             facts = {"model": model_name(config), **(crop_facts(planned) if prompt.images else {})}
-            _remark(f"{name}: {fact}" for name, fact in facts.items())
+            _remark(*(f"{name}: {fact}" for name, fact in facts.items()))
         source = open_weights(config, merge_adapter=True).source
         spec = target_of(source.description, config).spec
         model = load_for_inference(config, source, spec, world)
         set_stage("generating")
-        tokens: list[int] = []
-        text, shown = "", 0
-        stops, sampling = processor.stop_tokens, question.limited(sampling, planned)
-        for chosen in generate(model, [prompt], processor.normalization, stops, sampling):
-            tokens.append(chosen[0])
-            text = processor.decode(tokens)
+        request = Request(0, prompt, question.max_new_tokens or default_max_new_tokens(planned))
+        shown = 0
+        for reply in stream_reply(model, processor, config, request, sampling, _remark):
             # A character may span tokens, and decodes as U+FFFD until it is whole.
-            ready = len(text.rstrip("\ufffd"))
+            ready = len(reply.text.rstrip("\ufffd"))
             if world.rank == 0 and ready > shown:
-                yield text[shown:ready]
+                yield reply.text[shown:ready]
                 shown = ready
         if world.rank == 0:
-            yield text[shown:] + "\n"
-            _remark([cut_notice(tokens, processor, "--max-new-tokens")])
+            yield reply.text[shown:] + "\n"
+            _remark(cut_notice(reply, "--max-new-tokens"))
 
 
-def _remark(lines: Iterable[str | None]) -> None:
+def _remark(*lines: str | None) -> None:
     """Standard output holds the answer alone."""
     for line in filter(None, lines):
         print(printable(line), file=sys.stderr)

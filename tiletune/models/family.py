@@ -211,10 +211,6 @@ class Family(ABC, Generic[Spec]):
         """Images of one kind give the encoder the same shapes, so they can share a CUDA graph."""
         return None
 
-    def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
-        """Join the states of images that were encoded one by one, as `pack` lays them out."""
-        return torch.cat(list(states))
-
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
     ) -> tuple[PackedBatch, Sequence[CrossKV | None]]:

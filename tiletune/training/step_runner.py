@@ -17,7 +17,6 @@ from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
 from tiletune.inference.inputs import record_images
 from tiletune.training import train_step
-from tiletune.training.cuda_graphs import CudaGraphs
 from tiletune.training.dataloader import AGAIN, Batches
 from tiletune.training.objectives.loss import Loss
 from tiletune.training.optimizer import lr_factor
@@ -25,6 +24,7 @@ from tiletune.training.outputs.metrics import Metrics, finite_or_none
 from tiletune.training.resume.checkpointer import Checkpointer
 from tiletune.training.resume.state import Progress
 from tiletune.training.run import Run
+from tiletune.training.step_graphs import StepGraphs
 
 # The initial scale and the growth interval of torch's GradScaler.
 _INITIAL_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2000
@@ -72,7 +72,7 @@ class StepRunner:
         self.run, self.model = run, model
         self.optimizer, self.checkpointer = optimizer, checkpointer
         self.config, self.world, self.progress = run.config, run.world, checkpointer.progress
-        self._graphs = CudaGraphs(model, run.world.device, self._say) if model.gradients else None
+        self._graphs = StepGraphs(model, run.world.device, self._say) if model.gradients else None
 
     def take(self, batches: Batches, loss: Loss) -> Metrics:
         began, step = time.perf_counter(), self.progress.step + 1

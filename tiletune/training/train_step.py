@@ -18,8 +18,8 @@ from tiletune.distributed.heartbeat import heartbeat
 from tiletune.distributed.mesh import World
 from tiletune.distributed.shards import local_tensor
 from tiletune.models.common.sample_packing import PackedBatch, to_device
-from tiletune.training.cuda_graphs import CudaGraphs
 from tiletune.training.objectives.loss import SUPERVISED, Loss
+from tiletune.training.step_graphs import StepGraphs
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def accumulate_gradients(
     step_config: StepConfig,
     loss_scale: float = 1.0,
     loss: Loss = SUPERVISED,
-    graphs: CudaGraphs | None = None,
+    graphs: StepGraphs | None = None,
 ) -> Tensor:
     """Gradient accumulation of the loss's mean over the global `count`. Returns its metrics."""
     # FSDP averages gradients over the data parallel ranks, and our own gradient buffer sums them.

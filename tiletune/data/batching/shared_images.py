@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,14 +16,18 @@ from tiletune.data.dataset import Dataset
 from tiletune.data.images import content_of, upright_size
 from tiletune.data.processor import Size
 from tiletune.distributed.collectives import all_gather_objects, on_every_rank, rank_and_size
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError
 
+_Value = TypeVar("_Value")
 _Content = tuple[int, int]  # a file's size and digest
 
 
 def linked_by_images(dataset: Dataset, samples: Sequence[int]) -> list[list[int]]:
     """Collective. Group samples that a chain of shared images connects, sorted by their images."""
-    shown = _images_per_sample(dataset, samples)
+    sizes = Counter(size for _, size in _each_image(dataset, samples, _file_size))
+    # A file whose size is unique is not shared, so it need not be read.
+    shown = _images_per_sample(dataset, samples, {size for size, n in sizes.items() if n > 1})
     groups = (sorted(group, key=shown.__getitem__) for group in linked(shown))
     return [[samples[position] for position in group] for group in groups]
 
@@ -51,14 +55,17 @@ def alike_groups(dataset: Dataset, samples: Indices) -> Indices:
     return np.array(groups, dtype=np.int64)
 
 
-def split_over_ranks(groups: list[list[int]], ranks: int) -> list[list[int]]:
-    """Each rank's samples. A group stays on one rank, unless it exceeds an even share."""
+def split_over_ranks(groups: list[list[int]], ranks: int) -> list[list[list[int]]]:
+    """Each rank's groups. A group stays on one rank, unless it exceeds an even share."""
     most = max(-(-sum(map(len, groups)) // ranks), 1)
-    shares: list[list[int]] = [[] for _ in range(ranks)]
+    own: list[list[list[int]]] = [[] for _ in range(ranks)]
+    counts = [0] * ranks
     for group in groups:
         for start in range(0, len(group), most):
-            min(shares, key=len).extend(group[start : start + most])
-    return shares
+            rank = counts.index(min(counts))
+            own[rank].append(group[start : start + most])
+            counts[rank] += len(own[rank][-1])
+    return own
 
 
 def trained_on(training: tuple[Dataset, Indices], validation: tuple[Dataset, Indices]) -> list[int]:
@@ -69,9 +76,11 @@ def trained_on(training: tuple[Dataset, Indices], validation: tuple[Dataset, Ind
     return sorted({sample for sample, content in held if content in trained})
 
 
-def _images_per_sample(dataset: Dataset, samples: Sequence[int]) -> list[list[_Content]]:
+def _images_per_sample(
+    dataset: Dataset, samples: Sequence[int], sizes: Container[int] | None = None
+) -> list[list[_Content]]:
     shown = defaultdict(list)
-    for sample, content in _contents(dataset, samples):
+    for sample, content in _contents(dataset, samples, sizes):
         shown[sample].append(content)
     return [shown[sample] for sample in samples]
 
@@ -86,18 +95,32 @@ def _contents(
     dataset: Dataset, samples: Sequence[int], sizes: Container[int] | None = None
 ) -> list[tuple[int, _Content]]:
     """Collective. (sample, image id) pairs. Given `sizes`, files of other sizes are not read."""
-    rank, ranks = rank_and_size()
-    cached_digest = lru_cache(maxsize=1024)(content_of)  # neighbouring rows often part a file
+    cached_digest = lru_cache(maxsize=1024)(content_of)  # neighbouring rows often share a file
 
-    def read_own_samples() -> list[tuple[int, _Content]]:
+    def content(image: ImageRef) -> _Content | None:
+        size, digest = (
+            _file_size(image),
+            content_of if isinstance(image.source, bytes) else cached_digest,
+        )
+        return (size, digest(image)) if sizes is None or size in sizes else None
+
+    return _each_image(dataset, samples, content)
+
+
+def _each_image(
+    dataset: Dataset, samples: Sequence[int], read: Callable[[ImageRef], _Value | None]
+) -> list[tuple[int, _Value]]:
+    """Collective. (sample, value) for each image for which `read` returns a value."""
+    rank, ranks = rank_and_size()
+
+    def read_own_samples() -> list[tuple[int, _Value]]:
         found = []
         for sample in samples[rank::ranks]:
+            heartbeat()
             with suppress(BadRow, RowProblem, OSError):  # reported when the row is loaded
                 for image in dataset[sample].images:
-                    size = _file_size(image)
-                    if sizes is None or size in sizes:
-                        digest = content_of if isinstance(image.source, bytes) else cached_digest
-                        found.append((sample, (size, digest(image))))
+                    if (value := read(image)) is not None:
+                        found.append((sample, value))
         return found
 
     return [pair for part in on_every_rank(read_own_samples) for pair in part]

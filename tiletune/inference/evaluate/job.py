@@ -23,6 +23,7 @@ from tiletune.display import Display
 from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.errors import UserError
+from tiletune.inference.dataloader import warm_up_workers
 from tiletune.inference.evaluate.report import Page
 from tiletune.inference.evaluate.results import (
     Scores,
@@ -59,6 +60,7 @@ def evaluate(
         for size in sizes:
             planned.spec.resized(size)
         display = Display(speaks=world.rank == 0 and not quiet)
+        warm_up_workers(config, world)
         set_stage("reading the data")
         reader = READERS[config.train.objective]
         processor = Processor(planned, config.data, date, for_inference=True)
@@ -78,11 +80,13 @@ def evaluate(
             sized = replace(config, model=replace(config.model, tile_size=size))
             target = target_of(source.description, sized)
             processor = Processor(target, config.data, date, for_inference=True)
-            model = load_for_inference(config, source, target.spec, world)
-            set_stage(f"scoring at {size} px")
-            scorer = Scorer(model, processor, config, max_new_tokens, turns)
-            tally = scorer.score_all(dataset, rows, world, display)
-            del model, scorer  # before the next one is loaded
+            scorer = Scorer(dataset, processor, config, max_new_tokens, turns)
+            with display.bar(f"tile size {size}", len(rows), transient=True) as advance:
+                advance(0, "loading the model")
+                model = load_for_inference(config, source, target.spec, world)
+                set_stage(f"scoring at {size} px")
+                tally = scorer.score_all(model, rows, world, display, advance)
+            del model  # before the next one is loaded
             settings = _settings(config, source.description.spec, target.spec, dataset)
             settings |= {"--turns": turns, "--max-new-tokens": max_new_tokens}
             cost = gflop_per_image(dataset, rows, processor)

@@ -1,22 +1,23 @@
-"""A model's loss on each row, and the scores of its replies. One data rank takes a row."""
+"""A model's loss on each row, and the scores of its replies."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Literal
 
 from tiletune.config.schema import Config
-from tiletune.data.batching.shared_images import linked_by_images, split_over_ranks
 from tiletune.data.conversation import BadRow, Conversation
 from tiletune.data.dataset import Dataset
-from tiletune.data.processor import Prepared, Processor
+from tiletune.data.processor import Processor
 from tiletune.data.sample import Sample
-from tiletune.display import Display
+from tiletune.display import Advance, Display
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.mesh import World
 from tiletune.errors import UserError
-from tiletune.inference.engine import Engine, Reply, Request, slots_for
+from tiletune.inference.dataloader import Load, PreparedRow, RowRunner
 from tiletune.inference.metrics import reply_limit, score_no_reply, score_reply
+from tiletune.inference.request import Reply, Request
 from tiletune.models.common.model import Model
 
 Turns = Literal["last", "all"]
@@ -29,9 +30,9 @@ class Tally:
     tokens: int = 0
     turns_left_out: int = 0
     too_long: int = 0  # prompts, which count as wrong
-    answers_past_limit: int = 0  # of the cut replies, those whose answer would not have fitted
+    answers_past_limit: int = 0  # cut replies whose right answer is longer than the limit too
     replies: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)  # by row and turn
-    images: dict[int, tuple[int, ...]] = field(default_factory=dict)  # their contents, by row
+    images: dict[int, tuple[int, ...]] = field(default_factory=dict)  # their digests, by row
 
     @classmethod
     def merged(cls, parts: Sequence["Tally"]) -> "Tally":
@@ -46,8 +47,7 @@ class Tally:
 
     def add(self, place: _Place, reply: Reply, scores: dict[str, Any]) -> None:
         row, turn, answers = place
-        texts = {"prediction": reply.text, "cut": reply.is_cut, "answers": [*map(str, answers)]}
-        self.replies[row, turn] = texts | scores
+        self.replies[row, turn] = reply.fields() | {"answers": [*map(str, answers)]} | scores
 
 
 def up_to_turn(conversation: Conversation, turn: int) -> Conversation:
@@ -59,70 +59,71 @@ def up_to_turn(conversation: Conversation, turn: int) -> Conversation:
 
 @dataclass(frozen=True)
 class Scorer:
-    model: Model
+    """The task of `eval` and of validation, for RowRunner."""
+
+    dataset: Dataset
     processor: Processor
     config: Config
-    max_new_tokens: int | None  # by default, each reply gets what its answers need
-    turns: Turns
+    max_new_tokens: int | None = None  # by default, each reply gets what its answers need
+    turns: Turns = "last"
+    computes_loss: bool = True
 
     def score_all(
-        self, dataset: Dataset, rows: Sequence[int], world: World, display: Display
+        self, model: Model, rows: Sequence[int], world: World, display: Display, advance: Advance
     ) -> Tally:
         """Collective."""
-        own = split_over_ranks(linked_by_images(dataset, rows), world.data_size)[world.data_rank]
-        longest = self.max_new_tokens or reply_limit(0)  # data.max_tokens covers most answers
-        slots = slots_for(self.config, self.model, world.device, longest)
-        engine = Engine(self.model, self.processor, slots)
-        tally, load = Tally(), self.processor.loader()
-        requests = (request for row in own for request in self._requests(dataset, row, load, tally))
-        title, answered = f"tile size {self.model.spec.vision.tile_size}", set()
-        with display.bar(title, len(rows), transient=True) as advance:
-            for place, reply in engine.replies(requests):
-                row, _, answers = place
-                tally.add(place, reply, score_reply(reply.text, answers))
-                if reply.is_cut and self.max_new_tokens:
-                    needed = self.processor.longest(answers) + 1
-                    tally.answers_past_limit += needed > self.max_new_tokens
-                answered.add(row)
-                advance(min(len(answered) * world.data_size, len(rows)), "scored")
-        tally.loss = engine.loss
-        # A rank that fails must exit, not wait here: its TP group may be in another collective.
-        return Tally.merged(all_gather_objects(tally)[:: world.tp])
+        requests = len(rows) if self.turns == "last" else sys.maxsize
+        runner = RowRunner.of(self, model, requests, self.config, world, display.say)
+        tallies: list[Tally] = []
+        for outcomes in runner.run(rows):
+            tallies += outcomes.values()
+            advance(len(tallies), "scored")
+        loss = sum(all_gather_objects(runner.engine.loss)[:: world.tp])
+        return Tally.merged([*tallies, Tally(loss)])
 
-    def _requests(
-        self, dataset: Dataset, row: int, load: Callable[[Prepared], Sample], tally: Tally
-    ) -> list[Request[_Place]]:
-        """Empty if the row is skipped. The last one carries the row, for its loss."""
-        requests, too_long = list[Request[_Place]](), list[_Place]()
+    def prepare(self, row: int, load: Load) -> PreparedRow:
         try:
-            conversation = dataset[row]
-            whole = self.processor.prepare(conversation)
-            turns, scored = _answer_turns(conversation), [load(whole)] if whole else []
-            images = scored[0].images if scored else []
-            for turn in turns[-1 if self.turns == "last" else 0 :]:
-                asked = up_to_turn(conversation, turn)
-                prompt = self.processor.prepare(asked.prompt(), generation_prompt=True)
-                if prompt is None:
-                    too_long.append((row, turn, asked.answers))
-                    continue
-                if len(images) < len(prompt.images):  # the row was cut before them
-                    images = load(prompt).images
-                sample = Sample(prompt.tokens, prompt.supervised, images[: len(prompt.images)])
-                limit = self.max_new_tokens or reply_limit(self.processor.longest(asked.answers))
-                requests.append(Request((row, turn, asked.answers), sample, limit))
+            return self._prepare(row, load)
         except BadRow as error:
             if self.config.data.bad_rows == "skip":
-                return []
+                return PreparedRow([], (Tally(), []))
             raise UserError(f"{error}. Repair it, or set data.bad_rows=skip.") from error
-        for place in too_long:
-            tally.add(place, Reply("", is_cut=False), score_no_reply(place[2]))
-        tally.too_long += len(too_long)
-        tally.turns_left_out += len(turns) - len(requests) - len(too_long)
+
+    def finish(self, details: tuple[Tally, list[_Place]], replies: Sequence[Reply]) -> Tally:
+        tally, places = details
+        for place, reply in zip(places, replies, strict=True):
+            tally.add(place, reply, score_reply(reply.text, answers := place[2]))
+            if reply.is_cut and self.max_new_tokens:
+                tally.answers_past_limit += self.processor.longest(answers) >= self.max_new_tokens
+        return tally
+
+    def _prepare(self, row: int, load: Load) -> PreparedRow:
+        """The last request carries the whole row, for its loss."""
+        requests, places, tally = list[Request](), list[_Place](), Tally()
+        conversation = self.dataset[row]
+        whole = self.processor.prepare(conversation) if self.computes_loss else None
+        turns, scored = _answer_turns(conversation), load(whole) if whole else None
+        images = scored.images if scored else []
+        for turn in turns[-1 if self.turns == "last" else 0 :]:
+            asked = up_to_turn(conversation, turn)
+            prompt = self.processor.prepare(asked.prompt(), generation_prompt=True)
+            if prompt is None:
+                no_reply = Reply("", is_cut=False)
+                tally.add((row, turn, asked.answers), no_reply, score_no_reply(asked.answers))
+                tally.too_long += 1
+                continue
+            if len(images) < len(prompt.images):  # the whole row was not loaded, or was cut
+                images = load(prompt).images
+            sample = Sample(prompt.tokens, prompt.supervised, images[: len(prompt.images)])
+            limit = self.max_new_tokens or reply_limit(self.processor.longest(asked.answers))
+            requests.append(Request((row, turn), sample, limit, conversation=conversation.origin))
+            places.append((row, turn, asked.answers))
+        tally.turns_left_out = len(turns) - len(requests) - tally.too_long
         tally.images[row] = tuple(image.content or 0 for image in images)
         if requests and scored:
             requests[-1] = replace(requests[-1], scored=scored)
-            tally.tokens += sum(scored[0].supervised[1:])
-        return requests
+            tally.tokens = sum(scored.supervised[1:])
+        return PreparedRow(requests, (tally, places))
 
 
 def _answer_turns(conversation: Conversation) -> list[int]:

@@ -1,10 +1,8 @@
 """A reply to every row, in order and written as it comes."""
 
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,6 @@ from tiletune.builder.defaults import default_max_new_tokens
 from tiletune.builder.preflight import start_job, target_of
 from tiletune.builder.weights import open_weights
 from tiletune.config.schema import Config
-from tiletune.data.batching.shared_images import linked_by_images, split_over_ranks
 from tiletune.data.chat.template import today
 from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset, open_dataset
@@ -25,25 +22,25 @@ from tiletune.data.processor import Processor
 from tiletune.display import Display
 from tiletune.distributed.collectives import all_gather_objects, all_or_none
 from tiletune.distributed.heartbeat import set_stage
-from tiletune.distributed.mesh import World
 from tiletune.errors import UserError, count
-from tiletune.inference.engine import Engine, Reply, Request, slots_for
+from tiletune.inference.dataloader import Load, PreparedRow, RowRunner, warm_up_workers
 from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.load import load_for_inference
 from tiletune.inference.predict.output_file import (
     JOURNAL,
     LIMIT,
+    Digests,
     PredictionFile,
     RowDigests,
     claim_predictions,
+    row_digests,
 )
 from tiletune.inference.records import Record, image_path, record_of, with_results
+from tiletune.inference.request import Reply, Request
 from tiletune.migrations.predictions_v1 import is_version_1, keep_defaults
-from tiletune.models.common.model import Model
 from tiletune.models.registry import family_of
 
 _FORMAT_VERSION = 2
-_ROWS_SHARING_IMAGES = 4096  # within which those that show an image are answered together
 
 Outcomes = dict[int, Reply | BadRow]  # by row
 
@@ -56,6 +53,7 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
         keep_defaults(config)
     with start_job(config) as (world, planned), ExitStack() as stack:
         display, limit = Display(world.rank == 0), max_new_tokens or default_max_new_tokens(planned)
+        warm_up_workers(config, world)
         set_stage("reading the data")
         processor = Processor(planned, config.data, today(), for_inference=True)
         if is_old:
@@ -80,64 +78,42 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
         resumed = {"resumed": f"after {count(done, 'row')}"} if done else {}
         display.facts(input_facts(config, planned, dataset) | resumed)
         if left:
-            model = load_for_inference(config, source, target.spec, world)
-            set_stage("predicting")
-            job = _Job(config, world, dataset, processor, model, limit)
             with display.bar("row", len(rows), done, transient=True) as advance:
-                for outcomes in job.rounds(left):
+                advance(done, "loading the model")
+                model = load_for_inference(config, source, target.spec, world)
+                set_stage("predicting")
+                task = _Questions(dataset, processor, limit)
+                runner = RowRunner.of(task, model, len(left), config, world, display.say)
+                for answered in runner.run(left):
                     with all_or_none():
                         if writer:
-                            writer.write(outcomes)
-                    advance(done := done + len(outcomes), "answered")
+                            writer.take(answered)
+                    advance(done := done + len(answered), "answered")
         if writer:
             writer.summarize(limit)
 
 
 @dataclass(frozen=True)
-class _Job:
-    config: Config
-    world: World
+class _Questions:
+    """The task of `predict`, for RowRunner. Workers also compute the digests for the journal."""
+
     dataset: Dataset
     processor: Processor
-    model: Model
     max_new_tokens: int
 
-    def rounds(self, rows: Sequence[int]) -> Iterator[Outcomes]:
-        """Collective. Some rows at a time, as their replies end."""
-        world = self.world
-        slots = slots_for(self.config, self.model, world.device, self.max_new_tokens)
-        engine = Engine(self.model, self.processor, slots)
-        for start in range(0, len(rows), _ROWS_SHARING_IMAGES):
-            window = rows[start : start + _ROWS_SHARING_IMAGES]
-            own = split_over_ranks(linked_by_images(self.dataset, window), world.data_size)
-            with closing(self._answer(own[world.data_rank], engine)) as outcomes:
-                left = len(window)
-                while left:
-                    # Ranks wait for each other here, so they do not meet after every reply.
-                    found = dict(islice(outcomes, slots if world.data_size > 1 else 1))
-                    for part in all_gather_objects(found)[:: world.tp]:
-                        found |= part
-                    left -= len(found)
-                    yield found
+    def prepare(self, row: int, load: Load) -> PreparedRow:
+        try:
+            prompt = load(self.processor.prepare_prompt(self.dataset[row].prompt()))
+        except BadRow as error:
+            return PreparedRow([], (error, row_digests(self.dataset, row)))
+        request = Request((row, 0), prompt, self.max_new_tokens)
+        return PreparedRow([request], (None, row_digests(self.dataset, row)))
 
-    def _answer(
-        self, rows: Sequence[int], engine: Engine
-    ) -> Generator[tuple[int, Reply | BadRow], None, None]:
-        load, faults = self.processor.loader(), deque[tuple[int, BadRow]]()
-
-        def requests() -> Iterator[Request[int]]:
-            for row in rows:
-                try:
-                    prompt = load(self.processor.prepare_prompt(self.dataset[row].prompt()))
-                    yield Request(row, prompt, self.max_new_tokens)
-                except BadRow as error:
-                    faults.append((row, error))
-
-        for reply in engine.replies(requests()):
-            yield reply
-            while faults:
-                yield faults.popleft()
-        yield from faults
+    def finish(
+        self, details: tuple[BadRow | None, Digests], replies: Sequence[Reply]
+    ) -> tuple[Reply | BadRow, Digests]:
+        error, digests = details
+        return error or replies[0], digests
 
 
 class _Writer:
@@ -164,6 +140,10 @@ class _Writer:
         self.write({})
         return [row for row in self._rows[self._file.done :] if row not in self._waiting]
 
+    def take(self, answered: Mapping[int, tuple[Reply | BadRow, Digests]]) -> None:
+        self._file.rows.known |= {self._positions[row]: own for row, (_, own) in answered.items()}
+        self.write({row: outcome for row, (outcome, _) in answered.items()})
+
     def write(self, outcomes: Outcomes) -> None:
         self._waiting |= outcomes
         self._to_redo.difference_update(outcomes)
@@ -187,18 +167,23 @@ class _Writer:
 
     def summarize(self, max_new_tokens: int) -> None:
         file, skipped = self._file, self._file.skipped + self._dataset.skipped
-        if file.cut:
+        if file.looped:
             self._display.say(
-                f"{file.cut:,} of the replies had not ended after {max_new_tokens:,} tokens, and "
+                f"{file.looped:,} of the replies kept repeating themselves, and were stopped. They "
+                'have "looped": true.'
+            )
+        if cut := file.cut - file.looped:
+            self._display.say(
+                f"{cut:,} of the replies had not ended after {max_new_tokens:,} tokens, and "
                 f'have "cut": true. A higher {LIMIT} answers only those again.'
             )
-        left_out = f", and left out {count(skipped, 'bad row')}" * bool(skipped)
+        left_out = f", and left out {count(skipped, 'bad row')}" if skipped else ""
         self._display.say(f"Answered {count(file.written, 'row')}{left_out}.")
 
     def _record(self, row: int, reply: Reply) -> Record:
         conversation = self._dataset[row]
         images = [image_path(i, self._file.path.parent) for i in conversation.prompt().images]
-        results = {"images": images, "prediction": reply.text, "cut": reply.is_cut}
+        results = {"row": conversation.origin, "images": images, **reply.fields()}
         return with_results(record_of(conversation, self._dataset.cells(row)), results)
 
 

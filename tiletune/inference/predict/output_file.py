@@ -1,14 +1,14 @@
 """predictions.jsonl as `predict` grows it, and the two hidden files by which it resumes.
 
 The journal's first line says which model answers. Each later one has the digests of a row, of its
-line and of its images. It reaches the disk first, so a line that it does not know is an edit.
+line and of its images. The journal is written first, so a prediction that it lacks is an edit.
 
-The file of pending replies holds those whose lines must wait for an earlier row's.
+The pending file holds the replies that finished before an earlier row's reply.
 """
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import takewhile
@@ -18,18 +18,36 @@ from typing import Any
 import xxhash
 
 from checkpoint.storage.durable import locked, write_whole
-from tiletune.data.conversation import BadRow, RowProblem
+from tiletune.data.conversation import BadRow, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
 from tiletune.data.images import content_of
 from tiletune.data.processor import REMEMBERED_IMAGES, Processor
 from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError
-from tiletune.inference.engine import Reply
 from tiletune.inference.records import PREDICTIONS, Record, as_line, record_of
+from tiletune.inference.request import Reply
 
 JOURNAL, PENDING = ".predictions.journal", ".predictions.pending"
 LIMIT = "--max-new-tokens"
 _SKIPPED = "skipped"  # in place of a line's digest
+
+
+Digests = tuple[str, str]  # of a row's columns, and of its images' bytes
+
+
+def row_digests(
+    dataset: Dataset, row: int, content_of: Callable[[ImageRef], int] = content_of
+) -> Digests:
+    try:
+        conversation = dataset[row]
+    except BadRow:
+        return "bad", "bad"
+    names = {"images": [image.identity for image in conversation.images]}
+    columns = as_line(record_of(conversation, dataset.cells(row)) | names)
+    contents = []
+    with suppress(RowProblem):
+        contents = list(map(content_of, conversation.images))
+    return _digest(columns), _digest(repr(contents).encode())
 
 
 class RowDigests:
@@ -38,23 +56,14 @@ class RowDigests:
     def __init__(self, dataset: Dataset, rows: Sequence[int], processor: Processor) -> None:
         self._dataset, self._rows, self._processor = dataset, rows, processor
         self._content_of = lru_cache(REMEMBERED_IMAGES)(content_of)
+        self.known: dict[int, Digests] = {}  # from the workers, until the row is written
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, position: int) -> tuple[str, str]:
-        """Of its columns, and of its images' bytes."""
+    def __getitem__(self, position: int) -> Digests:
         row = self._rows[position]
-        try:
-            conversation = self._dataset[row]
-        except BadRow:
-            return "bad", "bad"
-        names = {"images": [image.identity for image in conversation.images]}
-        columns = as_line(record_of(conversation, self._dataset.cells(row)) | names)
-        contents = []
-        with suppress(RowProblem):
-            contents = list(map(self._content_of, conversation.images))
-        return xxhash.xxh3_64_hexdigest(columns), xxhash.xxh3_64_hexdigest(repr(contents).encode())
+        return self.known.get(position) or row_digests(self._dataset, row, self._content_of)
 
     def origin(self, position: int) -> str:
         try:
@@ -74,8 +83,8 @@ class PredictionFile:
 
     def __init__(self, folder: Path, identity: Mapping[str, Any], rows: RowDigests) -> None:
         self.path, self._journal = folder / PREDICTIONS, folder / JOURNAL
-        self._pending, self._identity, self._rows = folder / PENDING, identity, rows
-        self.written = self.skipped = self.cut = 0
+        self._pending, self._identity, self.rows = folder / PENDING, identity, rows
+        self.written = self.skipped = self.cut = self.looped = 0
         self.recorded = 0  # rows that the journal held at the start
         self._kept: tuple[list[str], int] | None = None
 
@@ -109,20 +118,20 @@ class PredictionFile:
         lines = [as_line(record) if record else b"" for record in records]
         entries = []
         for position, line in enumerate(lines, self.done):
-            columns, images = self._rows[position]
+            columns, images = self.rows[position]
+            self.rows.known.pop(position, None)
             entries.append(f"{columns} {_digest(line) if line else _SKIPPED} {images}\n")
         _append(self._journal, "".join(entries).encode(), durably=True)
         _append(self.path, b"".join(lines))
         for line in lines:
             self._count(line)
-        if self.done == len(self._rows):
+        if self.done == len(self.rows):
             self._pending.unlink(missing_ok=True)
 
     def hold(self, replies: Mapping[int, Reply], *, durably: bool = False) -> None:
         """Keep replies that cannot be written yet."""
         entries = (
-            [at, *self._rows[at], reply.text, reply.is_cut and self._identity[LIMIT]]
-            for at, reply in replies.items()
+            [at, *self.rows[at], self._identity[LIMIT], reply] for at, reply in replies.items()
         )
         if replies:  # each starts a line of its own, whatever a kill left of the one before
             text = "".join(f"\n{json.dumps(entry)}" for entry in entries)
@@ -147,27 +156,27 @@ class PredictionFile:
                 if own:
                     self._check_row(position, columns, images)
                     matched, line = matched + 1, lines.readline()
-                    again = limit_has_risen and _is_cut(own)
+                    again = limit_has_risen and _is_marked(own, "cut")
                 else:
-                    again = position < len(self._rows) and self._rows.can_be_answered(position)
+                    again = position < len(self.rows) and self.rows.can_be_answered(position)
                 if again:
                     later = later or {}
                 elif later is None:
                     self._count(own)
                     size += len(own)
                 elif own:
-                    later[position] = Reply(json.loads(own)["prediction"], _is_cut(own))
+                    later[position] = Reply.of_fields(json.loads(own))
         if line:
             raise UserError(
                 f"{self.path} has been edited or saved anew, at line {matched + 1:,} or later, and "
                 "going on could lose that. Choose another output_dir, or move the file elsewhere."
             )
         self.hold(later or {}, durably=True)
-        self.recorded = self.done if later is None else min(len(entries), len(self._rows))
+        self.recorded = self.done if later is None else min(len(entries), len(self.rows))
         return entries[: self.done], size
 
     def _check_identity(self, stored: Mapping[str, Any]) -> bool:
-        """Whether the limit on replies has risen. Any other change is refused."""
+        """Whether --max-new-tokens has risen. Any other change is refused."""
         # Release 002c9a1 did not mark cut replies, nor state the version.
         has_risen = "format_version" in stored and self._identity[LIMIT] > stored[LIMIT]
         for key, was in stored.items():
@@ -179,30 +188,32 @@ class PredictionFile:
         return has_risen
 
     def _check_row(self, position: int, columns: str, images: list[str]) -> None:
-        if position >= len(self._rows):
+        if position >= len(self.rows):
             raise self._of_another_job("the data has lost rows")
-        now = self._rows[position]
+        now = self.rows[position]
         if now[0] != columns:
-            raise self._of_another_job(f"{self._rows.origin(position)} is not the row that it was")
+            raise self._of_another_job(f"{self.rows.origin(position)} is not the row that it was")
         if images not in ([], [now[1]]):
-            raise self._of_another_job(f"an image of {self._rows.origin(position)} has changed")
+            raise self._of_another_job(f"an image of {self.rows.origin(position)} has changed")
 
     def _pending_replies(self) -> dict[int, Reply]:
         replies = {}
         for line in self._pending.read_bytes().splitlines() if self._pending.exists() else ():
             heartbeat()
-            with suppress(ValueError):  # of a line that a kill has cut short
-                position, columns, images, text, cut_at = json.loads(line)
-                is_wanted = self.done <= position < len(self._rows)
-                is_current = is_wanted and self._rows[position] == (columns, images)
-                if is_current and cut_at in (False, self._identity[LIMIT]):
-                    replies[position] = Reply(text, bool(cut_at))
+            with suppress(ValueError, TypeError):  # a kill may have cut the line short
+                position, columns, images, limit, fields = json.loads(line)
+                reply = Reply(*fields)
+                is_wanted = self.done <= position < len(self.rows)
+                is_current = is_wanted and self.rows[position] == (columns, images)
+                if is_current and (limit == self._identity[LIMIT] or not reply.is_cut):
+                    replies[position] = reply
         return replies
 
     def _count(self, line: bytes) -> None:
         self.written += bool(line)
         self.skipped += not line
-        self.cut += _is_cut(line)
+        self.cut += _is_marked(line, "cut")
+        self.looped += _is_marked(line, "looped")
 
     def _of_another_job(self, difference: str) -> UserError:
         return UserError(
@@ -237,8 +248,8 @@ def _digest(line: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(line)
 
 
-def _is_cut(line: bytes) -> bool:
-    return b'"cut": true' in line and json.loads(line).get("cut") is True
+def _is_marked(line: bytes, field: str) -> bool:
+    return f'"{field}": true'.encode() in line and json.loads(line).get(field) is True
 
 
 def _whole_lines(path: Path) -> Iterator[str]:
@@ -257,5 +268,5 @@ def _is_torn(rest: bytes, line_digest: str) -> bool:
 
 
 def _is_object(text: bytes) -> bool:
-    """Or an edit that was meant to be one: a line ends with its prediction, or with `cut`."""
+    """Whether the text is a whole prediction, even one that an edit has made invalid JSON."""
     return text.rstrip().endswith(b"}") and b'"prediction"' in text

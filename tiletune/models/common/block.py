@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tiletune.models.common.attention import DenseMetadata, VarlenMetadata, attend
-from tiletune.models.common.kv_cache import DecodingPlan, KVCache
+from tiletune.models.common.kv_cache import DecodeMetadata, KVCache
 from tiletune.models.common.lora import project
 from tiletune.models.common.rope import CosSin, apply_rope
 
-AttentionMetadata = VarlenMetadata | DenseMetadata | DecodingPlan
+AttentionMetadata = VarlenMetadata | DenseMetadata | DecodeMetadata
 
 
 class Attention(nn.Module):
@@ -43,14 +43,14 @@ class Attention(nn.Module):
     ) -> Tensor:
         """Queries come from x and keys from y, [tokens, hidden_size]. Without y, from the cache."""
         queries, *new = self.project_self(x, rope) if y is x else self.project_cross(x, y)
-        if isinstance(metadata, DecodingPlan):
+        if isinstance(metadata, DecodeMetadata):
             assert self.cache is not None
             attended = self.cache.attend(queries, new, metadata)
         else:
             keys, values = new
             attended = attend(queries, keys, values, metadata)
             if self.cache:
-                self.cache.fresh = new
+                self.cache.store(new)
         output: Tensor = self.output_proj(attended.flatten(1))
         return output
 

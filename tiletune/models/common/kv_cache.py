@@ -1,66 +1,81 @@
 """The KV cache for decoding. Each sequence has a slot, and all slots attend in one call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SPARE_TOKENS = 256  # the cache grows by this many extra tokens, so it is rarely copied
+
+@dataclass(frozen=True)
+class DecodeMetadata:
+    slots: Tensor  # [queries], in rising order
+    cache_position: Tensor  # [queries], where in its slot each new key is written
+    mask: Tensor  # [slots up to the last one in use, 1, 1, keys]
+
+    @classmethod
+    def of(cls, lengths: Mapping[int, int], keys: int) -> Self:
+        """`lengths` maps each slot to its number of keys, including the one being added."""
+        # A slot without a query sees one key, so that its softmax is finite.
+        ends = torch.tensor([lengths.get(slot, 1) for slot in range(max(lengths) + 1)])
+        slots = torch.tensor(list(lengths))
+        return cls(slots, ends[slots] - 1, torch.arange(keys) < ends.view(-1, 1, 1, 1))
+
+    def advanced(self) -> Self:
+        """For the next token. It is computed on the device, so the host does not wait."""
+        mask = F.pad(self.mask[..., :-1], (1, 0), value=True)
+        return replace(self, cache_position=self.cache_position + 1, mask=mask)
 
 
 @dataclass(frozen=True)
-class DecodingPlan:
-    seen: Tensor  # attention mask, [slots up to the last one in use, 1, 1, keys]
-    slots: Tensor  # [queries]
-    places: Tensor  # [queries], the position in its slot at which each new key is written
+class PrefillIndex:
+    """Where a prefill's keys go: packed token `tokens[i]` to `positions[i]` of slot `slots[i]`."""
 
+    refilled: Tensor  # each of the slots, once
+    slots: Tensor
+    positions: Tensor
+    tokens: Tensor
 
-def plan_decoding(lengths: Mapping[int, int]) -> DecodingPlan:
-    """`lengths` maps each active slot to its number of keys, including the one being added."""
-    # A slot with no query sees one key, so that its softmax is finite.
-    ends = torch.tensor([lengths.get(slot, 1) for slot in range(max(lengths) + 1)])
-    seen = torch.arange(max(lengths.values())) < ends.view(-1, 1, 1, 1)
-    slots = torch.tensor(list(lengths))
-    return DecodingPlan(seen, slots, ends[slots] - 1)
+    @classmethod
+    def of(cls, tokens_by_slot: Mapping[int, Tensor]) -> Self:
+        refilled, tokens = torch.tensor(list(tokens_by_slot)), list(tokens_by_slot.values())
+        slots = refilled.repeat_interleave(torch.tensor(list(map(len, tokens))))
+        positions = torch.cat([torch.arange(len(own)) for own in tokens])
+        return cls(refilled, slots, positions, torch.cat(tokens))
 
 
 class KVCache:
-    def __init__(self, slots: int) -> None:
-        self._slots = slots
-        self.held: Sequence[Tensor] = ()  # keys and values, [slots, kv_heads, capacity, head_dim]
-        self.fresh: Sequence[Tensor] = ()  # those of the last prefill, [tokens, kv_heads, head_dim]
+    """One layer's cache. Its shapes and addresses never change, as a CUDA graph requires."""
 
-    def admit(self, indices: Mapping[int, Tensor]) -> None:
-        """Fill each slot with the keys and values of the last prefill at these token indices."""
-        fresh, self.fresh = self.fresh, ()
-        if not indices:
+    def __init__(self, slots: int, capacity: int) -> None:
+        self._slots, self._capacity = slots, capacity
+        self.tensors: Sequence[Tensor] = ()  # keys, values: [slots, kv_heads, capacity, head_dim]
+        self.prefill_index: PrefillIndex | None = None  # set before each prefill
+
+    def store(self, new: Sequence[Tensor]) -> None:
+        """Takes a prefill's keys and values, each [packed tokens, kv_heads, head_dim]."""
+        if (index := self.prefill_index) is None:
             return
-        self.held = self.held or [
-            x.new_zeros(self._slots, x.shape[1], 0, x.shape[2]) for x in fresh
+        self.tensors = self.tensors or [
+            x.new_zeros(self._slots, x.shape[1], self._capacity, x.shape[2]) for x in new
         ]
-        self._make_room(max(map(len, indices.values())))
-        for held, new in zip(self.held, fresh, strict=True):
-            for slot, own in indices.items():
-                held[slot, :, : len(own)] = new[own].transpose(0, 1)
-                # The mask adds -inf, which would not hide an inf left by the slot's last sequence.
-                held[slot, :, len(own) :] = 0
+        for cached, packed in zip(self.tensors, new, strict=True):
+            # The mask adds -inf, which would not hide an inf left by the slot's last sequence.
+            cached.index_fill_(0, index.refilled, 0)
+            cached[index.slots, :, index.positions] = packed.index_select(0, index.tokens)
 
-    def attend(self, queries: Tensor, new: Sequence[Tensor], plan: DecodingPlan) -> Tensor:
+    def attend(self, queries: Tensor, new: Sequence[Tensor], metadata: DecodeMetadata) -> Tensor:
         """`new` holds the new tokens' keys and values. It is empty in cross-attention."""
-        slots, _, _, count = plan.seen.shape
-        self._make_room(count)
-        for held, added in zip(self.held, new, strict=False):
-            held[plan.slots, :, plan.places] = added
-        keys, values = (x[:slots, :, :count] for x in self.held)
-        by_slot = queries.new_zeros(slots, *queries.shape[1:])
-        by_slot[plan.slots] = queries
+        slots, _, _, length = metadata.mask.shape
+        for cached, added in zip(self.tensors, new, strict=False):
+            cached[metadata.slots, :, metadata.cache_position] = added
+        keys, values = (x[:slots, :, :length] for x in self.tensors)
+        if has_gaps := len(queries) < slots:
+            padded = queries.new_zeros(slots, *queries.shape[1:])
+            queries = padded.index_copy_(0, metadata.slots, queries)
         # No masked kernel has GQA, so the query heads of one KV head act as its sequence dim.
-        grouped = by_slot.unflatten(1, (keys.shape[1], -1))
-        output = F.scaled_dot_product_attention(grouped, keys, values, plan.seen)
-        return output.flatten(1, 2)[plan.slots]
-
-    def _make_room(self, tokens: int) -> None:
-        if (missing := tokens - self.held[0].shape[2]) > 0:
-            self.held = [F.pad(x, (0, 0, 0, missing + _SPARE_TOKENS)) for x in self.held]
+        grouped = queries.unflatten(1, (keys.shape[1], -1))
+        output = F.scaled_dot_product_attention(grouped, keys, values, metadata.mask).flatten(1, 2)
+        return output.index_select(0, metadata.slots) if has_gaps else output

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tiletune.data.sample import Sample
 from tiletune.models.common.attention import VarlenMetadata, varlen_metadata
-from tiletune.models.common.kv_cache import DecodingPlan
+from tiletune.models.common.kv_cache import DecodeMetadata
 from tiletune.models.common.padding import Padding
 
 IGNORE_INDEX = -100
@@ -25,7 +25,7 @@ _Node = TypeVar("_Node")
 class PackedBatch:
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens]
-    attention: VarlenMetadata | DecodingPlan
+    attention: VarlenMetadata | DecodeMetadata
     logits_to_keep: Tensor  # the tokens that reach the LM head
     labels: Tensor  # the next token of each of those. Padding has IGNORE_INDEX
     inputs_embeds: Tensor | None = None  # of the input_ids, if they are looked up already

@@ -10,7 +10,7 @@ from torch import Tensor
 from tiletune.data.sample import Sample
 from tiletune.models.common.attention import VarlenMetadata, varlen_metadata
 from tiletune.models.common.flops import decoder_layer_weights
-from tiletune.models.common.kv_cache import DecodingPlan, plan_decoding
+from tiletune.models.common.kv_cache import DecodeMetadata
 from tiletune.models.common.padding import Padding
 from tiletune.models.common.sample_packing import token_indices
 from tiletune.models.family import CrossKV
@@ -22,7 +22,7 @@ from tiletune.models.mllama.images import ImageTokens
 class CrossInputs:
     """Covers the leading len(attends) tokens. Cross-attention blocks leave the rest unchanged."""
 
-    attention: VarlenMetadata | DecodingPlan
+    attention: VarlenMetadata | DecodeMetadata
     attends: Tensor  # [tokens, 1] whether attention's output is added
     sees_image: Tensor  # [tokens, 1] whether the MLP's output is added too
 
@@ -98,7 +98,8 @@ def plan_cross_decoding(cross_kvs: Mapping[int, CrossKV | None]) -> CrossInputs 
     if not any(cross_kvs.values()):
         return None
     lengths = {slot: len(kv.states) if kv else 1 for slot, kv in cross_kvs.items()}
-    return CrossInputs(plan_decoding(lengths), *_masks([_Span(1, s) for s in cross_kvs.values()]))
+    metadata = DecodeMetadata.of(lengths, max(lengths.values()))
+    return CrossInputs(metadata, *_masks([_Span(1, s) for s in cross_kvs.values()]))
 
 
 def _cross_kv(seen: range, images: Sequence[ImageTokens], spec: MllamaSpec) -> CrossKV | None:

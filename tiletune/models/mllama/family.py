@@ -210,11 +210,6 @@ class Mllama(Family[MllamaSpec]):
     def image_kind(self, canvas: Canvas) -> Hashable:
         return canvas.tiles
 
-    def joined_states(self, images: Sequence[TiledImage], states: Sequence[Tensor]) -> Tensor:
-        real = [len(image.pixels) * self.spec.vision.tokens_per_tile for image in images]
-        pairs = list(zip(states, real, strict=True))
-        return torch.cat([own[:end] for own, end in pairs] + [own[end:] for own, end in pairs])
-
     def pack_prompts(
         self, prompts: Sequence[Sample], normalization: Normalization
     ) -> tuple[PackedBatch, Sequence[CrossKV | None]]:

@@ -1,33 +1,28 @@
-"""Validation loss, exact match and ANLS of a sharded model, whose ranks must run in lockstep."""
+"""Validation loss, exact match and ANLS of a sharded model."""
 
-import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
-from PIL import Image
+from torch.distributed.fsdp import FSDPModule
 
+from tiletune.autotune.device import free_bytes
 from tiletune.builder.model import ShardedModel
 from tiletune.data.batching.micro_batches import RankBatch
-from tiletune.data.conversation import BadRow, Conversation, ImageRef
-from tiletune.data.processor import Processor
-from tiletune.data.sample import Sample
 from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World
-from tiletune.inference.decoding import Sampling, generate
-from tiletune.inference.metrics import (
-    MEASURES,
-    mean_scores,
-    reply_limit,
-    score_no_reply,
-    score_reply,
-)
+from tiletune.distributed.parallelize import gathered
+from tiletune.inference.dataloader import RowRunner
+from tiletune.inference.engine import Engine
+from tiletune.inference.evaluate.scorer import Scorer, Tally
+from tiletune.inference.metrics import MEASURES, mean_scores
+from tiletune.inference.scheduler import limits_for
 from tiletune.models.common.sample_packing import to_device
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.loss import Loss
+from tiletune.training.run import Run
 from tiletune.training.train_step import summed_loss
 
 
@@ -60,80 +55,36 @@ def mean_figures(
     return figures | {"samples": int(samples)}
 
 
-@dataclass(frozen=True)
-class _Question:
-    prompt: Sample
-    answers: Sequence[str] = ()  # none for a filler
-    max_new_tokens: int = 1
-
-
 def reply_scores(
-    model: ShardedModel, split: Split, size: int, world: World, check_in: Callable[[], None]
+    run: Run, model: ShardedModel, split: Split, check_in: Callable[[], None]
 ) -> dict[str, float]:
-    """Collective. Generates `size` replies per rank at a time, calling `check_in` before each."""
+    """Collective. Generates and scores as `eval` does. All ranks call `check_in` now and then."""
+    config, world = run.config, run.world
     rows = split.dataset.distinct(split.order.samples.tolist())
-    scores: list[dict[str, Any]] = []
-    model.module.eval()
-    for start in range(0, len(rows), size * world.data_size):
-        check_in()
-        own = rows[start : start + size * world.data_size][world.data_rank :: world.data_size]
-        asked = [_question(split, row) for row in own]
-        questions = [question for question in asked if isinstance(question, _Question)]
-        scores += (score_no_reply(answers) for answers in asked if isinstance(answers, tuple))
-        # FSDP needs every rank to run the same modules, and an image decides which run.
-        has_image = any(question.prompt.images for question in questions)
-        needs_image = any(all_gather_objects(has_image))
-        if not questions or has_image != needs_image:
-            questions.append(_filler(split.processor, needs_image))
-        replies = _replies(model, questions, split.processor, world)
-        model.release()
-        pairs = zip(replies, questions, strict=True)
-        scores += (score_reply(reply, one.answers) for reply, one in pairs if one.answers)
-    model.module.train()
-    scores = [score for part in all_gather_objects(scores)[:: world.tp] for score in part]
+    scorer = Scorer(split.dataset, split.processor, config, computes_loss=False)
+    tallies: list[Tally] = []
+    is_sharded = isinstance(model.module, FSDPModule)
+    can_gather = is_sharded and _has_room_to_gather(model, world)
+    with evaluating(model), gathered(model.module, config, world) if can_gather else nullcontext():
+        limits = limits_for(config, model.module, world.device, len(rows))
+        limits, lockstep = replace(limits, cuda_graphs=limits.cuda_graphs and not is_sharded), None
+        if is_sharded and not can_gather:
+            # Each token gathers the weights, so the ranks that shard them run the same rows.
+            limits, lockstep = replace(limits, steps_per_sync=1), world.mesh["shard"].get_group()
+        engine = Engine(
+            model.module, split.processor, limits, world.device, run.display.say, lockstep=lockstep
+        )
+        ranks_per_model = world.tp * (lockstep.size() if lockstep else 1)
+        for outcomes in RowRunner(scorer, engine, config, world, ranks_per_model).run(rows):
+            tallies += outcomes.values()
+            check_in()
+    scores = list(Tally.merged(tallies).replies.values())
     means = mean_scores(scores) if scores else dict.fromkeys(MEASURES, 0.0)
     return {measure: means[measure] for measure in MEASURES}
 
 
-def _replies(
-    model: ShardedModel, questions: Sequence[_Question], processor: Processor, world: World
-) -> list[str]:
-    """Ranks decode in lockstep, so a finished reply keeps decoding until all have finished."""
-    replies: list[list[int]] = [[] for _ in questions]
-    running = set(range(len(questions)))
-    longest = max(all_gather_objects(max(question.max_new_tokens for question in questions)))
-    prompts = [question.prompt for question in questions]
-    steps = generate(
-        model.module, prompts, processor.normalization, (), Sampling(longest), world.device
-    )
-    with closing(steps):
-        for chosen in steps:
-            for index in list(running):
-                replies[index].append(chosen[index])
-                is_full = len(replies[index]) == questions[index].max_new_tokens
-                if is_full or chosen[index] in processor.stop_tokens:
-                    running.remove(index)
-            if not any(all_gather_objects(bool(running))):
-                break
-    return list(map(processor.decode, replies))
-
-
-def _question(split: Split, row: int) -> _Question | tuple[str, ...] | None:
-    """Only the answers if the prompt is too long. None for a bad row, which is already reported."""
-    processor = split.processor
-    with suppress(BadRow):
-        conversation = split.dataset[row]
-        answers = conversation.answers
-        if prompt := processor.prepare(conversation.prompt(), generation_prompt=True):
-            limit = reply_limit(processor.longest(answers))
-            return _Question(processor.load(prompt), answers, limit)
-        return answers
-    return None
-
-
-def _filler(processor: Processor, with_image: bool) -> _Question:
-    strip = io.BytesIO()
-    Image.new("RGB", (8, 1)).save(strip, "PNG")  # which every family cuts into the fewest tiles
-    images = [ImageRef("blank", strip.getvalue())] if with_image else []
-    question = Conversation.from_prompt("?", images)
-    return _Question(processor.load(processor.prepare_prompt(question)))
+def _has_room_to_gather(model: ShardedModel, world: World) -> bool:
+    """Collective. Whether the unsharded weights leave a quarter of the free memory for decoding."""
+    itemsize = model.compute_dtype.itemsize
+    whole = sum(w.numel() * min(w.element_size(), itemsize) for w in model.weights.values())
+    return whole / world.tp <= 0.75 * min(all_gather_objects(free_bytes(world.device)))

@@ -15,8 +15,6 @@ from tiletune.training.run import Run
 from tiletune.training.validation.best import cost_of, kept_best
 from tiletune.training.validation.scores import mean_figures, reply_scores
 
-_REPLIES_AT_ONCE = 4  # with `auto`
-
 
 @dataclass(frozen=True)
 class Validator:
@@ -56,7 +54,5 @@ class Validator:
         batches = self.dataloader.batches(split, steps, f"step {step}")
         scores = mean_figures(self.model, loss, (batch for batch, _ in batches), world, step)
         if config.validation.metric not in scores:
-            size = config.train.micro_batch_size
-            size = size if isinstance(size, int) else _REPLIES_AT_ONCE
-            scores |= reply_scores(self.model, split, size, world, self.dataloader.stop_if_asked)
+            scores |= reply_scores(self.run, self.model, split, self.dataloader.stop_if_asked)
         return scores

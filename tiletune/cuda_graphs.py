@@ -1,4 +1,4 @@
-"""Forward and backward passes replayed from CUDA graphs, one for each bucket of shapes."""
+"""CUDA graphs for training and decoding: one per bucket of shapes, checked before it is used."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from dtensor_ext._torch_internals import abandon_capture
-from tiletune.builder.model import ShardedModel
 from tiletune.distributed.heartbeat import heartbeat
 from tiletune.models.common.sample_packing import map_tensors
 
-Work = Callable[[Any], Tensor]  # forward and backward of one micro-batch. Returns its metrics' sums
+Work = Callable[[Any], Tensor]  # what a graph captures. Running it twice must do no harm
 
 MAX_GRAPHS = 64
 _SIGHTINGS_TO_CAPTURE = 2  # a bucket that comes once would not repay its capture
-_COMPARED_VALUES = 2**22
 # Attention's backward is nondeterministic, so even two eager passes differ by a few epsilons.
 _ROUNDINGS_ALLOWED = 8
 
@@ -72,19 +70,17 @@ class GraphPool:
 class _Graph:
     inputs: list[Tensor]
     replay: Callable[[], None]
-    sums: Tensor
-    reached: frozenset[str]  # the weights that get gradients
+    output: Tensor
 
 
 class CudaGraphs:
     """Nothing in the pool outlives a replay, so graphs can replay in any order."""
 
     def __init__(
-        self, model: ShardedModel, device: torch.device, say: Callable[[str], None]
+        self, device: torch.device, dtype: torch.dtype, on_failure: Callable[[str], None]
     ) -> None:
-        assert model.gradients and model.mixed_precision
-        self._gradients, self._weights = model.gradients, model.mixed_precision
-        self._device, self._dtype, self._say = device, model.compute_dtype, say
+        """After a failure, which `on_failure` is told the cause of, all work runs eagerly."""
+        self._device, self._dtype, self._on_failure = device, dtype, on_failure
         self._has_failed = False
         self.release()
 
@@ -95,50 +91,42 @@ class CudaGraphs:
         self._buffers: dict[Hashable, Tensor] = {}
         self._pool: GraphPool | None = None
 
-    def prepare(self, work: Work, step: Sequence[Any]) -> None:
-        """Captures graphs for the step's recurring buckets. This overwrites the gradients."""
-        self._weights.refresh()  # outside of every graph
-        for inputs in step:
+    def prepare(self, work: Work, coming: Sequence[Any]) -> None:
+        """Captures a graph for each of the coming inputs whose bucket recurs."""
+        for inputs in coming:
             bucket = bucket_of(inputs)
             if self._has_failed or bucket in self._graphs or len(self._graphs) >= MAX_GRAPHS:
                 continue
             self._sightings[bucket] += 1
-            if self._sightings[bucket] >= _SIGHTINGS_TO_CAPTURE:
-                seed = torch.initial_seed()
-                fault = self._capture(work, inputs, seed)
-                torch.manual_seed(seed)
-                if fault:
-                    self._has_failed = True
-                    self.release()
-                    self._say(
-                        f"Training goes on without CUDA graphs: {fault}\n"
-                        "train.cuda_graphs=false would give their memory to larger micro-batches."
-                    )
+            is_due = self._sightings[bucket] >= _SIGHTINGS_TO_CAPTURE
+            if is_due and (fault := self._capture(work, inputs)):
+                self._has_failed = True
+                self.release()
+                self._on_failure(fault)
 
     def replay(self, inputs: Any) -> Tensor | None:
-        """The metrics' sums, valid until the next replay. None if the bucket has no graph."""
+        """The work's output, valid until the next replay. None if the bucket has no graph."""
         graph = self._graphs.get(bucket_of(inputs))
         if graph is None:
             return None
         for buffer, tensor in zip(graph.inputs, _tensors(inputs), strict=True):
             buffer.copy_(tensor, non_blocking=True)
         graph.replay()
-        self._gradients.reached |= graph.reached
-        return graph.sums
+        return graph.output
 
-    def _capture(self, work: Work, inputs: Any, seed: int) -> str | None:
+    def _capture(self, work: Work, inputs: Any) -> str | None:
         """Adds a graph, and checks its first replay. Returns what is wrong with it, if anything."""
         pool = self._pool = self._pool or GraphPool(self._device)
         static = self._static(inputs)
         with pool.on_stream():
-            expected = self._result(lambda: work(static), seed)
+            eager, expected = self._result(lambda: work(static), inputs)
         if not all(bool(values.isfinite().all()) for values in expected):
             return None  # fp16 has overflowed, so the capture waits for the bucket's next turn
-        reached, sums = frozenset(self._gradients.reached), torch.empty_like(expected[0])
+        output = torch.empty_like(eager)
         try:
-            replay = pool.capture(lambda: sums.copy_(work(static)))
-            self._graphs[bucket_of(inputs)] = _Graph(_tensors(static), replay, sums, reached)
-            found = self._result(lambda: self.replay(inputs), seed)
+            replay = pool.capture(lambda: output.copy_(work(static)))
+            self._graphs[bucket_of(inputs)] = _Graph(_tensors(static), replay, output)
+            _, found = self._result(lambda: self.replay(inputs), inputs)
         except Exception as error:
             cause = str(error.__context__ or error).partition("\n")[0]
             return f"a capture failed. {cause}"
@@ -159,15 +147,12 @@ class CudaGraphs:
 
         return map_tensors(inputs, buffer)
 
-    def _result(self, run: Callable[[], Tensor | None], seed: int) -> list[Tensor]:
-        """What a replay is checked on: the metrics' sums, and the gradient's norm and a sample."""
-        self._gradients.zero()
-        torch.manual_seed(seed)  # for dropout
-        sums, flat = run(), self._gradients.flat
-        assert sums is not None
+    def _result(self, run: Callable[[], Tensor | None], inputs: Any) -> tuple[Tensor, list[Tensor]]:
+        """The output, and the values that a replay is checked on: each entry of its first dim."""
+        output = run()
+        assert output is not None
         heartbeat()
-        stride = len(flat) // _COMPARED_VALUES | 1
-        return [sums.clone(), flat.norm(), flat[::stride].clone()]
+        return output, list(output.clone())
 
     def _tolerance(self) -> float:
         if torch.are_deterministic_algorithms_enabled():
