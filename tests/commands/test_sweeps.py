@@ -59,6 +59,8 @@ def test_a_sweep_outlives_a_failed_run_resumes_and_is_compared(
         "loss",
         "exact match",
         "ANLS",
+        "CER",
+        "WER",
         "GFLOP per image",
     ]
     for row, size, rule in zip(rows, (8, 24), ("crop", "bilinear"), strict=True):

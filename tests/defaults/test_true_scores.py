@@ -158,12 +158,12 @@ DIFFERENT = [
 
 
 @pytest.mark.parametrize(("reply", "answer"), SAME + DIFFERENT)
-def test_exact_match_ignores_style_and_the_report_marks_all_that_it_counts(reply, answer):
+def test_exact_match_ignores_style_and_the_report_marks_every_difference(reply, answer):
     is_same = (reply, answer) in SAME
     assert exact_match(reply, [answer]) == exact_match(answer, [reply]) == is_same
     pieces = marked(answer, reply)
-    assert tuple(map("".join, pieces)) == (answer, reply)
-    assert any(own[1::2] for own in pieces) != is_same
+    assert tuple(map("".join, pieces)) == (answer.strip(), reply.strip())
+    assert any(own[1::2] for own in pieces) == (answer.strip() != reply.strip())
 
 
 def test_compare_shows_the_accuracy_of_preference_runs(train, command):

@@ -142,6 +142,40 @@ def test_rows_that_images_link_stay_on_one_side(ranks, idefics3, tmp_path):
     assert sides([*pairs, f"validation.path={other}"])[2] == 0
 
 
+def write_pages(folder, shown):
+    """A row for each pair of an image's name and a page."""
+    write_receipts(folder, 6)
+    rows = [{"image": f"{n}.png", "page": p, "question": "?", "answer": "!"} for n, p in shown]
+    return write_rows(folder / "rows.jsonl", rows)
+
+
+def test_rows_that_share_a_columns_value_or_an_image_stay_on_one_side(ranks, idefics3, tmp_path):
+    shown = [(8, "a"), (9, "a"), (9, "b"), (10, "b"), (11, 7), (12, "7"), (13, None)]
+    pairs = overrides(idefics3("smolvlm"), write_pages(tmp_path / "data", shown), tmp_path)
+    pairs.append("validation.by=page")
+    by_page = [*pairs, "validation.fraction=0.3"]
+    held_out = {frozenset(sides([*by_page, f"train.seed={seed}"])[1]) for seed in range(8)}
+    assert held_out == set(map(frozenset, ({0, 1, 2, 3}, {4, 5}, {6})))
+    assert ranks(2).run(sides, by_page) == [sides(by_page)] * 2
+    with pytest.raises(UserError, match=r"validation\.by is pages, .* Use one of: image, page"):
+        sides([*by_page, "validation.by=pages"])
+
+    training = write_pages(tmp_path / "train", shown[:2])
+    other = write_pages(tmp_path / "other", [(10, "a"), (8, "c"), (11, "c"), (12, None)])
+    assert sides([*pairs, f"data.path={training}", f"validation.path={other}"])[1] == {2, 3}
+
+
+def test_a_run_does_not_resume_once_its_column_holds_out_other_rows(idefics3, tmp_path):
+    data = write_pages(tmp_path / "data", zip(range(8, 12), "aabb", strict=True))
+    keys = ("validation.by=page", "validation.fraction=0.5")
+    pairs = overrides(idefics3("smolvlm"), data, tmp_path / "run", *keys)
+    run_recipe([*pairs, "train.steps=1"])
+    run_recipe([*pairs, "train.steps=2"])
+    write_rows(data, [r | {"page": p} for r, p in zip(read_lines(data), "abab", strict=True)])
+    with pytest.raises(UserError, match=r"rows that validation\.by holds out has changed"):
+        run_recipe([*pairs, "train.steps=3"])
+
+
 @pytest.mark.parametrize("key", ["validation.metric=anls", "validation.by=x"])
 def test_a_validation_key_that_would_do_nothing_is_refused(key):
     with pytest.raises(UserError, match=key.partition("=")[0]):

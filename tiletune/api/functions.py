@@ -18,6 +18,7 @@ from tiletune.exiting import quiet_dependencies
 if TYPE_CHECKING:
     from tiletune.api.loaded import LoadedModel
     from tiletune.config.schema import Config
+    from tiletune.inference.custom_metric import MetricFunction
     from tiletune.inference.evaluate.results import Scores
 
 Keys = str | Mapping[str, Any]  # "KEY=VALUE", or values by dotted or nested keys
@@ -66,18 +67,37 @@ def evaluate(
     max_new_tokens: int | None = None,
     turns: Literal["last", "all"] = "last",
     group_by: str | None = None,
+    metric: "str | MetricFunction | None" = None,
+    predictions: str | os.PathLike[str] | Iterable[Any] | None = None,
     **sections: Any,
 ) -> Evaluation:
-    """Score a checkpoint on data with answers. Without output_dir, no file is kept."""
+    """Score a checkpoint, or `predictions` that were made elsewhere, on data with answers.
+
+    Without output_dir, no file is kept.
+    """
     if turns not in ("last", "all"):
         raise UserError(f"turns is {turns!r}. Use 'last' or 'all'.")
     if tile_sizes is not None:
         tile_sizes = list(tile_sizes) if isinstance(tile_sizes, Iterable) else [tile_sizes]
         tile_sizes = [whole_number("tile_sizes", size, _LARGEST_SIZE) for size in tile_sizes]
-    with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
+    if predictions is not None and (tile_sizes or max_new_tokens is not None):
+        raise UserError("With predictions, no model runs. Leave out tile_sizes and max_new_tokens.")
+    required = _INPUTS if predictions is None else ("data.path",)
+    with _job(keys, sections, config, required, max_new_tokens) as (settings, scratch):
+        from tiletune.api.inputs import function_name, predictions_file
+        from tiletune.inference.custom_metric import CustomMetric
         from tiletune.inference.evaluate import job, results
 
-        scores = job.evaluate(settings, tile_sizes, max_new_tokens, turns=turns, group_by=group_by)
+        options: dict[str, Any] = {"turns": turns, "group_by": group_by}
+        if callable(metric):
+            options["metric"] = CustomMetric(function_name(metric), metric)
+        elif metric is not None:
+            options["metric"] = CustomMetric.load("metric", str(metric))
+        if predictions is None:
+            scores = job.evaluate(settings, tile_sizes, max_new_tokens, **options)
+        else:
+            path = predictions_file(predictions, scratch)
+            scores = job.evaluate_predictions(settings, path, **options)
         folder = Path(settings.output_dir).expanduser()
         report = None if folder.is_relative_to(scratch) else folder / results.REPORT
         return Evaluation(scores, report, _predictions(folder, scratch))

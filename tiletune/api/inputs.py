@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ def as_overrides(
             if key in _DATA_PATHS and not isinstance(value, str | os.PathLike | None):
                 file, value = save_rows(key, value, scratch), RowsInMemory(IN_MEMORY)
                 value.file, in_memory[key] = str(file), value
+            if key == "validation.metric" and callable(value):
+                value = _importable_name(value)
             overrides.append(override_of(key, value))
     return overrides, in_memory
 
@@ -48,6 +50,33 @@ def _flat(keys: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _flat(value, f"{key}.")
         else:
             yield f"{key}.path" if kind_of(f"{key}.path") else key, value
+
+
+def function_name(function: Callable[..., object]) -> str:
+    """MODULE:FUNCTION. A callable object is named by its class."""
+    named: Any = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _importable_name(function: Callable[..., object]) -> str:
+    """A run stores its metric by name, so the name must lead back to the function."""
+    module, _, name = function_name(function).partition(":")
+    if getattr(sys.modules.get(module), name, None) is not function:
+        raise UserError(
+            f"validation.metric is {function!r:.60}, which cannot be imported by name. Define it "
+            "with def, at the top level of a module or a notebook."
+        )
+    return f"{module}:{name}"
+
+
+def predictions_file(predictions: Any, folder: Path) -> Path:
+    """A path as it is. Replies in memory, as text or as rows, are saved in `folder`."""
+    if isinstance(predictions, str | os.PathLike):
+        return Path(predictions)
+    is_table = isinstance(predictions, Mapping) or hasattr(predictions, "itertuples")
+    if isinstance(predictions, Iterable) and not is_table:
+        predictions = [{"prediction": one} if isinstance(one, str) else one for one in predictions]
+    return save_rows("predictions", predictions, folder)
 
 
 def save_rows(key: str, rows: Any, folder: Path) -> Path:

@@ -13,7 +13,7 @@ _COMMANDS = {
     "convert": "Convert, resize, inspect or verify a checkpoint.",
     "check-data": "Check a dataset and show how it is tokenized and tiled.",
     "generate": "Answer a prompt about images.",
-    "eval": "Measure loss, exact match and ANLS on a dataset.",
+    "eval": "Measure loss, exact match, ANLS, CER and WER on a dataset.",
     "predict": "Answer every row of a dataset, or every image of a folder.",
     "compare": "Set runs or evaluations side by side, and plot accuracy against cost.",
     "plan": "Predict a run's memory and traffic from config.json alone.",

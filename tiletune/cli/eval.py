@@ -8,7 +8,10 @@ from tiletune.cli.arguments import (
     add_limit_argument,
     add_ranks_argument,
     config_or_launch,
+    load_config,
 )
+from tiletune.config.schema import Config
+from tiletune.errors import UserError
 
 
 def _sizes(text: str) -> list[int]:
@@ -34,22 +37,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="which of a row's assistant turns to score (default: %(default)s)",
     )
     parser.add_argument("--group-by", metavar="COLUMN", help="also score each value of a column")
+    parser.add_argument(
+        "--metric",
+        metavar="MODULE:FUNCTION",
+        help="also report the mean of your own function(prediction, answers)",
+    )
+    parser.add_argument(
+        "--predictions",
+        type=Path,
+        metavar="FILE",
+        help="score the replies in this file, and run no model",
+    )
     add_ranks_argument(parser)
     parser.epilog = (
-        "checkpoint.path, data.path and output_dir are required. "
+        "data.path and output_dir are required, and so is checkpoint.path or --predictions. "
         "predictions.jsonl, scores.json and report.html go to output_dir."
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    if config := config_or_launch(args):
-        from tiletune.display import Display
-        from tiletune.inference.evaluate.job import evaluate
-        from tiletune.inference.evaluate.results import REPORT, SCORES
-        from tiletune.inference.records import PREDICTIONS
+    config: Config | None
+    if args.predictions:
+        if args.tile_sizes or args.max_new_tokens is not None:
+            raise UserError(
+                "--predictions runs no model. Leave out --tile-sizes and --max-new-tokens."
+            )
+        config = load_config(args, required=("data.path", "output_dir"), infers=True)
+    else:
+        config = config_or_launch(args)
+    if not config:
+        return
+    from tiletune.display import Display
+    from tiletune.inference.custom_metric import CustomMetric
+    from tiletune.inference.evaluate.job import evaluate, evaluate_predictions
+    from tiletune.inference.evaluate.results import REPORT, SCORES
+    from tiletune.inference.records import PREDICTIONS
 
-        evaluate(
-            config, args.tile_sizes, args.max_new_tokens, turns=args.turns, group_by=args.group_by
-        )
-        files = (Path(config.output_dir, name) for name in (PREDICTIONS, SCORES, REPORT))
-        Display.of_rank().say("Wrote {}, {} and {}".format(*files))
+    metric = None if args.metric is None else CustomMetric.load("--metric", args.metric)
+    options = {"turns": args.turns, "group_by": args.group_by, "metric": metric}
+    if args.predictions:
+        evaluate_predictions(config, args.predictions, **options)
+    else:
+        evaluate(config, args.tile_sizes, args.max_new_tokens, **options)
+    files = (Path(config.output_dir, name) for name in (PREDICTIONS, SCORES, REPORT))
+    Display.of_rank().say("Wrote {}, {} and {}".format(*files))

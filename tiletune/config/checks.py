@@ -39,6 +39,8 @@ def _check_combinations(config: Config) -> None:
     validates = validation.path or validation.fraction or validation.split
     if validation.metric != "loss" and not validates:
         raise UserError("validation.metric needs validation.path or validation.fraction. Set one.")
+    if validation.column and not validates:
+        raise UserError("validation.by needs validation.path or validation.fraction. Set one.")
     if (validation.keep_best or validation.patience) and not validates:
         raise UserError(
             "validation.keep_best and validation.patience need validation data. "

@@ -28,6 +28,17 @@ _POSITIVE: Limit = (lambda value: 0 < value < math.inf), "a number above 0"
 _NOT_NEGATIVE: Limit = (lambda value: 0 <= value < math.inf), "0 or more"
 _FRACTION: Limit = (lambda value: 0 <= value <= 1), "a fraction from 0 to 1"
 _BELOW_ONE: Limit = (lambda value: 0 <= value < 1), "at least 0 and below 1"
+_METRICS = ("loss", "exact_match", "anls", "cer", "wer", "accuracy")
+_METRIC: Limit = (
+    lambda value: value in _METRICS or is_function_name(value),
+    f"MODULE:FUNCTION, or one of: {', '.join(_METRICS)}",
+)
+
+
+def is_function_name(text: str) -> bool:
+    """Whether it has the form MODULE:FUNCTION."""
+    module, _, function = text.partition(":")
+    return all(name.isidentifier() for name in f"{module}.{function}".split("."))
 
 
 def _at_most(most: int) -> Limit:
@@ -197,11 +208,16 @@ class ValidationConfig:
     path: str | None = None
     split: str | None = None
     fraction: float = _key(0.0, _BELOW_ONE)
-    by: str = _key("image", _one_of("row", "image"))
+    by: str = _key("image", (bool, "image, row or the name of a column"))
     every: int = _key(100, _POSITIVE)
-    metric: str = _key("loss", _one_of("loss", "exact_match", "anls", "accuracy"))
+    metric: str = _key("loss", _METRIC)
     keep_best: bool | None = None
     patience: int | None = _key(None, _POSITIVE)
+
+    @property
+    def column(self) -> str | None:
+        """The column that `by` names, if it names one."""
+        return None if self.by in ("image", "row") else self.by
 
     @property
     def keeps_best(self) -> bool:

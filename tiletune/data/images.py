@@ -148,6 +148,13 @@ def cut_up(pixels: Tensor, side: int) -> Tensor:
     return grid.permute(1, 3, 0, 2, 4).flatten(0, 1).contiguous()
 
 
+def joined(tiles: Tensor, rows: int, columns: int) -> Image.Image:
+    """The inverse of `cut_up`. Tiles after the grid, such as a whole view, are left out."""
+    # [rows, columns, 3, tile, tile] -> [height, width, 3]
+    grid = tiles[: rows * columns].unflatten(0, (rows, columns)).permute(0, 3, 1, 4, 2)
+    return Image.fromarray(grid.flatten(2, 3).flatten(0, 1).numpy())
+
+
 def pixel_statistics(settings: Mapping[str, Any]) -> tuple[float, list[float], list[float]]:
     """An image processor's rescale factor, mean and std, with transformers' defaults."""
 

@@ -68,6 +68,11 @@ def open_table(path: Path, name: str, encoding: str | None, header_problem: Head
     return lists.popitem()[1]
 
 
+def origin_of(name: str, table: Table, index: int) -> str:
+    """Such as train.jsonl:41. The number is the row's line in a text file, or else its position."""
+    return f"{name}:{table.number(index) if isinstance(table, TextTable) else index + 1}"
+
+
 @dataclass(frozen=True)
 class RowFile:
     name: str
@@ -81,8 +86,7 @@ class RowFile:
         return self.convert(index, *self.table.rows(index, index + 1))
 
     def convert(self, index: int, row: Any) -> Conversation | BadRow:
-        number = self.table.number(index) if isinstance(self.table, TextTable) else index + 1
-        origin = f"{self.name}:{number}"
+        origin = origin_of(self.name, self.table, index)
         if isinstance(row, RowProblem):
             return BadRow(origin, str(row))
         try:

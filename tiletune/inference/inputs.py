@@ -18,7 +18,7 @@ from tiletune.models.registry import family_of
 _MEASURED_ROWS = 200
 
 
-def open_held_out(config: Config, processor: Processor, reader: type[RowReader]) -> Dataset:
+def open_held_out(config: Config, processor: Processor | None, reader: type[RowReader]) -> Dataset:
     """Collective. Of a dataset with splits, the test split, or else the validation split."""
     for key, source in config.data.sources().items():
         source.split = source.split or held_out_split(key, source, ("test", "validation"))

@@ -12,6 +12,7 @@ from tiletune.config.schema import Config
 from tiletune.data.batching.micro_batches import PackingConfig, RankBatches
 from tiletune.data.batching.sampler import BatchOrder, Indices, hold_out
 from tiletune.data.batching.shared_images import alike_groups, image_groups, trained_on
+from tiletune.data.column_values import column_values
 from tiletune.data.dataset import Dataset
 from tiletune.data.files.discovery import held_out_split
 from tiletune.data.formats.preference import READERS
@@ -37,15 +38,17 @@ class RunData:
     training: Split
     validation: Split | None
     steps: int
-    # Validation rows whose image is also in the training set: those left out, and those scored.
+    # Validation rows that share an image or `column` with training: those left out, and scored.
     left_out: int = 0
     leaked: int = 0
+    column: str | None = None  # the column that validation.by names
 
     def validation_samples(self) -> str:
         assert self.validation
         text = count(len(self.validation.order.samples), "sample")
         if self.left_out:
-            text += f", without {self.left_out:,} more whose images are trained on"
+            shared = f"{self.column} or images" if self.column else "images"
+            text += f", without {self.left_out:,} more whose {shared} are trained on"
         if self.leaked:
             text += f", of which {self.leaked:,} show images that are trained on"
         return text
@@ -65,7 +68,10 @@ def open_run_data(
         processor.check_endings()
     dataset = reopen_dataset(config.data, processor, recorded, reader)
     samples = np.arange(len(dataset))
-    settings, validation = config.validation, None
+    settings, validation, column = config.validation, None, config.validation.column
+
+    def values_of(rows: Dataset) -> dict[int, str]:
+        return column_values(rows, range(len(rows)), column, "validation.by") if column else {}
 
     def split(rows: Dataset, chosen: Indices, seed: int | None = None) -> Split:
         groups = alike_groups(rows, chosen) if config.data.group_by_image else None
@@ -86,23 +92,31 @@ def open_run_data(
             message = re.sub(r"\bdata\.(path|split)\b", r"validation.\1", str(error))
             raise UserError(message) from error
         held_out = np.arange(len(rows))
-        if settings.by == "image":
+        if settings.by != "row":
             held_out = np.setdiff1d(held_out, trained_on((dataset, samples), (rows, held_out)))
+        if column:
+            trained = set(values_of(dataset).values())
+            seen = [row for row, value in values_of(rows).items() if value in trained]
+            held_out = np.setdiff1d(held_out, seen)
         if not len(held_out):
+            shared = f"an image or a {column}" if column else "an image"
             raise UserError(
-                f"Every row of {path} shows an image that is trained on, so none is left to "
-                "validate on. Give other images, or set validation.by=row to score them anyway."
+                f"Every row of {path} shows {shared} that is trained on, so none is left to "
+                "validate on. Give other rows, or set validation.by=row to score them anyway."
             )
         validation, left_out = split(rows, held_out), len(rows) - len(held_out)
     elif settings.fraction:
         row_ids = np.fromiter(map(dataset.row_id, range(len(dataset))), np.int64)
-        groups = image_groups(dataset, row_ids) if settings.by == "image" else row_ids
+        groups = row_ids
+        if settings.by != "row":
+            groups = image_groups(dataset, row_ids, values_of(dataset))
         samples, _ = hold_out(groups, settings.fraction, config.train.seed)
         held_out = np.setdiff1d(np.unique(row_ids, return_index=True)[1], samples)
         if not len(samples):
+            more = f"rows with another {column} and other images" if column else f"{settings.by}s"
             raise UserError(
                 f"validation.fraction={settings.fraction} leaves no row of {config.data.path} "
-                f"to train on. Lower it, or add {settings.by}s."
+                f"to train on. Lower it, or add {more}."
             )
         validation = split(dataset, held_out)
     training = split(dataset, samples, config.train.seed if config.data.shuffle else None)
@@ -112,4 +126,4 @@ def open_run_data(
     leaked = 0
     if validation and settings.by == "row":
         leaked = len(trained_on((dataset, samples), (validation.dataset, validation.order.samples)))
-    return RunData(training, validation, steps, left_out, leaked)
+    return RunData(training, validation, steps, left_out, leaked, column)

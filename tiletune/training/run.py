@@ -27,6 +27,8 @@ from tiletune.display import Display
 from tiletune.distributed.collectives import all_or_none, from_rank_zero
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World, launched_ranks
+from tiletune.inference.custom_metric import CustomMetric
+from tiletune.inference.metrics import is_custom
 from tiletune.migrations.run_v1 import keep_rules
 from tiletune.training.checks import idle_key_notices, refuse_idle_run, refuse_untrained_tokens
 from tiletune.training.datasets import RunData, Split, open_run_data
@@ -51,6 +53,7 @@ class Run:
     identity: Identity
     tuner: Tuner
     quantized: QuantPlan
+    metric: CustomMetric | None = None  # validation.metric, if it names a function
     stop: StopRequest = field(default_factory=StopRequest)
 
 
@@ -64,6 +67,10 @@ def open_run(config: Config) -> Iterator[Run]:
         start_job(config, trains=True) as (world, _),
         claim_folder(Path(config.output_dir).expanduser()) as folder,
     ):
+        metric = None
+        with all_or_none():  # before stored defaults apply, so that a run folder names no code
+            if is_custom(name := config.validation.metric):
+                metric = CustomMetric.load("validation.metric", name)
         if folder.previous:
             folder.history.keep_defaults(config)
         described = describe_source(config)
@@ -75,6 +82,8 @@ def open_run(config: Config) -> Iterator[Run]:
             start_fork_server()
         set_stage("reading the data")
         data = open_run_data(config, target_of(described, config), folder.date, folder.previous)
+        if metric and (held_out := data.validation):
+            metric.check(held_out.dataset[held_out.order.samples[0]].answers)
         start = open_weights(config)
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config)
@@ -96,9 +105,8 @@ def open_run(config: Config) -> Iterator[Run]:
         tuner = start_tuner(
             config, data.training, start.source, target, lora, quantized, world, budget
         )
-        yield Run(
-            config, world, display, folder, data, start, target, lora, identity, tuner, quantized
-        )
+        model = start, target, lora
+        yield Run(config, world, display, folder, data, *model, identity, tuner, quantized, metric)
 
 
 def build_run_model(run: Run) -> ShardedModel:

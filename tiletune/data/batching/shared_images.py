@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import NamedTuple, TypeVar
@@ -32,11 +32,19 @@ def linked_by_images(dataset: Dataset, samples: Sequence[int]) -> list[list[int]
     return [[samples[position] for position in group] for group in groups]
 
 
-def image_groups(dataset: Dataset, row_ids: Indices) -> Indices:
-    """Collective. A group id per sample, equal where a chain of shared images connects them."""
+def image_groups(dataset: Dataset, row_ids: Indices, values: Mapping[int, str]) -> Indices:
+    """Collective. A group id per sample, equal where a chain of shared images connects them.
+
+    `values` holds some samples' cells of a column. An equal value connects samples too.
+    """
     _, first_samples, rows = np.unique(row_ids, return_index=True, return_inverse=True)
     leaders = np.empty_like(first_samples)
-    for group in linked(_images_per_sample(dataset, first_samples.tolist())):
+    samples = first_samples.tolist()
+    keys = [
+        [*images, values[sample]] if sample in values else images
+        for sample, images in zip(samples, _images_per_sample(dataset, samples), strict=True)
+    ]
+    for group in linked(keys):
         leaders[group] = group[0]
     return leaders[rows]
 

@@ -1,41 +1,50 @@
 """report.html: one self-contained page. Its script builds the elements, so text is never markup."""
 
-import base64
-import io
 import json
+import unicodedata
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from typing import Any
 
-from rapidfuzz.distance import Indel
+from rapidfuzz.distance import Levenshtein
 
-from tiletune.data.conversation import ImageRef, RowProblem
 from tiletune.data.formats.cells import as_json
-from tiletune.data.images import decode
-from tiletune.data.workers import spare_cores
-from tiletune.distributed.heartbeat import heartbeat
-from tiletune.inference.evaluate.results import TextTable
-from tiletune.inference.metrics import score_reply, words_of
+from tiletune.data.processor import Processor
+from tiletune.inference.evaluate.confidence import confidence_curve
+from tiletune.inference.evaluate.pictures import Pictures
+from tiletune.inference.evaluate.results import TextTable, score_texts
+from tiletune.inference.metrics import MEASURES, score_reply
 from tiletune.inference.records import Record
 
+# The page has a place for each of these fields. It lists all others as the row's columns.
 _SHOWN_APART = (
     *("tile_size", "row", "turn", "images", "question", "answer", "answers", "prediction"),
-    *("cut", "exact_match", "anls", "json_valid", "fields"),
+    *("cut", "looped", "confidence", *MEASURES, "edits", "json_valid", "fields"),
 )
 _SHOWN_IMAGES, _LONGEST_CELL = 4, 200
-# The worst rows are the ones that people study. Were all that large, 10,000 would take 300 MB.
-_LEGIBLE_IMAGES, _LEGIBLE_SIDE, _SMALL_SIDE = 300, 640, 112
 
 
 class Page:
     def __init__(self) -> None:
         self._rows: list[dict[str, Any]] = []
-        self._thumbnails = Thumbnails()
+        self._curves: list[dict[str, Any]] = []
+        self._pictures = Pictures()
 
-    def add(self, records: Sequence[Record], groups: Sequence[str | None]) -> None:
-        self._rows += map(_row, records, groups)
-        self._rows.sort(key=lambda row: (row["exact"], row["anls"]))
+    def add(
+        self,
+        records: Sequence[Record],
+        groups: Sequence[str | None],
+        processor: Processor | None = None,
+        custom: Sequence[str] = (),
+    ) -> None:
+        """Add the replies at one tile size. `custom` names their scores by a user's function."""
+        size = records[0]["tile_size"]
+        self._rows += (_row(*pair, custom) for pair in zip(records, groups, strict=True))
+        self._rows.sort(key=lambda row: (row["exact"], row["anls"], -row["cer"]))
+        if curve := confidence_curve(records):
+            self._curves.append({"size": size, "replies": len(records), "points": curve})
+        if processor:
+            self._pictures.processors[size] = processor
 
     def html(
         self,
@@ -44,52 +53,60 @@ class Page:
         notices: Sequence[str],
         group_by: str | None,
     ) -> str:
-        paths = [path for row in self._rows for path in row["images"][:_SHOWN_IMAGES]]
+        shown = [(p, row["size"]) for row in self._rows for p in row["images"][:_SHOWN_IMAGES]]
         content = {
             "model": settings["model"],
             "data": ", split ".join(filter(None, map(settings.get, ("data.path", "data.split")))),
             "tables": [table._asdict() for table in tables],
             "notices": notices,
+            "curves": self._curves,
             "groupBy": group_by,
             "shownImages": _SHOWN_IMAGES,
             "rows": self._rows,
-            "thumbnails": self._thumbnails.of(paths),
+            "thumbnails": self._pictures.thumbnails([path for path, _ in shown]),
+            "tiles": self._pictures.tiles(shown),
         }
         page = (files(__package__) / "page.html").read_text(encoding="utf-8")
         # Within a script element, only "<" can end it or open a comment.
         return page.replace("{{content}}", json.dumps(content).replace("<", "\\u003c"))
 
 
-def _row(record: Record, group: str | None) -> dict[str, Any]:
+def _row(record: Record, group: str | None, custom: Sequence[str]) -> dict[str, Any]:
     reply, answers = record["prediction"], record["answers"]
     closest = max(answers, key=lambda answer: _closeness(reply, answer))
-    is_exact = bool(record["exact_match"])
-    answer_pieces, reply_pieces = ([closest], [reply]) if is_exact else marked(closest, reply)
-    fields = record["fields"] if "json_valid" in record else {}
+    is_exact, is_json = bool(record["exact_match"]), "json_valid" in record
+    # A right JSON reply may order and space its keys in any way.
+    pieces = ([closest], [reply]) if is_exact and is_json else marked(closest, reply)
+    fields = record["fields"] if is_json else {}
+    origin = record["row"] if record["turn"] == 1 else f"{record['row']}, turn {record['turn']}"
     return {
-        "origin": record["row"] + f", turn {record['turn']}" * (record["turn"] > 1),
+        "origin": origin,
         "size": record["tile_size"],
         "group": group,
         "exact": is_exact,
         "anls": record["anls"],
+        "cer": record["cer"],
+        "scores": score_texts({name: record[name] for name in ("anls", "cer", "wer", *custom)}),
+        "confidence": record.get("confidence"),
+        "ending": "Looped" if record.get("looped") else "Cut" if record.get("cut") else None,
         "invalid": record.get("json_valid") is False,
         "wrongFields": [name for name, score in fields.items() if not score["exact_match"]],
         "images": record["images"],
         "question": _question_text(record["question"]),
-        "answer": answer_pieces,
+        "answer": pieces[0],
         "otherAnswers": [answer for answer in answers if answer != closest],
-        "reply": reply_pieces,
+        "reply": pieces[1],
         "columns": [
             f"{name}: {cell if isinstance(cell, str) else as_json(cell)}"[:_LONGEST_CELL]
             for name, cell in record.items()
-            if name not in _SHOWN_APART
+            if name not in (*_SHOWN_APART, *custom)
         ],
     }
 
 
-def _closeness(reply: str, answer: str) -> tuple[float, float]:
+def _closeness(reply: str, answer: str) -> tuple[float, float, float]:
     score = score_reply(reply, [answer])
-    return score["exact_match"], score["anls"]
+    return score["exact_match"], score["anls"], -score["cer"]
 
 
 def _question_text(question: str | list[dict[str, Any]]) -> str:
@@ -102,44 +119,29 @@ def _question_text(question: str | list[dict[str, Any]]) -> str:
 
 
 def marked(first: str, second: str) -> tuple[list[str], list[str]]:
-    """Each text in pieces, of which the 2nd, 4th and so on are those that the other lacks."""
-    words = words_of(first), words_of(second)
-    cuts: tuple[list[int], list[int]] = [0], [0]
-    for block in Indel.opcodes(*([word.text for word in own] for own in words)):
+    """Split each text into pieces. Those at odd indices are the characters that differ.
+
+    Outer spaces are left out, since no score counts them.
+    """
+    texts = _characters(first.strip()), _characters(second.strip())
+    pieces = [""], [""]
+    for block in Levenshtein.opcodes(*texts):
         spans = slice(block.src_start, block.src_end), slice(block.dest_start, block.dest_end)
-        for own, source, span in zip(cuts, words, spans, strict=True):
-            if block.tag != "equal" and (lacking := source[span]):
-                own += lacking[0].start, lacking[-1].stop
-    return _pieces(first, cuts[0]), _pieces(second, cuts[1])
+        for own, text, span in zip(pieces, texts, spans, strict=True):
+            if piece := "".join(text[span]):
+                is_in_mark = len(own) % 2 == 0
+                if is_in_mark == (block.tag == "equal"):
+                    own.append("")
+                own[-1] += piece
+    return pieces
 
 
-def _pieces(text: str, cuts: list[int]) -> list[str]:
-    return [text[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(text)], strict=True)]
-
-
-class Thumbnails:
-    def __init__(self) -> None:
-        self._made: dict[tuple[str, int], str] = {}
-
-    def of(self, paths: Sequence[str]) -> dict[str, str]:
-        """A data URI for each, given the worst row's first. Empty for an image that has gone."""
-        wanted = [
-            (path, _LEGIBLE_SIDE if place < _LEGIBLE_IMAGES else _SMALL_SIDE)
-            for place, path in enumerate(dict.fromkeys(paths))
-        ]
-        new = [key for key in wanted if key not in self._made]
-        with ThreadPoolExecutor(max(spare_cores(), 1)) as pool:
-            self._made.update(zip(new, pool.map(lambda key: _data_uri(*key), new), strict=True))
-        return {path: self._made[path, side] for path, side in wanted}
-
-
-def _data_uri(path: str, side: int) -> str:
-    heartbeat()
-    try:
-        image = decode(ImageRef(path, path))
-    except RowProblem:
-        return ""
-    image.thumbnail((side, side))
-    content = io.BytesIO()
-    image.save(content, "JPEG", quality=70, optimize=True, comment=b"")
-    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+def _characters(text: str) -> list[str]:
+    """A combining mark, such as an accent, stays with its letter, or it could not be drawn."""
+    characters: list[str] = []
+    for character in text:
+        if characters and unicodedata.category(character).startswith("M"):
+            characters[-1] += character
+        else:
+            characters.append(character)
+    return characters

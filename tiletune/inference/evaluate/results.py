@@ -11,11 +11,13 @@ import xxhash
 
 from checkpoint.storage.durable import write_whole
 from tiletune.errors import UserError, count, gflop_text
+from tiletune.inference.metrics import measures_among
 from tiletune.inference.predict.output_file import JOURNAL
 from tiletune.inference.records import PREDICTIONS, Record, as_line
 
 SCORES, REPORT = "scores.json", "report.html"
 _DIGESTS = ".predictions.digests"  # of each predictions.jsonl that was written here
+# How each file begins if eval wrote it.
 _STARTS = {
     PREDICTIONS: b'{"tile_size": ',
     SCORES: b'[\n  {\n    "tile_size": ',
@@ -25,17 +27,21 @@ _STARTS = {
 
 @dataclass(frozen=True)
 class Scores:
-    """At one tile size. docs/evaluation.md defines each."""
+    """The scores at one tile size. docs/evaluation.md defines each."""
 
-    tile_size: int
+    tile_size: int | None  # None for replies that were made elsewhere, as is the loss
     samples: int
     skipped: int
-    loss: float
+    loss: float | None
     exact_match: float
     anls: float
+    cer: float
+    wer: float
+    custom: dict[str, float]  # the score of the user's function, by its name
     replies: int
     turns_left_out: int
     cut_replies: int
+    looped_replies: int  # these are among the cut replies
     too_long: int
     trained_on: int | None
     gflop_per_image: float | None
@@ -45,11 +51,13 @@ class Scores:
     groups: dict[str, dict[str, Any]] | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        known = {name: value for name, value in asdict(self).items() if value is not None}
+        custom = known.pop("custom")
+        return {"tile_size": self.tile_size, **known, **custom}
 
 
 def claim_output(folder: Path) -> None:
-    """Fail now if the results could not be written, or would replace another program's."""
+    """Fail now if the results could not be written, or would replace files of another tool."""
     folder.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=folder).close()
     _refuse_edits(folder)
@@ -87,21 +95,25 @@ class TextTable(NamedTuple):
 
 
 def score_tables(scores: Sequence[Scores], group_by: str | None) -> list[TextTable]:
-    """Overall, by field and by group. The last two put the worst first."""
-    overall = [
-        {"tile size": str(entry.tile_size), "samples": f"{entry.samples:,}"}
-        | {"skipped": f"{entry.skipped:,}", "loss": f"{entry.loss:.4f}", **_figures(vars(entry))}
-        | ({"GFLOP per image": gflop_text(entry.gflop_per_image)} if entry.gflop_per_image else {})
-        for entry in scores
-    ]
+    """The overall scores, then those by field and by group, which list the worst first."""
+    overall = []
+    for entry in scores:
+        row = {"tile size": str(entry.tile_size)} if entry.tile_size else {}
+        row |= {"samples": f"{entry.samples:,}", "skipped": f"{entry.skipped:,}"}
+        if entry.loss is not None:
+            row["loss"] = f"{entry.loss:.4f}"
+        row |= score_texts(vars(entry) | entry.custom)
+        if entry.gflop_per_image:
+            row["GFLOP per image"] = gflop_text(entry.gflop_per_image)
+        overall.append(row)
     fields, groups = [], []
     for entry in scores:
         size = {"tile size": str(entry.tile_size)} if len(scores) > 1 else {}
         for name, means in _worst_first(entry.fields):
-            fields.append({"field": name, **size, **_figures(means)})
+            fields.append({"field": name, **size, **score_texts(means)})
         for name, means in _worst_first(entry.groups):
             replies = {"replies": f"{means['replies']:,}"}
-            groups.append({f"by {group_by}": name, **size, **replies, **_figures(means)})
+            groups.append({f"by {group_by}": name, **size, **replies, **score_texts(means)})
     return [_table(rows) for rows in (overall, fields, groups) if rows]
 
 
@@ -126,18 +138,24 @@ def score_notices(scores: Sequence[Scores], answers_past_limit: int) -> list[str
             f"Warning: {answers_past_limit:,} of the replies were cut at --max-new-tokens, which "
             "their answers are longer than. Leave the flag out."
         )
-    if running_on := sum(entry.cut_replies for entry in scores) - answers_past_limit:
+    if looped := sum(entry.looped_replies for entry in scores):
+        notices.append(f"{looped:,} of the replies fell into a loop, and were stopped.")
+    if (cut := sum(entry.cut_replies for entry in scores) - answers_past_limit - looped) > 0:
         notices.append(
-            f"{running_on:,} of the replies ran on past the length of their answers, and were cut. "
+            f"{cut:,} of the replies ran on past the length of their answers, and were cut. "
             "The model is wordy, repeats itself or has not learned to stop."
+            if last.tile_size
+            else f"{cut:,} of the replies were cut before their end. Raise their token limit."
         )
     return notices
 
 
-def _figures(means: Mapping[str, Any]) -> dict[str, str]:
-    figures = {"exact match": f"{means['exact_match']:.1%}", "ANLS": f"{means['anls']:.3f}"}
+def score_texts(means: Mapping[str, Any]) -> dict[str, str]:
+    """Each score as text, by its title."""
+    styles = measures_among(means)
+    texts = {title: style.format(means[name]) for name, (title, style) in styles.items()}
     valid = means.get("json_valid")
-    return figures if valid is None else figures | {"valid JSON": f"{valid:.1%}"}
+    return texts if valid is None else texts | {"valid JSON": f"{valid:.1%}"}
 
 
 def _worst_first(named: Mapping[str, Any] | None) -> list[tuple[str, Any]]:

@@ -52,7 +52,7 @@ class Tally:
 
 def up_to_turn(conversation: Conversation, turn: int) -> Conversation:
     """Earlier turns stay as the row has them, whatever the model replied to them."""
-    if turn == _answer_turns(conversation)[-1]:
+    if turn == answer_turns(conversation)[-1]:
         return conversation
     return replace(conversation, turns=conversation.turns[: turn + 1], accepted=())
 
@@ -93,7 +93,7 @@ class Scorer:
         tally, places = details
         for place, reply in zip(places, replies, strict=True):
             tally.add(place, reply, score_reply(reply.text, answers := place[2]))
-            if reply.is_cut and self.max_new_tokens:
+            if reply.is_cut and not reply.is_looped and self.max_new_tokens:
                 tally.answers_past_limit += self.processor.longest(answers) >= self.max_new_tokens
         return tally
 
@@ -102,7 +102,7 @@ class Scorer:
         requests, places, tally = list[Request](), list[_Place](), Tally()
         conversation = self.dataset[row]
         whole = self.processor.prepare(conversation) if self.computes_loss else None
-        turns, scored = _answer_turns(conversation), load(whole) if whole else None
+        turns, scored = answer_turns(conversation), load(whole) if whole else None
         images = scored.images if scored else []
         for turn in turns[-1 if self.turns == "last" else 0 :]:
             asked = up_to_turn(conversation, turn)
@@ -126,7 +126,7 @@ class Scorer:
         return PreparedRow(requests, (tally, places))
 
 
-def _answer_turns(conversation: Conversation) -> list[int]:
+def answer_turns(conversation: Conversation) -> list[int]:
     """The last assistant turn, and before it those that answer something and would be trained."""
     turns = conversation.turns
     *earlier, last = (index for index, turn in enumerate(turns) if turn.role == "assistant")

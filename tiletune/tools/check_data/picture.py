@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from tiletune.data.images import upright_size
+from tiletune.data.images import joined, upright_size
 from tiletune.data.processor import Processor
 from tiletune.errors import UserError
 from tiletune.tools.check_data.survey import TilingExample
@@ -34,11 +34,9 @@ def save_tiling_picture(
 
 def _cell(example: TilingExample, processor: Processor) -> Image.Image:
     rows, columns, width, height, whole_view = example.canvas
-    tiles = processor.tiled(example.image, example.canvas).pixels[: rows * columns]
+    tiles = processor.tiled(example.image, example.canvas).pixels
     tile_size, size = tiles.shape[-1], upright_size(example.image)
-    # [rows, columns, 3, tile, tile] -> [height, width, 3]
-    grid = tiles.unflatten(0, (rows, columns)).permute(0, 3, 1, 4, 2)
-    canvas = Image.fromarray(grid.flatten(2, 3).flatten(0, 1).numpy())
+    canvas = joined(tiles, rows, columns)
 
     side = _CELL // max(rows, columns)
     # Enlarged without smoothing, so that lost resolution shows.

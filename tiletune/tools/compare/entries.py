@@ -11,11 +11,12 @@ from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
 from tiletune.data.files.same_name import natural_order
 from tiletune.errors import UserError
 from tiletune.inference.evaluate.results import SCORES
+from tiletune.inference.metrics import MEASURES, is_custom
 from tiletune.migrations.run_v1 import migrated_record
 from tiletune.training.outputs.metrics import read_metrics
 from tiletune.training.validation.best import stated_validation
 
-_FIGURES = ("loss", "exact_match", "anls", "json_valid", "accuracy")
+_FIGURES = ("loss", *MEASURES, "json_valid", "accuracy")
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,12 @@ def _within(folder: Path) -> list[Path]:
 
 def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
     for scores in json.loads((folder / SCORES).read_bytes()):
-        settings = {"model.tile_size": scores["tile_size"], **scores.get("settings", {})}
+        size = scores["tile_size"]  # null for replies that were made elsewhere
+        settings = ({"model.tile_size": size} if size else {}) | scores.get("settings", {})
         fingerprint = settings.pop("fingerprint", None)
         settings.pop("model", None)  # redundant with checkpoint.path
-        figures = {key: scores.get(key) for key in (*_FIGURES, "gflop_per_image")}
+        keys = (*_FIGURES, *filter(is_custom, scores), "gflop_per_image")
+        figures = {key: scores.get(key) for key in keys}
         scored_on = fingerprint and (fingerprint, scores["replies"])
         yield Entry(name, settings, _known(figures), scored_on)
 
@@ -80,7 +83,8 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
         scored_on = scored_on, fraction, identity["validation.by"], identity["train.seed"]
 
     def entry(title: str, step: Any) -> Entry:
-        figures = {key: step.get(f"val_{key}") for key in _FIGURES}
+        custom = (key.removeprefix("val_") for key in step if is_custom(key))
+        figures = {key: step.get(f"val_{key}") for key in (*_FIGURES, *custom)}
         known = _known({"step": step.get("step"), **figures, **cost})
         return Entry(title, settings, known, (scored_on, step.get("val_samples")))
 

@@ -10,18 +10,25 @@ from PIL import Image
 
 from tiletune.display import Display
 from tiletune.errors import UserError, gflop_text, printable
+from tiletune.inference.metrics import LOWER_IS_BETTER, measures_among
 from tiletune.tools.compare.entries import Entry
 
-FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "step": ("step", "{:,.0f}".format),
-    "loss": ("loss", "{:.4f}".format),
-    "exact_match": ("exact match", "{:.1%}".format),
-    "anls": ("ANLS", "{:.3f}".format),
-    "accuracy": ("preference accuracy", "{:.1%}".format),
-    "json_valid": ("valid JSON", "{:.1%}".format),
-    "gflop_per_image": ("GFLOP per image", gflop_text),
-}
 _COST, _AUTHOR = "gflop_per_image", "tiletune compare"
+
+
+def _columns(entries: Sequence[Entry]) -> dict[str, tuple[str, Callable[[float], str]]]:
+    """The title and the formatter of each figure that any entry has."""
+    known = dict.fromkeys(key for entry in entries for key in entry.figures)
+    measures = {key: (title, style.format) for key, (title, style) in measures_among(known).items()}
+    columns: dict[str, tuple[str, Callable[[float], str]]] = {
+        "step": ("step", "{:,.0f}".format),
+        "loss": ("loss", "{:.4f}".format),
+        **measures,
+        "accuracy": ("preference accuracy", "{:.1%}".format),
+        "json_valid": ("valid JSON", "{:.1%}".format),
+        _COST: ("GFLOP per image", gflop_text),
+    }
+    return {key: column for key, column in columns.items() if key in known}
 
 
 def _differing_keys(entries: Sequence[Entry]) -> list[str]:
@@ -32,7 +39,7 @@ def _differing_keys(entries: Sequence[Entry]) -> list[str]:
 
 def show_comparison(entries: Sequence[Entry], display: Display) -> None:
     keys = _differing_keys(entries)
-    shown = {key: way for key, way in FIGURES.items() if any(key in e.figures for e in entries)}
+    shown = _columns(entries)
     rows = []
     for entry in entries:
         figures = {k: shown[k][1](value) for k, value in entry.figures.items() if k in shown}
@@ -52,7 +59,8 @@ def plottable(entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
     """The entries with a cost and a score, and which scores to plot. The loss is the fallback."""
     for measures in (["exact_match", "anls"], ["accuracy"], ["loss"]):
         if points := [entry for entry in entries if entry.figures.keys() >= {_COST, *measures}]:
-            return points, measures
+            in_all = [key for key in points[0].figures if all(key in e.figures for e in points)]
+            return points, list(measures_among(in_all)) or measures
     return [], []
 
 
@@ -62,9 +70,13 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
     from matplotlib.ticker import PercentFormatter
 
     entries = sorted(entries, key=lambda entry: entry.figures[_COST])
-    figure = Figure(figsize=(5 * len(measures) + 1, 4.4 + 0.2 * len(entries)), layout="constrained")
-    [panels] = figure.subplots(ncols=len(measures), squeeze=False)
-    for axes, measure in zip(panels, measures, strict=True):
+    titles = {key: _label(title) for key, (title, _) in _columns(entries).items()}
+    rows, columns = -(-len(measures) // 2), min(len(measures), 2)
+    figure = Figure(
+        figsize=(5 * columns + 1, 4.4 * rows + 0.2 * len(entries)), layout="constrained"
+    )
+    for panel, measure in enumerate(measures, start=1):
+        axes = figure.add_subplot(rows, columns, panel)
         points = [(entry.figures[_COST], entry.figures[measure]) for entry in entries]
         axes.plot(*zip(*_frontier(points, measure), strict=True), color="0.75")
         marks = [
@@ -74,13 +86,14 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
         for entry, point in zip(entries, points, strict=True):
             size = f"{entry.settings['model.tile_size']} px"
             axes.annotate(size, point, (0, 8), textcoords="offset points", ha="center", fontsize=8)
-        axes.set(xlabel=FIGURES[_COST][0], ylabel=FIGURES[measure][0])
+        axes.set(xlabel=titles[_COST], ylabel=titles[measure])
         axes.set_xlim(0, 1.12 * points[-1][0])
-        axes.set_ylim(0, 1.12 * (max(score for _, score in points) or 1))
+        scores = [0, *(score for _, score in points)]  # a user's own may be negative
+        axes.set_ylim(1.12 * min(scores), 1.12 * max(scores) if any(scores) else 1)
         axes.grid(alpha=0.3)
-        if measure in ("exact_match", "accuracy"):
+        if measure in ("exact_match", "cer", "wer", "accuracy"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-    labels = [printable(entry.name).replace("$", r"\$") for entry in entries]
+    labels = [_label(entry.name) for entry in entries]
     figure.legend(marks, labels, loc="outside lower left", frameon=False)
     content = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
@@ -101,8 +114,13 @@ def check_plot_path(path: Path) -> None:
         raise UserError(f"compare would replace {path}, which it did not write. Give --plot FILE.")
 
 
+def _label(text: str) -> str:
+    """matplotlib would read the text between dollar signs as a formula."""
+    return printable(text).replace("$", r"\$")
+
+
 def _frontier(points: list[tuple[float, float]], measure: str) -> list[tuple[float, float]]:
-    sign = -1 if measure == "loss" else 1
+    sign = -1 if measure in LOWER_IS_BETTER else 1
     kept: list[tuple[float, float]] = []
     for cost, score in sorted(points, key=lambda point: (point[0], -sign * point[1])):
         if not kept or sign * score > sign * kept[-1][1]:

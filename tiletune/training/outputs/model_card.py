@@ -1,7 +1,7 @@
 """An export's model card, which names no local path, and its licence files."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,12 @@ from tiletune.builder.defaults import default_max_new_tokens, saved_prompts
 from tiletune.builder.preflight import is_resized
 from tiletune.config.schema import PARTS, Config
 from tiletune.errors import count, printable
+from tiletune.inference.metrics import measures_among
 from tiletune.models.registry import family_of
 from tiletune.training.checks import trained_parts
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 from tiletune.training.run import Run
 
-VALIDATION_SCORES = {
-    "val_loss": "validation loss",
-    "val_exact_match": "validation exact match",
-    "val_anls": "validation ANLS",
-    "val_accuracy": "validation preference accuracy",
-}
 _FITS: dict[str | None, str] = {"pad": ", padded to a square", "crop": ", cut to a square"}
 _OURS = "<!-- tiletune writes this card anew with the weights. To keep edits, delete this line. -->"
 # An underscore within a word is no emphasis.
@@ -59,6 +54,14 @@ def hub_base(run: Run) -> str | None:
     return hub_location(path) if path.is_absolute() else run.start.location
 
 
+def validation_titles(keys: Iterable[str]) -> dict[str, str]:
+    """The title of each validation score, by its key in metrics.jsonl. `keys` are those logged."""
+    measures = measures_among([key.removeprefix("val_") for key in keys if key.startswith("val_")])
+    titles = {name: title for name, (title, _) in measures.items()}
+    titles = {"loss": "loss", **titles, "accuracy": "preference accuracy"}
+    return {f"val_{name}": f"validation {title}" for name, title in titles.items()}
+
+
 def step_facts(config: Config) -> str:
     rows = "samples"
     if config.train.objective == "dpo":
@@ -73,7 +76,7 @@ def geometry(vision: VisionSpec) -> str:
 
 
 def markdown_table(facts: Mapping[str, str]) -> str:
-    rows = (f"| {name} | {as_text(value)} |" for name, value in facts.items())
+    rows = (f"| {as_text(name)} | {as_text(value)} |" for name, value in facts.items())
     return "\n".join(["| | |\n|---|---|", *rows])
 
 
@@ -105,8 +108,9 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
     if name == BASE:
         paragraphs.append("This is only the base that the run's adapter loads onto.")
     else:
-        scores = {key: s for key in VALIDATION_SCORES if (s := latest.get(key)) is not None}
-        figures = {VALIDATION_SCORES[key]: f"{score:.4f}" for key, score in scores.items()}
+        titles = validation_titles(latest)
+        scores = {key: s for key in titles if (s := latest.get(key)) is not None}
+        figures = {titles[key]: f"{score:.4f}" for key, score in scores.items()}
         paragraphs += [markdown_table(_facts(run, latest) | figures), _usage(run, is_adapter)]
         if scores:
             fields["model-index"] = [_model_index(title, scores)]
@@ -164,11 +168,12 @@ def _usage(run: Run, is_adapter: bool) -> str:
 
 
 def _model_index(title: str, scores: Mapping[str, float]) -> dict[str, Any]:
+    titles = validation_titles(scores)
     result = {
         "task": {"type": "image-text-to-text"},
         "dataset": {"name": "The run's validation data", "type": "custom"},
         "metrics": [
-            {"name": VALIDATION_SCORES[key], "type": key.removeprefix("val_"), "value": score}
+            {"name": titles[key], "type": key.removeprefix("val_"), "value": score}
             for key, score in scores.items()
         ],
     }

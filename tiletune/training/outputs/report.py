@@ -17,12 +17,12 @@ from tiletune.models.registry import family_of, tensor_shapes
 from tiletune.training.outputs.export import needs_own_base
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 from tiletune.training.outputs.model_card import (
-    VALIDATION_SCORES,
     as_text,
     geometry,
     hub_base,
     markdown_table,
     step_facts,
+    validation_titles,
 )
 from tiletune.training.run import Run
 
@@ -113,7 +113,8 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     facts["checkpoint"] = facts["checkpoint"].replace(model_name(run.config), parent)
     for private in ("output", "columns", "system prompt"):
         facts.pop(private, None)
-    for key, name in {"loss": "loss", **VALIDATION_SCORES}.items():
+    titles = validation_titles(key for row in history for key in row)
+    for key, name in {"loss": "loss", **titles}.items():
         if values := [row[key] for row in history if row.get(key) is not None]:
             facts[f"last {name}"] = f"{values[-1]:.4f}"
     for step, changes in groupby(run.folder.history.changes, lambda change: change.after_step):

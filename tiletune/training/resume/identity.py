@@ -32,6 +32,8 @@ def identify(
     fit, validation = family_of(spec).image_fit(), config.validation
     base_fit = family_of(start.base.description.spec).image_fit()
     factors = sorted(start.adapter.factors.items()) if start.adapter else []
+    # The dataset's fingerprint leaves out the column that validation.by names.
+    held_out = data.validation and data.validation.order.samples.tolist()
     splits_by_image = data.left_out or (validation.fraction and validation.by != "row")
     return {
         "weights": start.fingerprint,
@@ -52,6 +54,7 @@ def identify(
         "validation_data": data.validation and data.validation.dataset.fingerprint,
         "validation.fraction": validation.fraction,
         "validation.by": validation.by if splits_by_image else None,
+        "validation_rows": _digest(held_out) if validation.column else None,
         "data.shuffle": config.data.shuffle,
         "data.group_by_image": config.data.group_by_image,
         "data.supervise": config.data.supervise,

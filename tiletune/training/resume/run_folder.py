@@ -45,6 +45,7 @@ _DIGESTS = {
     "special_token_rows": "the model's special-token rows",
     "dataset": "the dataset (data.path)",
     "validation_data": "the validation data",
+    "validation_rows": "the set of rows that validation.by holds out",
 }
 _DIGESTS_OF_ROWS = ("dataset", "validation_data")
 # Keys that change the dataset digests even if the files stay the same.

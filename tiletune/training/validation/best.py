@@ -8,12 +8,13 @@ from typing import Any
 from checkpoint.run_layout import BEST, VALIDATION
 from tiletune.config.schema import ValidationConfig
 from tiletune.errors import UserError
+from tiletune.inference.metrics import LOWER_IS_BETTER
 from tiletune.training.resume.state import Progress
 
 
 def cost_of(metric: str, score: float) -> float:
     """Lower is better."""
-    return score if metric == "loss" else -score
+    return score if metric in LOWER_IS_BETTER else -score
 
 
 def stated_validation(run: Path) -> dict[str, Any] | None:

@@ -14,10 +14,10 @@ from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World
 from tiletune.distributed.parallelize import gathered
+from tiletune.inference.custom_metric import overall_scores
 from tiletune.inference.dataloader import RowRunner
 from tiletune.inference.engine import Engine
 from tiletune.inference.evaluate.scorer import Scorer, Tally
-from tiletune.inference.metrics import MEASURES, mean_scores
 from tiletune.inference.scheduler import limits_for
 from tiletune.models.common.sample_packing import to_device
 from tiletune.training.datasets import Split
@@ -78,9 +78,7 @@ def reply_scores(
         for outcomes in RowRunner(scorer, engine, config, world, ranks_per_model).run(rows):
             tallies += outcomes.values()
             check_in()
-    scores = list(Tally.merged(tallies).replies.values())
-    means = mean_scores(scores) if scores else dict.fromkeys(MEASURES, 0.0)
-    return {measure: means[measure] for measure in MEASURES}
+    return overall_scores(list(Tally.merged(tallies).replies.values()), run.metric)
 
 
 def _has_room_to_gather(model: ShardedModel, world: World) -> bool:

@@ -1,0 +1,79 @@
+"""The images in report.html, as data URIs: each row's own, and the tiles that the model saw."""
+
+import base64
+import io
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from PIL import Image
+
+from tiletune.data.conversation import ImageRef, RowProblem
+from tiletune.data.images import decode, joined, pixels_of
+from tiletune.data.processor import Processor
+from tiletune.data.workers import spare_cores
+from tiletune.distributed.heartbeat import heartbeat
+
+# Only the worst rows get large pictures. If all did, 10,000 rows would take 300 MB.
+_LARGE_PICTURES = 300
+# Sizes are areas, and not longest sides, so that a wide line of text stays legible.
+_LARGE_AREA, _SMALL_AREA = 640**2, 96**2
+_SHORTEST_SIDE, _LONGEST_SIDE = 24, 4096
+
+Picture = dict[str, Any] | None  # None if the image can no longer be read
+
+
+class Pictures:
+    """Both methods take the worst row's images first."""
+
+    def __init__(self) -> None:
+        self.processors: dict[int, Processor] = {}  # by tile size
+        self._made: dict[Hashable, Picture] = {}
+
+    def thumbnails(self, paths: Sequence[str]) -> dict[str, Picture]:
+        wanted = [
+            (path, _LARGE_AREA if rank < _LARGE_PICTURES else _SMALL_AREA)
+            for rank, path in enumerate(dict.fromkeys(paths))
+        ]
+        return dict(zip(dict.fromkeys(paths), self._make(_encoded, wanted), strict=True))
+
+    def tiles(self, images: Sequence[tuple[str, int]]) -> dict[str, Picture]:
+        """For each path and tile size, under the key "SIZE PATH"."""
+        worst = [key for key in dict.fromkeys(images) if key[1] in self.processors]
+        del worst[_LARGE_PICTURES:]
+        made = self._make(_tiles, [(path, self.processors[size]) for path, size in worst])
+        return {f"{size} {path}": one for (path, size), one in zip(worst, made, strict=True)}
+
+    def _make(
+        self, draw: Callable[[Image.Image, Any], Picture], wanted: Sequence[tuple[str, Hashable]]
+    ) -> list[Picture]:
+        def make(key: tuple[str, Hashable]) -> Picture:
+            heartbeat()
+            path, option = key
+            try:
+                return draw(decode(ImageRef(path, path)), option)
+            except RowProblem:
+                return None
+
+        new = [key for key in wanted if key not in self._made]
+        with ThreadPoolExecutor(max(spare_cores(), 1)) as pool:
+            self._made.update(zip(new, pool.map(make, new), strict=True))
+        return [self._made[key] for key in wanted]
+
+
+def _tiles(image: Image.Image, processor: Processor) -> Picture:
+    canvas = processor.family.canvas(*image.size)
+    tiles = processor.family.tiles(pixels_of(image), canvas, processor.resample)
+    grid = joined(tiles, canvas.rows, canvas.columns)
+    layout = {"rows": canvas.rows, "columns": canvas.columns, "wholeView": canvas.whole_view}
+    return _encoded(grid, _LARGE_AREA) | layout
+
+
+def _encoded(image: Image.Image, area: int) -> dict[str, Any]:
+    scale = max((area / (image.width * image.height)) ** 0.5, _SHORTEST_SIDE / min(image.size))
+    side = min(round(scale * max(image.size)), _LONGEST_SIDE)
+    image.thumbnail((side, side))
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=70, optimize=True, comment=b"")
+    uri = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return {"uri": uri, "width": image.width, "height": image.height}
