@@ -31,8 +31,8 @@ def bucket_of(inputs: Any) -> Hashable:
 class GraphPool:
     """The stream and the memory pool that all graphs share."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, priority: int) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device, priority)
         self._pool = torch.cuda.graph_pool_handle()
 
     @contextmanager
@@ -77,11 +77,15 @@ class CudaGraphs:
     """Nothing in the pool outlives a replay, so graphs can replay in any order."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, on_failure: Callable[[str], None]
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        on_failure: Callable[[str], None],
+        priority: int = 0,  # of the stream
     ) -> None:
         """After a failure, which `on_failure` is told the cause of, all work runs eagerly."""
         self._device, self._dtype, self._on_failure = device, dtype, on_failure
-        self._has_failed = False
+        self._priority, self._has_failed = priority, False
         self.release()
 
     def release(self) -> None:
@@ -116,7 +120,7 @@ class CudaGraphs:
 
     def _capture(self, work: Work, inputs: Any) -> str | None:
         """Adds a graph, and checks its first replay. Returns what is wrong with it, if anything."""
-        pool = self._pool = self._pool or GraphPool(self._device)
+        pool = self._pool = self._pool or GraphPool(self._device, self._priority)
         static = self._static(inputs)
         with pool.on_stream():
             eager, expected = self._result(lambda: work(static), inputs)

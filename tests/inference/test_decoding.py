@@ -10,13 +10,14 @@ from tests.support.comparing import our_samples
 from tests.support.decoding import generations
 from tests.support.local_model import load_model
 from tests.support.runs import write_dataset
-from tiletune.data.sample import Sample
+from tiletune.data.sample import Sample, TiledImage
 from tiletune.inference.decoding import DecodeBatch
 from tiletune.inference.engine import Engine, Generation
 from tiletune.inference.request import Request
 from tiletune.inference.sampling import Sampling
-from tiletune.inference.scheduler import Limits
+from tiletune.inference.scheduler import Limits, prefill_batches
 from tiletune.models.common.block import Attention
+from tiletune.models.registry import family_of
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_a_token_takes_one_call_per_layer_and_no_copy_of_the_cache(loaded):
         Limits(2, 1),
         Limits(3, 2, steps_per_sync=3),
         Limits(8, 8, prefill_tokens=1),
-        Limits(8, 8, cached_keys=1500),
+        Limits(8, 8, most_cached_keys=1500),
     ],
 )
 def test_a_reply_does_not_depend_on_its_batch(loaded, limits, sampling):
@@ -84,7 +85,7 @@ def test_one_long_row_costs_slots_only_for_a_while(loaded):
     model, processor, _ = loaded
     short, long = (Sample([5] * n, [False] * n, []) for n in (4, 400))
     limits = Limits(
-        8, 1, cached_keys=500 * (model.spec.text.layers - len(model.spec.text.cross_layers))
+        8, 1, most_cached_keys=500 * (model.spec.text.layers - len(model.spec.text.cross_layers))
     )
     with spying("__init__") as caches:
         generations(model, processor, [short, long, *[short] * 40], 2, limits)
@@ -120,3 +121,11 @@ def test_repeats_that_a_right_answer_may_hold_are_no_loop():
     assert generated(table, limit=2 * len(table)) == (table, False, len(table))
     twice = [*range(40), *range(40), *range(100, 200)]
     assert generated(twice, limit=80) == (twice[:80], False, 80)
+
+
+def test_a_prefill_counts_every_image_of_rows_that_share_their_first(loaded):
+    family, side = family_of(loaded[0].spec), loaded[0].spec.vision.tile_size
+    shared, *pages = (replace(TiledImage.blank(side), content=n) for n in range(13))
+    requests = [Request(0, Sample([5], [False], [shared, page]), 1) for page in pages]
+    limits = Limits(99, 99, prefill_tokens=5 * family.image_sizes([shared.canvas]).encoder_tokens)
+    assert list(map(len, prefill_batches(requests, family, limits))) == [4, 4, 4]

@@ -94,7 +94,7 @@ class Recording(TorchDispatchMode):
 class RecordingPool:
     on_stream = staticmethod(nullcontext)
 
-    def __init__(self, device):
+    def __init__(self, device, priority):
         pass
 
     def capture(self, work):

@@ -90,7 +90,8 @@ class RowRunner(Generic[Outcome]):
         models, left = self.world.size // self.ranks_per_model, len(rows)
         groups = split_over_ranks(linked_by_images(self.task.dataset, rows), models)
         # Ranks wait for each other to exchange outcomes, so they first collect several.
-        usual, fewest = self.engine.limits.prefill_requests if models > 1 else 1, 0
+        per_exchange = self.engine.limits.prefill_requests if models > 1 else 1
+        fewest = 0  # for the first exchange
         with closing(self._outcomes(groups[self.world.rank // self.ranks_per_model])) as own:
             while left:
                 found = next(own, {})
@@ -98,7 +99,7 @@ class RowRunner(Generic[Outcome]):
                     found |= more
                 for part in all_gather_objects(found)[:: self.ranks_per_model]:
                     found |= part
-                left, fewest = left - len(found), usual
+                left, fewest = left - len(found), per_exchange
                 yield found
 
     def _outcomes(self, groups: list[list[int]]) -> Generator[dict[int, Outcome], None, None]:

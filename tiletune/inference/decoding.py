@@ -86,7 +86,7 @@ class DecodeBatch:
             image_states=self._encode(samples, batch.images),
             logits_to_keep=torch.cat([ends, batch.logits_to_keep]),
         ).to(self._device)
-        loss = torch.zeros((), device=self._device)
+        loss, uniform = torch.zeros((), device=self._device), to_device(uniform, self._device)
 
         def loss_head(states: Tensor, head: Tensor) -> Tensor:
             if len(batch.labels):
@@ -94,7 +94,7 @@ class DecodeBatch:
             return whole_logits(states[: len(ends)], head)
 
         logits = self._model(batch, loss_head)
-        return self._sampling.choose(logits, uniform.to(self._device)), loss
+        return self._sampling.choose(logits, uniform), loss
 
     def decode(self, last_tokens: Mapping[int, int], uniform: Tensor) -> Tensor:
         """Runs len(uniform) steps for these slots, in rising order, without a wait for the device.
@@ -120,7 +120,7 @@ class DecodeBatch:
             labels=torch.arange(0),
             cross=self._family.cross_for_decoding({s: own.cross_kv for s, own in run.items()}),
         ).to(self._device)
-        first, *later = uniform.to(self._device)
+        first, *later = to_device(uniform, self._device)
         chosen = [self.decode_step(batch, first)]
         for numbers in later:
             assert isinstance(batch.attention, DecodeMetadata)

@@ -70,9 +70,11 @@ class Engine:
         self._family = family_of(model.spec)
         self._graphs = None
         if limits.cuda_graphs:
+            # Freeing a graph frees its stream's cuBLAS workspace, and torch reuses streams. Another
+            # priority keeps these off the stream of the training graphs, which are still in use.
             notice = "Decoding goes on without CUDA graphs: {}".format
             dtype = model.decoder.norm.scale.dtype
-            self._graphs = CudaGraphs(device, dtype, lambda fault: say(notice(fault)))
+            self._graphs = CudaGraphs(device, dtype, lambda fault: say(notice(fault)), priority=-1)
         self._batch: DecodeBatch | None = None
         self._running: dict[int, Generation] = {}  # by slot
         self._unreported: list[Generation] = []
@@ -84,17 +86,20 @@ class Engine:
         """Yields the generations that have grown, each time that the host reads new tokens."""
         for batch in prefill_batches(requests, self._family, self.limits):
             if shape := self._new_cache_shape(batch):
-                yield from self._decode(until=0)
+                yield from self._decode(most_running=0)
                 self.close()
                 settings = self._processor.normalization, self._sampling, self._device, self._graphs
                 self._batch = DecodeBatch(self._model, shape, *settings)
             assert self._batch
-            slots = self._batch.shape.slots
-            for start in range(0, len(batch), slots):
-                part = batch[start : start + slots]
-                yield from self._decode(until=slots - len(part))
+            slots, size = (
+                self._batch.shape.slots,
+                self.limits.requests_per_prefill(self._batch.shape),
+            )
+            for start in range(0, len(batch), size):
+                part = batch[start : start + size]
+                yield from self._decode(most_running=slots - len(part))
                 yield from self._prefill(part)
-        yield from self._decode(until=0)
+        yield from self._decode(most_running=0)
         yield from self._report()
 
     def reply(self, generation: Generation) -> Reply:
@@ -123,9 +128,8 @@ class Engine:
         keys, images = map(max, zip(*self._needs, strict=True))
         shape = self.limits.cache_shape(self._family, keys, images)
         current = self._batch and self._batch.shape
-        if current and current.holds(shape._replace(keys=keys)) and shape.slots < 2 * current.slots:
-            return None
-        return shape
+        fits = current and keys <= current.keys and shape.cross_keys <= current.cross_keys
+        return None if current and fits and shape.slots < 2 * current.slots else shape
 
     def _prefill(self, requests: Sequence[Request]) -> Iterator[list[Generation]]:
         assert self._batch
@@ -138,9 +142,8 @@ class Engine:
         chosen, loss = self._batch.prefill(placed, self._uniform(list(placed), 1)[0])
         yield from self._read(list(placed), chosen[None], loss)
 
-    def _decode(self, until: int) -> Iterator[list[Generation]]:
-        """Until no more than `until` generations are running."""
-        while len(self._running) > until:
+    def _decode(self, most_running: int) -> Iterator[list[Generation]]:
+        while len(self._running) > most_running:
             assert self._batch
             slots = sorted(self._running)
             left = max(own.limit - len(own.tokens) for own in self._running.values())

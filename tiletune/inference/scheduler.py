@@ -32,18 +32,19 @@ class CacheShape(NamedTuple):
     keys: int  # per slot, in a self-attention layer
     cross_keys: int
 
-    def holds(self, other: "CacheShape") -> bool:
-        return other.keys <= self.keys and other.cross_keys <= self.cross_keys
-
 
 @dataclass(frozen=True)
 class Limits:
     slots: int = 1
     prefill_requests: int = 1
     prefill_tokens: int = _MOST_PREFILL_TOKENS_ON_CPU  # of text, and as many again in the encoder
-    cached_keys: float = math.inf  # over all slots and layers
+    most_cached_keys: float = math.inf  # over all slots and layers
     steps_per_sync: int = 1  # decode steps that run before the host reads their tokens
     cuda_graphs: bool = False
+
+    def requests_per_prefill(self, shape: CacheShape) -> int:
+        """If memory leaves the cache fewer slots, a prefill waits for fewer of them too."""
+        return self.slots if shape.slots == self.slots else max(shape.slots // _PREFILL_FRACTION, 1)
 
     def cache_shape(self, family: Family[Any], keys: int, images: int) -> CacheShape:
         """The most slots that fit, with some headroom so that a longer row seldom needs another."""
@@ -52,7 +53,7 @@ class Limits:
         cross_keys = images * image.image_states if image.cross_layers else 0
         per_slot = keys * (layers - image.cross_layers) + cross_keys * image.cross_layers
         return CacheShape(
-            int(max(min(self.slots, self.cached_keys / per_slot), 1)), keys, cross_keys
+            int(max(min(self.slots, self.most_cached_keys / per_slot), 1)), keys, cross_keys
         )
 
 
@@ -66,9 +67,9 @@ def limits_for(config: Config, model: Model, device: torch.device, requests: int
     free = min(all_gather_objects(free_bytes(device))) if requests > 1 else math.inf
     values = free / compute_dtype(config, device).itemsize
     slots = _MOST_SLOTS_ON_GPU if on_gpu else _MOST_SLOTS_ON_CPU
-    cached_keys = 0.6 * values * config.mesh.tp / (2 * text.kv_heads * text.head_dim)
+    most_cached_keys = 0.6 * values * config.mesh.tp / (2 * text.kv_heads * text.head_dim)
     if isinstance(config.train.micro_batch_size, int):
-        slots, cached_keys = config.train.micro_batch_size, math.inf
+        slots = config.train.micro_batch_size
     state_dim = family.image_sizes([family.fullest_canvas()]).state_dim
     widest = max(text.intermediate_size, model.spec.vision.intermediate_size, state_dim)
     most_tokens = _MOST_PREFILL_TOKENS_ON_GPU if on_gpu else _MOST_PREFILL_TOKENS_ON_CPU
@@ -76,7 +77,7 @@ def limits_for(config: Config, model: Model, device: torch.device, requests: int
         slots=max(min(slots, requests), 1),
         prefill_requests=max(slots // _PREFILL_FRACTION, 1),
         prefill_tokens=int(min(0.25 * values / (_ACTIVATIONS_PER_TOKEN * widest), most_tokens)),
-        cached_keys=cached_keys,
+        most_cached_keys=most_cached_keys,
         steps_per_sync=_GPU_STEPS_PER_SYNC if on_gpu else 1,
         cuda_graphs=on_gpu and config.train.cuda_graphs and config.mesh.tp == 1,
     )
@@ -87,21 +88,29 @@ def prefill_batches(
 ) -> Iterator[list[Request]]:
     """Neighbours that share their images or a conversation stay together where they fit."""
     batch: list[Request] = []
+    encoded: set[int | None] = set()  # the digests of the batch's images
     text_tokens = encoder_tokens = 0
+
+    def new_encoder_tokens(request: Request) -> int:
+        images = (request.scored or request.prompt).images
+        new = [image.canvas for image in images if image.content not in encoded]
+        return family.image_sizes(new).encoder_tokens
+
     for related in _related(requests, limits.slots):
-        canvases = [image.canvas for image in related[-1].prompt.images]
-        encoded = family.image_sizes(canvases).encoder_tokens
         is_full = len(batch) + len(related) > limits.prefill_requests
-        is_full |= encoder_tokens + encoded > limits.prefill_tokens
         for request in related:
+            added = new_encoder_tokens(request)
+            is_full |= added > 0 and encoder_tokens + added > limits.prefill_tokens
             is_full |= text_tokens + _new_tokens(request, batch) > limits.prefill_tokens
             if batch and is_full:
                 yield batch
-                batch, text_tokens, encoder_tokens = [], 0, 0
+                batch, encoded, text_tokens, encoder_tokens = [], set(), 0, 0
+                added = new_encoder_tokens(request)
             text_tokens += _new_tokens(request, batch)
+            encoder_tokens += added
+            encoded |= {*(request.scored or request.prompt).contents} - {None}
             batch.append(request)
             is_full = False
-        encoder_tokens += encoded
     if batch:
         yield batch
 
