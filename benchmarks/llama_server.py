@@ -25,7 +25,8 @@ class Server:
     def request(self, path: str, content: dict[str, Any] | None = None) -> Any:
         body = content and json.dumps(content).encode()
         url = f"http://127.0.0.1:{self.port}/{path}"
-        with _DIRECT.open(url, body or None, _SECONDS_TO_ANSWER) as response:
+        request = urllib.request.Request(url, body or None, {"Content-Type": "application/json"})
+        with _DIRECT.open(request, timeout=_SECONDS_TO_ANSWER) as response:
             return json.load(response)
 
     def ask(self, question: str, image: Path | None, **settings: Any) -> Any:
@@ -44,10 +45,10 @@ def free_port() -> int:
 
 
 @contextmanager
-def serving(folder: Path, *flags: str) -> Iterator[Server]:
+def serving(folder: Path, *flags: str, program: str = "llama-server") -> Iterator[Server]:
     port = free_port()
     files = ["-m", str(folder / "model.gguf"), "--mmproj", str(folder / "mmproj.gguf")]
-    command = ["llama-server", *files, "--port", str(port), *flags]
+    command = [program, *files, "--port", str(port), *flags]
     with TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             server, deadline = Server(process.pid, port), time.monotonic() + _SECONDS_TO_START

@@ -43,6 +43,7 @@ def convert(
     max_tiles: int | None = None,
     resize: str | None = None,
     dtype: torch.dtype | None = None,
+    q8_0: bool = False,
     numerics: Numerics | None = None,
     average_rows: bool = False,
     meta_shards: int | None = None,
@@ -81,6 +82,7 @@ def convert(
         overwrite=overwrite,
         progress=progress,
         meta_shards=meta_shards,
+        q8_0=q8_0,
         superseded=replaced,
     )
     return spec

@@ -73,13 +73,14 @@ def save_checkpoint(
     overwrite: bool = False,
     progress: Callable[[int], None] | None = None,
     meta_shards: int | None = None,
+    q8_0: bool = False,
     superseded: Collection[str] = ("model-*-of-*.safetensors", "model.safetensors.index.json"),
 ) -> None:
     """Collective if there is a process group. `destination` is written atomically.
 
     Every rank looks up every tensor once, in the same order, so a lookup may run collectives.
     Replicas of a shard must hold the same values. By default, Meta's format gets as many shards as
-    Meta's release of that model size.
+    Meta's release of that model size. `q8_0` quantizes a GGUF file's weight matrices.
     """
     spec = description.spec
     shapes = tensor_shapes(spec)
@@ -99,7 +100,7 @@ def save_checkpoint(
             from checkpoint.formats.gguf.writer import write_gguf  # only GGUF needs its imports
 
             layouts = family_of(spec).gguf_layouts(description.assets)
-            write_gguf(folder, layouts, tensors, shapes, dtypes, progress)
+            write_gguf(folder, layouts, tensors, shapes, dtypes, q8_0, progress)
             return
 
         def create_files() -> Segments:

@@ -10,7 +10,9 @@ from checkpoint.errors import CheckpointError
 if TYPE_CHECKING:  # the config reads this module, and must not wait for torch
     from torch import Tensor
 
-Numerics = Literal["transformers", "transformers-4.54", "meta", "sglang"]
+Numerics = Literal[
+    "transformers", "transformers-4.54", "meta", "sglang", "llama.cpp", "llama.cpp-b9222"
+]
 ResizeRule = Literal["bilinear", "crop"]
 # Sanity limits. Beyond them, a typo would take hours or all memory to fail.
 _LARGEST_TILE, _MOST_TILES = 8192, 256

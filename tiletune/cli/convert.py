@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--resize", choices=get_args(ResizeRule), help="the rule for the tables (default: the best)"
     )
-    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: that of SRC")
+    add("--dtype", choices=("bfloat16", "float16", "float32", "q8_0"), help="default: that of SRC")
     add("--numerics", choices=get_args(Numerics), help="what to record; no weight changes")
     add("--average-rows", action="store_true", help="average tile-table rows that fit no grid")
     add("--meta-shards", type=int, metavar="N", help="default: 1, or 8 for the 90B")
@@ -42,6 +42,8 @@ def run(args: Namespace) -> None:
         raise UserError("Say which format to write: --to hf, meta, torchtune, dcp or gguf.")
     elif args.to == "gguf" and (args.inspect or args.verify):
         raise UserError("tiletune does not read GGUF. Run --inspect or --verify on SRC alone.")
+    elif args.dtype == "q8_0" and args.to != "gguf":
+        raise UserError("Only GGUF holds q8_0. Use --to gguf, or another --dtype.")
     elif args.meta_shards is not None and args.to != "meta":
         raise UserError("--meta-shards applies only to --to meta. Leave it out.")
     if not args.timeout > 0:

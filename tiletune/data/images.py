@@ -138,6 +138,10 @@ def scaled(pixels: Tensor, width: int, height: int, resample: Image.Resampling) 
     batch = pixels.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
     if mode := _TORCH_MODES.get(resample):
         return F.interpolate(batch, (height, width), mode=mode, antialias=True)[0]
+    return scaled_by_pillow(pixels, width, height, resample)
+
+
+def scaled_by_pillow(pixels: Tensor, width: int, height: int, resample: Image.Resampling) -> Tensor:
     image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
     return pixels_of(image.resize((width, height), resample))
 

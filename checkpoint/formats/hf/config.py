@@ -10,6 +10,7 @@ from checkpoint.spec import RopeScaling, TextSpec
 Settings = dict[str, Any]
 # Spec field -> (config.json key, transformers' default). Many configs omit default values.
 FieldTable = Mapping[str, tuple[str, Any]]
+OWN_KEY = "tiletune"  # the section of config.json in which an export records its numerics
 
 _LLAMA_FIELDS: FieldTable = {
     "vocab_size": ("vocab_size", 32000),

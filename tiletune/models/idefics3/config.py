@@ -6,7 +6,14 @@ from typing import Self
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.hf.config import FieldTable, Settings, check_fixed, read_fields, read_llama
+from checkpoint.formats.hf.config import (
+    OWN_KEY,
+    FieldTable,
+    Settings,
+    check_fixed,
+    read_fields,
+    read_llama,
+)
 from checkpoint.spec import ModelSpec, VisionSpec
 from checkpoint.storage.files import interpreting
 
@@ -102,6 +109,7 @@ class Idefics3Vision(VisionSpec):
 @dataclass(frozen=True)
 class Idefics3Spec(ModelSpec):
     family = "idefics3"
+    known_numerics = ("transformers", "llama.cpp", "llama.cpp-b9222")
 
     vision: Idefics3Vision
 
@@ -122,7 +130,8 @@ def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:
         **sizes, **tiling(assets, sizes["tile_size"]), scale_factor=config.get("scale_factor", 2)
     )
     tied = bool(config.get("tie_word_embeddings"))
-    return Idefics3Spec(text, vision, config.get("image_token_id", 128257), "transformers", tied)
+    numerics = config.get(OWN_KEY, {}).get("numerics", "transformers")
+    return Idefics3Spec(text, vision, config.get("image_token_id", 128257), numerics, tied)
 
 
 def tiling(assets: Assets, tile_size: int) -> dict[str, int]:
@@ -150,6 +159,9 @@ def restated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
     encoder = config["vision_config"]
     encoder |= {key: size for key, size in sizes.items() if key in encoder}
     encoder["image_size"] = vision.tile_size
+    config.pop(OWN_KEY, None)
+    if spec.numerics != "transformers":
+        config[OWN_KEY] = {"numerics": spec.numerics}
     if "image_seq_len" in config:
         config["image_seq_len"] = vision.text_tokens_per_tile
     # transformers 4 reads this from text_config, and 5 from the top level.

@@ -12,16 +12,17 @@ from checkpoint.formats.gguf.layout import Layout
 from checkpoint.formats.hf.config import Settings
 from checkpoint.keys import LLAMA_LAYER_KEYS, POSITIONS, VIT_LAYER_KEYS, KeyTable, layer_keys
 from checkpoint.resize import Channels, resize_grid
+from checkpoint.source import Format
 from checkpoint.spec import ResizeRule
 from tiletune.data.chat.template import ChatConventions
-from tiletune.data.images import cut_up, scaled
+from tiletune.data.images import cut_up
 from tiletune.data.sample import Canvas
 from tiletune.models.common.flops import ImageSizes
 from tiletune.models.common.inline import InlineFamily
 from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
-from tiletune.models.idefics3 import config, gguf
+from tiletune.models.idefics3 import config, gguf, llama_cpp
 from tiletune.models.idefics3.config import Idefics3Spec
-from tiletune.models.idefics3.images import choose_canvas, scaled_size
+from tiletune.models.idefics3.images import choose_canvas, views
 from tiletune.models.idefics3.model import Encoder
 
 _BORDER = "<fake_token_around_image>"
@@ -66,11 +67,14 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         return config.restated_assets(assets, self.spec)
 
     def facts(self) -> dict[str, str]:
-        whole_view = ", and so does the whole view" if self.spec.vision.max_tiles > 1 else ""
+        whole_view = ", and so does the whole view" if self.fullest_canvas().whole_view else ""
         return {
             "fusion": f"a tile joins the text as {self.states_per_tile} tokens{whole_view}",
             "LM head": "the embedding" if self.spec.tied_head else "its own",
         }
+
+    def runtimes(self) -> str:
+        return llama_cpp.runtimes(self.spec)
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         vision, hidden_size = self.spec.vision, self.spec.text.hidden_size
@@ -89,15 +93,17 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         return resize_grid(table, self.spec.vision.patches_per_side, rule, channels)
 
     def canvas(self, width: int, height: int) -> Canvas:
+        if self.spec.numerics != "transformers":
+            return llama_cpp.choose_canvas(width, height, self.spec)
         return choose_canvas(width, height, self.spec.vision)
 
     def tiles(self, pixels: Tensor, canvas: Canvas, resample: Image.Resampling) -> Tensor:
-        vision, (_, height, width) = self.spec.vision, pixels.shape
-        side = vision.tile_size
-        pixels = scaled(pixels, *scaled_size(width, height, vision.longest_edge), resample)
-        pixels = scaled(pixels, canvas.width, canvas.height, resample)
-        views = [pixels, scaled(pixels, side, side, resample)] if canvas.whole_view else [pixels]
-        return torch.cat([cut_up(view, side) for view in views])
+        vision = self.spec.vision
+        if self.spec.numerics != "transformers":
+            shown = llama_cpp.views(pixels, canvas, self.spec)
+        else:
+            shown = views(pixels, canvas, vision, resample)
+        return torch.cat([cut_up(view, vision.tile_size) for view in shown])
 
     def image_text(self, canvas: Canvas) -> str:
         tile = self.chat.image_token * self.spec.vision.text_tokens_per_tile
@@ -112,6 +118,9 @@ class Idefics3(InlineFamily[Idefics3Spec]):
 
     def image_fields(self, assets: Assets) -> Settings:
         return config.tiling(assets, self.spec.vision.tile_size)
+
+    def export_notices(self, format: Format) -> list[str]:
+        return llama_cpp.layout_notices(self.spec, format)
 
     def gguf_layouts(self, assets: Assets) -> dict[str, Layout]:
         return gguf.gguf_layouts(self.spec, self.shapes, assets)

@@ -15,6 +15,7 @@ from checkpoint.formats.gguf.layout import (
 from checkpoint.keys import KeyTable, layer_keys, renamed
 from tiletune.data.images import pixel_statistics
 from tiletune.models.idefics3.config import Idefics3Spec
+from tiletune.models.idefics3.llama_cpp import longest_edge
 
 # llama.cpp looks each up as one token. The last is two newlines, as the vocabulary spells them.
 _AROUND_IMAGES = ("<fake_token_around_image>", "<global-img>", "\u010a\u010a")
@@ -41,8 +42,7 @@ def gguf_layouts(spec: Idefics3Spec, names: Collection[str], assets: Assets) -> 
     decoder = [name for name in names if name.startswith("decoder.")]
     sizes = {
         "image_size": vision.tile_size,
-        # With 0, llama.cpp uses only the whole view. With one tile's size, it would add a tile.
-        "preproc_image_size": vision.longest_edge if vision.max_tiles > 1 else 0,
+        "preproc_image_size": longest_edge(spec),
         "patch_size": vision.patch_size,
         "embedding_length": vision.hidden_size,
         "feed_forward_length": vision.intermediate_size,

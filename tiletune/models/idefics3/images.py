@@ -2,6 +2,10 @@
 
 from math import ceil
 
+from PIL import Image
+from torch import Tensor
+
+from tiletune.data.images import scaled
 from tiletune.data.sample import Canvas
 from tiletune.models.idefics3.config import LONGEST_EDGE, Idefics3Vision
 
@@ -24,6 +28,16 @@ def choose_canvas(width: int, height: int, vision: Idefics3Vision) -> Canvas:
         stretched = _with_longer_edge(*size, ceil(max(size) / side) * side)
         columns, rows = (max(ceil(edge / side), 1) for edge in stretched)
     return Canvas(rows, columns, columns * side, rows * side, whole_view=rows * columns > 1)
+
+
+def views(
+    pixels: Tensor, canvas: Canvas, vision: Idefics3Vision, resample: Image.Resampling
+) -> list[Tensor]:
+    """The image on its grid of tiles, and any whole view. All are [3, height, width], uint8."""
+    side, (_, height, width) = vision.tile_size, pixels.shape
+    pixels = scaled(pixels, *scaled_size(width, height, vision.longest_edge), resample)
+    pixels = scaled(pixels, canvas.width, canvas.height, resample)
+    return [pixels, scaled(pixels, side, side, resample)] if canvas.whole_view else [pixels]
 
 
 def _with_longer_edge(width: int, height: int, edge: int) -> tuple[int, int]:

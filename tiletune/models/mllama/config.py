@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from checkpoint.formats.hf.config import (
+    OWN_KEY,
     FieldTable,
     check_fixed,
     read_fields,
@@ -48,7 +49,6 @@ _FIXED: dict[str, dict[str, Any]] = {
     "text_config": {"hidden_act": "silu"},
     "vision_config": {"hidden_act": "gelu", "num_channels": 3},
 }
-_OWN_KEY = "tiletune"
 _TEXT = {
     "11B": {},
     "90B": {
@@ -180,12 +180,12 @@ def parse_config(config: dict[str, Any]) -> MllamaSpec:
     check_fixed(config, _FIXED)
     if "num_attention_heads" in vision:  # an alias that transformers accepts
         vision["attention_heads"] = vision["num_attention_heads"]
-    vision["intermediate_layers_indices"] = _own_taps(vision, config.get(_OWN_KEY, {}))
+    vision["intermediate_layers_indices"] = _own_taps(vision, config.get(OWN_KEY, {}))
     spec = MllamaSpec(
         MllamaText(**read_fields(text, _TEXT_FIELDS), **read_rope(text, 500000.0)),
         MllamaVision(**read_fields(vision, _VISION_FIELDS)),
         config.get("image_token_id", config.get("image_token_index", 128256)),
-        config.get(_OWN_KEY, {}).get("numerics", "transformers"),
+        config.get(OWN_KEY, {}).get("numerics", "transformers"),
     )
     ratios = [tuple(ratio) for ratio in vision.get("supported_aspect_ratios") or aspect_ratios(4)]
     if ratios != aspect_ratios(spec.vision.max_tiles):
@@ -212,7 +212,7 @@ def updated_config(config: dict[str, Any], spec: MllamaSpec) -> dict[str, Any]:
         **config,
         "model_type": "mllama",
         "image_token_index": spec.image_token_id,
-        _OWN_KEY: {"numerics": spec.numerics, "taps": spec.vision.taps},
+        OWN_KEY: {"numerics": spec.numerics, "taps": spec.vision.taps},
         "text_config": text,
         "vision_config": vision,
     }

@@ -112,6 +112,7 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
         scores = {key: s for key in titles if (s := latest.get(key)) is not None}
         figures = {titles[key]: f"{score:.4f}" for key, score in scores.items()}
         paragraphs += [markdown_table(_facts(run, latest) | figures), _usage(run, is_adapter)]
+        paragraphs += family.export_notices("hf")
         if scores:
             fields["model-index"] = [_model_index(title, scores)]
     header = yaml.safe_dump(fields, sort_keys=False)
