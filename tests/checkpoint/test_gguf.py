@@ -185,8 +185,9 @@ def test_q8_0_is_what_llama_quantize_writes_and_llama_cpp_serves_it(build, progr
     image, likeliest = write_photo(tmp_path / "photo.png", (40, 30)), []
     for dtype in ("float32", "q8_0"):
         with serving(tmp_path / dtype, *EXACT, program=build[0]) as server:
-            likeliest.append(next(iter(first_token(server, image)[1])))
-    assert likeliest[0] == likeliest[1]
+            likeliest.append(set(first_token(server, image)[1]))
+    # Quantization reorders a random model's near ties. By chance, one or two of 20 would be shared.
+    assert len(likeliest[0] & likeliest[1]) >= 15
 
 
 def test_q8_0_leaves_rows_of_no_whole_blocks_alone_and_needs_gguf(idefics3, tmp_path, capsys):

@@ -51,14 +51,19 @@ def views(pixels: Tensor, canvas: Canvas, spec: Idefics3Spec) -> list[Tensor]:
     """The image on its grid of tiles, and the whole view. All are [3, height, width], uint8."""
     side, (_, height, width) = spec.vision.tile_size, pixels.shape
     if spec.numerics != _B9222:
-        lanczos = Image.Resampling.LANCZOS
-        pixels = scaled_by_pillow(pixels, *scaled_size(width, height, longest_edge(spec)), lanczos)
-        pixels = scaled_by_pillow(pixels, canvas.width, canvas.height, lanczos)
-        return [pixels, scaled_by_pillow(pixels, side, side, lanczos)]
+        pixels = _lanczos(pixels, *scaled_size(width, height, longest_edge(spec)))
+        pixels = _lanczos(pixels, canvas.width, canvas.height)
+        return [pixels, _lanczos(pixels, side, side)]
     fitted = _cubic(_cubic(pixels, 2, canvas.width), 1, canvas.height).add(0.5).clamp(0, 255)
     across, down = canvas.columns * side - canvas.width, canvas.rows * side - canvas.height
     centred = F.pad(fitted, (across // 2, across - across // 2, down // 2, down - down // 2))
     return [centred.byte(), _linear(_linear(pixels, 2, side), 1, side).byte()]
+
+
+def _lanczos(pixels: Tensor, width: int, height: int) -> Tensor:
+    """Resize the width first, as llama.cpp does. Pillow may not, and each pass rounds to 8 bits."""
+    pixels = scaled_by_pillow(pixels, width, pixels.shape[1], Image.Resampling.LANCZOS)
+    return scaled_by_pillow(pixels, width, height, Image.Resampling.LANCZOS)
 
 
 def _linear(pixels: Tensor, dim: int, size: int) -> Tensor:
