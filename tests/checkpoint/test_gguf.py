@@ -112,6 +112,7 @@ def test_llama_cpp_lays_out_images_as_its_numerics_do(build, tmp_path, model, ti
         for image in (*images, None):
             inputs = our_inputs(tmp_path / "hf", image)
             assert_served_as(first_token(server, image), reference, inputs)
+            assert not image or inputs["pixel_values"].shape[1] <= tiles + 1
 
 
 def test_llama_cpp_gives_transformers_probabilities_for_whole_tiles(build, idefics3, tmp_path):
