@@ -39,7 +39,7 @@ def test_the_tutorial_runs(idefics3, program, tmp_path):
             image.save(folder / name)
     settings = [
         f"MODEL={speaking_ascii(idefics3('smolvlm'), tmp_path / 'model')}",
-        f"SIZES=8,24 BEST=24 PORT={free_port()}",
+        f"SIZES=8,24 BEST=24 NUMERICS=llama.cpp-b9222 PORT={free_port()}",
         f"export PATH={Path(sys.executable).parent}:$PATH no_proxy=127.0.0.1 LLAMA_ARG_THREADS=1",
         "trap 'kill $SERVER 2> /dev/null || true' EXIT",
     ]
