@@ -33,7 +33,7 @@ def test_throughput_times_the_same_loss_on_both_sides(
     assert all(row["peak_bytes"] > 0 for row in rows)
 
 
-def test_inference_gets_the_replies_of_transformers(shallow, capsys):
-    flags = [f"--checkpoint={shallow()}", "--rows=4", "--questions=2", "--batch-sizes", "2", "4"]
+def test_inference_gets_the_replies_of_transformers(tiny, capsys):
+    flags = [f"--checkpoint={tiny()}", "--rows=4", "--questions=2", "--batch-sizes", "2", "4"]
     inference.main([*flags, "--max-new-tokens=40"])
     assert re.search(r"x\)\. Same replies: 4 of 4\.\n.* ms per row", capsys.readouterr().out)

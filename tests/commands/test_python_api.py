@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
 import datasets
 import pytest
@@ -49,7 +50,9 @@ def test_a_dataset_in_memory_is_trained_on_scored_and_answered(idefics3, rows, t
     assert result.scores[0].loss == pytest.approx(run.metrics[-1]["val_loss"], abs=1e-4)
     assert [row["prediction"] for row in result.predictions] == [expected[2], expected[0]]
     assert tiletune.predict(run.final, data=images, max_new_tokens=4) == [
-        {"question": QUESTION, "prediction": reply, "cut": True} for reply in expected
+        {"question": QUESTION, "row": f"data.jsonl:{line}", "prediction": reply, "cut": True}
+        | {"looped": False, "confidence": ANY}
+        for line, reply in enumerate(expected, start=1)
     ]
     model = tiletune.load(str(run.final))
     for image in (images[1], tmp_path / "data/9.png"):

@@ -179,7 +179,7 @@ def test_a_torchtune_that_cannot_be_imported_is_explained(tiny, tmp_path, monkey
 
 def test_generate_explains_running_out_of_memory(tiny, monkeypatch, capsys):
     monkeypatch.setattr(
-        "tiletune.inference.generate.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        "tiletune.inference.generate.stream_reply", lambda *_: torch.empty(2**60, dtype=torch.uint8)
     )
     with pytest.raises(SystemExit, match="1"):
         main(["generate", f"checkpoint.path={tiny()}", "--prompt=Hi"])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import tiletune
 from tests.support.oracle import load_transformers
 from tests.support.receipts import (
     QUESTION,
@@ -153,7 +154,8 @@ def test_a_corrupt_image_stops_it_with_the_rest_kept_until_it_is_skipped(model, 
 
 def test_it_mixes_in_no_other_job_and_replaces_no_file(model, scans, tmp_path, capsys):
     output = tmp_path / "out"
-    before = predict(model, scans, output)
+    predict(model, scans, output)
+    before = read_lines(output / "predictions.jsonl")
     for key, named in (
         ("model.tile_size=24", "was 16 and is now 24"),
         ("data.prompt=?", "scans:1"),
@@ -185,3 +187,16 @@ def test_tile_tables_that_fit_no_grid_give_transformers_replies(tiny, scans, tmp
         image = Image.open(tmp_path / "out" / line["images"][0])
         assert line["prediction"] == their_reply(theirs, asking(QUESTION), [image], NEW_TOKENS)
     assert len(lines) == 5
+
+
+def test_eval_scores_what_predict_wrote_as_it_scores_its_own_replies(model, tmp_path):
+    data, keys = write_receipts(tmp_path / "data", 4, question="?"), {"max_new_tokens": NEW_TOKENS}
+    lines = tiletune.predict(model, data=data, output_dir=tmp_path / "out", **keys)
+    file = write_rows(tmp_path / "shuffled.jsonl", lines[::-1])
+    outside, own = (
+        tiletune.evaluate(data=data, predictions=file),
+        tiletune.evaluate(model, data=data, **keys),
+    )
+    assert outside.scores[0].cer == own.scores[0].cer
+    expected = pytest.approx([line["confidence"] for line in own.predictions], rel=1e-3, abs=0)
+    assert [line["confidence"] for line in outside.predictions] == expected

@@ -62,7 +62,7 @@ class Rows:
         contents = (draws.getrandbits(64),) * images
         return [Prepared("", prompt + [2] * answer, supervised, [], canvases, False, contents)]
 
-    def setting(self, gibibytes=79.0):
+    def step_config(self, gibibytes=79.0):
         return self.job.step_config(self.config, usable_bytes(gibibytes * 2**30, ranks=1))
 
     def step(self, setting):

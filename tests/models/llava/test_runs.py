@@ -24,6 +24,7 @@ from tests.support.runs import (
 )
 from tests.support.versions import shards_4_bits
 from tiletune.cli import main
+from tiletune.inference.sampling import Sampling
 from tiletune.models.registry import family_of
 
 TABLE = "vision_tower.vision_model.embeddings.position_embedding.weight"
@@ -157,7 +158,14 @@ def test_what_the_family_cannot_take_is_refused(llava, tmp_path, capsys, flags, 
 
 def test_characters_that_are_spelled_in_bytes_stream_whole(llava, monkeypatch, capsys):
     tokens = sentencepiece(legacy=False).encode("é€😀!", add_special_tokens=False)
-    steps = [{0: token} for token in tokens]
-    monkeypatch.setattr("tiletune.inference.generate.generate", lambda *_: steps)
-    main(["generate", f"checkpoint.path={llava()}", "--prompt=Which?"])
+    steps = (torch.tensor([[token], [0.0]]) for token in tokens)
+    monkeypatch.setattr(Sampling, "choose", lambda *_: next(steps))
+    main(
+        [
+            "generate",
+            f"checkpoint.path={llava()}",
+            "--prompt=Which?",
+            f"--max-new-tokens={len(tokens)}",
+        ]
+    )
     assert capsys.readouterr().out == "é€😀!\n"
