@@ -34,6 +34,8 @@ def test_throughput_times_the_same_loss_on_both_sides(
 
 
 def test_inference_gets_the_replies_of_transformers(tiny, capsys):
-    flags = [f"--checkpoint={tiny()}", "--rows=4", "--questions=2", "--batch-sizes", "2", "4"]
+    # transformers cannot decode a padded batch if the first layer is a cross-attention layer.
+    model = tiny(text={"cross_attention_layers": [1, 3]})
+    flags = [f"--checkpoint={model}", "--rows=4", "--questions=2", "--batch-sizes", "2", "4"]
     inference.main([*flags, "--max-new-tokens=40"])
     assert re.search(r"x\)\. Same replies: 4 of 4\.\n.* ms per row", capsys.readouterr().out)

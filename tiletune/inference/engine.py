@@ -106,7 +106,7 @@ class Engine:
         is_cut = generation.tokens[-1] not in self._processor.stop_tokens
         text = self._processor.decode(generation.tokens)
         confidence = float(f"{math.exp(generation.log_prob):.5g}")
-        return Reply(text, is_cut, confidence, generation.is_looped)
+        return Reply(text, is_cut, confidence, generation.is_looped, len(generation.tokens))
 
     def close(self) -> None:
         """Frees the KV cache and the CUDA graphs."""

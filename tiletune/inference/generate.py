@@ -61,11 +61,9 @@ def stream_reply(
 def cut_notice(reply: Reply, flag: str) -> str | None:
     if reply.is_looped:
         return f"The reply kept repeating itself, and was stopped. To allow that, raise {flag}."
-    return (
-        f"The reply had not ended by its token limit, and was cut. Raise {flag}."
-        if reply.is_cut
-        else None
-    )
+    if reply.is_cut:
+        return f"The reply had not ended after {reply.tokens:,} tokens, and was cut. Raise {flag}."
+    return None
 
 
 def stream_answer(config: Config, question: Question, sampling: Sampling) -> Iterator[str]:

@@ -21,6 +21,7 @@ class Reply(NamedTuple):
     is_cut: bool  # it has no stop token
     confidence: float | None = None  # the probability of all the tokens that were generated
     is_looped: bool = False  # it was cut because it repeated itself
+    tokens: int = 0
 
     @classmethod
     def of_fields(cls, line: Mapping[str, Any]) -> "Reply":
