@@ -1,7 +1,7 @@
 """`predict` beside transformers' batched `generate`, on the same JPEGs.
 
-Every reply has the same length, whatever tokens it holds. Each side is timed from the moment that
-its first batch is ready until its last reply is text.
+Every reply has the same length, whatever tokens it holds. Each side is timed from its loaded model
+to its last reply's text, which includes starting the workers and preparing the images.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import tiletune
 from benchmarks.gpu.inputs import write_checkpoints, write_dataset
 from tiletune.inference import engine
-from tiletune.inference.decoding import DecodeBatch
+from tiletune.inference.dataloader import RowRunner
 from tiletune.inference.sampling import Sampling
 from tiletune.models.common.model import Model
 
@@ -64,17 +64,17 @@ def run_tiletune(
     checkpoint: Path, data: Path, new_tokens: int, keys: Sequence[str]
 ) -> tuple[Result, float]:
     """Also returns the main thread's CPU seconds outside the model."""
-    starts, prefill, append = [], DecodeBatch.prefill, engine.Generation.append
+    starts, run, append = [], RowRunner.run, engine.Generation.append
 
     def marked(*arguments: Any) -> Any:
         starts.append((time.monotonic(), time.thread_time()))
-        return prefill(*arguments)
+        return run(*arguments)
 
     def never_stopping(generation: engine.Generation, token: int, log_prob: float, _: bool) -> None:
         append(generation, token, log_prob, False)
 
     with (
-        patch.object(DecodeBatch, "prefill", marked),
+        patch.object(RowRunner, "run", marked),
         patch.object(engine.Generation, "append", never_stopping),
         patch.object(engine, "end_of_first_repeat", lambda *_: None),
         _timing([(Model, "forward"), (Model, "encode"), (Sampling, "choose")]) as in_model,
@@ -100,10 +100,9 @@ def run_transformers(
     workers = min(_PEER_WORKERS, len(os.sched_getaffinity(0)) - 1) if on_gpu else 0
     collate, results = partial(_prompts, processor, data.parent), {}
     for size in batch_sizes:
-        began, replies = None, []
+        began, replies = time.monotonic(), []
         try:
             for inputs in DataLoader(rows, size, collate_fn=collate, num_workers=workers):
-                began = began or time.monotonic()
                 tokens = model.generate(
                     **inputs.to(device), max_new_tokens=new_tokens, do_sample=False
                 )
@@ -111,7 +110,6 @@ def run_transformers(
                 replies += processor.batch_decode(new, skip_special_tokens=True)
         except torch.OutOfMemoryError:
             continue
-        assert began
         results[size] = Result(replies, time.monotonic() - began)
     return results
 
@@ -148,9 +146,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("keys", nargs="*", metavar="KEY=VALUE", help="for tiletune")
     add("--checkpoint", type=Path, help="(default: the released SmolVLM on one tile of 256 px)")
     add("--images", choices=("crops", "pages"), default="crops")
-    add("--rows", type=int, default=64)
+    add("--rows", type=int, default=128)
     add("--questions", type=int, default=1, help="per image")
-    add("--batch-sizes", type=int, nargs="+", default=[16, 64], help="for transformers to try")
+    add("--batch-sizes", type=int, nargs="+", default=[32, 128], help="for transformers to try")
     add("--max-new-tokens", type=int, default=64)
     args = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:

@@ -18,13 +18,13 @@ from tiletune.models.family import Family
 from tiletune.models.registry import family_of
 
 # In a larger batch, arithmetic outlasts the reading of the weights, so little more is gained.
-_MOST_SLOTS_ON_CPU, _MOST_SLOTS_ON_GPU = 32, 512
+_MOST_SLOTS_ON_CPU, _MOST_SLOTS_ON_GPU = 64, 512
 _MOST_PREFILL_TOKENS_ON_CPU, _MOST_PREFILL_TOKENS_ON_GPU = 2**13, 2**16
 # A prefill waits for this fraction of the slots. One by one, each would read all the weights.
 _PREFILL_FRACTION = 4
 _GPU_STEPS_PER_SYNC = 8
 _ACTIVATIONS_PER_TOKEN = 8  # a prefill's peak, in multiples of the model's widest layer output
-_CACHE_HEADROOM, _CACHE_ALIGNMENT = 1.125, 16
+_CACHE_HEADROOMS, _CACHE_ALIGNMENT = (1.5, 1.125), 16
 
 
 class CacheShape(NamedTuple):
@@ -47,14 +47,16 @@ class Limits:
         return self.slots if shape.slots == self.slots else max(shape.slots // _PREFILL_FRACTION, 1)
 
     def cache_shape(self, family: Family[Any], keys: int, images: int) -> CacheShape:
-        """The most slots that fit, with some headroom so that a longer row seldom needs another."""
+        """The most slots that fit. Headroom for longer rows is generous if it costs no slot."""
         image, layers = family.image_sizes([family.fullest_canvas()]), family.spec.text.layers
-        keys = math.ceil(keys * _CACHE_HEADROOM / _CACHE_ALIGNMENT) * _CACHE_ALIGNMENT
         cross_keys = images * image.image_states if image.cross_layers else 0
-        per_slot = keys * (layers - image.cross_layers) + cross_keys * image.cross_layers
-        return CacheShape(
-            int(max(min(self.slots, self.most_cached_keys / per_slot), 1)), keys, cross_keys
-        )
+        for headroom in _CACHE_HEADROOMS:
+            capacity = math.ceil(keys * headroom / _CACHE_ALIGNMENT) * _CACHE_ALIGNMENT
+            per_slot = capacity * (layers - image.cross_layers) + cross_keys * image.cross_layers
+            slots = int(max(min(self.slots, self.most_cached_keys / per_slot), 1))
+            if slots == self.slots:
+                break
+        return CacheShape(slots, capacity, cross_keys)
 
 
 def is_gpu(device: torch.device) -> bool:
