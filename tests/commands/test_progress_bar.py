@@ -3,6 +3,7 @@
 import io
 import time
 from contextlib import redirect_stdout, suppress
+from unittest.mock import Mock
 
 import pyte
 
@@ -41,3 +42,14 @@ def test_ctrl_c_leaves_no_line_of_it(monkeypatch):
         display.say("Stopped.")
 
     assert screen_after(interrupted, monkeypatch) == ["Stopped."]
+
+
+def test_the_bar_appears_at_once_and_its_estimate_leaves_out_the_start_up(monkeypatch, capsys):
+    clock = Mock(return_value=0)
+    monkeypatch.setattr("tiletune.display.time", Mock(monotonic=clock))
+    with Display(speaks=True).bar("row", 100) as advance:
+        advance(0, "loading the model")
+        assert capsys.readouterr().out == "row 0/100  loading the model\n"
+        for clock.return_value, done in ((600, 0), (620, 20)):
+            advance(done, "answered")
+    assert capsys.readouterr().out.endswith("row 20/100  answered  0:01:20 left\n")

@@ -1,11 +1,14 @@
 """`tiletune predict`, against transformers' greedy replies."""
 
 import base64
+import math
 import shutil
 from functools import partial
+from itertools import chain, cycle
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 import tiletune
@@ -28,6 +31,7 @@ from tiletune.data.formats.unanswered import UnansweredReader
 from tiletune.errors import UserError
 from tiletune.inference.decoding import DecodeBatch
 from tiletune.inference.predict import job as prediction
+from tiletune.inference.sampling import Sampling
 
 NEW_TOKENS = 6
 
@@ -200,3 +204,13 @@ def test_eval_scores_what_predict_wrote_as_it_scores_its_own_replies(model, tmp_
     assert outside.scores[0].cer == own.scores[0].cer
     expected = pytest.approx([line["confidence"] for line in own.predictions], rel=1e-3, abs=0)
     assert [line["confidence"] for line in outside.predictions] == expected
+
+
+def test_a_reply_that_loops_is_stopped_trimmed_and_marked(model, monkeypatch, capsys):
+    tokens = load_transformers(model)[1].tokenizer.encode("Sum12", add_special_tokens=False)
+    steps = (torch.tensor([[token], [-0.01]]) for token in chain(tokens, cycle(tokens[-2:])))
+    monkeypatch.setattr(Sampling, "choose", lambda *_: next(steps))
+    [line] = tiletune.predict(model, data=[{"question": "?"}], max_new_tokens=256)
+    assert (line["prediction"], line["cut"], line["looped"]) == ("Sum12", True, True)
+    assert line["confidence"] == pytest.approx(math.exp(-0.01 * 136), rel=1e-4)
+    assert "1 of the replies kept repeating" in capsys.readouterr().out
