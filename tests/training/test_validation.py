@@ -150,7 +150,7 @@ def write_pages(folder, shown):
 
 
 def test_rows_that_share_a_columns_value_or_an_image_stay_on_one_side(ranks, idefics3, tmp_path):
-    shown = [(8, "a"), (9, "a"), (9, "b"), (10, "b"), (11, 7), (12, "7"), (13, None)]
+    shown = [(8, "a"), (9, "a"), (9, "b"), (10, "b"), (11, 7.0), (12, "7"), (13, None)]
     pairs = overrides(idefics3("smolvlm"), write_pages(tmp_path / "data", shown), tmp_path)
     pairs.append("validation.by=page")
     by_page = [*pairs, "validation.fraction=0.3"]

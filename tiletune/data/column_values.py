@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tiletune.data.conversation import RowProblem
 from tiletune.data.dataset import Dataset
-from tiletune.data.formats.cells import as_json, is_empty
+from tiletune.data.formats.cells import Number, as_json, is_empty
 from tiletune.distributed.collectives import on_every_rank, rank_and_size
 from tiletune.errors import UserError
 
@@ -18,6 +18,8 @@ def column_values(dataset: Dataset, rows: Sequence[int], column: str, key: str) 
         for row in rows[rank::ranks]:
             cells = dataset.cells(row)
             cell = cells.get(column) if isinstance(cells, dict) else None
+            if isinstance(cell, float | Number):  # pandas writes 7 as 7.0 in a column with a gap
+                cell = str(cell).removesuffix(".0") if not is_empty(cell) else None
             try:
                 if not is_empty(cell):
                     values[row] = (cell if isinstance(cell, str) else as_json(cell)).strip()
