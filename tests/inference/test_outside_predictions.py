@@ -111,3 +111,19 @@ def test_the_command_counts_looped_replies_and_keeps_its_input(data, tmp_path, c
         with pytest.raises(SystemExit, match="1"):
             main([*command, *flags])
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "spelled", [lambda p: {"images": [p]}, lambda p: {"images": p}, lambda p: {"image": p}]
+)
+def test_swapped_replies_are_refused_however_they_name_their_images(tmp_path, spelled):
+    paths = ["a/8.png", "b/8.png"]
+    for seed, folder in enumerate("ab"):
+        write_receipts(tmp_path / folder, 1, seed=seed)
+    rows = [{"images": [path], "question": "?", "answer": path[0]} for path in paths]
+    data = write_rows(tmp_path / "test.jsonl", rows)
+    replies = [spelled(path) | {"prediction": path[0]} for path in paths]
+    in_order, swapped = (write_rows(tmp_path / f"{n}.jsonl", replies[::n]) for n in (1, -1))
+    assert tiletune.evaluate(data=data, predictions=in_order).scores[0].exact_match == 1
+    with pytest.raises(tiletune.Error, match=r"its images are not those of test\.jsonl:1"):
+        tiletune.evaluate(data=data, predictions=swapped)

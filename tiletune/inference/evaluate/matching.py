@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from tiletune.config.schema import Config, DataConfig
 from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
@@ -165,7 +167,13 @@ def _check_same_row(line: Line, row: Conversation, cells: Any, data: DataConfig)
                 f"its {name} is {line.text(column)!r:.200}, but that of {row.origin} is "
                 f"{_text(values[0])!r:.200}. {remedy}"
             )
-    paths, images = line.cells.get("images"), row.prompt().images
+    paths, images = line.cells.get("images") or line.cells.get("image"), row.prompt().images
+    if (
+        isinstance(paths, str)
+        and len(images) == 1
+        and Path(paths).suffix.lower() in Image.registered_extensions()
+    ):
+        paths = [paths]
     if not (paths and isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
         return
     if len(paths) != len(images) or not all(map(_is_same_image, paths, images)):
@@ -173,12 +181,16 @@ def _check_same_row(line: Line, row: Conversation, cells: Any, data: DataConfig)
 
 
 def _is_same_image(path: str, image: ImageRef) -> bool:
-    """Compares the bytes if the file is on this machine, and otherwise the file names."""
+    """Compares the bytes if the file is on this machine, and otherwise the paths' ends."""
     if os.path.isabs(path) and os.path.isfile(path):
         return path == image.source or content_of(ImageRef(path, path)) == content_of(image)
     if not isinstance(image.source, str):  # an embedded image has no name to compare
         return True
-    return Path(path).name in (Path(image.name).name, Path(image.source).name)
+    ends = (
+        zip(Path(path).parts[::-1], Path(own).parts[::-1], strict=False)
+        for own in (image.name, image.source)
+    )
+    return any(all(theirs == ours for theirs, ours in pairs) for pairs in ends)
 
 
 def _reply(line: Line) -> dict[str, Any]:
