@@ -14,6 +14,7 @@ from checkpoint.run_layout import VALIDATION
 from tests.support.receipts import read_lines, write_receipts, write_rows
 from tests.support.runs import metrics, overrides, refusal, run_recipe
 from tiletune.cli import main
+from tiletune.inference.custom_metric import CustomMetric
 from tiletune.inference.evaluate import job
 from tiletune.inference.metrics import mean_scores, score_no_reply, score_reply
 from tiletune.training import run as training_run
@@ -171,3 +172,13 @@ def test_the_best_model_has_the_lowest_error_rate_or_the_highest_own_score(
 def test_a_run_refuses_a_function_that_its_name_does_not_lead_to():
     with pytest.raises(tiletune.Error, match="cannot be imported by name"):
         tiletune.train(validation={"metric": lambda prediction, answers: 1})
+
+
+def test_a_metric_can_import_its_neighbour_when_it_is_called(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "late_helper.py").write_text("SCORE = 0.25")
+    (tmp_path / "late.py").write_text(
+        "def f(*_):\n    import late_helper\n    return late_helper.SCORE"
+    )
+    [reply] = CustomMetric.load("--metric", "late:f").scored([{"prediction": "", "answers": ["a"]}])
+    assert reply["late:f"] == 0.25

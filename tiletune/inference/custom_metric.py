@@ -5,7 +5,8 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import invalidate_caches
 from numbers import Real
@@ -33,17 +34,15 @@ class CustomMetric:
                 f"{key} is {name!r}. Give MODULE:FUNCTION, such as my_scores:same_total for "
                 "my_scores.py. Exact match, ANLS, CER and WER are always reported."
             )
-        sys.path.insert(0, folder := os.getcwd())
         invalidate_caches()
         try:
-            function = pkgutil.resolve_name(name)
+            with _importing_from_working_directory():
+                function = pkgutil.resolve_name(name)
         except (Exception, SystemExit) as error:
             raise UserError(
                 f"{key} is {name}, which cannot be imported: {_describe(error)}. Define that "
                 "function in a module in the working directory or on PYTHONPATH."
             ) from error
-        finally:
-            sys.path.remove(folder)
         if not callable(function):
             raise UserError(f"{key} is {name}, which is not a function. Name one.")
         return cls(name, function)
@@ -64,7 +63,8 @@ class CustomMetric:
         call = f"{self.name}({prediction!r:.200}, {list(answers)!r:.200})"
         remedy = "It must return a finite number for any reply, even an empty or a malformed one."
         try:
-            score: Any = self.function(str(prediction), list(map(str, answers)))
+            with _importing_from_working_directory():
+                score: Any = self.function(str(prediction), list(map(str, answers)))
         except (Exception, SystemExit) as error:
             raise UserError(f"The metric {call} raised {_describe(error)}. {remedy}") from error
         if getattr(score, "shape", None) == ():  # a scalar of numpy or torch
@@ -83,6 +83,16 @@ def overall_scores(
         return dict.fromkeys(names, math.nan)
     means = mean_scores(metric.scored(replies) if metric else replies)
     return {name: means[name] for name in names}
+
+
+@contextmanager
+def _importing_from_working_directory() -> Iterator[None]:
+    """Only for the user's code, so that files there cannot hide a library that we import later."""
+    sys.path.insert(0, folder := os.getcwd())
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
 
 
 def _describe(error: BaseException) -> str:
