@@ -3,6 +3,7 @@
 import shlex
 from argparse import Namespace
 from collections import Counter
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
@@ -87,6 +88,7 @@ def _convert(source: Source, args: Namespace, display: Display) -> None:
     if args.to == "gguf":
         model, encoder = (str(Path(args.destination, n)) for n in (DECODER_FILE, ENCODER_FILE))
         display.say(f"Serve it: {shlex.join(['llama-server', '-m', model, '--mmproj', encoder])}")
+        spec = replace(spec, numerics=source.description.spec.numerics)  # as it was trained
     for notice in family_of(spec).export_notices(args.to):
         display.say(f"warning: {notice}")
 
