@@ -18,7 +18,7 @@ from transformers.models.mllama.image_processing_mllama import (
 from tests.data.rows import chat, load, refusal, seeded, write
 from tests.support.tiny import PHOTOS
 from tiletune.data.conversation import BadRow, Conversation, ImageRef
-from tiletune.data.images import decode, upright_size
+from tiletune.data.files.image_file import decode, upright_size
 from tiletune.models.mllama.config import aspect_ratios
 from tiletune.models.mllama.images import choose_canvas
 

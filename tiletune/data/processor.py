@@ -14,7 +14,8 @@ from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template_choice import with_chosen_template
 from tiletune.data.chat.tokenizer import ChatTokenizer
 from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
-from tiletune.data.images import content_of, decode, pixel_statistics, pixels_of, upright_size
+from tiletune.data.files.image_file import content_of, decode, upright_size
+from tiletune.data.images import pixel_statistics, pixels_of
 from tiletune.data.sample import Canvas, Sample, TiledImage
 from tiletune.errors import UserError
 from tiletune.models.registry import family_of, tensor_shapes

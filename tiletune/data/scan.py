@@ -13,8 +13,8 @@ import xxhash
 
 from tiletune.config.schema import DataConfig
 from tiletune.data.conversation import BadRow, Conversation, RowProblem
+from tiletune.data.files.image_file import decode
 from tiletune.data.formats.ignored_columns import may_matter
-from tiletune.data.images import decode
 from tiletune.data.processor import Prepared, Processor, Size
 from tiletune.data.row_file import RowFile
 from tiletune.data.workers import in_workers, spare_cores

@@ -13,7 +13,7 @@ from tiletune.data.batching.bin_packing import linked
 from tiletune.data.batching.sampler import Indices
 from tiletune.data.conversation import BadRow, Excerpt, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
-from tiletune.data.images import content_of, upright_size
+from tiletune.data.files.image_file import content_of, upright_size
 from tiletune.data.processor import Size
 from tiletune.distributed.collectives import all_gather_objects, on_every_rank, rank_and_size
 from tiletune.distributed.heartbeat import heartbeat

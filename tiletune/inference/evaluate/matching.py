@@ -11,10 +11,10 @@ from PIL import Image
 from tiletune.config.schema import Config, DataConfig
 from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
+from tiletune.data.files.image_file import content_of
 from tiletune.data.formats.cells import as_json, is_empty
 from tiletune.data.formats.columns import USUAL_NAMES, plain_name
 from tiletune.data.formats.image_finder import looks_like_image
-from tiletune.data.images import content_of
 from tiletune.data.row_file import open_table, origin_of
 from tiletune.errors import UserError, count
 from tiletune.inference.evaluate.scorer import Tally, Turns, answer_turns, up_to_turn

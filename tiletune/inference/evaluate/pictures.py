@@ -9,7 +9,8 @@ from typing import Any
 from PIL import Image
 
 from tiletune.data.conversation import ImageRef, RowProblem
-from tiletune.data.images import decode, joined, pixels_of
+from tiletune.data.files.image_file import decode
+from tiletune.data.images import joined, pixels_of
 from tiletune.data.processor import Processor
 from tiletune.data.workers import spare_cores
 from tiletune.distributed.heartbeat import heartbeat

@@ -20,7 +20,7 @@ import xxhash
 from checkpoint.storage.durable import locked, write_whole
 from tiletune.data.conversation import BadRow, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
-from tiletune.data.images import content_of
+from tiletune.data.files.image_file import content_of
 from tiletune.data.processor import REMEMBERED_IMAGES, Processor
 from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError

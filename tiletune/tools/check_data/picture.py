@@ -5,7 +5,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from tiletune.data.images import joined, upright_size
+from tiletune.data.files.image_file import upright_size
+from tiletune.data.images import joined
 from tiletune.data.processor import Processor
 from tiletune.errors import UserError
 from tiletune.tools.check_data.survey import TilingExample
