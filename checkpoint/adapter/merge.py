@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from checkpoint.adapter.lora import LoraLayers, factor_names, merge
+from checkpoint.adapter.lora import LoraLayers, factor_names, magnitude_name, merge, with_magnitudes
 from checkpoint.assets.bundle import DEFAULTS_FILE, GENERATION_FILE, TEMPLATE_FILE, Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import describe_dcp, is_dcp
@@ -49,6 +49,7 @@ class Adapter:
     factors: Mapping[str, torch.Tensor] = field(repr=False)
     # Fully trained tensors (PEFT's modules_to_save). Position tables are in Hugging Face's layout.
     whole: Mapping[str, torch.Tensor] = field(repr=False)
+    magnitudes: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)  # of DoRA
 
 
 def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -> Source:
@@ -57,6 +58,12 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
         raise CheckpointError(
             f"The adapter {adapter.folder} was not trained on {base.description.folder}. "
             f"Use {adapter.origin.own_base}."
+        )
+    if adapter.magnitudes and not merged:
+        raise CheckpointError(
+            f"{adapter.folder} is a DoRA adapter, which tiletune can only merge into its base. To "
+            f"train from the merged model, give checkpoint.path={adapter.folder} and no "
+            "lora.adapter. To predict with it, set model.quantize=none."
         )
     description = described_with(base.description, adapter.folder, adapter.origin)
     spec = description.spec
@@ -85,6 +92,15 @@ class _Adapted:
     adapter: Adapter
 
     def read(self, name: str, slices: Slices) -> torch.Tensor:
+        magnitudes = self.adapter.magnitudes.get(magnitude_name(name.removesuffix(".weight")))
+        if magnitudes is None:
+            return self._with_update(name, slices)
+        rows, columns = slices  # a row's norm needs all its columns, also those of other ranks
+        width = tensor_shapes(self.description.spec)[name][1]
+        merged = self._with_update(name, (rows, slice(0, width)))
+        return with_magnitudes(merged, magnitudes[rows])[:, columns].contiguous()
+
+    def _with_update(self, name: str, slices: Slices) -> torch.Tensor:
         whole = self.adapter.whole.get(name)
         values = self.base.read(name, slices) if whole is None else whole[slices]
         layer = name.removesuffix(".weight")

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names
+from checkpoint.adapter.lora import LoraLayers, LowRank, factor_names, magnitude_name
 from checkpoint.adapter.merge import Adapter, AdapterOrigin, write_settings
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import is_dcp, read_weights
@@ -31,7 +31,7 @@ FORMAT_VERSION = 2
 _CONFIG, _WEIGHTS, _ORIGIN = "adapter_config.json", "adapter_model.safetensors", "tiletune.json"
 _SIBLING_BASE = f"../{BASE}"
 _PREFIX = "base_model.model."
-_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|magnitude_vector(?:\.weight)?)")
 # adapter_config.json keys that are supported, or that do not change what the adapter computes.
 _SUPPORTED_KEYS = frozenset(
     {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout", "bias"}
@@ -39,6 +39,7 @@ _SUPPORTED_KEYS = frozenset(
     | {"modules_to_save", "peft_type", "peft_version", "task_type", "auto_mapping", "revision"}
     | {"base_model_name_or_path", "inference_mode", "runtime_config", "eva_config"}
     | {"megatron_core", "qalora_group_size", "ensure_weight_tying", "init_lora_weights"}
+    | {"use_dora"}
 )
 # Other values of init_lora_weights, such as PiSSA, also change the base weights.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
@@ -165,7 +166,8 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
     if config.get("peft_type") != "LORA" or unsupported:
         raise CheckpointError(
             f"{folder / _CONFIG} asks for {', '.join(unsupported) or config.get('peft_type')}, and "
-            "only plain LoRA is supported. Merge it with PEFT, and pass that as checkpoint.path."
+            "only LoRA and DoRA are supported. Merge it with PEFT, and pass that as "
+            "checkpoint.path."
         )
     path, stored = _read_weights(folder)
     family, shapes = family_of(spec), tensor_shapes(spec)
@@ -187,8 +189,15 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
             tensors[name] = tensor.view(shapes[name]) if fits else tensor
             continue
         layer = name.removesuffix(".weight")
-        tensors[factor_names(layer)["AB".index(factor[2])]] = tensor
+        a, b = factor_names(layer)
+        tensors[{"A": a, "B": b, None: magnitude_name(layer)}[factor[2]]] = tensor
         layers.setdefault(layer, _low_rank(config, factor[1]))
+    is_dora = bool(config.get("use_dora"))
+    if any((magnitude_name(layer) in tensors) != is_dora for layer in layers):
+        raise CheckpointError(
+            f"{path} {'lacks' if is_dora else 'has'} DoRA's magnitude vectors, and use_dora is "
+            f"{json.dumps(is_dora)} in {_CONFIG}. Save the adapter again."
+        )
     return tensors, layers
 
 
@@ -240,12 +249,16 @@ def _checked(
 ) -> Adapter:
     shapes = tensor_shapes(spec)
     factor_shapes: dict[str, tuple[int, ...]] = {}
+    magnitude_shapes: dict[str, tuple[int, ...]] = {}
     for layer, update in layers.items():
         rows, columns = shapes.get(f"{layer}.weight", (0, 0))
         a, b = factor_names(layer)
         factor_shapes |= {a: (update.rank, columns), b: (rows, update.rank)}
-    whole = {name: tensor for name, tensor in tensors.items() if name not in factor_shapes}
-    for name, shape in (factor_shapes | {name: shapes.get(name, ()) for name in whole}).items():
+        if magnitude_name(layer) in tensors:
+            magnitude_shapes[magnitude_name(layer)] = (rows,)
+    lora_shapes = factor_shapes | magnitude_shapes
+    whole = {name: tensor for name, tensor in tensors.items() if name not in lora_shapes}
+    for name, shape in (lora_shapes | {name: shapes.get(name, ()) for name in whole}).items():
         if name not in tensors or tensors[name].shape != shape:
             found = list(tensors[name].shape) if name in tensors else "nothing"
             has_more_tokens = name in (EMBEDDING, HEAD) and found[1:] == [*shape[1:]]
@@ -261,4 +274,6 @@ def _checked(
             )
     if not layers:
         raise CheckpointError(f"The adapter {folder} has no LoRA weights. Copy it again.")
-    return Adapter(folder, origin, layers, {name: tensors[name] for name in factor_shapes}, whole)
+    factors = {name: tensors[name] for name in factor_shapes}
+    magnitudes = {name: tensors[name] for name in magnitude_shapes}
+    return Adapter(folder, origin, layers, factors, whole, magnitudes)

@@ -188,7 +188,7 @@ def test_a_setting_that_changes_what_the_factors_mean_is_refused(tiny, tmp_path,
     config.save_pretrained(tmp_path)
     path = tmp_path / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | setting))
-    with pytest.raises(CheckpointError, match=f"asks for {named}, and only plain LoRA"):
+    with pytest.raises(CheckpointError, match=f"asks for {named}, and only LoRA and DoRA"):
         open_source(str(tmp_path))
 
 
