@@ -44,4 +44,5 @@ def merge(
 
 def with_magnitudes(rows: torch.Tensor, magnitudes: torch.Tensor) -> torch.Tensor:
     """DoRA keeps only the direction of each merged row, and gives it a learned length."""
-    return rows * (magnitudes.float() / torch.linalg.norm(rows, dim=1))[:, None]
+    lengths: torch.Tensor = torch.linalg.norm(rows, dim=1)
+    return rows * (magnitudes.float() / lengths)[:, None]

@@ -137,7 +137,8 @@ GOOD = json.dumps(chat("Q", "A"))
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "is damaged"),
         ("a.parquet", b"PAR1 and no more", "is damaged or cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("a.xlsx", b"PK\x03\x04\x14\x00", "save the sheet as CSV"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00", "damaged or no .xlsx workbook"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\x00", "save it as .xlsx"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -44,6 +44,8 @@ def set_inference_defaults(config: Config, model: Description) -> None:
         is_outranked = name == "prompt" and "data.caption_prompt" not in config.defaulted
         if value and f"data.{name}" in config.defaulted and not is_outranked:
             setattr(data, name, value)
+    if "data.pdf_dpi" in config.defaulted:
+        data.pdf_dpi = trained.get("data.pdf_dpi")
     if data.columns == Columns() and "data.ignore_columns" in config.defaulted:
         columns = {f.name: trained.get(f"data.columns.{f.name}") or None for f in fields(Columns)}
         data.columns, data.columns_are_optional = Columns(**columns), True

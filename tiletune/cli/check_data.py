@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tiletune.cli.arguments import add_config_arguments, load_config
 from tiletune.data.chat.template import today
-from tiletune.errors import UserError, count
+from tiletune.errors import UserError, count, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.data.dataset import Dataset
     from tiletune.data.formats.preference import READERS
     from tiletune.data.processor import Processor
-    from tiletune.data.row_file import open_row_files
+    from tiletune.data.row_file import open_row_files, passed_over
     from tiletune.tools.check_data.picture import save_tiling_picture
     from tiletune.tools.check_data.report import grouping_notice, print_report
     from tiletune.tools.check_data.survey import survey
@@ -58,6 +58,8 @@ def run(args: argparse.Namespace) -> None:
 
     console = Console(highlight=False, markup=False, emoji=False)
     found = survey(sources, processor, args.measure, args.show)
+    if others := passed_over(sources):
+        console.print(printable(f"The check {others}."), soft_wrap=True)
     print_report(console, found, processor, config.data, description.spec.vision)
     has_images = any(contents.with_images for contents in found.contents)
     if any(found.good) and not has_images and "decoder" not in config.train.trainable:

@@ -97,6 +97,8 @@ class SourceConfig:
     caption_prompt: str = CAPTION_PROMPT  # the question for captions, without `prompt`
     weight: float | None = _key(None, _POSITIVE)
 
+    has_version_1_files = False  # unannotated, so it is no key. See migrations/files_v1.py
+
 
 @dataclass
 class DataConfig(SourceConfig):
@@ -109,6 +111,7 @@ class DataConfig(SourceConfig):
     overlong: str = _key("cut", _one_of("cut", "drop"))
     bad_rows: str = _key("stop", _one_of("stop", "skip"))
     allow_urls: bool = False
+    pdf_dpi: float | None = _key(None, _POSITIVE, _at_most(2400))
     chat_template: str | None = None  # a jinja file or a template's name, for the checkpoint's
     image_fit: str | None = _key(None, _one_of("pad", "crop"))
 

@@ -13,6 +13,7 @@ MAX_ROW_BYTES = 256 * 2**20  # a row may hold its images; also the limit for one
 MAX_CHARACTERS = 2_000_000  # of one conversation; the model's context holds about 500,000
 MAX_NESTING = 100
 MAX_IMAGES = 256
+MAX_PAGES = 10_000  # of one PDF or TIFF
 MAX_EPOCH_GROWTH = 1000  # of a weighted mix, over the number of its rows
 
 
@@ -28,6 +29,16 @@ class BadRow(UserError):
 
 class RowProblem(Exception):
     """The cause of a BadRow, from code that does not know which row it works on."""
+
+
+class UnreadableFile(Exception):
+    """What is wrong with an image file, worded to follow its name."""
+
+
+class UnclearText(str):
+    """A cell whose text may not be what the user sees. A row that reads it is bad."""
+
+    problem: str
 
 
 class Excerpt(NamedTuple):
@@ -49,6 +60,7 @@ class ImageRef(NamedTuple):
     name: str  # for messages
     source: str | bytes | Excerpt  # a path, the file's content, or its place in a shard
     identity: str = ""  # for the dataset's fingerprint. It does not change if the dataset is moved
+    page: int | None = None  # of a PDF or a multi-page TIFF, from 1
 
 
 class Turn(NamedTuple):

@@ -13,7 +13,7 @@ from tiletune.config.schema import DataConfig
 from tiletune.data.conversation import MAX_EPOCH_GROWTH, BadRow, Conversation
 from tiletune.data.formats.reader import RowReader
 from tiletune.data.processor import Processor
-from tiletune.data.row_file import RowFile, open_row_files
+from tiletune.data.row_file import RowFile, open_row_files, passed_over
 from tiletune.data.scan import Findings, describe_columns, row_ranges, scan
 from tiletune.distributed.collectives import on_every_rank, rank_and_size
 from tiletune.distributed.heartbeat import heartbeat, without_timeout
@@ -153,6 +153,7 @@ class Dataset:
         parts.append(f"{self.rows_with_images:,} with images")
         if self.skipped:
             parts.append(f"{count(self.skipped, 'bad row')} skipped")
+        parts.append(passed_over([rows.files for rows in self._sources]))
         if findings.cut or findings.dropped:
             sampled = findings.prepared < sum(self._mixture.sizes)
             parts.append(

@@ -14,7 +14,7 @@ from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template_choice import with_chosen_template
 from tiletune.data.chat.tokenizer import ChatTokenizer
 from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
-from tiletune.data.files.image_file import content_of, decode, upright_size
+from tiletune.data.files.image_file import DecodeOptions, content_of, decode, upright_size
 from tiletune.data.images import pixel_statistics, pixels_of
 from tiletune.data.sample import Canvas, Sample, TiledImage
 from tiletune.errors import UserError
@@ -53,6 +53,9 @@ class Processor:
         self._replaces_template = description is not given
         spec = description.spec
         self.family = family_of(spec)
+        self.decoding = DecodeOptions(
+            config.pdf_dpi, self.family.canvas, config.has_version_1_files
+        )
         chat = self.family.chat
         self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
         self._spec = spec
@@ -265,7 +268,7 @@ class Processor:
             start = tokens.index(self._spec.image_token_id, end)
             if start >= self._max_tokens:
                 break
-            size = sizes[index] if index < len(sizes) else upright_size(image)
+            size = sizes[index] if index < len(sizes) else upright_size(image, self.decoding)
             canvas = self.family.canvas(*size)
             layout = canvas.rows, canvas.columns
             if layout not in self._image_tokens:
@@ -278,7 +281,7 @@ class Processor:
         return placed
 
     def tiled(self, reference: ImageRef, canvas: Canvas, content: int = 0) -> TiledImage:
-        image = decode(reference)
+        image = decode(reference, self.decoding)
         if self.family.canvas(*image.size) != canvas:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
         tiles = self.family.tiles(pixels_of(image), canvas, self.resample)

@@ -8,21 +8,32 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from checkpoint.storage.files import is_lfs_pointer
-from tiletune.config.schema import DataConfig, RowsInMemory
-from tiletune.data.conversation import BadRow, Conversation, RowProblem
+from tiletune.config.schema import DataConfig, RowsInMemory, SourceConfig
+from tiletune.data.conversation import BadRow, Conversation, RowProblem, UnclearText
+from tiletune.data.files.class_folders import ClassFolders
 from tiletune.data.files.csv_file import HeaderCheck, open_csv
-from tiletune.data.files.discovery import container_of, find_files, is_hub_id
-from tiletune.data.files.image_list import ImageList
+from tiletune.data.files.discovery import (
+    container_of,
+    find_files,
+    is_hub_id,
+    is_visible,
+    local_path,
+    walk,
+)
+from tiletune.data.files.image_list import list_images
 from tiletune.data.files.json_file import CocoTable, image_folders, open_json
 from tiletune.data.files.line_index import TextTable
 from tiletune.data.files.llama_factory import renames
-from tiletune.data.files.same_name import CaptionFolder
-from tiletune.data.files.tar_shard import TarShard
+from tiletune.data.files.pages import with_pages
+from tiletune.data.files.same_name import CaptionFolder, are_captioned
+from tiletune.data.files.suffixes import IMAGE_SUFFIXES, suffix_of
+from tiletune.data.files.tar_shard import open_tar
 from tiletune.data.files.unpack import as_utf8, encoding_of, unpacked
+from tiletune.data.files.workbook import Sheet
 from tiletune.data.formats.columns import plain_name
 from tiletune.data.formats.image_finder import ImageFinder
 from tiletune.data.formats.reader import RowReader, Settings
-from tiletune.errors import UserError
+from tiletune.errors import UserError, count
 
 _ROWS_THAT_SHOW_LISTS = 256
 
@@ -34,14 +45,26 @@ class Table(Protocol):
         """Each row as plain Python values, or the reason why it cannot be read."""
 
 
-def open_table(path: Path, name: str, encoding: str | None, header_problem: HeaderCheck) -> Table:
-    container = container_of(path.name)
+def open_table(
+    path: Path,
+    name: str,
+    source: SourceConfig,
+    header_problem: HeaderCheck,
+    key: str = "data",
+    needs_answers: bool = True,
+) -> Table:
+    container, encoding = container_of(path.name), source.encoding
     with unpacked(path) as (content, _):
         head = content.read(2**10)
     if is_lfs_pointer(head):
         raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the data.")
     if container == "tar":
-        return TarShard(path, encoding)
+        return open_tar(path, source, needs_answers)
+    if container == "workbook":
+        sheet = None if _is_folder(source) else source.subset  # of a folder, it is a subfolder
+        return Sheet(path, name, sheet, key, header_problem)
+    if suffix_of(path.name) in IMAGE_SUFFIXES:
+        raise UserError(f"{path} has no answers. Name it in a data file, and give that instead.")
     start = head.decode(encoding_of(head, encoding), errors="replace").lstrip()
     if container == "arrow" or "\0" in start[: 16 if container else None]:
         from tiletune.data.files.arrow import open_arrow  # spares text files pyarrow's import
@@ -52,13 +75,13 @@ def open_table(path: Path, name: str, encoding: str | None, header_problem: Head
             if container == "arrow":
                 raise
             raise UserError(
-                f"{path} is neither text nor Parquet or Arrow. If it is a workbook, save the sheet "
-                "as CSV. If it is an archive, unpack it. If it is an image, give its folder."
+                f"{path} is neither text nor Parquet or Arrow. If it is a workbook, save it as "
+                ".xlsx. If it is an archive, unpack it. If it is an image, give its folder."
             ) from error
     text = as_utf8(path, encoding)
     if container == "csv" or (container is None and not start.startswith(("[", "{"))):
         return open_csv(text, name, header_problem)
-    lists = open_json(text, name, one_document=container != "jsonl")
+    lists = open_json(text, name, header_problem, one_document=container != "jsonl")
     if {"images", "annotations"} <= lists.keys():
         return CocoTable(lists["images"], lists["annotations"])
     if len(lists) > 1:
@@ -68,9 +91,13 @@ def open_table(path: Path, name: str, encoding: str | None, header_problem: Head
     return lists.popitem()[1]
 
 
+def _is_folder(source: SourceConfig) -> bool:
+    return os.path.isdir(local_path(source))
+
+
 def origin_of(name: str, table: Table, index: int) -> str:
     """Such as train.jsonl:41. The number is the row's line in a text file, or else its position."""
-    return f"{name}:{table.number(index) if isinstance(table, TextTable) else index + 1}"
+    return f"{name}:{table.number(index) if isinstance(table, TextTable | Sheet) else index + 1}"
 
 
 @dataclass(frozen=True)
@@ -78,6 +105,7 @@ class RowFile:
     name: str
     table: Table
     reader: RowReader
+    is_version_1: bool = False
 
     def __len__(self) -> int:
         return len(self.table)
@@ -90,9 +118,34 @@ class RowFile:
         if isinstance(row, RowProblem):
             return BadRow(origin, str(row))
         try:
-            return self.reader.conversation(row, origin)
+            if isinstance(self.table, Sheet):
+                return with_pages(self._of_sheet(row, origin, self.table.has_pictures))
+            conversation = self.reader.conversation(row, origin)
+            return conversation if self.is_version_1 else with_pages(conversation)
         except RowProblem as problem:
             return BadRow(origin, str(problem))
+
+    def _of_sheet(self, row: dict[str, Any], origin: str, has_pictures: bool) -> Conversation:
+        unclear = {name: cell for name, cell in row.items() if isinstance(cell, UnclearText)}
+        try:
+            conversation = self.reader.conversation(row, origin)
+        except RowProblem as problem:
+            causes = [str(problem), *(f"Its {cell.problem}" for cell in unclear.values())]
+            raise RowProblem(". ".join(causes)) from None
+        for name in unclear.keys() & conversation.read:
+            raise RowProblem(unclear[name].problem)
+        if has_pictures and not conversation.images:
+            raise RowProblem(
+                "the workbook holds pictures, which are not read. Save each as a file, and name it "
+                "in a column called image"
+            )
+        return conversation
+
+
+def passed_over(sources: list[list[RowFile]]) -> str:
+    """Such as "passed over 2 files (first: notes.txt)". Empty if there are none."""
+    names = [n for files in sources for f in files for n in getattr(f.table, "passed_over", ())]
+    return f"passed over {count(len(names), 'file')} (first: {names[0]})" if names else ""
 
 
 def open_row_files(
@@ -116,10 +169,12 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
     if image_root and not image_root.is_dir():
         raise UserError(f"{key}.image_root is {source.image_root!r}, which is not a folder.")
 
+    prompt = config.prompt if source.prompt is None else source.prompt
+    is_old = source.has_version_1_files
+
     def reader(roots: list[Path], columns: dict[str, str], tags: dict[str, str]) -> RowReader:
         prefixes = (os.path.join(root, "") for root in ([image_root] if image_root else roots))
-        images = ImageFinder(tuple(dict.fromkeys(prefixes)), config.allow_urls, key)
-        prompt = config.prompt if source.prompt is None else source.prompt
+        images = ImageFinder(tuple(dict.fromkeys(prefixes)), config.allow_urls, key, is_old)
         system = config.system if source.system is None else source.system
         ignored = frozenset(map(plain_name, source.ignore_columns))
         optional = frozenset(stated if source is config and config.columns_are_optional else ())
@@ -128,20 +183,22 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
 
     if isinstance(source.path, RowsInMemory):  # image paths are relative to the working folder
         file, rows = Path(source.path.file), reader([Path.cwd()], {}, {})
-        return [RowFile(file.name, open_table(file, file.name, None, rows.header_problem), rows)]
+        table = open_table(file, file.name, SourceConfig(), rows.header_problem)
+        return [RowFile(file.name, table, rows, is_old)]
 
     if is_hub_id(source.path):
         from tiletune.data.files.hub import open_hub  # `datasets` takes seconds to import
 
-        return [RowFile(source.path, open_hub(key, source), reader([Path.cwd()], {}, {}))]
+        return [RowFile(source.path, open_hub(key, source), reader([Path.cwd()], {}, {}), is_old)]
 
     try:
-        if not kind.needs_answers and (bare := ImageList.at(key, source)):
-            return [RowFile(bare.folder.name, bare, reader([bare.folder], {}, {}))]
+        if not kind.needs_answers and (listed := list_images(key, source)):
+            folder, table = listed
+            return [RowFile(folder.name, table, reader([folder], {}, {}), is_old)]
         folder, files = find_files(key, source)
-        if len(files) > 1 and container_of(files[0].name) is None:
-            captioned = CaptionFolder(folder, files, source.encoding)
-            return [RowFile(folder.name, captioned, reader([folder], {}, {}))]
+        if container_of(files[0].name) is None and _is_folder(source):
+            table = _without_data_file(key, source, folder, files, prompt)
+            return [RowFile(folder.name, table, reader([folder], {}, {}), is_old)]
         opened = {}
         for file in files[first % len(files) :] + files[: first % len(files)]:
             # The files of a mix may well share a name.
@@ -149,10 +206,23 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
             rows = reader(
                 [file.parent, folder, *image_folders(file)], *renames(file, folder, source.subset)
             )
-            table = open_table(file, name, source.encoding, rows.header_problem)
-            opened[file] = RowFile(name, table, rows)
+            table = open_table(file, name, source, rows.header_problem, key, kind.needs_answers)
+            opened[file] = RowFile(name, table, rows, is_old)
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or source.path}: {error.strerror}."
         ) from error
     return [opened[file] for file in files]
+
+
+def _without_data_file(
+    key: str, source: SourceConfig, folder: Path, files: list[Path], prompt: str | None
+) -> Table:
+    if are_captioned(files) or are_captioned(walk(folder, is_visible)):  # in another split
+        return CaptionFolder(folder, files, source)
+    if not prompt:
+        raise UserError(
+            f"{folder} holds no data file. If the name of an image's folder, such as "
+            f"{files[0].parent.name!r}, is its answer, give the question as {key}.prompt."
+        )
+    return ClassFolders(folder, files)

@@ -233,7 +233,8 @@ class RowCheck:
             if not sides and self.processor.for_inference:  # inference may need only the prompt
                 return row, None
             images = sides[0].images if sides and self.decodes else []
-            return row, Measured(sides, [decode(image).size for image in images])
+            options = self.processor.decoding
+            return row, Measured(sides, [decode(image, options).size for image in images])
         except RowProblem as problem:
             return BadRow(row.origin, str(problem)), None
         except BadRow as error:

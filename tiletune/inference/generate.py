@@ -4,14 +4,15 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from os import PathLike
+from os import PathLike, fspath
 
 from tiletune.builder.defaults import default_max_new_tokens
 from tiletune.builder.preflight import start_job, target_of
 from tiletune.builder.weights import model_name, open_weights
 from tiletune.config.schema import Config
 from tiletune.data.chat.template import today
-from tiletune.data.conversation import Conversation, ImageRef
+from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
+from tiletune.data.files.pages import image_at, with_pages
 from tiletune.data.processor import Processor
 from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.heartbeat import set_stage
@@ -39,7 +40,12 @@ class Question:
         if prompt is None:
             raise UserError("Give a prompt. This model does not state a question of its own.")
         system = config.data.system if self.system is None else self.system
-        return Conversation.from_prompt(prompt, self.images, system)
+        images = [i if isinstance(i, ImageRef) else image_at(fspath(i)) for i in self.images]
+        question = Conversation.from_prompt(prompt, images, system)
+        try:
+            return with_pages(question)
+        except RowProblem as problem:
+            raise BadRow(question.origin, str(problem)) from None
 
 
 def stream_reply(

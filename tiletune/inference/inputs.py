@@ -21,7 +21,8 @@ _MEASURED_ROWS = 200
 def open_held_out(config: Config, processor: Processor | None, reader: type[RowReader]) -> Dataset:
     """Collective. Of a dataset with splits, the test split, or else the validation split."""
     for key, source in config.data.sources().items():
-        source.split = source.split or held_out_split(key, source, ("test", "validation"))
+        preferred = "test", "validation"
+        source.split = source.split or held_out_split(key, source, preferred, reader.needs_answers)
     return open_dataset(config.data, processor, reader)
 
 

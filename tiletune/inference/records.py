@@ -1,6 +1,5 @@
 """A row as a line of predictions.jsonl: its own columns, and all that was asked of the model."""
 
-import io
 import json
 import os
 from collections.abc import Container, Mapping
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from PIL import Image
 
 from tiletune.data.conversation import Conversation, Excerpt, ImageRef, RowProblem, Turn
-from tiletune.data.formats.cells import as_json
+from tiletune.data.files.image_file import format_of
+from tiletune.data.files.pages import with_page
+from tiletune.data.formats.cells import as_items, as_json, is_empty
 from tiletune.data.formats.columns import FURTHER_IMAGE, USUAL_NAMES, plain_name
 from tiletune.data.formats.image_finder import looks_like_image
 from tiletune.data.formats.unanswered import NO_ANSWER
@@ -54,14 +54,20 @@ def record_of(row: Conversation, cells: Any) -> Record:
 
 
 def with_results(
-    record: Record, results: Mapping[str, Any], reserved: Container[str] = ()
+    row: Conversation, cells: Any, results: Mapping[str, Any], reserved: Container[str] = ()
 ) -> Record:
-    """A column of the row's that has a result's name, or a reserved one, stays, as row.NAME."""
-    own = {
-        f"row.{name}" if results.get(name, cell) != cell or name in reserved else name: cell
-        for name, cell in record.items()
-    }
-    return own | dict(results)
+    """A line of predictions. A column whose name it needs, or reserves, stays as row.NAME."""
+    record, own = record_of(row, cells), _plain_columns(cells, row.read)
+    if any(len(str(image)) > _LONGEST_NAME for image in as_items(own.get("images"))):
+        del own["images"]
+    line = {name: cell for name, cell in record.items() if name not in reserved} | dict(results)
+    for name, cell in own.items():
+        is_replaced = name in reserved or as_json(line.get(name, cell)) != as_json(cell)
+        if is_replaced and not is_empty(cell):
+            while name in own or name in results:
+                name = f"row.{name}"
+            line[name] = cell
+    return line
 
 
 def as_line(record: Record) -> bytes:
@@ -71,13 +77,16 @@ def as_line(record: Record) -> bytes:
 
 def image_path(image: ImageRef, output: Path) -> str:
     """Where it lies. One that has no file of its own gets one in `output`."""
-    source = image.source
+    return with_page(_file_path(image.source, output), image.page)
+
+
+def _file_path(source: str | bytes | Excerpt, output: Path) -> str:
     if isinstance(source, str):
         return os.path.abspath(source)
     if isinstance(source, Excerpt) and source.size == os.path.getsize(source.path):
         return os.path.abspath(source.path)
     content = source.read() if isinstance(source, Excerpt) else source
-    kind = Image.open(io.BytesIO(content)).format or ""
+    kind = format_of(content) or ""
     path = output.absolute() / _IMAGES / f"{xxhash.xxh3_128_hexdigest(content)}.{kind.lower()}"
     if not path.exists() or path.stat().st_size != len(content):
         path.parent.mkdir(exist_ok=True)

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tiletune.config.schema import Config
+from tiletune.migrations.files_v1 import keep_files
 
 
 def is_version_1(journal: Path) -> bool:
@@ -20,3 +21,4 @@ def keep_defaults(config: Config) -> None:
     """Release 002c9a1 took no data settings from the training run, and resized bilinearly."""
     config.defaulted = frozenset(key for key in config.defaulted if not key.startswith("data."))
     config.model.resize = config.model.resize or "bilinear"
+    keep_files(config.data)

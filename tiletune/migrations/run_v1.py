@@ -14,6 +14,7 @@ import yaml
 
 from checkpoint.run_layout import CONFIG, RECORD
 from tiletune.config.schema import Config, flattened
+from tiletune.migrations.files_v1 import keep_files
 
 FORMAT_VERSION = 2
 # Version 1 does not record which keys were left out. These count as left out, so that a resume
@@ -74,5 +75,6 @@ def migrated_identity(stored: Mapping[str, Any]) -> dict[str, Any]:
 def keep_rules(config: Config, stored: Mapping[str, Any]) -> None:
     """Restores version 1's rules for truncating answers and for choosing validation rows."""
     config.is_version_1 = config.data.allows_open_endings = True
+    keep_files(config.data)
     if "validation.by" in config.defaulted:  # the first release had no such key, and split by row
         config.validation.by = stored.get("validation.by", "row")

@@ -84,6 +84,7 @@ def open_run_data(
     left_out = 0
     if path:
         keys = replace(config.data, path=path, split=settings.split, mix=[], weight=None)
+        keys.has_version_1_files = config.data.has_version_1_files
         try:
             if not (keys.split or config.is_version_1):
                 keys.split = held_out_split("data", keys, ("validation", "test"))

@@ -181,7 +181,8 @@ def prefetch(
 
     def gather_headers(coming: Sequence[int]) -> None:
         for step in coming if batches.ranks > 1 else ():
-            headers[step] = gather_image_headers(batches.dataset, batches.order.batch(step))
+            batch, options = batches.order.batch(step), batches.processor.decoding
+            headers[step] = gather_image_headers(batches.dataset, batch, options)
 
     gather_headers(steps[:ahead])
     keys = ((step, headers.pop(step, {})) for step in steps)

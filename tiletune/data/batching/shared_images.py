@@ -4,7 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from tiletune.data.batching.bin_packing import linked
 from tiletune.data.batching.sampler import Indices
 from tiletune.data.conversation import BadRow, Excerpt, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
-from tiletune.data.files.image_file import content_of, upright_size
+from tiletune.data.files.image_file import DecodeOptions, content_of, upright_size
 from tiletune.data.processor import Size
 from tiletune.distributed.collectives import all_gather_objects, on_every_rank, rank_and_size
 from tiletune.distributed.heartbeat import heartbeat
@@ -142,10 +142,12 @@ class RowImages(NamedTuple):
 ImageHeaders = dict[int, RowImages]  # by index in the dataset
 
 
-def gather_image_headers(dataset: Dataset, batch: Sequence[int]) -> ImageHeaders:
+def gather_image_headers(
+    dataset: Dataset, batch: Sequence[int], options: DecodeOptions
+) -> ImageHeaders:
     """Collective. Each row's image sizes and digests. A bad row is left for its step to report."""
     rank, ranks = rank_and_size()
-    size, content = cache(upright_size), cache(content_of)
+    size, content = cache(partial(upright_size, options=options)), cache(content_of)
     own: ImageHeaders = {}
     for index in batch[rank::ranks]:
         with suppress(UserError, RowProblem):

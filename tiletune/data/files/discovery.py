@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from tiletune.config.schema import SourceConfig
+from tiletune.data.files.class_folders import class_images
 from tiletune.data.files.llama_factory import listed_files
 from tiletune.data.files.same_name import are_captioned, natural_order
-from tiletune.data.files.tar_shard import shards_or_rows
 from tiletune.errors import UserError
 
 CONTAINERS = {
@@ -21,6 +21,7 @@ CONTAINERS = {
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".tar", ".tgz"), "tar"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst)$")
 _NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
@@ -44,11 +45,14 @@ def is_hub_id(path: str) -> bool:
     )
 
 
+def local_path(config: SourceConfig) -> str:
+    path = os.path.expanduser(config.path)
+    return path if os.path.exists(path) else path.replace("\\", "/")
+
+
 def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
     """The dataset's folder and its files in order: data files, or else images and captions."""
-    path = os.path.expanduser(config.path)
-    if not os.path.exists(path):
-        path = path.replace("\\", "/")
+    path = local_path(config)
     if os.path.isdir(path):
         folder = Path(os.path.abspath(path))
         return folder, _in_folder(key, config, folder)
@@ -57,7 +61,8 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
     elif os.path.exists(path):
         raise UserError(f"{key}.path is {path!r}, a pipe or device. Save the data to a file first.")
     else:
-        files = [name for name in glob.glob(path, recursive=True) if holds_rows(name)]
+        matches = map(Path, glob.glob(path, recursive=True))
+        files = list(map(str, tables_among(list(matches), config)))
         if not files:
             raise UserError(f"{key}.path is {config.path!r}, which {_why_missing(path)}")
     paths = _preferred(sorted((Path(os.path.abspath(name)) for name in files), key=natural_order))
@@ -66,15 +71,21 @@ def find_files(key: str, config: SourceConfig) -> tuple[Path, list[Path]]:
     return folder, _in_split(key, config.split, folder.parent, paths) if config.split else paths
 
 
-def held_out_split(key: str, config: SourceConfig, preferred: Sequence[str]) -> str | None:
-    """The first of these splits that a folder or a hub dataset has, under any of its names."""
+def held_out_split(
+    key: str, config: SourceConfig, preferred: Sequence[str], of_classes: bool = True
+) -> str | None:
+    """The first of these splits that a folder or a hub dataset has, under any of its names.
+
+    Without `of_classes`, folders of images alone have no splits.
+    """
     if is_hub_id(config.path):
         from tiletune.data.files.hub import split_names  # `datasets` takes seconds to import
 
         names = split_names(key, config)
         return next((n for split in preferred for n in names if n.lower() in _SPLITS[split]), None)
     for split in preferred if os.path.isdir(os.path.expanduser(config.path)) else ():
-        if files := _files_of_split(key, config, split):
+        files = _files_of_split(key, config, split)
+        if files and (of_classes or container_of(files[0]) or are_captioned(files)):
             _refuse_doubtful_split(key, config, split, files)
             return split
     return None
@@ -123,10 +134,35 @@ def holds_rows(path: str) -> bool:
     return container_of(name) is not None and not ignored and not os.path.isdir(path)
 
 
+def is_visible(path: str) -> bool:
+    return not os.path.basename(path).startswith(".")
+
+
+def tables_among(files: list[Path], config: SourceConfig) -> list[Path]:
+    """The data files. Beside others, or beside captions, a workbook is probably a report."""
+    tables = [file for file in files if holds_rows(str(file))]
+    others = [file for file in tables if container_of(file.name) != "workbook"]
+    if others or config.has_version_1_files or not tables or are_captioned(files):
+        return others
+    return tables
+
+
+def _shards_or_rows(files: list[Path], shards: list[Path]) -> list[Path]:
+    """Prefer other data files to tar files, which then only hold images.
+
+    img2dataset's _stats.json and .parquet logs do not count as data files.
+    """
+    others = set(files).difference(shards)
+    for shard in shards:
+        if (log := shard.with_name(f"{shard.stem}_stats.json")) in others:
+            others -= {log, shard.with_suffix(".parquet")}
+    return [file for file in files if file in others] or shards
+
+
 def _preferred(files: list[Path]) -> list[Path]:
     kept = {file.with_name(f"{file.name}.zst") for file in files}  # zstd keeps what it compresses
     files = [file for file in files if file not in kept]
-    return shards_or_rows(files, [file for file in files if container_of(file.name) == "tar"])
+    return _shards_or_rows(files, [file for file in files if container_of(file.name) == "tar"])
 
 
 def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
@@ -135,16 +171,15 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
         folder /= config.subset
         if not folder.is_dir():
             raise UserError(f"{key}.subset is {config.subset!r}, but {folder} is not a folder.")
-    files = _preferred([file for path in listed or [folder] for file in walk(path, holds_rows)])
-    if not files:
-        files = walk(folder, lambda path: not os.path.basename(path).startswith("."))
-        if not are_captioned(files):
-            raise UserError(
-                f"{folder} holds no data file ({', '.join(CONTAINERS)}). Give each image a .txt "
-                "of the same name, or add a metadata.csv with file_name and text columns."
-            )
-        chosen = in_split_folders(key, config.split, folder, files)
-        return [file for file in chosen if not container_of(file.name)]
+    files = [file for path in listed or [folder] for file in walk(path, holds_rows)]
+    if not listed and all(container_of(file.name) == "workbook" for file in files):
+        files = walk(folder, is_visible)
+    if not (tables := _preferred(tables_among(files, config))):
+        files = [file for file in files if not container_of(file.name)]
+        if are_captioned(files):
+            return in_split_folders(key, config.split, folder, files)
+        return _in_class_folders(key, config.split, folder, files)
+    files = tables
     if listed:
         return _in_split(key, config.split, folder, files) if config.split else files
     metadata = [file for file in files if file.name.lower().startswith("metadata.")]
@@ -152,6 +187,20 @@ def _in_folder(key: str, config: SourceConfig, folder: Path) -> list[Path]:
     image_folder = [file for file in metadata if container_of(file.name) != "json"]
     files = image_folder or [file for file in files if file not in metadata] or files
     return _in_split(key, config.split, folder, files)
+
+
+def _in_class_folders(key: str, split: str | None, folder: Path, files: list[Path]) -> list[Path]:
+    """The split's images, and the other files among them."""
+    by_split = class_images(folder, files, set().union(*_SPLITS.values()))
+    if not by_split:
+        raise UserError(
+            f"{folder} holds no data file ({', '.join(CONTAINERS)}). Give each image a .txt of the "
+            "same name, add a metadata.csv with file_name and text columns, or put each image "
+            "right in a folder that is named after its class."
+        )
+    chosen = _in_split(key, split, folder, [folder / name for name in by_split])
+    folders = {i.parent for name in by_split if folder / name in chosen for i in by_split[name]}
+    return [file for file in files if file.parent in folders]
 
 
 def walk(path: Path, wanted: Callable[[str], bool]) -> list[Path]:

@@ -1,23 +1,29 @@
-"""JSON files: a row per line, one list of rows, indented rows in sequence, or COCO's layout."""
+"""JSON files: a row per line, a list of rows, rows keyed by id, indented rows, or COCO's layout."""
 
 import json
 import json.scanner
 import mmap
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tiletune.data.conversation import RowProblem
+from tiletune.data.files.csv_file import HeaderCheck
 from tiletune.data.files.line_index import TextTable, lines
 from tiletune.data.formats.cells import TOO_DEEP, parse_json, reason_of
+from tiletune.data.formats.image_finder import looks_like_image
 from tiletune.errors import UserError
 
 _ROW_KEYS = {"data", "rows", "records", "items", "examples", "samples", "annotations", "train"}
+_KEYS_CHECKED = 100
 _BLANK = " \t\r\n\x1a\ufeff".encode()
 _CONTENT = re.compile(f"[^,{_BLANK.decode('latin-1')}]")
 _LAST_COMMA = re.compile(r"\s*,(?=\s*\])")
+_KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
+_OBJECT_END = re.compile(r"\s*\}")
 _ROW = json.JSONDecoder(parse_int=len, strict=False)
 
 
@@ -46,7 +52,9 @@ class _Indexer(json.JSONDecoder):
         return None, comma.end() if (comma := _LAST_COMMA.match(text, end)) else end
 
 
-def open_json(path: Path, name: str, *, one_document: bool) -> dict[str, TextTable]:
+def open_json(
+    path: Path, name: str, header_problem: HeaderCheck, *, one_document: bool
+) -> dict[str, TextTable]:
     """The file's lists by key, if it is one object that holds rows. Otherwise its rows, as "data".
 
     The content decides how rows are laid out, since .json and .jsonl are often mixed up.
@@ -59,11 +67,38 @@ def open_json(path: Path, name: str, *, one_document: bool) -> dict[str, TextTab
         if len(table) == 1 or (table and isinstance(next(table.rows(0, 1)), RowProblem)):
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 text = str(content, "latin-1")  # one character per byte, so offsets are in bytes
+            if keyed := _index_keyed(text, path, header_problem):
+                return {"data": keyed}
             if lists := _index_text(text, path, name, one_document):
                 return lists
         for row in rows:
             table.add(*row)
     return {"data": table}
+
+
+def _index_keyed(text: str, path: Path, header_problem: HeaderCheck) -> TextTable | None:
+    """For one object that maps ids to rows, or the names of images to their texts."""
+    table, keys = TextTable(path, _keyed_row), []
+    end = found.start() if (found := _CONTENT.search(text)) else 0
+    with suppress(json.JSONDecodeError, RecursionError):
+        while member := _KEY.match(text, end):
+            keys.append(key := _ROW.decode(member[1]))
+            if not text.startswith("{", member.end()) and not looks_like_image(key):
+                return None
+            end = _ROW.raw_decode(text, member.end())[1]
+            table.add(len(keys), member.start(1), text[member.start(1) : end].encode("latin-1"))
+        is_whole = (last := _OBJECT_END.match(text, end)) and not _CONTENT.search(text, last.end())
+        # One row's cells may all be objects too, but its keys are then the names of columns.
+        if is_whole and header_problem(keys[:_KEYS_CHECKED]):
+            return table
+    return None
+
+
+def _keyed_row(text: str) -> dict[str, Any]:
+    [(key, row)] = parse_json(f"{{{text}}}").items()
+    row = row if isinstance(row, dict) else {"caption": row}
+    column = "file_name" if looks_like_image(key) else "id"
+    return {column if row.get(column, key) == key else "key": key, **row}
 
 
 def _index_text(text: str, path: Path, name: str, one_document: bool) -> dict[str, TextTable]:

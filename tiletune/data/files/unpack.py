@@ -52,11 +52,16 @@ def cached_file(key: str, version: str, write: Callable[[BinaryIO], None]) -> Pa
     return path
 
 
-def converted(source: Path, how: str, write: Callable[[BinaryIO], None]) -> Path:
-    """A cached conversion of `source`, made again whenever that file changes."""
+def converted(source: Path, how: str, write: Callable[[BinaryIO], None], part: str = "") -> Path:
+    """A cached conversion of `source` or a `part` of it, made again whenever that file changes."""
     status = source.stat()
     version = f"{how} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return cached_file(str(source.resolve()), version, write)
+    return cached_file(f"{source.resolve()}{part and '#'}{part}", version, write)
+
+
+def version_of(path: Path) -> int:
+    status = path.stat()
+    return status.st_mtime_ns ^ status.st_size
 
 
 def damaged(path: Path, error: Exception) -> UserError:

@@ -20,15 +20,15 @@ from typing import Any
 import xxhash
 
 from tiletune.data.conversation import MAX_ROW_BYTES, ImageRef, RowProblem
+from tiletune.data.files.pages import page_of, pages_of, split_page
+from tiletune.data.files.suffixes import IMAGE_SUFFIXES, without_originals
 from tiletune.data.files.unpack import cached_file
 from tiletune.data.formats.cells import is_empty
+from tiletune.migrations.files_v1 import image_suffixes
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm"),
-)
 _LABEL_STUDIO_PREFIX = re.compile(r"/data/(upload/\d+/|local-files/\?d=)")
 _SCHEME = re.compile(r"(data:|zip://|https?://)", re.IGNORECASE)
-_BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")  # JPEG, PNG, GIF, WebP
+_BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR", "JVBERi0")  # JPEG, PNG, GIF, WebP, PDF
 _SILENCE_SECONDS = 15
 _DOWNLOAD_SECONDS = 120
 
@@ -38,8 +38,13 @@ class ImageFinder:
     roots: tuple[str, ...]  # each ends with a separator
     allow_urls: bool
     key: str  # the prefix of this dataset's config keys
+    is_version_1: bool = False
 
     def find(self, cell: Any) -> ImageRef:
+        if isinstance(cell, str) and "#page=" in cell and not self.is_version_1:
+            name, page = split_page(cell.strip())
+            if page is not None and not self._existing(cell, (cell,)):
+                return page_of(self.find(name), page)
         if type(cell) is str and ":" not in cell:
             return self._existing(cell, (cell,)) or self._fallback(cell)
         if isinstance(cell, dict):
@@ -47,6 +52,8 @@ class ImageFinder:
             cell = fields.get("bytes") or fields.get("path") or fields.get("url")
             if isinstance(cell, str) and fields.get("bytes"):
                 return _from_base64(cell)
+            if isinstance(cell, str):
+                return self.find(cell)
         if isinstance(cell, bytes):
             return _embedded(cell)
         if isinstance(cell, ImageRef):
@@ -67,11 +74,15 @@ class ImageFinder:
         path = cached_file(cell, "", lambda file: file.writelines(_download(cell)))
         return ImageRef(cell, str(path), f"{cell} {path.stat().st_size}")
 
+    def pages(self, images: Iterable[ImageRef]) -> list[ImageRef]:
+        return [page for i in images for page in ([i] if self.is_version_1 else pages_of(i))]
+
     def find_local(self, cell: Any) -> ImageRef | None:
         """Like `find`, but None if the image is missing or would need a download."""
         try:
             if isinstance(cell, str) and not cell.startswith(("data:", *_BASE64_STARTS)):
-                return self._existing(cell, (cell,))
+                name, page = (cell, None) if self.is_version_1 else split_page(cell)
+                return (file := self._existing(name, (name,))) and page_of(file, page)
             return replace(self, allow_urls=False).find(cell)
         except RowProblem:
             return None
@@ -91,12 +102,13 @@ class ImageFinder:
         return None
 
     def _by_id(self, name: str) -> ImageRef | None:
-        names = (name.strip() + s for suffix in IMAGE_SUFFIXES for s in (suffix, suffix.upper()))
+        suffixes = image_suffixes(self.is_version_1)
+        names = (name.strip() + s for suffix in suffixes for s in (suffix, suffix.upper()))
         # By lowercased path, as some file systems find one file under both spellings.
         found = {i.name.lower(): i for full in names if (i := self._existing(full, [full]))}
-        if len(found) > 1:
+        if len(paths := without_originals([*found])) > 1:
             raise RowProblem(f"image {name:.200} is the name of several files. Add its extension")
-        return next(iter(found.values()), None)
+        return found[paths[0]] if paths else None
 
     def _fallback(self, name: str) -> ImageRef:
         """Try other spellings, base64 and ids for a name that is no file. Raises if all fail."""
@@ -138,6 +150,7 @@ def looks_like_image(cell: Any) -> bool:
     if cell.startswith("data:image/") or (len(cell) > 64 and cell.startswith(_BASE64_STARTS)):
         return True
     name = cell.partition("?")[0] if cell.startswith("http") else cell.rstrip()
+    name = name.partition("#page=")[0]
     return len(name) < 305 and "\n" not in name and name.lower().endswith(IMAGE_SUFFIXES)
 
 

@@ -295,7 +295,10 @@ class RowReader:
             images.append(self._images.find(cell))
             if tag:
                 tags[tag] = images[-1]
-        return self.place(turns, images, tags, self._images)
+        try:
+            return self.place([*turns], images, tags, self._images)
+        except RowProblem:  # the row may have a marker for each page, and not for each file
+            return self.place(turns, self._images.pages(images), tags, self._images)
 
     def _by_id(self, row: _Row, turns: list[Turn]) -> list[ImageRef]:
         if any(not isinstance(p, str) or "</img>" in p for turn in turns for p in turn.parts):

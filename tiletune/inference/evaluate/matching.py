@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from tiletune.config.schema import Config, DataConfig
+from tiletune.config.schema import Config, DataConfig, SourceConfig
 from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
 from tiletune.data.dataset import Dataset
 from tiletune.data.files.image_file import content_of
+from tiletune.data.files.pages import image_at
 from tiletune.data.formats.cells import as_json, is_empty
 from tiletune.data.formats.columns import USUAL_NAMES, plain_name
 from tiletune.data.formats.image_finder import looks_like_image
@@ -74,7 +75,7 @@ def read_lines(path: Path) -> Iterator[Line]:
         return None if "prediction" in names else "no column is named prediction. Add a header"
 
     try:
-        table = open_table(path, path.name, None, header_problem)
+        table = open_table(path, path.name, SourceConfig(str(path)), header_problem)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Give a file of replies.") from error
     for index, cells in enumerate(table.rows(0, len(table))):
@@ -155,7 +156,7 @@ def _check_same_row(line: Line, row: Conversation, cells: Any, data: DataConfig)
         if plain_name(name) in USUAL_NAMES["question"] and not is_empty(cell):
             accepted[name] = [cell]
         elif name in record and (name not in row.read or looks_like_image(cell)):
-            accepted[name] = [record[name]]
+            accepted[name] = [record[name], cell]
     # A question that a key supplies is the same for all rows, so it identifies none.
     if (question := row.prompt().turns[-1].text) not in (data.prompt, data.caption_prompt):
         accepted.setdefault("question", []).extend((question, record["question"]))
@@ -182,8 +183,12 @@ def _check_same_row(line: Line, row: Conversation, cells: Any, data: DataConfig)
 
 def _is_same_image(path: str, image: ImageRef) -> bool:
     """Compares the bytes if the file is on this machine, and otherwise the paths' ends."""
+    named = image_at(path)
+    if (named.page or 1) != (image.page or 1):
+        return False
+    path, named = str(named.source), named._replace(page=image.page)
     if os.path.isabs(path) and os.path.isfile(path):
-        return path == image.source or content_of(ImageRef(path, path)) == content_of(image)
+        return path == image.source or content_of(named) == content_of(image)
     if not isinstance(image.source, str):  # an embedded image has no name to compare
         return True
     ends = (

@@ -10,6 +10,7 @@ from PIL import Image
 
 from tiletune.data.conversation import ImageRef, RowProblem
 from tiletune.data.files.image_file import decode
+from tiletune.data.files.pages import image_at
 from tiletune.data.images import joined, pixels_of
 from tiletune.data.processor import Processor
 from tiletune.data.workers import spare_cores
@@ -36,7 +37,7 @@ class Pictures:
             (path, _LARGE_AREA if rank < _LARGE_PICTURES else _SMALL_AREA)
             for rank, path in enumerate(dict.fromkeys(paths))
         ]
-        return dict(zip(dict.fromkeys(paths), self._make(_encoded, wanted), strict=True))
+        return dict(zip(dict.fromkeys(paths), self._make(_thumbnail, wanted), strict=True))
 
     def tiles(self, images: Sequence[tuple[str, int]]) -> dict[str, Picture]:
         """For each path and tile size, under the key "SIZE PATH"."""
@@ -46,13 +47,13 @@ class Pictures:
         return {f"{size} {path}": one for (path, size), one in zip(worst, made, strict=True)}
 
     def _make(
-        self, draw: Callable[[Image.Image, Any], Picture], wanted: Sequence[tuple[str, Hashable]]
+        self, draw: Callable[[ImageRef, Any], Picture], wanted: Sequence[tuple[str, Hashable]]
     ) -> list[Picture]:
         def make(key: tuple[str, Hashable]) -> Picture:
             heartbeat()
             path, option = key
             try:
-                return draw(decode(ImageRef(path, path)), option)
+                return draw(image_at(path), option)
             except RowProblem:
                 return None
 
@@ -62,7 +63,12 @@ class Pictures:
         return [self._made[key] for key in wanted]
 
 
-def _tiles(image: Image.Image, processor: Processor) -> Picture:
+def _thumbnail(reference: ImageRef, area: int) -> Picture:
+    return _encoded(decode(reference), area)
+
+
+def _tiles(reference: ImageRef, processor: Processor) -> Picture:
+    image = decode(reference, processor.decoding)
     canvas = processor.family.canvas(*image.size)
     tiles = processor.family.tiles(pixels_of(image), canvas, processor.resample)
     grid = joined(tiles, canvas.rows, canvas.columns)

@@ -27,7 +27,7 @@ from tiletune.inference.evaluate.results import (
 from tiletune.inference.evaluate.scorer import Tally, up_to_turn
 from tiletune.inference.inputs import gflop_per_image, trained_among
 from tiletune.inference.metrics import is_custom, mean_scores
-from tiletune.inference.records import PREDICTIONS, Record, image_path, record_of, with_results
+from tiletune.inference.records import PREDICTIONS, Record, image_path, with_results
 from tiletune.migrations.run_v1 import read_record
 
 # Results that only some replies have. A column of the same name must not pass for one.
@@ -144,8 +144,8 @@ class Summary:
             "images": [image_path(image, self._output) for image in conversation.prompt().images],
             **reply,
         }
-        columns = record_of(conversation, self._dataset.cells(row))
-        return first | with_results(columns, results, _OPTIONAL_RESULTS)
+        cells = self._dataset.cells(row)
+        return first | with_results(conversation, cells, results, _OPTIONAL_RESULTS)
 
 
 def _trained_on(tally: Tally, dataset: Dataset, run: Path) -> int:

@@ -35,7 +35,7 @@ from tiletune.inference.predict.output_file import (
     claim_predictions,
     row_digests,
 )
-from tiletune.inference.records import Record, image_path, record_of, with_results
+from tiletune.inference.records import Record, image_path, with_results
 from tiletune.inference.request import Reply, Request
 from tiletune.migrations.predictions_v1 import is_version_1, keep_defaults
 from tiletune.models.registry import family_of
@@ -184,7 +184,7 @@ class _Writer:
         conversation = self._dataset[row]
         images = [image_path(i, self._file.path.parent) for i in conversation.prompt().images]
         results = {"row": conversation.origin, "images": images, **reply.fields()}
-        return with_results(record_of(conversation, self._dataset.cells(row)), results)
+        return with_results(conversation, self._dataset.cells(row), results)
 
 
 def _identity(
@@ -209,6 +209,7 @@ def _identity(
         "model.numerics": spec.numerics,
         "model.quantize": config.model.quantize,
         "data.image_fit": family.image_fit(),
+        "data.pdf_dpi": config.data.pdf_dpi,
         LIMIT: max_new_tokens,
     }
 

@@ -36,7 +36,7 @@ def save_tiling_picture(
 def _cell(example: TilingExample, processor: Processor) -> Image.Image:
     rows, columns, width, height, whole_view = example.canvas
     tiles = processor.tiled(example.image, example.canvas).pixels
-    tile_size, size = tiles.shape[-1], upright_size(example.image)
+    tile_size, size = tiles.shape[-1], upright_size(example.image, processor.decoding)
     canvas = joined(tiles, rows, columns)
 
     side = _CELL // max(rows, columns)

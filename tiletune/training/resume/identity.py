@@ -49,6 +49,7 @@ def identify(
         "model.numerics": spec.numerics,
         "model.quantize": "nf4" if quantized else None,
         "data.image_fit": None if fit == base_fit else fit,
+        "data.pdf_dpi": config.data.pdf_dpi,
         "dataset": data.training.dataset.fingerprint,
         "sample_count": len(data.training.order.samples),
         "validation_data": data.validation and data.validation.dataset.fingerprint,
