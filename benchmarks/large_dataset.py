@@ -54,15 +54,20 @@ def write_rows(path: Path, rows: int) -> None:
 
 def first_step(checkpoint: Path, data: Path, ranks: int) -> Measurement:
     output = data.with_suffix(".out")
-    metrics, log = output / "metrics.jsonl", data.with_suffix(".log")
-    command = [
-        *(str(Path(sys.executable).with_name("tiletune")), "train", f"--nproc-per-node={ranks}"),
+    arguments = [
+        *("train", f"--nproc-per-node={ranks}"),
         *(f"checkpoint.path={checkpoint}", f"data.path={data}", f"output_dir={output}"),
         *("train.steps=1", "train.batch_size=4"),
     ]
+    return until_written(arguments, output / "metrics.jsonl", data.with_suffix(".log"))
+
+
+def until_written(arguments: list[str], file: Path, log: Path) -> Measurement:
+    """Runs tiletune until it writes to `file`."""
+    command = [str(Path(sys.executable).with_name("tiletune")), *arguments]
     start, cpu, peak = time.monotonic(), 0.0, 0
     with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=stream) as run:
-        while run.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+        while run.poll() is None and not (file.exists() and file.stat().st_size):
             with suppress(psutil.NoSuchProcess):
                 launcher = psutil.Process(run.pid)
                 processes = [launcher, *launcher.children(recursive=True)]
@@ -71,9 +76,16 @@ def first_step(checkpoint: Path, data: Path, ranks: int) -> Measurement:
                 cpu = max(cpu, sum(sum(process.cpu_times()[:4]) for process in processes))
             time.sleep(0.1)
         seconds = time.monotonic() - start
-    if run.returncode:
+        run.terminate()
+    if not (file.exists() and file.stat().st_size):
         sys.exit(f"The run failed:\n{log.read_text()}")
     return Measurement(seconds, cpu, peak)
+
+
+def write_tiny_model(folder: Path) -> Path:
+    program = "import sys, tests.support.tiny as tiny; tiny.write_checkpoint(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", program, folder], check=True)
+    return folder
 
 
 def main() -> None:
@@ -85,10 +97,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        checkpoint = args.checkpoint or folder / "model"
-        if not args.checkpoint:
-            program = "import sys, tests.support.tiny as tiny; tiny.write_checkpoint(sys.argv[1])"
-            subprocess.run([sys.executable, "-c", program, checkpoint], check=True)
+        checkpoint = args.checkpoint or write_tiny_model(folder / "model")
         write_images(folder / "images")
         print(f"{'rows':>10} {'file, MB':>9} {'first step, s':>14} {'CPU, s':>7} {'peak, MB':>9}")
         results = []
