@@ -93,6 +93,7 @@ def test_joined_shards_are_all_read_although_their_names_repeat(tmp_path):
     assert [outline(row) for row in load(joined)] == [
         [("user", PNG, "Describe this image."), ("assistant", text)] for text in ("One", "Two")
     ]
+    assert "passed over 3 files (first: 0.png)" in load(tmp_path).summary()
     assert "is damaged" in refusal(write(joined, parts[0] + parts[1][700:]))
 
 

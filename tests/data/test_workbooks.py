@@ -75,6 +75,7 @@ def test_a_sheet_gives_the_rows_that_json_does(engine, options, folder):
         (DAY, "dd.mm.yyyy", "01.03.2024"),
         (DAY, "[$-409]ddd, mmmm d, yy;@", "Fri, March 1, 24"),
         (MOMENT, "YYYY-MM-DD HH:MM:SS", "2024-03-01 13:05:09"),
+        (MOMENT.replace(microsecond=600_000), "mm:ss", "05:10"),
         (MOMENT.time(), "h:mm AM/PM", "1:05 PM"),
     ],
 )
@@ -101,6 +102,11 @@ def test_a_cell_whose_text_is_unclear_is_refused_if_it_is_read(
 ):
     path = with_answer(writer, tmp_path / "a.xlsx", value, code)
     assert f"cell B2 {message}" in refusal(path)
+
+
+def test_a_japanese_date_is_not_taken_for_its_serial_number(tmp_path):
+    path = with_answer("xlsxwriter", tmp_path / "a.xlsx", DAY, 31)
+    assert "cell B2 has a regional format" in refusal(path)
 
 
 def test_an_unclear_cell_matters_only_in_a_column_that_is_read(tmp_path):

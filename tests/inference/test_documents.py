@@ -26,6 +26,7 @@ from tests.support.oracle import load_transformers
 from tests.support.receipts import QUESTION, asking, their_reply, write_rows
 from tests.support.runs import chat, metrics, overrides, run_recipe
 from tiletune.cli import main
+from tiletune.data.files import pdf_file
 
 NEW_TOKENS = 4
 PNG = encoded(pictures()[0], "PNG")
@@ -75,6 +76,19 @@ def test_each_page_of_a_folder_is_a_row_and_other_files_are_counted(
     assert [line["row"] for line in predict(tmp_path / "scans")] == [line["row"] for line in lines]
     with pytest.raises(tiletune.Error, match=r"data\.pdf_dpi was None and is now 50"):
         predict(tmp_path / "scans", "data.pdf_dpi=50")
+
+
+def test_a_long_pdfs_first_line_waits_for_few_pages(predict, reply, tmp_path, monkeypatch):
+    output, render, lines_so_far = tmp_path / "out" / "predictions.jsonl", pdf_file.render, []
+
+    def counted(*arguments):
+        lines_so_far.append(output.read_bytes().count(b"\n"))
+        return render(*arguments)
+
+    monkeypatch.setattr(pdf_file, "render", counted)
+    lines = predict(write(tmp_path / "a.pdf", by_reportlab(COLOURS * 14)))
+    assert [line["prediction"] for line in lines] == [reply([p]) for p in pictures()] * 14
+    assert len(lines_so_far) == 42 and lines_so_far.count(0) <= 10
 
 
 def test_a_broken_pdf_is_one_bad_row(predict, tmp_path):

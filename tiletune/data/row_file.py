@@ -1,9 +1,9 @@
 """Opens each of a dataset's files as a table of raw rows, paired with the reader of its rows."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -106,6 +106,7 @@ class RowFile:
     table: Table
     reader: RowReader
     is_version_1: bool = False
+    beside: Sequence[str] = ()  # files of its folder that no row can name
 
     def __len__(self) -> int:
         return len(self.table)
@@ -144,7 +145,11 @@ class RowFile:
 
 def passed_over(sources: list[list[RowFile]]) -> str:
     """Such as "passed over 2 files (first: notes.txt)". Empty if there are none."""
-    names = [n for files in sources for f in files for n in getattr(f.table, "passed_over", ())]
+    names = [
+        name
+        for file in chain.from_iterable(sources)
+        for name in (*getattr(file.table, "passed_over", ()), *file.beside)
+    ]
     return f"passed over {count(len(names), 'file')} (first: {names[0]})" if names else ""
 
 
@@ -208,6 +213,9 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
             )
             table = open_table(file, name, source, rows.header_problem, key, kind.needs_answers)
             opened[file] = RowFile(name, table, rows, is_old)
+        if container_of(files[0].name) == "tar" and _is_folder(source):
+            loose = walk(folder, lambda path: is_visible(path) and not container_of(path))
+            opened[files[0]] = replace(opened[files[0]], beside=[file.name for file in loose])
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or source.path}: {error.strerror}."

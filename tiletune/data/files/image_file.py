@@ -112,8 +112,15 @@ def _formats() -> list[str]:
 
 
 def _open(source: Source) -> IO[bytes]:
-    source = source.read() if isinstance(source, Excerpt) else source
+    if isinstance(source, Excerpt):
+        source = _last_excerpt(source, version_of(Path(source.path)))
     return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
+
+
+@lru_cache(1)
+def _last_excerpt(excerpt: Excerpt, version: int) -> bytes:
+    """Kept, since each page of a document in a tar file asks for it again."""
+    return excerpt.read()
 
 
 @contextmanager

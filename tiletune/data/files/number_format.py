@@ -77,8 +77,11 @@ def shown_moment(value: Moment, code: str) -> str:
         )
     tokens = _sections(code)[0]
     kinds = [token.lower() for token in tokens]
-    day = value if isinstance(value, datetime.date) else datetime.date.min
-    time = value if isinstance(value, datetime.datetime | datetime.time) else datetime.time()
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value)
+    # Excel rounds to whole seconds.
+    moment = datetime.datetime.fromisoformat(str(value)) + datetime.timedelta(seconds=0.5)
+    day, time = moment.date(), moment.time()
     hour = (time.hour % 12 or 12) if "am/pm" in kinds else time.hour
     texts = {"yy": f"{day.year % 100:02}", "yyyy": f"{day.year:04}"}
     texts["am/pm"] = "AM" if time.hour < 12 else "PM"

@@ -22,6 +22,7 @@ from tiletune.errors import UserError
 
 # Noncharacters, for the CSV. The first keeps each row on the line that has its number.
 _NEWLINE, _PROBLEM = "\ufdd0", "\ufdd1"
+_FIRST_CUSTOM = 164  # among the ids of number formats
 
 
 class Sheet:
@@ -113,6 +114,9 @@ def _shown(cell: Any, layout: Any, is_stale: bool) -> str:
         if isinstance(value, bool):
             return str(value).upper()
         if isinstance(value, int | float):
+            # openpyxl takes the built-in formats of Asian regions, such as dates, for General.
+            if cell.number_format == "General" and 0 < cell.style_array.numFmtId < _FIRST_CUSTOM:
+                raise UnknownFormat("has a regional format. Give the column a custom one")
             return shown_number(value, cell.number_format)
         if isinstance(value, datetime.date | datetime.time):
             return shown_moment(value, cell.number_format)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ from tiletune.migrations.predictions_v1 import is_version_1, keep_defaults
 from tiletune.models.registry import family_of
 
 _FORMAT_VERSION = 2
+_FIRST_PAGES, _MANY_PAGES = 8, 32
 
 Outcomes = dict[int, Reply | BadRow]  # by row
 
@@ -83,14 +85,24 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
                 model = load_for_inference(config, source, target.spec, world)
                 set_stage("predicting")
                 task = _Questions(dataset, processor, limit)
-                runner = RowRunner.of(task, model, len(left), config, world, display.say)
-                for answered in runner.run(left):
+                runs = (
+                    RowRunner.of(task, model, len(part), config, world, display.say).run(part)
+                    for part in _first_pages_apart(dataset, left)
+                )
+                for answered in chain.from_iterable(runs):
                     with all_or_none():
                         if writer:
                             writer.take(answered)
                     advance(done := done + len(answered), "answered")
         if writer:
             writer.summarize(limit)
+
+
+def _first_pages_apart(dataset: Dataset, rows: list[int]) -> list[list[int]]:
+    """The engine fills its batch before it decodes, which would delay a long document's start."""
+    if len(rows) > _MANY_PAGES and any(image.page for image in dataset[rows[0]].images):
+        return [rows[:_FIRST_PAGES], rows[_FIRST_PAGES:]]
+    return [rows]
 
 
 @dataclass(frozen=True)
