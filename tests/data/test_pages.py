@@ -74,6 +74,19 @@ def test_a_row_shows_every_page_in_order_or_the_one_that_it_names(name, tmp_path
         assert "has 3 pages" in refusal(rows_of(tmp_path, f"{name}#page={page}"))
 
 
+def test_each_page_of_a_tiff_has_its_own_size_mode_and_orientation():
+    grey = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
+    with tifffile.TiffWriter(content := io.BytesIO()) as file:
+        file.write(grey, colormap=np.tile(np.arange(256, dtype=np.uint16)[::-1] * 257, (3, 1)))
+        file.write(grey, extratags=[(274, "H", 1, 6)])
+        file.write(grey[:2] > 50, photometric="miniswhite")
+        file.write(grey)
+    expected = [255 - grey, np.rot90(grey, -1), (grey[:2] <= 50) * 255, grey]
+    for page, pixels in zip(pages_of(ImageRef("a", content.getvalue())), expected, strict=True):
+        assert upright_size(page) == pixels.shape[::-1]
+        assert np.array(decode(page))[..., 0].tolist() == pixels.tolist()
+
+
 def test_a_tiff_of_one_page_and_its_thumbnail_is_that_page(tmp_path):
     write(tmp_path / "a.tif", by_tifffile([RED], reduced=True))
     assert shown(rows_of(tmp_path, "a.tif")) == shown(rows_of(tmp_path, "a.tif#page=1"))

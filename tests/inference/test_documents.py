@@ -154,6 +154,9 @@ def test_eval_reports_each_page_and_matches_replies_by_it(model, predict, tmp_pa
     assert tiletune.evaluate(data=data, predictions=lines).scores[0].exact_match == 1
     with pytest.raises(tiletune.Error, match="its images are not those of"):
         tiletune.evaluate(data=data, predictions=lines[::-1])
+    whole = write_rows(tmp_path / "b.jsonl", [rows[0] | {"images": ["a.pdf"]}])
+    named = [{"images": ["a.pdf"], "prediction": "A"}]
+    assert tiletune.evaluate(data=whole, predictions=named).scores[0].exact_match == 1
 
 
 def test_training_on_a_pdf_is_training_on_its_rendered_pages(ranks, shallow, tmp_path):

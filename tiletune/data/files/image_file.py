@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -51,6 +51,11 @@ class DecodeOptions:
     is_version_1: bool = False  # see migrations/files_v1.py
 
 
+class _Frame(NamedTuple):
+    number: int
+    size: tuple[int, int]
+
+
 _FOR_VIEWING = DecodeOptions(pdf_dpi=100)
 
 
@@ -59,6 +64,8 @@ def upright_size(reference: ImageRef, options: DecodeOptions = _FOR_VIEWING) -> 
     with _reading(reference) as file:
         if reference.page and _is_pdf(file):
             return _rendered_size(reference, options)[1]
+        if reference.page:  # seeking to it would read the header of every earlier page
+            return _tiff_pages(reference.source)[reference.page - 1].size
         image, orientation = _opened(reference, file, options)
         return (image.height, image.width) if orientation >= 5 else image.size
 
@@ -93,7 +100,7 @@ def page_count(reference: ImageRef) -> int:
     with _reading(reference) as file:
         if _is_pdf(file):
             return len(_pdf_sizes(reference.source))
-        pages = len(_tiff_frames(reference.source)) if _head(file)[:2] in (b"II", b"MM") else 0
+        pages = len(_tiff_pages(reference.source)) if _head(file)[:2] in (b"II", b"MM") else 0
         return pages if pages > 1 else 0
 
 
@@ -215,10 +222,10 @@ def _rendered_size(page: ImageRef, options: DecodeOptions) -> tuple[float, tuple
 
 
 @_once_per_file
-def _tiff_frames(source: Source) -> list[int]:
+def _tiff_pages(source: Source) -> list[_Frame]:
     """The frames that are pages. Others are thumbnails, masks, or levels of a pyramid."""
 
-    def pages(image: Any) -> Iterator[int]:
+    def pages(image: Any) -> Iterator[_Frame]:
         for frame in itertools.count():
             try:
                 image.seek(frame)
@@ -228,10 +235,12 @@ def _tiff_frames(source: Source) -> list[int]:
                 if not _is_extra(image):
                     raise
             if not _is_extra(image):
-                yield frame
+                yield _Frame(frame, image.size)
 
     with _open(source) as file:
-        return _up_to_the_limit(pages(Image.open(file, formats=["TIFF"]))) or [0]
+        image = Image.open(file, formats=["TIFF"])
+        first = _Frame(0, image.size)
+        return _up_to_the_limit(pages(image)) or [first]
 
 
 def _is_extra(frame: Any) -> bool:
@@ -248,10 +257,10 @@ def _opened(
         raise UnreadableFile("is a PDF. Give it the extension .pdf")
     image = Image.open(file, formats=_formats())
     if image.format == "TIFF" and not options.is_version_1:
-        frames = _tiff_frames(reference.source)
+        frames = _tiff_pages(reference.source)
         if len(frames) > 1 and not reference.page:
             raise UnreadableFile(f"is a TIFF of {len(frames)} pages. Give it the extension .tif")
-        image.seek(frames[(reference.page or 1) - 1])
+        image.seek(frames[(reference.page or 1) - 1].number)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     return image, _orientation(image, file)

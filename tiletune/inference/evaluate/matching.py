@@ -177,6 +177,8 @@ def _check_same_row(line: Line, row: Conversation, cells: Any, data: DataConfig)
         paths = [paths]
     if not (paths and isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
         return
+    if len(paths) < len(images):  # a document's name stands for all its pages
+        images = [image for image in images if image.page in (None, 1)]
     if len(paths) != len(images) or not all(map(_is_same_image, paths, images)):
         raise RowProblem(f"its images are not those of {row.origin}. {remedy}")
 
