@@ -105,7 +105,7 @@ BAD_ROWS = [
     (flat(system="Look: <|image|>"), "the system prompt has an image tag"),
     (flat("<image>Q <image 2>", image=DOG), "<image 2> has no image"),
     (chat([IMAGE, text(f"<img>{PASTA}</img>")], "A", image=DOG), "</img> has no image"),
-    (flat(meta={"scan": DOG}), "a field of column 'meta' holds an image"),
+    (flat(meta={"scan": DOG}), "data.columns.image=meta.scan"),
     (flat(image=DOG, speech={"path": "a.wav"}), "column 'speech' refers to video or audio"),
     (flat(correct=False), "column 'correct' marks the answer as bad"),
     (flat(is_bad=1), "column 'is_bad' marks the answer as bad"),
@@ -257,8 +257,9 @@ def test_a_column_that_only_looks_like_more_is_ignored_on_request(folder):
     path = write(folder / "a.jsonl", rows)
     ignored = []
     for name in ("video", "weight", "after"):
-        assert f"set data.ignore_columns=[{name}]" in refusal(path, ignore_columns=ignored)
-        ignored.append(name)
+        message = refusal(path, ignore_columns=ignored)
+        ignored = sorted([*ignored, name])
+        assert f"set data.ignore_columns=[{','.join(ignored)}]" in message
     dataset = load(path, ignore_columns=[*ignored, "tools"])
     assert dataset.fingerprint == load(write(folder / "b.jsonl", [flat(image=DOG)])).fingerprint
     assert dataset.columns == "read answer, image, question; ignored Weight, after, tools, video"

@@ -1,4 +1,4 @@
-"""Runs of release 0.1.0 resume on rows that are now refused, or read another way."""
+"""Runs of releases 0.1.0 and 002c9a1 resume on rows that are now refused, or read another way."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from tests.data.rows import load, write
 from tests.data.test_accounting import BAD_ROWS, DOG, IMAGE, PASTA, answered, chat, flat, text
 from tests.data.test_templates import CALLS, TOOLS, conversation
 from tiletune.config.schema import DataConfig
+from tiletune.data.formats.preference import READERS
 from tiletune.errors import UserError
 from tiletune.migrations.rows_v1 import reopen_dataset
 
@@ -48,3 +49,38 @@ def test_no_other_run_is_read_that_way(recorded, folder):
     assert (
         reopen_dataset(DataConfig(str(path)), None, recorded).fingerprint == load(path).fingerprint
     )
+
+
+BEFORE_WEAK_GUESSING = {
+    "sft": [
+        {"image": DOG, "text": "Is it a dog?", "label": "yes"},
+        {"image": DOG, "text": '{"chosen": "A", "rejected": "B"}'},
+        flat(answer="A<|im_end|>", image=DOG, source="a.pdf", clip="a.mp4"),
+        flat(answer="['a', 'b']", image=DOG, meta={"view": PASTA}),
+        *[flat(answer=1, choices=["2", "1"]), flat(answer=0, choices=["red", "teal"])] * 2,
+        {"image": DOG, "dog": 1, "cat": 0},
+        {"contents": [{"role": r, "parts": [{"text": "A"}]} for r in ("user", "model")]},
+        chat("Q", [{"toolUse": {"name": "f"}}]),
+        chat("Q", "A", system=[{"text": "S"}]),
+        flat(scan="b.png"),
+    ],
+    "dpo": [
+        {"prompt": "User: Q<|im_end|>", "chosen": "Assistant: A", "rejected": "Assistant: B"},
+        {"text": '{"question": "Q", "chosen": "A", "rejected": "B"}'},
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("objective", "name", "content", "recorded"),  # each fingerprint is release 002c9a1's
+    [
+        ("sft", "a.jsonl", BEFORE_WEAK_GUESSING["sft"], "ede130a957b85bee5e8324d331d48031"),
+        ("dpo", "a.jsonl", BEFORE_WEAK_GUESSING["dpo"], "128346570b3ecd339ab3fd13109c7222"),
+        ("sft", "a.csv", 'question,answer\nQ,"[""a""]"\n', "a9434620681d5ccc8a7a85221753986c"),
+    ],
+)
+def test_a_run_of_002c9a1_gets_its_samples_too(objective, name, content, recorded, folder):
+    config = DataConfig(str(write(folder / name, content)), bad_rows="skip")
+    dataset = reopen_dataset(config, None, [recorded], READERS[objective])
+    assert dataset.fingerprint == recorded
+    assert "read as the run's release did" in dataset.summary()

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from checkpoint.open import describe
-from tests.data.rows import write
+from tests.data.rows import DATED_TEMPLATE, write
 from tests.data.test_check_data import check as check
 from tiletune.config.schema import Columns, DataConfig
 from tiletune.data.conversation import BadRow
@@ -157,3 +157,11 @@ def test_a_pair_that_the_cut_leaves_unfit_is_dropped(llava, tmp_path):
     last = Processor(describe(str(llava())), DataConfig(supervise="last"), "26 Jul 2024")
     with pytest.raises(BadRow, match="part before their last answers"):
         last.check(read(tmp_path, uneven)[0])
+
+
+def test_sides_with_the_same_tokens_are_a_bad_row_and_not_a_long_one(make_processor, tmp_path):
+    trimming = DATED_TEMPLATE.replace("{{ turn.content }}", "{{ turn.content | trim }}")
+    processor = make_processor(trimming.replace("- part.text if", "- part.text | trim if"))
+    (row,) = read(tmp_path, {"prompt": "Q", "chosen": "Teal", "rejected": "Teal "})
+    with pytest.raises(BadRow, match="have the same tokens"):
+        processor.check(row)

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import datasets
+import pytest
 import xxhash
 
 from tests.data.rows import FACTS, FLAT, chat, load, outline, refusal, write
@@ -31,6 +32,15 @@ print(json.dumps(seen), flush=True)
 input()
 time.sleep = lambda seconds: None  # between huggingface_hub's retries
 print(json.dumps({"cached": read(), "uncached": refusal("someone/else")}))
+"""
+CSV_USER = """
+import json, time, datasets
+from tests.data.rows import load
+datasets.config.USE_PARQUET_EXPORT = False  # it would ask another host
+print(json.dumps({"online": [row.answers[0] for row in load("someone/photos")]}), flush=True)
+input()
+time.sleep = lambda seconds: None  # between huggingface_hub's retries
+print(json.dumps({"cached": [row.answers[0] for row in load("someone/photos")]}))
 """
 
 
@@ -87,36 +97,37 @@ def test_urls_are_fetched_only_on_request_and_only_once(tmp_path, monkeypatch):
     assert asked.count("/a%20dog.jpg") == 1
 
 
-def hub_with(parquet):
-    entry = {"type": "file", "path": "train.parquet", "size": len(parquet), "oid": "b" * 40}
-    repository = {"id": "someone/photos", "sha": COMMIT, "siblings": [{"rfilename": entry["path"]}]}
+def hub_with(files):
+    entries = [
+        {"type": "file", "path": name, "size": len(content), "oid": f"{number:040}"}
+        for number, (name, content) in enumerate(files.items())
+    ]
+    repository = {"id": "someone/photos", "sha": COMMIT}
+    repository["siblings"] = [{"rfilename": name} for name in files]
 
     def respond(path):
         if "someone/photos" not in path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        headers = {"X-Repo-Commit": COMMIT, "ETag": entry["oid"]}
-        if path.endswith("/train.parquet") and "/resolve/" in path:
-            return 200, headers, parquet
+        name = path.rpartition("/")[2]
+        headers = {"X-Repo-Commit": COMMIT, "ETag": xxhash.xxh3_128_hexdigest(name.encode())}
+        if name in files and "/resolve/" in path:
+            return 200, headers, files[name]
         if path.endswith((f"/tree/{COMMIT}", "/tree/main")):
-            return 200, {}, json.dumps([entry]).encode()
+            return 200, {}, json.dumps(entries).encode()
         if "/resolve/" in path or "/tree/" in path:
             return 404, {**headers, "X-Error-Code": "EntryNotFound"}, b""
-        return 200, {}, json.dumps([entry] if "/paths-info/" in path else repository).encode()
+        return 200, {}, json.dumps(entries if "/paths-info/" in path else repository).encode()
 
     return respond
 
 
-def test_a_hub_dataset_is_read_and_then_found_in_the_cache(folder):
-    rows = [{**row, "image": (folder / row["image"]).read_bytes()} for row in FLAT]
-    published = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
-    published.to_parquet(folder / "train.parquet")
+def seen_online_and_offline(script, files, folder):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
     environment |= {"HF_HOME": str(folder / "hf"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
-
-    with serving(hub_with((folder / "train.parquet").read_bytes())) as address:
+    with serving(hub_with(files)) as address:
         user = subprocess.Popen(
-            [sys.executable, "-c", HUB_USER],
+            [sys.executable, "-c", script],
             env=environment | {"HF_ENDPOINT": address},
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
@@ -125,7 +136,26 @@ def test_a_hub_dataset_is_read_and_then_found_in_the_cache(folder):
         online = user.stdout.readline()
     with user:
         offline = user.communicate(b"the hub is gone\n")[0]
-    seen = json.loads(online) | json.loads(offline)
+    return json.loads(online) | json.loads(offline)
+
+
+@pytest.mark.parametrize("name", ["train.csv", "metadata.csv"])
+def test_a_hub_datasets_csv_keeps_its_text(name, folder):
+    files = {name: b"file_name,question,answer\ndog.jpg,Q,007\ndog.jpg,Q,1.50\n"}
+    if name == "train.csv":
+        files[name] = b"question,answer\nQ,007\nQ,1.50\n"
+    else:
+        files["dog.jpg"] = PHOTOS[0].read_bytes()
+    seen = seen_online_and_offline(CSV_USER, files, folder)
+    assert seen == {"online": ["007", "1.50"], "cached": ["007", "1.50"]}
+
+
+def test_a_hub_dataset_is_read_and_then_found_in_the_cache(folder):
+    rows = [{**row, "image": (folder / row["image"]).read_bytes()} for row in FLAT]
+    published = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    published.to_parquet(folder / "train.parquet")
+    files = {"train.parquet": (folder / "train.parquet").read_bytes()}
+    seen = seen_online_and_offline(HUB_USER, files, folder)
 
     expected = [
         [f"someone/photos:{number}", answer, xxhash.xxh3_64_hexdigest((folder / i).read_bytes())]

@@ -131,7 +131,7 @@ GOOD = json.dumps(chat("Q", "A"))
         ("a.csv", 'question,answer\n"Q,A\nQ,A\nQ,A\n', "1 of 3 rows"),
         ("a.csv", 'question,answer\n"Q,A\nQ,A\n', "a.csv:2: a quotation mark is not closed"),
         ("a.csv", "question,answer,answer\nQ,A,B\n", "two columns are called 'answer'"),
-        ("a.csv", "img/dog.jpg,Q,A\n", "needs a header line"),
+        ("a.csv", "img/dog.jpg,Q,A\n", "data.columns.image=0"),
         ("a.csv", "question,answer\n", "has no rows"),
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "is damaged"),

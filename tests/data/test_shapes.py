@@ -283,7 +283,7 @@ def test_weight_zero_and_a_trl_prompt_are_not_trained_on(folder):
         ({"image": DOG, "question": "", "answer": "A"}, "the question is empty"),
         ({"image": "data:image/png;base64,A", "text": "A"}, "not valid base64"),
         ({"text": "A"}, "a caption but no image"),
-        ({"a": 1}, "The columns are a"),
+        ({"a": 1}, "The row is {'a': '1'}"),
         (7, "should be an object"),
         (chat("Q", "A", images=[DOG] * 257), "limit of 256 images"),
         (chat("Q" * 2_000_001, "A"), "over the limit of 2,000,000"),

@@ -132,7 +132,7 @@ def _job(
     trains: bool = False,
 ) -> Iterator[tuple["Config", Path]]:
     """The config, and a folder for what is not to be kept."""
-    from tiletune.api.inputs import IN_MEMORY, as_overrides
+    from tiletune.api.inputs import IN_MEMORY, as_overrides, saved_rows
     from tiletune.config.load import compose_config, for_inference
 
     if max_new_tokens is not None:
@@ -141,13 +141,14 @@ def _job(
         raise UserError("tiletune's functions run on one rank. For several, use its commands.")
     quiet_dependencies()
     with TemporaryDirectory(prefix="tiletune-") as scratch:
-        overrides, in_memory = as_overrides([*keys, sections], Path(scratch))
+        overrides, in_memory = as_overrides([*keys, sections])
         overrides = overrides if trains else for_inference(overrides, os.fspath(name))
         config = compose_config(overrides, os.fspath(name), required=required)
+        config.output_dir = config.output_dir or os.path.join(scratch, "output")
         for key, rows in in_memory.items():
             if (section := getattr(config, key.removesuffix(".path"))).path == IN_MEMORY:
-                section.path = rows
-        config.output_dir = config.output_dir or os.path.join(scratch, "output")
+                output = Path(config.output_dir).expanduser()
+                section.path = saved_rows(key, rows, Path(scratch), output)
 
         from tiletune.api.torch_state import own_torch_state
         from tiletune.distributed.mesh import join_ranks, local_device

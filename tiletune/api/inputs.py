@@ -11,11 +11,13 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from tiletune.config.overrides import kind_of, override_of
 from tiletune.config.schema import RowsInMemory
 from tiletune.errors import UserError
+from tiletune.migrations.frames_v1 import with_stored_values
 
 IN_MEMORY = "(rows in memory)"
 _PAIR = re.compile(r"[+~]*[\w./]+=")
@@ -23,10 +25,8 @@ _DATA_PATHS = ("data.path", "validation.path")
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
-def as_overrides(
-    given: Sequence[str | Mapping[str, Any]], scratch: Path
-) -> tuple[list[str], dict[str, RowsInMemory]]:
-    """With the rows that are in memory, saved in `scratch`. A bare path is the checkpoint's."""
+def as_overrides(given: Sequence[str | Mapping[str, Any]]) -> tuple[list[str], dict[str, Any]]:
+    """With the rows that are in memory, by their key. A bare path is the checkpoint's."""
     overrides, in_memory = [], {}
     for keys in given:
         if isinstance(keys, str) and _PAIR.match(keys) and not os.path.exists(keys):
@@ -34,12 +34,17 @@ def as_overrides(
             continue
         for key, value in _flat(keys if isinstance(keys, Mapping) else {"checkpoint": keys}, ""):
             if key in _DATA_PATHS and not isinstance(value, str | os.PathLike | None):
-                file, value = save_rows(key, value, scratch), RowsInMemory(IN_MEMORY)
-                value.file, in_memory[key] = str(file), value
+                in_memory[key], value = value, IN_MEMORY
             if key == "validation.metric" and callable(value):
                 value = _importable_name(value)
             overrides.append(override_of(key, value))
     return overrides, in_memory
+
+
+def saved_rows(key: str, rows: Any, scratch: Path, output: Path) -> RowsInMemory:
+    path = RowsInMemory(IN_MEMORY)
+    path.file = str(save_rows(key, with_stored_values(rows, output), scratch))
+    return path
 
 
 def _flat(keys: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -88,7 +93,7 @@ def save_rows(key: str, rows: Any, folder: Path) -> Path:
     if isinstance(rows, Mapping):
         raise UserError(f"{key} has the parts {', '.join(map(str, rows))}. Give one of them.")
     if hasattr(rows, "itertuples"):  # a DataFrame would give the names of its columns
-        rows = rows.to_dict("records")
+        rows = _as_shown(rows)
     if not isinstance(rows, Iterable | Image.Image):
         raise UserError(
             f"{key} is {rows!r:.60}. Give a path, a datasets.Dataset or a list of rows."
@@ -102,6 +107,26 @@ def save_rows(key: str, rows: Any, folder: Path) -> Path:
             except (TypeError, ValueError, OSError) as error:
                 raise UserError(f"Row {number} of {key} cannot be read: {error}.") from error
     return path
+
+
+def _as_shown(frame: Any) -> list[dict[str, Any]]:
+    """A DataFrame's rows, without what its types add to the values that were put in."""
+    columns = {}
+    for name, column in frame.items():
+        kind, gaps = column.dtype.kind, column.isna().tolist()
+        # pandas writes a time of day only if some date has one.
+        cells = (column.astype(str) if kind == "M" else column).array
+        were_integers = kind == "f" and any(gaps) and (column.dropna() % 1 == 0).all()
+        shown = int if were_integers else _short
+        columns[name] = [None if gap else shown(c) for c, gap in zip(cells, gaps, strict=True)]
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _short(cell: Any) -> Any:
+    """The float32 0.1 is not the float 0.1, but both are written 0.1."""
+    if isinstance(cell, np.floating | np.ndarray) and cell.dtype in (np.float16, np.float32):
+        return np.asarray(cell).astype(str).astype(float).tolist()
+    return cell
 
 
 def image_bytes(image: Image.Image) -> bytes:

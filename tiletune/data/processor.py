@@ -1,6 +1,7 @@
 """Turns a conversation into input_ids, labels and tiles, as transformers' processor does."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from checkpoint.source import Description
 from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template_choice import with_chosen_template
 from tiletune.data.chat.tokenizer import ChatTokenizer
-from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
+from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem, Turn
 from tiletune.data.files.image_file import DecodeOptions, content_of, decode, upright_size
 from tiletune.data.images import pixel_statistics, pixels_of
 from tiletune.data.sample import Canvas, Sample, TiledImage
@@ -74,6 +75,7 @@ class Processor:
         self._allows_open_endings, self.for_inference = config.allows_open_endings, for_inference
         # Overlong rows are dropped at their step, so tile size never changes the validation split.
         goes_on = self._drops_overlong or config.bad_rows == "skip" or config.allows_open_endings
+        self._drops_equal_pairs = config.allows_open_endings or for_inference
         self._refuses_overlong = not (goes_on or for_inference)
         fullest = self.family.image_text(self.family.fullest_canvas())
         self._most_image_tokens = len(self._tokenizer.encode_markup(fullest))
@@ -125,12 +127,19 @@ class Processor:
         """Raise BadRow if the template refuses the turns. Each turn structure is rendered once."""
         for side in conversation.sides():
             self._check_side(side)
+        if conversation.rejected and _letters(conversation.turns) == _letters(
+            conversation.rejected
+        ):
+            self.prepare_samples(conversation)  # a template or a tokenizer may drop the difference
 
     def prepare_samples(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
         """The row's one sample, or chosen and rejected. Empty if any is dropped as too long."""
         sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
         whole = list(filter(None, sides)) if all(sides) else []
         for chosen, rejected in pairwise(whole):
+            is_refused = not (chosen.truncated or rejected.truncated or self._drops_equal_pairs)
+            if is_refused and chosen.tokens == rejected.tokens:
+                raise BadRow(row.origin, "the chosen and the rejected answer have the same tokens")
             # Truncation may leave the sides equal, or remove an image from only one of them.
             if chosen.tokens == rejected.tokens or chosen.canvases != rejected.canvases:
                 return []
@@ -286,6 +295,11 @@ class Processor:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
         tiles = self.family.tiles(pixels_of(image), canvas, self.resample)
         return TiledImage(tiles, canvas.rows, canvas.columns, content)
+
+
+def _letters(turns: Sequence[Turn]) -> str:
+    text = unicodedata.normalize("NFKC", "".join(turn.text for turn in turns))
+    return "".join(text.casefold().split())
 
 
 def identified(prepared: Prepared, contents: Sequence[int] = ()) -> Prepared:

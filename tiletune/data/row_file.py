@@ -1,6 +1,7 @@
 """Opens each of a dataset's files as a table of raw rows, paired with the reader of its rows."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
@@ -15,6 +16,7 @@ from tiletune.data.files.csv_file import HeaderCheck, open_csv
 from tiletune.data.files.discovery import (
     container_of,
     find_files,
+    holds_rows,
     is_hub_id,
     is_visible,
     local_path,
@@ -70,7 +72,7 @@ def open_table(
         from tiletune.data.files.arrow import open_arrow  # spares text files pyarrow's import
 
         try:
-            return open_arrow(path)
+            return open_arrow(path, source.has_version_1_files)
         except UserError as error:
             if container == "arrow":
                 raise
@@ -97,7 +99,7 @@ def _is_folder(source: SourceConfig) -> bool:
 
 def origin_of(name: str, table: Table, index: int) -> str:
     """Such as train.jsonl:41. The number is the row's line in a text file, or else its position."""
-    return f"{name}:{table.number(index) if isinstance(table, TextTable | Sheet) else index + 1}"
+    return f"{name}:{table.number(index) if isinstance(table, (TextTable, Sheet)) else index + 1}"
 
 
 @dataclass(frozen=True)
@@ -159,12 +161,25 @@ def open_row_files(
     """The files of each dataset. Each rank starts at another `first`, to unpack in parallel."""
     sources = [_open_source(key, config, first, kind) for key in config.sources()]
     for files in sources:
-        size = _ROWS_THAT_SHOW_LISTS
-        rows = ((file, row) for file in files for row in file.table.rows(0, min(len(file), size)))
-        if any(file.reader.answers_with_list(row) for file, row in islice(rows, size)):
-            for file in files:
-                file.reader.lists_are_answers = True
+        _judge_answers(files)
     return sources
+
+
+def _judge_answers(files: list[RowFile]) -> None:
+    """Decide for the whole answer column what a list means, and how an option is named."""
+    rows = ((file, row) for file in files for row in file.table.rows(0, len(file)))
+    forms: Counter[str] = Counter()
+    for file, row in islice(rows, _ROWS_THAT_SHOW_LISTS):
+        forms += file.reader.answer_forms(row)
+    lists_are_answers = forms.pop("list", 0) > 0
+    # Where 2 is both an option's text and a position, read on until a row shows which is meant.
+    while forms["text"] and forms["text"] in (forms["letter"], forms["position"]):
+        if (following := next(rows, None)) is None:
+            break
+        forms += following[0].reader.answer_forms(following[1])
+    for file in files:
+        file.reader.lists_are_answers = lists_are_answers
+        file.reader.option_form = max(("text", "letter", "position"), key=forms.__getitem__)
 
 
 def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]) -> list[RowFile]:
@@ -188,7 +203,9 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
 
     if isinstance(source.path, RowsInMemory):  # image paths are relative to the working folder
         file, rows = Path(source.path.file), reader([Path.cwd()], {}, {})
-        table = open_table(file, file.name, SourceConfig(), rows.header_problem)
+        saved = SourceConfig()
+        saved.has_version_1_files = is_old
+        table = open_table(file, file.name, saved, rows.header_problem)
         return [RowFile(file.name, table, rows, is_old)]
 
     if is_hub_id(source.path):
@@ -213,14 +230,22 @@ def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]
             )
             table = open_table(file, name, source, rows.header_problem, key, kind.needs_answers)
             opened[file] = RowFile(name, table, rows, is_old)
-        if container_of(files[0].name) == "tar" and _is_folder(source):
-            loose = walk(folder, lambda path: is_visible(path) and not container_of(path))
-            opened[files[0]] = replace(opened[files[0]], beside=[file.name for file in loose])
+        if _is_folder(source):
+            opened[files[0]] = replace(opened[files[0]], beside=_unread(source, folder, files))
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or source.path}: {error.strerror}."
         ) from error
     return [opened[file] for file in files]
+
+
+def _unread(source: SourceConfig, folder: Path, files: list[Path]) -> list[str]:
+    """Data files that no key left out, such as blood_test.jsonl, and loose files beside shards."""
+    tables = set() if source.split or source.subset else set(walk(folder, holds_rows)) - set(files)
+    unread = sorted(tables)
+    if container_of(files[0].name) == "tar":
+        unread += walk(folder, lambda path: is_visible(path) and not container_of(path))
+    return [str(file.relative_to(folder)) for file in unread]
 
 
 def _without_data_file(

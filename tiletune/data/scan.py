@@ -29,6 +29,7 @@ _LISTED_COLUMNS = 40
 _PARTICULARS = re.compile(
     r"(?:^image|^sample|^image_id) .*?(?= (?:is|has) )|^cannot \w+ image \S+"
     r"|(?:but is|image is|^content|is the list|is the object| at) ['\"\[{].*|[0-9][0-9,]*"
+    r"|The row is \{.*"
 )
 ROWS_PER_RANGE = 1024
 PREPARED_ROWS = 2000  # tokenizing is too slow for every row of a large dataset

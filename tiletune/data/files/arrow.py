@@ -16,17 +16,22 @@ import pyarrow.parquet as pq
 from tiletune.data.conversation import RowProblem
 from tiletune.data.files.unpack import converted, damaged
 from tiletune.data.formats.cells import parse_json
-from tiletune.data.formats.tools import without_nulls
 
 _TOOL_USE = re.compile(r"^(tools|functions) |\b(tool_calls|function_call): ")
 _ROWS_AT_ONCE = 64  # rows may hold images, so only a few are converted to Python at a time
 
 
 class ArrowTable:
-    def __init__(self, load: Callable[[], Iterable[pa.RecordBatch]]) -> None:
+    def __init__(self, load: Callable[[], Iterable[pa.RecordBatch]], is_version_1: bool) -> None:
         self._load = load
         self._starts = [0, *accumulate(len(batch) for batch in self._batches)]
         schema = self._batches[0].schema if self._batches else pa.schema([])
+        # A float32 goes through text, so that 0.1 does not become 0.10000000149011612.
+        self._casts = {
+            f.name: (_float32_as(pa.string(), f.type), _float32_as(pa.float64(), f.type))
+            for f in schema
+            if not is_version_1 and _float32_as(pa.string(), f.type) != f.type
+        }
         self._classes = _class_names(schema)
         self._json_columns = {f.name: f.type for f in schema if "arrow.json" in str(f.type)}
         self._tool_columns = [f.name for f in schema if _TOOL_USE.search(f"{f.name} {f.type}")]
@@ -51,7 +56,11 @@ class ArrowTable:
 
     def _values(self, batch: pa.RecordBatch) -> list[Any]:
         try:
-            rows: list[Any] = batch.to_pylist()
+            shown = batch
+            for name, (as_text, as_double) in self._casts.items():
+                floats = batch[name].cast(as_text).cast(as_double)
+                shown = shown.set_column(batch.schema.get_field_index(name), name, floats)
+            rows: list[Any] = shown.to_pylist()
         except (ValueError, OverflowError, pa.ArrowException) as error:
             if len(batch) == 1:
                 return [RowProblem(f"a cell cannot be read ({error})")]
@@ -60,10 +69,26 @@ class ArrowTable:
             for column, names in self._classes.items():
                 row[column] = names.get(row[column])
             for column in self._tool_columns:
-                row[column] = without_nulls(row[column])
+                row[column] = _without_nulls(row[column])
             for column, kind in self._json_columns.items():
                 row[column] = _decode_json(row[column], kind)
         return rows
+
+
+def _float32_as(other: pa.DataType, kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([f.with_type(_float32_as(other, f.type)) for f in kind])
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        items = _float32_as(other, kind.value_type)
+        return kind if items == kind.value_type else pa.large_list(items)
+    return other if kind == pa.float32() else kind
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each tool a null for every parameter of the other tools."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _decode_json(value: Any, kind: pa.DataType) -> Any:
@@ -90,7 +115,7 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
     }
 
 
-def open_arrow(path: Path) -> ArrowTable:
+def open_arrow(path: Path, is_version_1: bool) -> ArrowTable:
     def write(target: BinaryIO) -> None:
         with pa.ipc.new_stream(target, schema) as writer:
             for batch in batches:
@@ -100,7 +125,7 @@ def open_arrow(path: Path) -> ArrowTable:
         schema, batches = _read(path)
         # Parquet decodes a whole row group to reach one row, so it is unpacked once instead.
         mappable = path if _is_mappable(path) else converted(path, "arrow", write)
-        return ArrowTable(partial(_map, mappable))
+        return ArrowTable(partial(_map, mappable), is_version_1)
     except (pa.ArrowException, OSError) as error:
         raise damaged(path, error) from error
 

@@ -51,9 +51,14 @@ def pages_of(image: ImageRef) -> list[ImageRef]:
 
 def with_pages(row: Conversation) -> Conversation:
     """The conversation with each document replaced by its pages."""
-    images = [p for turn in row.turns + row.rejected for p in turn.parts if not isinstance(p, str)]
-    if all(pages_of(image) == [image] for image in images):
-        return row
+    for turn in row.turns + row.rejected:
+        for part in turn.parts:
+            if not isinstance(part, str) and pages_of(part) != [part]:
+                return _with_paged_turns(row)
+    return row
+
+
+def _with_paged_turns(row: Conversation) -> Conversation:
     row = replace(row, turns=_paged(row.turns), rejected=_paged(row.rejected))
     if len(row.images) > MAX_IMAGES:
         raise RowProblem(

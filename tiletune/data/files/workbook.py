@@ -56,7 +56,7 @@ class Sheet:
 
 
 def _text(stored: Any) -> Any:
-    if not isinstance(stored, str):
+    if not isinstance(stored, str) or not (_NEWLINE in stored or _PROBLEM in stored):
         return stored
     text, _, problem = stored.replace(_NEWLINE, "\n").partition(_PROBLEM)
     if problem:

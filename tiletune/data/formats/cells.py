@@ -19,6 +19,10 @@ class Number(str):
     __slots__ = ()
 
 
+class ListText(str):
+    """A CSV cell in brackets. CSV has no other way to write a list."""
+
+
 # NaN is how pandas writes an empty cell.
 _DECODER = json.JSONDecoder(
     parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False

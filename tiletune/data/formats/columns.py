@@ -1,88 +1,108 @@
 """Assigns a row's columns to purposes, such as question, answer and image."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from tiletune.data.conversation import RowProblem
+from tiletune.data.formats.cells import is_empty
+
+if TYPE_CHECKING:  # the config imports this file, and must not wait for torch
+    from tiletune.data.formats.image_finder import ImageFinder
+
+# Each purpose's columns, the likeliest first. "considered" has all but those in ignore_columns.
+Roles = dict[str, tuple[str, ...]]
 
 USUAL_NAMES = {
     "messages": (
-        "messages",
-        "conversations",
-        "conversation",
-        "texts",
-        "dialog",
-        "dialogue",
-        "chat",
+        *("messages", "conversations", "conversation", "texts", "dialog", "dialogue", "chat"),
     ),
     "image": (
         *("images", "image", "file_names", "file_name", "image_paths", "image_path", "image_files"),
         *("image_file", "image_name", "img", "img_path", "filename", "image_urls", "image_url"),
     ),
     "question": ("question", "query", "prompt", "instruction"),
-    "input": ("input",),
+    "input": ("input",),  # Alpaca's second half of the question
     "answer": ("answer", "response", "output", "completion"),
     "answers": ("answers",),
     "caption": ("caption", "captions", "text", "description", "label"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    "image_id": ("image_id", "image_ids", "imageid", "img_id"),
+    "image_id": ("image_id", "image_ids", "imageid", "img_id"),  # if a row has no other image
     "options": ("options", "choices", "answer_choices", "answer_options", "candidates"),
 }
 _SIDE = "(response|answer|message|output|completion|conversation|text)s?"
-SIDE_NAMES = {
-    "chosen": re.compile(rf"({_SIDE}_)?chosen|(chosen|preferred)_{_SIDE}"),
-    "rejected": re.compile(rf"({_SIDE}_)?rejected|rejected_{_SIDE}"),
-}
+_FILE = "s?(_?(path|file|file_?name|url|uri|bytes|data|[0-9]+)s?)?"
 # Columns that are not read, but may show that the row is unfit for supervised fine-tuning.
-_CAUTIONS = {
-    **{
-        kind: re.compile(rf"{kind}s?(_?(path|file|file_?name|url|uri|bytes|data|[0-9]+)s?)?")
-        for kind in ("video", "audio")
-    },
-    **SIDE_NAMES,
-    "verdict": re.compile(r"kto_tag|thumbs_up|is_(correct|good|accepted|desirable)|desirable"),
-    "switch": re.compile(
-        r"loss|correct|accepted|preferred"
-    ),  # flags that may also hold numbers, so only "false" counts
-    "blame": re.compile(r"is_(bad|wrong|incorrect|rejected)"),
-    "weight": re.compile(r"((loss|sample|example)_)?weight|loss_(scale|mask)"),
+CAUTIONS = {
+    "video": f"video{_FILE}",
+    "audio": f"audio{_FILE}",
+    "chosen": rf"({_SIDE}_)?chosen|(chosen|preferred)_{_SIDE}",
+    "rejected": rf"({_SIDE}_)?rejected|rejected_{_SIDE}",
+    "verdict": r"kto_tag|thumbs_up|is_(correct|good|accepted|desirable)|desirable",
+    "switch": r"loss|correct|accepted|preferred",  # these may hold numbers, so only false counts
+    "blame": r"is_(bad|wrong|incorrect|rejected)",
+    "weight": r"((loss|sample|example)_)?weight|loss_(scale|mask)",
 }
-PAIR_REMEDY = (
-    "it is a preference pair. To train on pairs, set train.objective=dpo. To learn the chosen side "
-    "alone, name its column as {key}.columns.answer and the prompt's as {key}.columns.question"
-)
-_OPTION = re.compile(r"((option|choice)_?)?[a-j]")
 FURTHER_IMAGE = re.compile(r"image_?\d+|.+_file_names?")
+_PATTERNS = CAUTIONS | {"more_images": FURTHER_IMAGE.pattern, "option": "((option|choice)_?)?[a-j]"}
+# Words in another name that hint at a purpose, the strongest first.
+HINTS = {
+    "question": ("question|query|prompt|instruction|problem|^q$",),
+    "chosen": ("chosen|prefer|accept|good|better|win",),
+    "rejected": ("reject|bad|worse|lose",),
+    "answer": ("chosen|good|answer|response|output|target|truth|^gt$", "label", "caption|text"),
+}
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(|ids?|idx|index|uu?id|key|hash|md5|sha\d*|url|path|file|filename|source|dataset|split"
+    r"|fold|licen[cs]e|lang|language|date|time|timestamp|at|width|height|size|page|status)"
+)
 
 
-@dataclass(frozen=True)
-class ColumnRoles:
-    """The row's column names for each purpose, the likeliest first."""
+class UnclearColumns(RowProblem):
+    """A fault that data.columns can mend. The reader adds the row, and keys that would read it."""
 
-    considered: tuple[str, ...]  # all columns but those in ignore_columns
-    messages: tuple[str, ...]
-    image: tuple[str, ...]
-    question: tuple[str, ...]
-    input: tuple[str, ...]  # Alpaca's second half of the question
-    answer: tuple[str, ...]
-    answers: tuple[str, ...]
-    caption: tuple[str, ...]
-    system: tuple[str, ...]
-    history: tuple[str, ...]
-    image_id: tuple[str, ...]  # read where a row has no other image
-    options: tuple[str, ...]
-    tools: tuple[str, ...]
-    further_images: tuple[str, ...]  # image_1, image_2: all are read
-    single_options: tuple[str, ...]  # A, B, option_c
-    chosen: tuple[str, ...]
-    cautions: tuple[tuple[str, str], ...]  # a column, and which of _CAUTIONS it is
-    trains_on_chosen: bool
-    image_is_stated: bool
-    text_alone: bool
+
+@dataclass(slots=True)
+class Row:
+    """A row's cells, and a record of which columns were read."""
+
+    cells: dict[str, Any]
+    roles: Roles
+    finder: "ImageFinder"
+    stated: Mapping[str, str]  # the user's column for each purpose
+    read: list[str]
+    ignored_fields: list[str]  # of messages
+
+    @property
+    def is_text_alone(self) -> bool:
+        return self.stated.get("image") == ""
+
+    def filled(self, purpose: str) -> str | None:
+        """Whichever of the purpose's columns has a value."""
+        chosen = None
+        for name in self.roles[purpose]:
+            if is_empty(self.cells[name]):
+                continue
+            if chosen is not None and self.cells[chosen] != self.cells[name]:
+                remedy = f"Choose one, as in {self.finder.key}.columns.{purpose}={chosen}"
+                raise RowProblem(f"both {chosen!r} and {name!r} could be the {purpose}. {remedy}")
+            chosen = chosen or name
+        return chosen
+
+    def take(self, purpose: str) -> Any:
+        self.read += self.roles[purpose]
+        return None if (name := self.filled(purpose)) is None else self.cells[name]
+
+    def answer_column(self) -> str | None:
+        names = self.roles["answer"] if self.roles["answers"] else self.roles["reply"]
+        if len(names) < 2:  # even if it is empty, since [] may be an answer
+            return names[0] if names else None
+        filled = (name for name in names if not is_empty(self.cells[name]))
+        return self.filled("answer") or next(filled, names[0])
 
 
 @lru_cache(maxsize=4096)
@@ -90,70 +110,46 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def assign_columns(
-    names: Sequence[str], stated: Mapping[str, str], key: str, has_prompt: bool
-) -> ColumnRoles:
+@lru_cache(maxsize=4096)
+def is_bookkeeping(name: str) -> bool:
+    """Whether a column of this name is surely neither a question nor an answer."""
+    return bool(_BOOKKEEPING.fullmatch(plain_name(re.sub(r"Id$|\.|^Unnamed: .*", "_", name))))
+
+
+def called(wanted: str, names: Iterable[str]) -> tuple[str, ...]:
+    similar = tuple(n for n in names if wanted and plain_name(str(n)) == plain_name(wanted))
+    return (wanted,) if wanted in similar else similar
+
+
+def assign_columns(names: list[str], stated: Mapping[str, str], optional: Container[str]) -> Roles:
     """`stated` maps a purpose to the user's column for it, or to "" to leave it unread."""
-    present = f"The columns are {', '.join(names) or 'none'}"
-    present = present if len(present) < 200 else present[:200] + "..."
-    found: dict[str, tuple[str, ...]] = {}
-    for purpose, wanted in stated.items():
-        similar = [name for name in names if wanted and plain_name(name) == plain_name(wanted)]
-        found[purpose] = (wanted,) if wanted and wanted in names else tuple(similar)
-        if wanted and not similar and purpose in ("messages", "question", "answer"):
-            raise RowProblem(f"no column {wanted!r} for {key}.columns.{purpose}. {present}")
+    stated = {p: name for p, name in stated.items() if p not in optional or called(name, names)}
+    roles = {purpose: called(wanted, names) for purpose, wanted in stated.items()}
+    taken = [name for columns in roles.values() for name in columns]
+    roles["opened"] = tuple(n for n in names if any(path.startswith(f"{n}.") for path in taken))
+    free = [name for name in names if name not in (*taken, *roles["opened"])]
     if stated.get("question") or stated.get("answer"):
-        found.setdefault("messages", ())
+        roles.setdefault("messages", ())
     if stated.get("answer"):
-        found["caption"] = found["answers"] = ()
-
-    free = [name for name in names if not any(name in taken for taken in found.values())]
-    plain = {name: plain_name(name) for name in free}
-    for purpose, usual in USUAL_NAMES.items():
-        matches = tuple(name for alias in usual for name in free if plain[name] == alias)
-        found.setdefault(purpose, matches)
-    if not any(found[purpose] for purpose in ("messages", "answer", "answers", "caption")):
-        found["answer"] = tuple(name for name in free if name == "prediction")  # predict's own
-    further = [name for name in free if FURTHER_IMAGE.fullmatch(plain[name])]
-    found["further_images"] = () if "image" in stated else tuple(further)
+        roles["caption"] = roles["answers"] = ()
     if "image" in stated:
-        found["image_id"] = ()
-    options = [name for name in free if _OPTION.fullmatch(plain[name])]
-    found["single_options"] = tuple(options) if len(options) > 1 else ()
-    cautions = {
-        kind: found.pop(kind, ()) + tuple(name for name in free if pattern.fullmatch(plain[name]))
-        for kind, pattern in _CAUTIONS.items()
-    }
-    picked = [
-        name for purpose in ("answer", "messages") if purpose in stated for name in found[purpose]
-    ]
-    roles = ColumnRoles(
-        **found,
-        considered=tuple(names),
-        chosen=cautions["chosen"],
-        cautions=tuple((name, kind) for kind, members in cautions.items() for name in members),
-        trains_on_chosen=any(
-            name in cautions["chosen"] or _CAUTIONS["chosen"].fullmatch(plain_name(name))
-            for name in picked
-        ),
-        image_is_stated="image" in stated and bool(found["image"]),
-        text_alone=stated.get("image") == "",
-    )
-
-    if roles.messages:
-        return roles
-    if not (roles.answer or roles.answers or roles.caption):
-        if roles.chosen:
-            raise RowProblem(PAIR_REMEDY.format(key=key))
-        raise RowProblem(
-            f"no messages and no answer. {present}. Name yours with {key}.columns.messages, "
-            f"or with {key}.columns.question and {key}.columns.answer"
-        )
-    # An answer implies a question, so it would be wrong to make one up as for a caption.
-    asks = roles.question or roles.input or "question" in stated or "answer" in stated
-    if (roles.answer or roles.answers) and not asks and not has_prompt:
-        raise RowProblem(
-            f"an answer but no question. {present}. Name yours with {key}.columns.question, "
-            f"or give one for all rows as {key}.prompt"
-        )
-    return roles
+        roles["more_images"] = roles["image_id"] = ()
+    for purpose, usual in USUAL_NAMES.items():
+        roles.setdefault(purpose, tuple(n for a in usual for n in free if plain_name(n) == a))
+    for purpose, pattern in _PATTERNS.items():
+        roles.setdefault(purpose, tuple(n for n in free if re.fullmatch(pattern, plain_name(n))))
+    if not any(roles[purpose] for purpose in ("messages", "answer", "answers", "caption")):
+        roles["answer"] = () if "answer" in stated else called("prediction", free)  # predict's own
+    roles["option"] = roles["option"] if len(roles["option"]) > 1 else ()
+    roles["reply"] = (*roles["answer"], *roles["answers"]) or roles["caption"]
+    roles["asking"] = roles["question"] + roles["input"]
+    roles["stated"] = tuple(purpose for purpose in ("question", "answer") if purpose in stated)
+    unused = [n for n in free if n in roles["caption"] or not any(n in r for r in roles.values())]
+    ids = () if roles["asking"] else ("question_id",)  # it shows that a column is the question
+    roles["beside_caption"] = tuple(n for n in unused if n in ids or not is_bookkeeping(n))
+    roles["cautions"] = tuple(name for kind in CAUTIONS for name in roles[kind])
+    # With an image and no answer, the other columns may be one-hot classes.
+    others = tuple(name for name in free if name not in roles["image"] + roles["question"])
+    is_answered = roles["reply"] or roles["messages"] or roles["chosen"]
+    roles["classes"] = others if roles["image"] and len(others) > 1 and not is_answered else ()
+    return roles | {"considered": tuple(names)}

@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 
 from tiletune.data.conversation import ImageRef, RowProblem, Turn
 from tiletune.data.formats.cells import as_items, is_empty
-from tiletune.data.formats.columns import PAIR_REMEDY, ColumnRoles, plain_name
-from tiletune.data.formats.image_finder import ImageFinder, holds_no_image, looks_like_image
+from tiletune.data.formats.columns import CAUTIONS, USUAL_NAMES, Row, UnclearColumns, plain_name
+from tiletune.data.formats.image_finder import holds_no_image, looks_like_image
 from tiletune.data.formats.image_placement import NO_RECORDINGS
+from tiletune.data.formats.paths import leaves
 
 _NO = {"false", "no", "0", "0.0", "-1"}
 _BAD = {"bad", "incorrect", "wrong", "rejected", "undesirable"}
@@ -20,170 +21,112 @@ _MARKS_AS_BAD = {
     "blame": {"true", "yes", "1"},
     "rejected": {"true"},
 }
-_ONE = re.compile(r"1(\.0*)?|true")
-_IMAGE_REFERENCE = re.compile(
+IMAGE_REFERENCE = re.compile(
     r"(?!(has|is|n|no|num|with|use|uses|need|needs|requires|max|min|total)_)(.+_)?"
     r"(image|img|photo|picture|pic|screenshot)s?"
     r"(_?(id|name|path|file|filename|url|uri|link|key|hash|bytes|base64|b64|data|list)s?)?"
 )
-_RECORDING_ID = re.compile(r"(video|audio)_?(id|name|key)s?")
-_VIDEO_FILE = re.compile(r"[^\n]{1,300}\.(mp4|mkv|mov|avi|webm)", re.IGNORECASE)
-_AUDIO_FILE = re.compile(r"[^\n]{1,300}\.(wav|flac|mp3|ogg|m4a)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\n]{1,300}\.([a-z]\w{1,4})(#page=\d+)?", re.IGNORECASE)
+RECORDING_ID = re.compile(r"(video|audio)_?(id|name|key)s?")
+_RECORDINGS = ("mp4", "mkv", "mov", "avi", "webm", "wav", "flac", "mp3", "ogg", "m4a")
+_DOCUMENTS = ("pdf", "doc", "docx", "pptx", "xls", "xlsx", "heic", "svg", "dcm", "nii", "npy")
 _REGIONS = re.compile(r"objects|(gt_)?b?box(es|s)?|regions?|masks?")
 _REGION_TAG = re.compile(r"<(ref-object|bbox|box|boxes|region|mask|objs?|expr)[0-9]*>")
 _CONTEXT = re.compile(
     r"context|contexts|hint|passage|paragraph|document|table|lecture|background|ocr_text"
     r"|(.+_)?(option|choice)s?(_?list|_?[0-9]+)?|answer_[a-j]|candidates|score|reward|rating"
 )
+PAIR_CAUSE = "it is a preference pair. Set train.objective=dpo, or learn its chosen side alone"
 _SKIP = "Remove such rows, or set data.bad_rows=skip"
 
 
+class SuspectColumn(RowProblem):
+    """A column, and a fault that is only guessed from it. The reader says how to overrule it."""
+
+
+@lru_cache(maxsize=4096)
 def may_matter(column: str) -> bool:
     """Whether an answer often depends on a column of this name, though not always."""
     return _CONTEXT.fullmatch(plain_name(column)) is not None
 
 
-@lru_cache(maxsize=4096)
-def _may_be_referred_to(plain: str) -> bool:
-    return bool(_REGIONS.fullmatch(plain) or _CONTEXT.fullmatch(plain))
-
-
-def _guessed_problem(name: str, key: str, cause: str) -> RowProblem:
-    """An error for a fault that was only guessed from a column, with the way to overrule it."""
-    remedy = f"If the column does not matter, set {key}.ignore_columns=[{plain_name(name)}]"
-    return RowProblem(f"{cause}. {remedy}")
-
-
-def _word(cell: Any) -> str:
-    return str(cell).strip().lower()
-
-
-def refuse_other_tasks(row: dict[str, Any], roles: ColumnRoles, key: str) -> None:
+def refuse_other_tasks(row: Row) -> None:
     """Refuse a row with video or audio, a loss weight, a bad answer or a preference pair."""
-    for name, kind in roles.cautions:
-        cell = row[name]
-        if is_empty(cell):
-            continue
-        if kind in ("video", "audio") and not all(map(holds_no_image, as_items(cell))):
-            raise _guessed_problem(
-                name, key, f"the row has {kind} in column {name!r}. {NO_RECORDINGS}"
-            )
-        if kind == "weight" and not _ONE.fullmatch(_word(cell)):
+    roles, cells = row.roles, row.cells
+    for name in (name for name in roles["cautions"] if not is_empty(cells[name])):
+        kind = next(kind for kind in CAUTIONS if name in roles[kind])
+        word = str(cells[name]).strip().lower()
+        if kind in ("video", "audio") and not all(map(holds_no_image, as_items(cells[name]))):
+            raise SuspectColumn(name, f"the row has {kind} in column {name!r}. {NO_RECORDINGS}")
+        if kind == "weight" and not re.fullmatch(r"1(\.0*)?|true", word):
             cause = f"column {name!r} gives the row a weight other than 1, which is not applied"
-            raise _guessed_problem(name, key, f"{cause}. {_SKIP}")
-        flag = _word(cell) if not isinstance(cell, list | dict) else ""
-        if flag in _MARKS_AS_BAD.get(kind, ()):
-            raise _guessed_problem(name, key, f"column {name!r} marks the answer as bad. {_SKIP}")
-        if kind in ("chosen", "rejected") and flag not in ("true", "false"):
+            raise SuspectColumn(name, f"{cause}. {_SKIP}")
+        if word in _MARKS_AS_BAD.get(kind, ()):
+            raise SuspectColumn(name, f"column {name!r} marks the answer as bad. {_SKIP}")
+        if kind in ("chosen", "rejected") and word not in ("true", "false"):
             # Some preference sets repeat the chosen side in `messages`, for supervised training.
-            chosen = [row[other] for other in roles.chosen]
-            if not roles.trains_on_chosen and not any(row[m] in chosen for m in roles.messages):
-                cause = PAIR_REMEDY.format(key=key)
+            chosen = [cells[other] for other in roles["chosen"]]
+            picked = (plain_name(n).split(".")[-1] for n in roles["messages"] + roles["answer"])
+            is_picked = any(re.fullmatch(CAUTIONS["chosen"], name) for name in picked)
+            if not is_picked and not any(cells[n] in chosen for n in roles["messages"]):
                 # Ignoring both sides of a true pair would leave only its history to learn.
-                is_pair = {"chosen", "rejected"} <= {kind for _, kind in roles.cautions}
-                raise RowProblem(cause) if is_pair else _guessed_problem(name, key, cause)
+                if roles["chosen"] and roles["rejected"]:
+                    raise UnclearColumns(PAIR_CAUSE)
+                raise SuspectColumn(name, PAIR_CAUSE)
 
 
-def account_for(
-    row: dict[str, Any],
-    unread: Iterable[str],
-    roles: ColumnRoles,
-    turns: list[Turn],
-    finder: ImageFinder,
-) -> None:
-    images = [part for turn in turns for part in turn.parts if not isinstance(part, str)]
-    for name in unread:
-        if not is_empty(row[name]):
-            try:
-                _check_column(name, row[name], roles, turns, images, finder)
-            except RowProblem as problem:
-                raise _guessed_problem(name, finder.key, str(problem)) from None
-
-
-def _check_column(
-    name: str,
-    cell: Any,
-    roles: ColumnRoles,
-    turns: list[Turn],
-    images: list[ImageRef],
-    finder: ImageFinder,
-) -> None:
-    is_word = isinstance(cell, str) and len(cell) <= 64 and "." not in cell  # such as an id
-    plain = plain_name(name)
-    if plain == "label":
-        _check_label(name, cell, roles, turns)
-    if name in roles.answer and turns[-1].role == "user":
-        raise RowProblem(
-            f"the messages end with a question, and its answer is in column {name!r}. Set "
-            f"{finder.key}.columns.question={roles.messages[0]} to read the two together"
-        )
-    # Beside images, a video's name only says where the frames came from. Audio would be lost.
-    file = cell.get("path") if isinstance(cell, dict) else cell
-    if not is_word and isinstance(file, str) and _AUDIO_FILE.fullmatch(file):
-        raise RowProblem(f"column {name!r} refers to video or audio. {NO_RECORDINGS}")
-    if not images and not roles.text_alone:
-        _check_no_media(name, cell, roles, finder.key)
-    elif not is_word and not roles.image_is_stated and _is_another_image(cell, images, finder):
-        raise RowProblem(
-            f"column {name!r} holds a further image. List all in one column, or name the only "
-            f"one to read with {finder.key}.columns.image"
-        )
-    if _may_be_referred_to(plain):
-        _check_placeholders(name, turns)
-
-
-def _check_label(name: str, cell: Any, roles: ColumnRoles, turns: list[Turn]) -> None:
-    """A label is KTO's verdict on the answer, unless it is a class or the answer itself."""
-    word = _word(cell)
-    is_kto = any(plain_name(column) == "completion" for column in roles.answer)
-    if word in _BAD or word == "false" or (is_kto and word in _NO):
+def check_column(name: str, row: Row, turns: list[Turn]) -> None:
+    """Refuse a verdict on the answer, the answer itself, and a value for a placeholder."""
+    if (plain := plain_name(name)) == "label":  # KTO's verdict, unless it is a class or the answer
+        word = str(row.cells[name]).strip().lower()
+        is_kto = any(plain_name(column) == "completion" for column in row.roles["answer"])
         answer = next((turn.text for turn in reversed(turns) if turn.supervised), "")
         agrees = re.match(rf"\W*(no|false|{re.escape(word)})\b", answer, re.IGNORECASE)
-        if is_kto or not agrees:
-            raise RowProblem(f"column {name!r} marks the answer as bad. {_SKIP}")
+        if word in _BAD | _NO if is_kto else word in {*_BAD, "false"} and not agrees:
+            raise SuspectColumn(name, f"column {name!r} marks the answer as bad. {_SKIP}")
+    if name in row.roles["answer"] and turns[-1].role == "user":
+        raise UnclearColumns(f"the last message asks, and its answer is in column {name!r}")
+    if (is_region := _REGIONS.fullmatch(plain)) or may_matter(name):
+        text = "\n".join(turn.text for turn in turns)
+        regions = [tag[0] for tag in _REGION_TAG.finditer(text)] if is_region else []
+        for tag in (f"<{name}>", f"{{{name}}}", *regions):
+            if tag in text and f"</{tag[1:]}" not in text:  # with its end tag, it is markup
+                cause = f"the placeholder {tag} stands for a value of column {name!r}"
+                raise SuspectColumn(name, f"{cause}. Write the value into the text")
 
 
-def _check_no_media(name: str, cell: Any, roles: ColumnRoles, key: str) -> None:
-    first = next((item for item in as_items(cell) if not holds_no_image(item)), None)
-    plain = plain_name(name)
-    file = str(first.get("path") if isinstance(first, dict) else first)
-    if _RECORDING_ID.fullmatch(plain) or _VIDEO_FILE.fullmatch(file) or _AUDIO_FILE.fullmatch(file):
-        raise RowProblem(f"column {name!r} refers to video or audio. {NO_RECORDINGS}")
-    if first is None or isinstance(first, bool) or roles.image_is_stated:
-        return
-    if _IMAGE_REFERENCE.fullmatch(plain) or looks_like_image(first):
-        raise RowProblem(
-            f"column {name!r} seems to hold an image. Set {key}.columns.image={name} "
-            f"to use it, or {key}.columns.image='' to train on the text alone"
-        )
-    if isinstance(first, dict) and any(map(looks_like_image, first.values())):
-        raise RowProblem(f"a field of column {name!r} holds an image. Give it a column of its own")
+def check_files(name: str, row: Row, shown: list[ImageRef]) -> None:
+    """Refuse a column that names a file which the model would not see."""
+    cell, plain, wants_images = row.cells[name], plain_name(name), not row.is_text_alone
+    lacks_image, finder = wants_images and not shown, row.finder
+    is_stated = "image" in row.stated and row.roles["image"]
+    for path, value in leaves(cell, name, lambda v: isinstance(v, dict) and "bytes" in v):
+        value = value["bytes"] or value.get("path") if isinstance(value, dict) else value
+        file = _FILE_NAME.fullmatch(value) if isinstance(value, str) else None
+        suffix, is_image = file and file[1].lower(), looks_like_image(value)
+        if suffix in _RECORDINGS or (lacks_image and RECORDING_ID.fullmatch(plain)):
+            raise SuspectColumn(name, f"column {name!r} refers to video or audio. {NO_RECORDINGS}")
+        is_named = not (is_stated or is_empty(value) or isinstance(value, bool))
+        if lacks_image and (is_image or (is_named and IMAGE_REFERENCE.fullmatch(plain))):
+            column = name if path.removeprefix(f"{name}.").isdigit() else path
+            remedy = f"Set {finder.key}.columns.image={column} to show it"
+            raise SuspectColumn(name, f"column {name!r} seems to hold an image. {remedy}")
+        is_file = suffix in _DOCUMENTS or (file and finder.find_local(value))
+        if (wants_images if is_image else is_file) and not _is_shown(value, plain, shown, row):
+            cause = f"column {name!r} holds a further image or file, which the model would not see"
+            raise SuspectColumn(name, f"{cause}. List it with the row's images")
 
 
-def _is_another_image(cell: Any, images: list[ImageRef], finder: ImageFinder) -> bool:
-    """A file name beside embedded bytes, or of a missing file, only records an image's origin."""
-
-    def differs(image: ImageRef, other: ImageRef) -> bool:
-        return type(image.source) is type(other.source) and _name_or_digest(
-            image
-        ) != _name_or_digest(other)
-
-    others = filter(None, map(finder.find_local, filter(looks_like_image, as_items(cell))))
-    return bool(images) and any(all(differs(image, other) for image in images) for other in others)
-
-
-def _name_or_digest(image: ImageRef) -> str:
-    return os.path.basename(image.source) if isinstance(image.source, str) else image.identity
+def _is_shown(file: Any, column: str, shown: list[ImageRef], row: Row) -> bool:
+    """Whether the file is among the images, or is only a record of where one came from."""
+    is_picture = isinstance(file, str) and looks_like_image(file) and ".pdf" not in file.lower()
+    if is_picture and any("://" in file or not isinstance(i.source, str) for i in shown):
+        return True
+    is_usual = column in USUAL_NAMES["image"]
+    if (found := row.finder.find_local(file)) and not (is_usual and "image" in row.stated):
+        return any(_place(found) == _place(image) for image in shown)
+    return any(is_usual or PurePath(i.name).stem == PurePath(str(file)).stem for i in shown)
 
 
-def _check_placeholders(name: str, turns: list[Turn]) -> None:
-    text = "\n".join(turn.text for turn in turns)
-    tags = [f"<{name}>", f"{{{name}}}"]
-    if _REGIONS.fullmatch(plain_name(name)):
-        tags += dict.fromkeys(tag[0] for tag in _REGION_TAG.finditer(text))
-    for tag in tags:
-        if tag in text and f"</{tag[1:]}" not in text:  # with its end tag, it is markup
-            raise RowProblem(
-                f"the placeholder {tag} stands for a value of column {name!r}. Write the value "
-                "into the text, in the form that the model should use"
-            )
+def _place(image: ImageRef) -> str:
+    return os.path.realpath(image.source) if isinstance(image.source, str) else image.identity

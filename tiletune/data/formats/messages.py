@@ -1,166 +1,142 @@
 """A list of messages as turns, in any of the spellings that chat datasets use."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from tiletune.data.conversation import ImageRef, RowProblem, Turn
-from tiletune.data.formats.cells import Number, as_items, as_json, as_text, is_empty
+from tiletune.data.formats.cells import Number, as_items, as_json, as_text, is_empty, unpacked
 from tiletune.data.formats.image_finder import ImageFinder, holds_no_image, looks_like_image
 from tiletune.data.formats.image_placement import NO_RECORDINGS, SLOT
-from tiletune.data.formats.tools import tool_calls, with_more_calls
+from tiletune.data.formats.paths import at_path
+from tiletune.data.formats.providers import standard_part
+from tiletune.data.formats.tools import tool_calls
 
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-}
 _CALL = "call"  # a message whose content is the assistant's call of a tool
-_TOOL_ROLES = {
-    **dict.fromkeys(
-        ("tool", "function", "observation", "tool_response", "function_response"), "tool"
-    ),
-    **dict.fromkeys(("function_call", "tool_call"), _CALL),
-    "ipython": "ipython",
+_ROLES = {
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai"),
+    "system": ("system", "developer"),
+    "tool": ("tool", "function", "observation", "tool_response", "function_response"),
+    "ipython": ("ipython",),
+    _CALL: ("function_call", "tool_call"),
 }
-_RESULT_FIELDS: tuple[str, ...] = ("name", "tool_call_id")
-_PAIRS = (("user", "assistant"), ("human", "assistant"), ("question", "answer"))
+_SPEAKERS = ("user", "assistant", "system")
+_ROLE_TAGS = {"observation_tag": "tool", "function_tag": _CALL} | {f"{r}_tag": r for r in _SPEAKERS}
+_RESULT_FIELDS = ("name", "tool_call_id")
+_PAIRS = {"user": "assistant", "human": "assistant", "question": "answer"}
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_FIELDS = ("image", "image_url", "url", "path", "base64")
 _TEXT_FIELDS = ("text", "content", "value")
+_CONTENT_FIELDS: tuple[str, ...] = ("content", "value", "text", "parts")
 _RECORDING = re.compile(r"(input_|output_)?(video|audio)s?(_(url|path|file))?")
 _OTHER_PARTS = ("tool_use", "tool_result", "tool_call", "reasoning", "thinking", "refusal", "file")
 # OpenAI's, ms-swift's, LLaMA-Factory's and Axolotl's ways to say whether a message is trained on.
 _LOSS_FLAGS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
-_OFF, _ON = re.compile(r"0(\.0*)?|false"), re.compile(r"1(\.0*)?|true")
 
 
 class MessageReader:
+    standard_part = staticmethod(standard_part)
+
     def __init__(self, images: ImageFinder, tags: Mapping[str, str]) -> None:
         """`tags` are LLaMA-Factory's names for a message's fields and roles."""
         self._images = images
         self.role_fields = (tags.get("role_tag", "role").lower(), "role", "from", "speaker")
-        self.content_fields = (
-            *(tags.get("content_tag", "content").lower(), "content", "value", "text"),
-        )
-        self._roles = _ROLES | {
-            tags[f"{role}_tag"].lower(): role for role in _ROLES.values() if f"{role}_tag" in tags
-        }
-        renamed = {"observation_tag": "tool", "function_tag": _CALL}
-        self._tool_roles = _TOOL_ROLES | {
-            tags[tag].lower(): role for tag, role in renamed.items() if tag in tags
-        }
+        self.content_fields = (tags.get("content_tag", "content").lower(), *_CONTENT_FIELDS)
+        self._roles = {name: role for role, names in _ROLES.items() for name in names}
+        self._roles |= {tags[tag].lower(): role for tag, role in _ROLE_TAGS.items() if tag in tags}
 
     def turns(self, messages: list[Any], ignored: list[str]) -> list[Turn]:
         """Parse messages. The names of fields that are not used are appended to `ignored`."""
         turns: list[Turn] = []
         for message in messages:
-            if isinstance(message, dict):
-                # A fast path for the usual two-field message, which matters at a million rows.
-                if len(message) != 2:
-                    role = content = None
-                elif "role" in message:
-                    role, content = message["role"], message.get("content")
-                else:
-                    role, content = message.get("from"), message.get("value")
-                role = self._roles.get(role) if type(role) is str else None
-                if role is None or not content:
-                    _extend(turns, self.read_message(message, ignored))
-                elif type(content) is str:
-                    turns.append(Turn(role, (content,), role == "assistant"))
-                else:
-                    turns.append(self.turn(role, content, ignored))
-            elif isinstance(message, list | tuple) and len(message) == 2:
-                turns.append(self.turn("user", message[0], ignored))
-                turns.append(self.turn("assistant", message[1], ignored))
+            if isinstance(message, (list, tuple)) and len(message) == 2:
+                turns += map(self.turn, ("user", "assistant"), message, (ignored, ignored))
+                continue
+            if not isinstance(message, dict):
+                raise RowProblem(f"a message needs a role and content, but is {message!r:.60}")
+            # A fast path for the usual two-field message, which matters at a million rows.
+            role = self._roles.get(str(message.get("role") or message.get("from")), "")
+            content = message.get("content") or message.get("value")
+            if content and role in _SPEAKERS and len(message) == 2:
+                turns.append(self.turn(role, content, ignored))
             else:
-                raise RowProblem(
-                    f"a message should have a role and content, but is {message!r:.60}"
-                )
+                _extend(turns, self.read_message(message, ignored))
         return turns
 
     def turn(self, role: str, content: Any, ignored: list[str], trained: bool = True) -> Turn:
         trained = trained and role == "assistant"
         if isinstance(content, str):
             return Turn(role, (content,) if content else (), trained)
-        if not isinstance(content, list | dict):
+        if isinstance(content, list):
+            content = [*map(self.standard_part, content)]
+        elif not isinstance(content, dict):
             return self.turn(role, as_text(content, "content"), ignored, trained)
         if role != "user" and role != "system" and is_json_answer(content):
             return Turn(role, (as_json(content),), trained)
-        return Turn(role, self.read_parts(content, ignored, trained), trained)
+        return Turn(role, tuple(self.read_parts(content, ignored, trained)), trained)
+
+    def system(self, cell: Any, ignored: list[str]) -> str:
+        """A system prompt, as text or as parts."""
+        parts = at_path(cell, "parts") or unpacked(cell)
+        if isinstance(parts, list) and at_path(parts, "0.text") is not None:
+            return self.turn("system", parts, ignored).text
+        return as_text(cell, "the system prompt")
 
     def read_message(self, message: dict[str, Any], ignored: list[str]) -> list[Turn]:
         fields = _lowercased(message)
-        stated = _take(fields, self.role_fields)
-        if stated is None:
-            question, answer = next((pair for pair in _PAIRS if pair[0] in fields), ("", ""))
-            if not question:
-                raise RowProblem(f"a message has no role. Its fields are {', '.join(message):.100}")
-            turns = [
-                self.turn("user", fields.pop(question), ignored),
-                self.turn(
-                    "assistant",
-                    fields.pop(answer, None),
-                    ignored,
-                    _pop_loss_flag(fields) is not False,
-                ),
-            ]
+        if (stated := _take(fields, self.role_fields)) is not None:
+            turns = [self._role_turn(as_text(stated, "a role").strip().lower(), fields, ignored)]
+        elif question := next((name for name in _PAIRS if name in fields), None):
+            answer, trained = fields.pop(_PAIRS[question], None), _pop_loss_flag(fields)
+            turns = [self.turn("user", fields.pop(question), ignored)]
+            turns.append(self.turn("assistant", answer, ignored, trained is not False))
             if not is_empty(system := fields.pop("system", None)):  # XTuner's spelling
                 turns.insert(0, self.turn("system", system, ignored))
         else:
-            turns = [self._role_turn(stated, fields, ignored)]
-        if fields:
-            at = max(len(turns) - 2, 0)
-            listed = as_items(fields.pop("images", None))  # Ollama's spelling
-            single = as_items(fields.pop("image", None))
-            if not listed and all(isinstance(part, str) for part in turns[at].parts):
-                listed = single
-            images = [self._images.find(cell) for cell in listed if not holds_no_image(cell)]
-            turns[at] = turns[at]._replace(parts=(*images, *turns[at].parts))
-            _ignore_fields(fields, ignored)
+            raise RowProblem(f"a message has no role. Its fields are {', '.join(message):.100}")
+        at = max(len(turns) - 2, 0)
+        listed, single = (as_items(fields.pop(n, None)) for n in ("images", "image"))  # Ollama's
+        if not listed and all(isinstance(part, str) for part in turns[at].parts):
+            listed = single
+        images = [self._images.find(cell) for cell in listed if not holds_no_image(cell)]
+        turns[at] = turns[at]._replace(parts=(*images, *turns[at].parts))
+        _ignore_fields(fields, ignored)
         return turns
 
-    def _role_turn(self, stated: Any, fields: dict[str, Any], ignored: list[str]) -> Turn:
-        name = as_text(stated, "a role").strip().lower()
-        role = self._roles.get(name) or self._tool_roles.get(name)
-        if role is None:
-            raise RowProblem(f"role {stated!r:.40} is unknown. Use system, user, assistant or tool")
+    def _role_turn(self, name: str, fields: dict[str, Any], ignored: list[str]) -> Turn:
+        if (role := self._roles.get(name)) is None:
+            raise RowProblem(f"role {name!r:.40} is unknown. Use system, user, assistant or tool")
+        if isinstance(parts := fields.get("parts"), list):  # Gemini's, which are never JSON
+            parts = map(self.standard_part, parts)
+            fields["parts"] = [{"type": "text"} | p if isinstance(p, dict) else p for p in parts]
         content = _take(fields, self.content_fields)
-        calls = fields and tool_calls(
-            _take(fields, ("tool_calls",)) or _take(fields, ("function_call",))
-        )
+        calls = tool_calls(fields.pop("tool_calls", None) or fields.pop("function_call", None))
         if role == _CALL:
             calls, content = calls or tool_calls(content), None
-        if calls:
-            if role not in ("assistant", _CALL):
-                raise RowProblem(f"a {role} message has tool calls. Only the assistant's can")
-            turn = self.turn("assistant", content, ignored, _pop_loss_flag(fields) is not False)
-            return turn._replace(role=role, tool_use=as_json({"tool_calls": calls}))
-        if content is None:
+        if content is None and not calls:
             raise RowProblem(f"a {name} message has no content")
-        if role in ("tool", "ipython"):
-            return self._tool_result(role, content, fields, ignored)
-        if role == "assistant":
-            return self.turn(role, content, ignored, _pop_loss_flag(fields) is not False)
+        if role in ("assistant", _CALL):
+            turn = self.turn("assistant", content, ignored, _pop_loss_flag(fields) is not False)
+            tool_use = as_json({"tool_calls": calls}) if calls else ""
+            return turn._replace(role=role, tool_use=tool_use)
+        if calls:
+            raise RowProblem(f"a {role} message has tool calls. Only the assistant's can")
+        if role not in _SPEAKERS:  # a tool's result
+            more: dict[str, Any] = {n: fields.pop(n) for n in _RESULT_FIELDS if n in fields}
+            if isinstance(content, dict | list) and not (content and is_parts(as_items(content))):
+                more["content"], content = content, as_json(content)  # the template formats it
+            return self.turn(role, content, ignored)._replace(tool_use=as_json(more))
         # OpenAI and ms-swift apply these to answers only, but files carry them on every message.
         fields.pop("weight", None)
         fields.pop("loss", None)
-        if fields and _pop_loss_flag(fields):
+        if _pop_loss_flag(fields):
             raise RowProblem(f"a {role} message is marked to be trained on. Only answers can be")
         return self.turn(role, content, ignored)
 
-    def _tool_result(
-        self, role: str, content: Any, fields: dict[str, Any], ignored: list[str]
-    ) -> Turn:
-        more = {name: fields.pop(name) for name in _RESULT_FIELDS if name in fields}
-        if isinstance(content, dict | list) and not (content and is_parts(as_items(content))):
-            more["content"], content = content, as_json(content)  # the template formats it
-        return self.turn(role, content, ignored)._replace(tool_use=as_json(more))
-
-    def read_parts(
-        self, content: Any, ignored: list[str], trained: bool
-    ) -> tuple[str | ImageRef, ...]:
+    def read_parts(self, content: Any, ignored: list[str], trained: bool) -> list[str | ImageRef]:
         items = content if isinstance(content, list) else [content]
         parts: list[str | ImageRef] = []
         for item in items:
@@ -174,7 +150,7 @@ class MessageReader:
                 parts[-1] += part
             elif part != "":
                 parts.append(part)
-        return tuple(parts)
+        return parts
 
     def read_part(self, part: dict[str, Any], ignored: list[str], trained: bool) -> str | ImageRef:
         kind = part.get("type")
@@ -197,11 +173,8 @@ class MessageReader:
         if kind not in _TEXT_TYPES:
             remedy = "Use tool_calls and tool messages" if "tool" in kind else NO_RECORDINGS
             raise RowProblem(f"a part has type {kind!r:.40}. {remedy}")
-        text = _take(fields, _TEXT_FIELDS)
-        if text is None:
-            raise RowProblem(
-                f"content {part!r:.60} has no text. If it is the text, write it as a string"
-            )
+        if (text := _take(fields, _TEXT_FIELDS)) is None:
+            raise RowProblem(f"content {part!r:.60} has no text. Write it as a string")
         if _pop_loss_flag(fields) not in (None, trained):
             raise RowProblem("a part of a message has a weight of its own. Weight whole answers")
         _ignore_fields(fields, ignored)
@@ -209,28 +182,26 @@ class MessageReader:
 
 
 def _extend(turns: list[Turn], more: list[Turn]) -> None:
+    """ms-swift gives each call of one turn a message of its own."""
     for turn in more:
-        if turn.role != _CALL:
-            turns.append(turn)
-        elif turns and turns[-1].role == "assistant" and turns[-1].supervised == turn.supervised:
-            both = with_more_calls(turns[-1].tool_use, turn.tool_use)
-            turns[-1] = turns[-1]._replace(tool_use=both)
+        last = turns[-1] if turn.role == _CALL and turns else None
+        if last and last.role == "assistant" and last.supervised == turn.supervised:
+            uses = (json.loads(one.tool_use) for one in (last, turn) if one.tool_use)
+            calls = [call for use in uses for call in use["tool_calls"]]
+            turns[-1] = last._replace(tool_use=as_json({"tool_calls": calls}))
         else:
-            turns.append(turn._replace(role="assistant"))
+            turns.append(turn._replace(role="assistant") if turn.role == _CALL else turn)
 
 
 def is_chat(cell: Any) -> bool:
     """Whether it is a list of messages, and not of records that happen to have such a field."""
-    if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
-        return False
-    fields = {str(field).lower() for field in cell[0]}
-    return bool(fields & {"role", "from"} and fields & {*_TEXT_FIELDS, "tool_calls"})
+    first = cell[0] if isinstance(cell, list) and cell else None
+    fields = {str(field).lower() for field in first} if isinstance(first, dict) else set()
+    return bool(fields & {"role", "from"} and fields & {*_CONTENT_FIELDS, "tool_calls"})
 
 
 def is_parts(cell: list[Any]) -> bool:
-    return all(
-        isinstance(item, dict) and _kind(item) in _TEXT_TYPES + _IMAGE_TYPES for item in cell
-    )
+    return all(isinstance(i, dict) and _kind(i) in _TEXT_TYPES + _IMAGE_TYPES for i in cell)
 
 
 def _kind(part: dict[Any, Any]) -> str:
@@ -240,10 +211,10 @@ def _kind(part: dict[Any, Any]) -> str:
 def is_json_answer(content: list[Any] | dict[Any, Any]) -> bool:
     """Whether an answer is an object or list to be written as JSON, rather than content parts."""
     items = content if isinstance(content, list) else [content]
-    if any(isinstance(item, dict) for item in items):
-        return not all(_is_part(item) for item in items)
-    has_numbers = len(items) > 1 and any(isinstance(item, Number | int | float) for item in items)
-    return has_numbers or any(isinstance(item, list) for item in items)
+    if not all(map(_is_part, items)):
+        return True
+    is_flat = len(items) > 1 and not any(isinstance(item, dict) for item in items)
+    return is_flat and any(isinstance(item, Number | int | float) for item in items)
 
 
 def _is_part(item: Any) -> bool:
@@ -251,18 +222,14 @@ def _is_part(item: Any) -> bool:
         return not isinstance(item, list)
     if item.get("type") == "text" and isinstance(item.get("text"), str):
         return "bbox" not in item
-    fields = _lowercased(item)
-    kind = _kind(item)
+    fields, kind = _lowercased(item), _kind(item)
     if kind in _TEXT_TYPES:
         return bool(fields.keys() & _TEXT_FIELDS)
     if kind in _IMAGE_TYPES + _OTHER_PARTS or _RECORDING.fullmatch(kind):
         return "bbox" not in fields
-    if len(fields) != 1:
-        return False
-    ((name, value),) = fields.items()  # Qwen's parts have no type
-    if name in _TEXT_FIELDS:
-        return not isinstance(value, list | dict)
-    return name in ("image", "image_url") or _RECORDING.fullmatch(name) is not None
+    name = next(iter(fields)) if len(fields) == 1 else ""  # Qwen's parts have no type
+    is_text = name in _TEXT_FIELDS and not isinstance(fields[name], list | dict)
+    return is_text or name in ("image", "image_url") or bool(_RECORDING.fullmatch(name))
 
 
 def _ignore_fields(fields: dict[str, Any], ignored: list[str]) -> None:
@@ -284,19 +251,15 @@ def _lowercased(fields: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    for name in names:
-        if name in fields:
-            return fields.pop(name)
-    return None
+    return next((fields.pop(name) for name in names if name in fields), None)
 
 
 def _pop_loss_flag(fields: dict[str, Any]) -> bool | None:
     """Pop a message's loss flags, and return whether to train on it. None if it has no flag."""
-    wanted = None
-    for name in _LOSS_FLAGS if fields else ():
-        value = as_text(fields.pop(name, None), f"a message's {name}").strip().lower()
-        if value and not _OFF.fullmatch(value) and not _ON.fullmatch(value):
-            raise RowProblem(f"a message has {name} {value:.20}. Use 0 or 1")
-        if value:
-            wanted = wanted is not False and _ON.fullmatch(value) is not None
-    return wanted
+    flags = []
+    for name in filter(fields.__contains__, _LOSS_FLAGS):
+        flag = as_text(fields.pop(name), f"a message's {name}").strip().lower()
+        if not re.fullmatch(r"[01](\.0*)?|true|false|", flag):
+            raise RowProblem(f"a message has {name} {flag:.20}. Use 0 or 1")
+        flags += [flag[0] in "1t"] if flag else []
+    return all(flags) if flags else None

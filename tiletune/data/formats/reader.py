@@ -1,7 +1,9 @@
 """Reads a row of any format as a Conversation."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tiletune.data.conversation import (
@@ -12,33 +14,25 @@ from tiletune.data.conversation import (
     RowProblem,
     Turn,
 )
-from tiletune.data.formats import label_studio
-from tiletune.data.formats.answers import (
-    accepted_texts,
-    is_structure,
-    with_accepted,
-    with_options,
-    written_list,
-)
+from tiletune.data.formats import answers, columns, ignored_columns, label_studio, plain_text
 from tiletune.data.formats.cells import (
     as_items,
-    as_json,
     as_list,
     as_text,
     check_unicode,
     is_empty,
     unpacked,
 )
-from tiletune.data.formats.columns import ColumnRoles, assign_columns, plain_name
-from tiletune.data.formats.ignored_columns import account_for, refuse_other_tasks
+from tiletune.data.formats.columns import Roles, Row, UnclearColumns, is_bookkeeping, plain_name
 from tiletune.data.formats.image_finder import ImageFinder, holds_no_image, looks_like_image
-from tiletune.data.formats.image_placement import place_images
-from tiletune.data.formats.messages import MessageReader, is_chat, is_json_answer, is_parts
+from tiletune.data.formats.image_placement import images_in, place_images
+from tiletune.data.formats.messages import MessageReader, is_chat
+from tiletune.data.formats.paths import at_path
+from tiletune.data.formats.providers import standard_row
+from tiletune.data.formats.suggestions import with_suggestion
 from tiletune.data.formats.tools import tool_definitions
 
 _ONLY_IMAGE_TAGS = re.compile(r"(\s|<\|?image\|?>)*")
-_PLACEHOLDERS = re.compile(r"(\s*<(bbox|ref-object)>)+\s*\Z|<\|?image\|?>(\r?\n|\s*\Z)")
-_TOO_MANY_IMAGES = f"more than the limit of {MAX_IMAGES} images"
 _REMEMBERED_HEADERS = 1000
 
 
@@ -52,166 +46,164 @@ class Settings(NamedTuple):
     ignored: frozenset[str]  # the plain names of columns
     optional: frozenset[str] = frozenset()  # purposes whose stated column a row may lack
 
-    def applicable(self, columns: Mapping[str, str], names: Iterable[str]) -> Mapping[str, str]:
-        """The entries of `columns` that apply to a row with these column names."""
-        if not self.optional:
-            return columns
-        present = set(map(plain_name, names))
-        return {
-            purpose: name
-            for purpose, name in columns.items()
-            if purpose not in self.optional or plain_name(name) in present
-        }
-
-
-class _Row:
-    """A row's cells, and a record of which columns were read."""
-
-    __slots__ = ("cells", "ignored_fields", "key", "read", "roles")
-
-    def __init__(self, cells: dict[str, Any], roles: ColumnRoles, key: str) -> None:
-        self.cells, self.roles, self.key = cells, roles, key
-        self.read: list[str] = []
-        self.ignored_fields: list[str] = []
-
-    def only(self, names: tuple[str, ...], purpose: str) -> Any:
-        """The value of whichever of these columns is filled."""
-        self.read += names
-        if len(names) < 2:
-            return None if not names or is_empty(cell := self.cells[names[0]]) else cell
-        chosen = None
-        for name in names:
-            if is_empty(self.cells[name]):
-                continue
-            if chosen is not None and self.cells[chosen] != self.cells[name]:
-                raise RowProblem(
-                    f"both {chosen!r} and {name!r} could be the {purpose}. "
-                    f"Choose with {self.key}.columns.{purpose}"
-                )
-            chosen = name
-        return None if chosen is None else self.cells[chosen]
-
-    def answer_column(self) -> str | None:
-        roles = self.roles
-        names = roles.answer if roles.answer or roles.answers else roles.caption
-        return next((n for n in names if not is_empty(self.cells[n])), names[0] if names else None)
-
 
 class RowReader:
-    """Reads rows for SFT. Subclasses read preference pairs, prompts, and release 0.1.0's rows."""
+    """Reads rows for SFT. Subclasses read preference pairs, prompts, and older releases' rows."""
 
     needs_answers = True
+    answer_purposes: tuple[str, ...] = ("answer",)
     remark = ""  # for the run's summary
     message_reader = MessageReader
+    standard_row = staticmethod(standard_row)
+    from_text = staticmethod(plain_text.from_text)
+    check_caption = staticmethod(plain_text.check_caption)
+    check_files = staticmethod(ignored_columns.check_files)
     place = staticmethod(place_images)
-    refuses_placeholders = True
-    detects_list_answers = True
+    placeholders = re.compile(r"(\s*<(bbox|ref-object)>)+\s*\Z|<\|?image\|?>(\r?\n|\s*\Z)")
 
     def __init__(self, settings: Settings) -> None:
-        self._stated, self._images = settings.columns, settings.images
+        self._settings, self._stated, self._images = settings, settings.columns, settings.images
         self._key = settings.images.key
         self._messages = self.message_reader(settings.images, settings.tags)
-        self._settings = settings
-        self._roles: dict[tuple[str, ...], ColumnRoles] = {}
-        # In a dataset whose answers are lists, ["cat"] and [] are answers too.
-        self.lists_are_answers = False
+        self._paths = [name for name in self._stated.values() if "." in name]
+        self._roles: dict[tuple[str, ...], Roles] = {}
+        self.lists_are_answers = False  # if so, ["cat"] and [] are answers in JSON too
+        self.option_form = "text"
 
     def header_problem(self, names: Sequence[str]) -> str | None:
         """Why these cannot be a table's column names, if they cannot."""
+        paths = [path for path in self._paths if path.partition(".")[0] in names]
         try:
-            roles = self._roles_of(tuple(names))
+            row = self._row(dict.fromkeys((*names, *paths), ""))
         except RowProblem as problem:
             return str(problem)
-        if len(names) == 1 and not roles.messages:
-            return f"{names[0]} is the only column"
-        return None
+        is_enough = len(row.cells) > 1 or row.roles["messages"] or not self.needs_answers
+        return None if is_enough else f"{names[0]} is the only column"
 
-    def answers_with_list(self, cells: Any) -> bool:
-        if not self.detects_list_answers or not isinstance(cells, dict):
-            return False
-        try:
-            name = _Row(cells, self._roles_of(tuple(cells)), self._key).answer_column()
-        except RowProblem:
-            return False
-        return name is not None and is_structure(cells[name], name, "answer" in self._stated)
+    def answer_forms(self, cells: Any) -> Counter[str]:
+        """What the row says of its answer column: "list", or the ways to name an option."""
+        forms: Counter[str] = Counter()
+        with suppress(RowProblem):
+            row = self._row(self._as_columns(cells))
+            if self.needs_answers and (name := row.answer_column()):
+                forms["list"] += answers.is_structure(self.from_text(row, name), name, row)
+            if row.roles["options"] or row.roles["option"]:
+                forms.update(answers.option_forms(row, self._turns(row)[0]))
+        return forms
 
     def conversation(self, cells: Any, origin: str) -> Conversation:
+        cells = self._as_columns(cells)
+        try:
+            return self.read(self._row(cells), origin)
+        except UnclearColumns as problem:
+            row = Row(cells, self.assign_roles(tuple(cells)), self._images, self._stated, [], [])
+            raise RowProblem(with_suggestion(str(problem), row, self.answer_purposes)) from None
+        except ignored_columns.SuspectColumn as problem:
+            column, cause = problem.args
+            names = ",".join(sorted({*self._settings.ignored, plain_name(column)}))
+            remedy = f"If the column does not matter, set {self._key}.ignore_columns=[{names}]"
+            raise RowProblem(f"{cause}. {remedy}") from None
+
+    def _as_columns(self, cells: Any) -> dict[str, Any]:
+        """The row in a standard format, with a column for each path that the user names."""
         if isinstance(cells, list):
             cells = {self._stated.get("messages") or "messages": cells}
         if not isinstance(cells, dict):
             raise RowProblem(f"the row should be an object with named fields, but is {cells!r:.60}")
         if "annotations" in cells and label_studio.is_task(cells):
             cells = label_studio.flattened(cells)
-        names = tuple(cells)
-        roles = self._roles_of(names)
-        if roles.cautions:
-            refuse_other_tasks(cells, roles, self._key)
-        row = _Row(cells, roles, self._key)
-        turns, accepted = self._turns(row)
-        turns = self._with_images(row, turns)
-        tools = _tools(row) if roles.tools else ""
-        if len(row.read) < len(names):
-            unread = [name for name in roles.considered if name not in row.read]
-            self.check_unread(cells, unread, roles, turns)
-        if not _check_turns(turns, self.refuses_placeholders):
-            self._check_text_alone(row)
-        return Conversation(
-            origin, tuple(turns), accepted, (*names, *row.ignored_fields), tuple(row.read), tools
-        )
+        row = self.standard_row(cells, self._stated.values())
+        for path in self._paths:
+            if path not in row and (value := at_path(cells, path)) is not None:
+                row = row | {path: value}
+        return row
 
-    def check_unread(
-        self, cells: dict[str, Any], unread: list[str], roles: ColumnRoles, turns: list[Turn]
-    ) -> None:
-        account_for(cells, unread, roles, turns, self._images)
+    def _row(self, cells: dict[str, Any]) -> Row:
+        if (roles := self._roles.get(names := tuple(cells))) is None:
+            self.check_roles(roles := self.assign_roles(names), names)
+            if len(self._roles) < _REMEMBERED_HEADERS:
+                self._roles[names] = roles
+        return Row(cells, roles, self._images, self._stated, [], [])
 
-    def assign_roles(self, names: tuple[str, ...]) -> ColumnRoles:
-        for key, text in (("prompt", self._settings.prompt), ("system", self._settings.system)):
-            for name in names:
-                if text and f"{{{name}}}" in text:
-                    raise RowProblem(
-                        f"{self._key}.{key} has {{{name}}}, which no column fills in. Write each "
-                        "row's own text into a column"
-                    )
+    def assign_roles(self, names: tuple[str, ...]) -> Roles:
         considered = [name for name in names if plain_name(name) not in self._settings.ignored]
-        stated = self._settings.applicable(self._stated, names)
-        return assign_columns(considered, stated, self._key, bool(self._settings.prompt))
+        return columns.assign_columns(considered, self._stated, self._settings.optional)
 
-    def _roles_of(self, names: tuple[str, ...]) -> ColumnRoles:
-        if (roles := self._roles.get(names)) is None:
-            roles = self.assign_roles(names)
-            if len(self._roles) > _REMEMBERED_HEADERS:
-                self._roles = {}
-            self._roles[names] = roles
-        return roles
+    def check_roles(self, roles: Roles, names: tuple[str, ...]) -> None:
+        for key, text in (("prompt", self._settings.prompt), ("system", self._settings.system)):
+            if name := next((name for name in names if f"{{{name}}}" in (text or "")), None):
+                cause = f"{self._key}.{key} has {{{name}}}, which no column fills in"
+                raise RowProblem(f"{cause}. Write each row's own text into a column")
+        for purpose in ("messages", "question", "answer", *self.answer_purposes):
+            wanted = purpose not in self._settings.optional and self._stated.get(purpose)
+            if wanted and not roles[purpose]:
+                raise UnclearColumns(f"no column {wanted!r} for {self._key}.columns.{purpose}")
+        if roles["messages"] or "rejected" in self.answer_purposes:
+            return
+        if not (roles["reply"] or roles["classes"]):
+            pair = ignored_columns.PAIR_CAUSE
+            raise UnclearColumns(pair if roles["chosen"] else "no messages and no answer")
+        # An answer implies a question, so it would be wrong to make one up as for a caption.
+        asks = roles["asking"] or roles["stated"] or self._settings.prompt
+        if (roles["answer"] or roles["answers"]) and not asks:
+            raise UnclearColumns(f"an answer but no question. {self._key}.prompt gives one to all")
 
-    def _turns(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
-        roles, defaults = row.roles, self._settings
+    def read(self, row: Row, origin: str) -> Conversation:
+        roles, cells = row.roles, row.cells
+        if roles["cautions"]:
+            ignored_columns.refuse_other_tasks(row)
+        turns, accepted = self._turns(row)
+        if roles["options"] or roles["option"]:
+            turns = self._with_options(row, turns)
+        turns, tools = self._with_images(row, turns), ""
+        for name in roles["tools"]:
+            if not tools and (tools := tool_definitions(cells[name])):
+                row.read.append(name)
+        for name in roles["considered"] if len(row.read) < len(cells) else ():
+            if name in row.read or is_empty(cell := cells[name]):
+                continue
+            is_id = isinstance(cell, str) and len(cell) <= 64 and "." not in cell
+            if not (is_id and is_bookkeeping(name) and images_in(turns[:1])):
+                self.check_unread(name, row, turns, images_in(turns))
+        images = _check_turns(turns, self.placeholders)
+        if not (images or roles["image"] or roles["more_images"] or row.is_text_alone):
+            if any(looks_like_image(item) for n in roles["input"] for item in as_items(cells[n])):
+                raise UnclearColumns(f"column {roles['input'][0]!r} seems to hold an image")
+            if not (roles["messages"] or roles["asking"]):
+                raise UnclearColumns("a caption but no image")
+        names, read = (*cells, *row.ignored_fields), (*row.read, *roles["opened"])
+        return Conversation(origin, tuple(turns), accepted, names, read, tools)
+
+    def check_unread(self, name: str, row: Row, turns: list[Turn], images: list[ImageRef]) -> None:
+        ignored_columns.check_column(name, row, turns)
+        self.check_files(name, row, images)
+
+    def _with_options(self, row: Row, turns: list[Turn]) -> list[Turn]:
+        return answers.with_options(row, turns, self.option_form)
+
+    def _turns(self, row: Row) -> tuple[list[Turn], tuple[str, ...]]:
+        roles, defaults, ignored = row.roles, self._settings, row.ignored_fields
         accepted: tuple[str, ...] = ()
-        messages = row.only(roles.messages, "messages")
-        if messages is not None:
-            turns = self._messages.turns(as_list(messages, "the messages"), row.ignored_fields)
-        elif roles.answer or roles.answers or roles.caption:
-            turns, accepted = self._question_and_answer(row)
+        if roles["messages"] and (messages := row.take("messages")) is not None:
+            turns = self._messages.turns(as_list(messages, "the messages"), ignored)
+        elif roles["reply"] or roles["classes"]:
+            answer, accepted = self._answer(row)
+            turns = self._exchange(row, self._question(row), answer)
         else:
             raise RowProblem("no messages")
         if defaults.prompt:
             turns = _with_question(turns, defaults.prompt)
-        if (roles.system or defaults.system) and not any(turn.role == "system" for turn in turns):
-            system = as_text(row.only(roles.system, "system"), "the system prompt")
-            system = system or defaults.system or ""
+        if (roles["system"] or defaults.system) and not any(t.role == "system" for t in turns):
+            system = self._messages.system(row.take("system"), ignored) or defaults.system
             turns = [Turn("system", (system,)), *turns] if system else turns
-        if roles.options or roles.single_options:
-            turns = _with_options(row, turns)
         return turns, accepted
 
-    def _question_and_answer(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
-        answer, accepted = self._answer(row)
-        question = self._question(row)
+    def _exchange(self, row: Row, question: Any, answer: Any) -> list[Turn]:
         is_plain = type(question) is type(answer) is str and question[:1].isalnum()
-        if is_plain and answer and not row.roles.history:  # fast path
-            return [Turn("user", (question,)), Turn("assistant", (answer,), True)], accepted
+        if is_plain and answer and not row.roles["history"]:  # fast path
+            return [Turn("user", (question,)), Turn("assistant", (answer,), True)]
         messages, ignored = self._messages, row.ignored_fields
-        history = row.only(row.roles.history, "history")
+        history = row.take("history")
         turns = [] if history is None else messages.turns(as_list(history, "the history"), ignored)
         if is_chat(prompt := unpacked(question)):  # TRL trains on the completion alone
             turns += (turn._replace(supervised=False) for turn in messages.turns(prompt, ignored))
@@ -220,78 +212,57 @@ class RowReader:
         else:
             turns.append(messages.turn("user", question, ignored))
         if is_chat(answer):
-            return turns + messages.turns(answer, ignored), accepted
-        return [*turns, messages.turn("assistant", answer, ignored)], accepted
+            return turns + messages.turns(answer, ignored)
+        return [*turns, messages.turn("assistant", answer, ignored)]
 
-    def _question(self, row: _Row) -> Any:
-        roles, defaults = row.roles, self._settings
-        if not roles.question and not roles.input:
-            return defaults.prompt or defaults.caption_prompt
-        question = row.only(roles.question, "question")
-        addition = row.only(roles.input, "question")
-        if question is None and addition is None:
-            if defaults.prompt:
-                return defaults.prompt
-            raise RowProblem(
-                f"the question is empty. Set {self._key}.prompt, or write <image> to show the "
-                "image alone"
-            )
-        if question is None or addition is None:
-            return addition if question is None else question
-        return f"{as_text(question, 'the question')}\n{as_text(addition, 'the input')}"
+    def _question(self, row: Row) -> Any:
+        if not row.roles["asking"]:
+            return self._settings.prompt or self._settings.caption_prompt
+        row.read += row.roles["asking"]
+        first, second = row.filled("question"), row.roles["input"] and row.filled("input")
+        if first and second:
+            return "\n".join(as_text(self.from_text(row, n), f"{n!r}") for n in (first, second))
+        if name := first or second:
+            return self.from_text(row, name)
+        if not self._settings.prompt:
+            remedy = f"Set {self._key}.prompt, or write <image> to show the image alone"
+            raise RowProblem(f"the question is empty. {remedy}")
+        return self._settings.prompt
 
-    def _answer(self, row: _Row) -> tuple[Any, tuple[str, ...]]:
+    def _answer(self, row: Row) -> tuple[Any, tuple[str, ...]]:
         """The answer to train on, and all accepted ones if the row lists them."""
-        roles = row.roles
-        answer = row.only(roles.answer, "answer")
-        if "prediction" in roles.answer and str(row.cells.get("cut")).lower() == "true":
+        roles, name = row.roles, row.answer_column()
+        if roles["classes"]:
+            return answers.one_hot_classes(row), ()
+        if name == "prediction" and str(row.cells.get("cut")).lower() == "true":
             raise RowProblem(
                 "the prediction was cut before its end. Run `tiletune predict` again with a higher "
                 '--max-new-tokens, or complete it and set "cut" to false'
             )
-        if isinstance(answer, str) and not roles.answers:
-            return answer, ()
-        accepted = accepted_texts(unpacked(row.only(roles.answers, "answer")))
-        if (name := row.answer_column()) is None:
-            return with_accepted(None, accepted)
-        cell, stated = row.cells[name], "answer" in self._stated
-        if name in roles.caption:
-            row.read.append(name)
-            answer = cell = unpacked(cell) if plain_name(name) == "captions" else cell
-        if isinstance(answer, dict) and accepted and is_json_answer(answer):
-            answer = as_json(answer)  # as in the predictions of `eval`
-        if not isinstance(cell, list) or is_chat(cell) or (cell and is_parts(cell)):
-            return with_accepted(answer, accepted)
-        if self.lists_are_answers or is_structure(cell, name, stated):
-            return with_accepted(written_list(cell, self.lists_are_answers), accepted)
-        accepted += accepted_texts(cell)
-        if cell and roles.answer and not stated and len(set(accepted)) > 1:
-            raise RowProblem(
-                f"the answer is the list {cell!r:.60}. If each item is a right answer, set "
-                f"{self._key}.columns.answer={name}. To train on the list as JSON, call the "
-                "column 'output'"
-            )
-        return with_accepted(None, accepted)
+        row.read += roles["answer"] or filter(None, [name])
+        if name in roles["caption"]:
+            self.check_caption(row, name)
+        cell = self.from_text(row, name) if name else None
+        if isinstance(cell, str) and not roles["answers"]:
+            return cell, ()
+        return answers.listed_answer(row, name or "", cell, self.lists_are_answers)
 
-    def _with_images(self, row: _Row, turns: list[Turn]) -> list[Turn]:
+    def _with_images(self, row: Row, turns: list[Turn]) -> list[Turn]:
         roles = row.roles
         cells: list[tuple[str | None, Any]] = []
         # Beside an embedded image, a file name or URL only says where it came from.
-        for name in roles.image:
+        for name in roles["image"]:
             row.read.append(name)
             if cells := _image_cells(row.cells[name]):
                 break
-        for name in roles.further_images:
+        for name in roles["more_images"]:
             row.read.append(name)
             found = _image_cells(row.cells[name])
             is_numbered = len(found) == 1 and name[-1].isdigit()
             cells += [(f"<{plain_name(name)}>", found[0][1])] if is_numbered else found
-        if len(cells) > MAX_IMAGES:
-            raise RowProblem(_TOO_MANY_IMAGES)
-        if roles.image_id and not cells and (images := self._by_id(row, turns)):
-            return self.place(turns, images, {}, self._images)
-        images, tags = [], {}
-        for tag, cell in cells:
+        images = self._by_id(row, turns) if roles["image_id"] and not cells else []
+        tags = {}
+        for tag, cell in cells[: MAX_IMAGES + 1]:  # more make a bad row
             images.append(self._images.find(cell))
             if tag:
                 tags[tag] = images[-1]
@@ -300,32 +271,15 @@ class RowReader:
         except RowProblem:  # the row may have a marker for each page, and not for each file
             return self.place(turns, self._images.pages(images), tags, self._images)
 
-    def _by_id(self, row: _Row, turns: list[Turn]) -> list[ImageRef]:
+    def _by_id(self, row: Row, turns: list[Turn]) -> list[ImageRef]:
         if any(not isinstance(p, str) or "</img>" in p for turn in turns for p in turn.parts):
             return []
-        name = row.roles.image_id[0]
-        row.read.append(name)
+        row.read.append(name := row.roles["image_id"][0])
         try:
             return [self._images.find(cell) for _, cell in _image_cells(row.cells[name])]
         except RowProblem as problem:
-            raise RowProblem(
-                f"{problem}. Column {name!r} names it; {self._key}.columns.image='' trains on the "
-                "text alone"
-            ) from None
-
-    def _check_text_alone(self, row: _Row) -> None:
-        roles = row.roles
-        if roles.image or roles.further_images or roles.text_alone:
-            return
-        for name in roles.input:
-            if any(map(looks_like_image, as_items(row.cells[name]))):
-                raise RowProblem(
-                    f"column {name!r} seems to hold an image. Set {self._key}.columns.image={name}"
-                )
-        if not (roles.messages or roles.question or roles.input):
-            raise RowProblem(
-                f"a caption but no image. Name its column with {self._key}.columns.image"
-            )
+            remedy = f"{self._key}.columns.image='' trains on the text alone"
+            raise RowProblem(f"{problem}. Column {name!r} names it; {remedy}") from None
 
 
 def _with_question(turns: list[Turn], prompt: str) -> list[Turn]:
@@ -342,27 +296,6 @@ def _with_question(turns: list[Turn], prompt: str) -> list[Turn]:
     return turns
 
 
-def _tools(row: _Row) -> str:
-    for name in row.roles.tools:
-        if tools := tool_definitions(row.cells[name]):
-            row.read.append(name)
-            return tools
-    return ""
-
-
-def _with_options(row: _Row, turns: list[Turn]) -> list[Turn]:
-    names = [name for name in row.roles.options if not is_empty(row.cells[name])][:1]
-    if names:
-        options = row.cells[names[0]]
-    else:
-        names = list(row.roles.single_options)
-        options = {name.strip()[-1]: row.cells[name] for name in names}
-    shown = with_options(turns, options)
-    if shown is not None:
-        row.read += names
-    return shown or turns
-
-
 def _image_cells(cell: Any) -> list[tuple[str | None, Any]]:
     """Each image of a cell, and the tag that stands for it if the cell maps tags to images."""
     if type(cell) is str and cell[:1].isalnum():
@@ -376,7 +309,7 @@ def _image_cells(cell: Any) -> list[tuple[str | None, Any]]:
     return cells
 
 
-def _check_turns(turns: list[Turn], refuses_placeholders: bool) -> int:
+def _check_turns(turns: list[Turn], placeholders: re.Pattern[str]) -> int:
     """Refuse what cannot be trained on. Returns the number of images."""
     images = characters = 0
     asked = answered = False
@@ -389,11 +322,8 @@ def _check_turns(turns: list[Turn], refuses_placeholders: bool) -> int:
                 blank = blank and part.isspace()
                 if not part.isascii():
                     check_unicode(part)
-                has_tag = supervised and "<" in part
-                if has_tag and refuses_placeholders and (tag := _PLACEHOLDERS.match(part)):
-                    raise RowProblem(
-                        f"the answer has the placeholder {tag[0].strip():.40}. Fill it in"
-                    )
+                if supervised and "<" in part and (tag := placeholders.match(part)):
+                    raise RowProblem(f"the answer has the placeholder {tag[0]:.40}. Fill it in")
             else:
                 images += 1
                 blank = False
@@ -407,7 +337,7 @@ def _check_turns(turns: list[Turn], refuses_placeholders: bool) -> int:
     if not asked:
         raise RowProblem("no user turn with a question or an image")
     if images > MAX_IMAGES:
-        raise RowProblem(_TOO_MANY_IMAGES)
+        raise RowProblem(f"more than the limit of {MAX_IMAGES} images")
     if characters > MAX_CHARACTERS:
         raise RowProblem(f"{characters:,} characters of text, over the limit of {MAX_CHARACTERS:,}")
     return images

@@ -1,6 +1,5 @@
 """Tool definitions and calls, from any dataset's spelling into the one that templates take."""
 
-import json
 from typing import Any
 
 from tiletune.data.conversation import RowProblem
@@ -29,18 +28,3 @@ def tool_calls(cell: Any) -> list[dict[str, Any]]:
         rest = call if function is not call else {"type": "function"}
         calls.append(rest | {"function": {"name": function["name"], "arguments": arguments}})
     return calls
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each tool a null for every parameter of the other tools."""
-    if isinstance(value, dict):
-        return {name: without_nulls(item) for name, item in value.items() if item is not None}
-    return [*map(without_nulls, value)] if isinstance(value, list) else value
-
-
-def with_more_calls(first: str, second: str) -> str:
-    """ms-swift gives each call of one turn a message of its own."""
-    calls = [
-        call for text in (first, second) for call in json.loads(text or "{}").get("tool_calls", ())
-    ]
-    return as_json({"tool_calls": calls})

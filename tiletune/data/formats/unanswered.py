@@ -1,22 +1,21 @@
 """Reads rows for prediction, which need no answer."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from tiletune.data.conversation import RowProblem, Turn
-from tiletune.data.formats.columns import USUAL_NAMES, ColumnRoles, plain_name
-from tiletune.data.formats.reader import RowReader, Settings, _Row, _with_options
+from tiletune.data.conversation import Turn
+from tiletune.data.formats.columns import Roles, Row, UnclearColumns, plain_name
+from tiletune.data.formats.reader import RowReader, Settings
 
 # A dummy answer, so that a row passes the same checks as a training row.
 NO_ANSWER = "\u2026"
+_SHOWN = ("image", "image_id", "more_images", "messages", "asking", "history")
 
 
 class UnansweredReader(RowReader):
     """A row's question is `prompt()` of its conversation."""
 
     needs_answers = False
-    detects_list_answers = False
+    answer_purposes = ()
 
     def __init__(self, settings: Settings) -> None:
         # The training run's config may name an answer column that these rows lack.
@@ -24,42 +23,36 @@ class UnansweredReader(RowReader):
         ignored = settings.ignored | {plain_name(columns.pop("answer", ""))}
         super().__init__(settings._replace(columns=columns, ignored=ignored))
 
-    def header_problem(self, names: Sequence[str]) -> str | None:
-        try:
-            roles = self._roles_of(tuple(names))
-        except RowProblem as problem:
-            return str(problem)
-        images = roles.image or roles.image_id or roles.further_images
-        if images or roles.messages or roles.question or roles.input:
-            return None
-        return (
-            f"no image and no question among {', '.join(names):.200}. Name yours with "
-            f"{self._key}.columns.image or {self._key}.columns.question"
-        )
-
-    def assign_roles(self, names: tuple[str, ...]) -> ColumnRoles:
+    def assign_roles(self, names: tuple[str, ...]) -> Roles:
         # A row without an answer is read like a captioned image, with data.prompt as its question.
-        answering = {*USUAL_NAMES["answer"], *USUAL_NAMES["answers"]} - self._settings.ignored
-        has_answer = not answering.isdisjoint(map(plain_name, names))
-        roles = super().assign_roles(names if has_answer else (*names, "caption"))
-        answers = {*roles.answer, *roles.answers, *roles.caption}
-        return replace(
-            roles,
-            considered=tuple(name for name in roles.considered if name not in answers),
-            cautions=tuple(pair for pair in roles.cautions if pair[1] in ("video", "audio")),
-            caption=roles.caption or ("caption",),
-        )
+        roles = super().assign_roles(names)
+        answers = roles["reply"] + roles["caption"]
+        return roles | {
+            "answer": tuple(name for name in roles["answer"] if name != "prediction"),
+            "reply": (NO_ANSWER,),
+            "considered": tuple(name for name in roles["considered"] if name not in answers),
+            "cautions": roles["video"] + roles["audio"],
+        }
 
-    def _answer(self, row: _Row) -> tuple[Any, tuple[str, ...]]:
+    def check_roles(self, roles: Roles, names: tuple[str, ...]) -> None:
+        super().check_roles(roles, names)
+        if not any(roles[purpose] for purpose in _SHOWN):
+            raise UnclearColumns("no image and no question")
+
+    def _answer(self, row: Row) -> tuple[Any, tuple[str, ...]]:
         """Keep the row's own text answer, since it decides whether options are shown."""
-        own = (row.cells[name] for name in row.roles.answer)
+        if "text" in row.roles["caption"] and not (row.roles["asking"] or self._settings.prompt):
+            self.check_caption(row, "text")  # it may be the question
+        own = (row.cells[name] for name in row.roles["answer"])
         return next((a for a in own if isinstance(a, str) and a.strip()), NO_ANSWER), ()
 
-    def _turns(self, row: _Row) -> tuple[list[Turn], tuple[str, ...]]:
+    def _turns(self, row: Row) -> tuple[list[Turn], tuple[str, ...]]:
         turns, _ = super()._turns(row)
         own = turns.pop() if turns and turns[-1].role == "assistant" else None
         if own is None or not (own.text.strip() or own.tool_use):
             own = Turn("assistant", (NO_ANSWER,))
-        if own.text == NO_ANSWER and (row.roles.options or row.roles.single_options):
-            turns = _with_options(row, [*turns, Turn("assistant", ("A",), True)])[:-1]
         return [*turns, own._replace(supervised=True)], ()
+
+    def _with_options(self, row: Row, turns: list[Turn]) -> list[Turn]:
+        last = Turn("assistant", ("A",), True) if turns[-1].text == NO_ANSWER else turns[-1]
+        return [*super()._with_options(row, [*turns[:-1], last])[:-1], turns[-1]]

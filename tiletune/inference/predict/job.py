@@ -39,6 +39,7 @@ from tiletune.inference.predict.output_file import (
 from tiletune.inference.records import Record, image_path, with_results
 from tiletune.inference.request import Reply, Request
 from tiletune.migrations.predictions_v1 import is_version_1, keep_defaults
+from tiletune.migrations.rows_v1 import OldUnansweredReader
 from tiletune.models.registry import family_of
 
 _FORMAT_VERSION = 2
@@ -59,7 +60,7 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
         set_stage("reading the data")
         processor = Processor(planned, config.data, today(), for_inference=True)
         if is_old:
-            dataset = open_dataset(config.data, processor, UnansweredReader)
+            dataset = open_dataset(config.data, processor, OldUnansweredReader)
         else:
             dataset = open_held_out(config, processor, UnansweredReader)
         rows = dataset.distinct()
