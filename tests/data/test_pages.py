@@ -96,7 +96,7 @@ def test_a_tiff_of_one_page_and_its_thumbnail_is_that_page(tmp_path):
 @pytest.mark.parametrize("name", ["reportlab.pdf", "pillow.tif"])
 def test_a_document_may_be_embedded_or_in_a_shard_or_captioned(name, tmp_path):
     content = DOCUMENTS[name]()
-    row = {"image": {"bytes": content, "path": name}, "question": "Q", "answer": "A"}
+    row = {"pdf": {"bytes": content, "path": name}, "question": "Q", "answer": "A"}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
     uri = f"data:application/pdf;base64,{base64.b64encode(content).decode()}"
     assert shown(tmp_path / "a.parquet") == shown(rows_of(tmp_path, uri)) == [*COLOURS, "Q"]

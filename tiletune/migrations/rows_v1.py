@@ -95,7 +95,9 @@ class _Reader(RowReader):
             raise RowProblem(f"column {name!r} names a file that is not shown")
 
     def assign_roles(self, names: tuple[str, ...]) -> Roles:
-        return super().assign_roles(names) | {"classes": ()}
+        roles = super().assign_roles(names)
+        ids = tuple(name for name in roles["image_id"] if plain_name(name) != "pdf")
+        return roles | {"classes": (), "image_id": ids}
 
     def answer_forms(self, cells: Any) -> Counter[str]:
         return Counter(list=super().answer_forms(cells)["list"])

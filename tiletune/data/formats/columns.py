@@ -31,7 +31,7 @@ USUAL_NAMES = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    "image_id": ("image_id", "image_ids", "imageid", "img_id"),  # if a row has no other image
+    "image_id": ("image_id", "image_ids", "imageid", "img_id", "pdf"),  # if it has no other image
     "options": ("options", "choices", "answer_choices", "answer_options", "candidates"),
 }
 _SIDE = "(response|answer|message|output|completion|conversation|text)s?"
