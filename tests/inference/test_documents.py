@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import tiletune
-from tests.data.rows import write
+from tests.data.rows import load, write
 from tests.support.documents import (
     COLOURS,
     by_pillow,
@@ -27,6 +27,7 @@ from tests.support.receipts import QUESTION, asking, their_reply, write_rows
 from tests.support.runs import chat, metrics, overrides, run_recipe
 from tiletune.cli import main
 from tiletune.data.files import pdf_file
+from tiletune.data.files.image_file import decode
 
 NEW_TOKENS = 4
 PNG = encoded(pictures()[0], "PNG")
@@ -112,6 +113,16 @@ def test_a_tar_of_images_alone_gives_a_row_for_each(predict, reply, tmp_path, ca
     saved, page = lines[3]["images"][0].split("#")
     assert (Path(saved).read_bytes(), page) == (files["t.pdf"], "page=2")
     assert "passed over 2 files" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("data", ["a.pdf", "a.tar", "a.jsonl"])
+def test_predictions_on_pages_can_be_trained_on(data, predict, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.add(write(tmp_path / "a.pdf", by_reportlab()), "a.pdf")
+    write_rows(tmp_path / "a.jsonl", [{"images": ["a.pdf"]}])
+    lines = [line | {"cut": False, "prediction": "A"} for line in predict(tmp_path / data)]
+    rows = load(write_rows(tmp_path / "out" / "checked.jsonl", lines))
+    assert [colour_of(decode(page)) for row in rows for page in row.images] == COLOURS
 
 
 def test_no_column_of_a_row_is_overwritten(predict, tmp_path):

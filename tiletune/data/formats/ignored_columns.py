@@ -122,6 +122,8 @@ def _is_shown(file: Any, column: str, shown: list[ImageRef], row: Row) -> bool:
     is_picture = isinstance(file, str) and looks_like_image(file) and ".pdf" not in file.lower()
     if is_picture and any("://" in file or not isinstance(i.source, str) for i in shown):
         return True
+    if any(file == image.name for image in shown):  # a member of a tar file
+        return True
     is_usual = column in USUAL_NAMES["image"]
     if (found := row.finder.find_local(file)) and not (is_usual and "image" in row.stated):
         return any(_place(found) == _place(image) for image in shown)
