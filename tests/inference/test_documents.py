@@ -109,6 +109,7 @@ def test_a_tar_of_images_alone_gives_a_row_for_each(predict, reply, tmp_path, ca
     lines = predict(joined)
     names = ["s.1.png", "s.2.png", *(f"t.pdf#page={n}" for n in (1, 2, 3)), "u"]
     assert [line["file_name"] for line in lines] == names * 2
+    assert "row.images" not in lines[0]
     assert lines[3]["prediction"] == reply(pictures()[1:2])
     saved, page = lines[3]["images"][0].split("#")
     assert (Path(saved).read_bytes(), page) == (files["t.pdf"], "page=2")

@@ -58,8 +58,9 @@ def with_results(
 ) -> Record:
     """A line of predictions. A column whose name it needs, or reserves, stays as row.NAME."""
     record, own = record_of(row, cells), _plain_columns(cells, row.read)
-    if any(len(str(image)) > _LONGEST_NAME for image in as_items(own.get("images"))):
-        del own["images"]
+    images = as_items(own.get("images"))
+    if any(isinstance(image, ImageRef) or len(str(image)) > _LONGEST_NAME for image in images):
+        del own["images"]  # it holds the images themselves, and not their names
     line = {name: cell for name, cell in record.items() if name not in reserved} | dict(results)
     for name, cell in own.items():
         is_replaced = name in reserved or as_json(line.get(name, cell)) != as_json(cell)
