@@ -79,7 +79,7 @@ def test_geminis_contents_may_be_named(folder):
         (gemini({"fileData": {"mimeType": "video/mp4", "fileUri": "a.mp4"}}), "type 'video'"),
         (gemini({"text": ""}, [{"functionCall": {"name": "f", "args": {}}}]), "type 'tool_use'"),
         (gemini({"text": ""}, [{"text": "Hm", "thought": True}, {"text": "A"}]), "'reasoning'"),
-        (gemini({"text": ""}, [{"executableCode": {"code": "1"}}]), "has no text"),
+        (gemini({"text": ""}, [{"executableCode": {"code": "1"}}]), "type 'tool_use'"),
         (bedrock({"video": {"source": {"bytes": "AAAA"}}}), "type 'video'"),
         (bedrock({"text": ""}, [{"reasoningContent": {"reasoningText": {}}}]), "'reasoning'"),
         (bedrock({"text": ""}, [{"toolUse": {"name": "f"}}]), "type 'tool_use'"),

@@ -53,7 +53,11 @@ def with_pages(row: Conversation) -> Conversation:
     """The conversation with each document replaced by its pages."""
     for turn in row.turns + row.rejected:
         for part in turn.parts:
-            if not isinstance(part, str) and pages_of(part) != [part]:
+            if isinstance(part, str) or (
+                part.name.endswith(ONE_PAGE_SUFFIXES) and part.page is None
+            ):
+                continue  # most rows, at little cost
+            if pages_of(part) != [part]:
                 return _with_paged_turns(row)
     return row
 

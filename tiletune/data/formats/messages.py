@@ -10,7 +10,7 @@ from tiletune.data.formats.cells import Number, as_items, as_json, as_text, is_e
 from tiletune.data.formats.image_finder import ImageFinder, holds_no_image, looks_like_image
 from tiletune.data.formats.image_placement import NO_RECORDINGS, SLOT
 from tiletune.data.formats.paths import at_path
-from tiletune.data.formats.providers import standard_part
+from tiletune.data.formats.providers import gemini_part, standard_part
 from tiletune.data.formats.tools import tool_calls
 
 _CALL = "call"  # a message whose content is the assistant's call of a tool
@@ -52,11 +52,11 @@ class MessageReader:
         """Parse messages. The names of fields that are not used are appended to `ignored`."""
         turns: list[Turn] = []
         for message in messages:
-            if isinstance(message, (list, tuple)) and len(message) == 2:
+            if not isinstance(message, dict):
+                if not isinstance(message, list | tuple) or len(message) != 2:
+                    raise RowProblem(f"a message needs a role and content, but is {message!r:.60}")
                 turns += map(self.turn, ("user", "assistant"), message, (ignored, ignored))
                 continue
-            if not isinstance(message, dict):
-                raise RowProblem(f"a message needs a role and content, but is {message!r:.60}")
             # A fast path for the usual two-field message, which matters at a million rows.
             role = self._roles.get(str(message.get("role") or message.get("from")), "")
             content = message.get("content") or message.get("value")
@@ -109,9 +109,8 @@ class MessageReader:
     def _role_turn(self, name: str, fields: dict[str, Any], ignored: list[str]) -> Turn:
         if (role := self._roles.get(name)) is None:
             raise RowProblem(f"role {name!r:.40} is unknown. Use system, user, assistant or tool")
-        if isinstance(parts := fields.get("parts"), list):  # Gemini's, which are never JSON
-            parts = map(self.standard_part, parts)
-            fields["parts"] = [{"type": "text"} | p if isinstance(p, dict) else p for p in parts]
+        if isinstance(fields.get("parts"), list):
+            fields["parts"] = [*map(gemini_part, fields["parts"])]
         content = _take(fields, self.content_fields)
         calls = tool_calls(fields.pop("tool_calls", None) or fields.pop("function_call", None))
         if role == _CALL:

@@ -9,9 +9,7 @@ from tiletune.data.formats.cells import LIST_OR_OBJECT, as_items, unpacked
 from tiletune.data.formats.paths import at_path
 
 _SIDES = {"1": "chosen", "0": "rejected", "preferred": "chosen", "non-preferred": "rejected"}
-_UNREAD_PART = re.compile(
-    r"(?P<tool_use>function_?(call|response)|tool(use|result))|(?P<reasoning>reasoningcontent)"
-)
+_UNREAD_PARTS = {"toolUse": "tool_use", "toolResult": "tool_use", "reasoningContent": "reasoning"}
 _FILE_KINDS = ("image", "video", "audio", "document")
 _GEMINI = {"contents": "messages", "systemInstruction": "system", "system_instruction": "system"}
 _GEMINI_FILES = ("inlineData", "inline_data", "fileData", "file_data")
@@ -48,21 +46,25 @@ def _pair(judged: list[Any], verdict: str, answers: Iterable[Any]) -> dict[str, 
 
 
 def standard_part(part: Any) -> Any:
-    """Any other value, such as an answer in JSON, is kept."""
+    """Anthropic's or Bedrock's. Any other value, such as an answer in JSON, is kept."""
     if not isinstance(part, dict) or ("type" in part and "source" not in part):
         return part
-    if part.get("thought") is True:
-        return {"type": "reasoning"}
-    if part.get("type") in _FILE_KINDS and isinstance(part["source"], dict):  # Anthropic
+    if part.get("type") in _FILE_KINDS and isinstance(part["source"], dict):
         return _file_part(part["type"], part["source"])
     for name, value in part.items():
-        if value and (unread := _UNREAD_PART.fullmatch(str(name).lower())):
-            return {"type": unread.lastgroup}
-        if name in _GEMINI_FILES and value:
-            return _file_part(str(at_path(value, "mimeType") or at_path(value, "mime_type")), value)
-        if name in _FILE_KINDS and at_path(value, "source"):  # Bedrock
+        if value and name in _UNREAD_PARTS:
+            return {"type": _UNREAD_PARTS[name]}
+        if name in _FILE_KINDS and at_path(value, "source"):
             return _file_part(name, at_path(value, "source"))
     return part
+
+
+def gemini_part(part: Any) -> dict[str, Any]:
+    if file := next(filter(None, (at_path(part, name) for name in _GEMINI_FILES)), None):
+        return _file_part(str(at_path(file, "mimeType") or at_path(file, "mime_type")), file)
+    if (text := at_path(part, "text") if isinstance(part, dict) else part) is None:
+        return {"type": "tool_use"}  # a call, code to run, or the result of either
+    return {"type": "reasoning" if at_path(part, "thought") else "text", "text": text}
 
 
 def _file_part(kind: str, source: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tiletune.data.conversation import (
     RowProblem,
     Turn,
 )
-from tiletune.data.formats import answers, columns, ignored_columns, label_studio, plain_text
+from tiletune.data.formats import answers, ignored_columns, label_studio, plain_text
 from tiletune.data.formats.cells import (
     as_items,
     as_list,
@@ -23,7 +23,7 @@ from tiletune.data.formats.cells import (
     is_empty,
     unpacked,
 )
-from tiletune.data.formats.columns import Roles, Row, UnclearColumns, is_bookkeeping, plain_name
+from tiletune.data.formats.columns import Roles, Row, UnclearColumns, assign_columns, plain_name
 from tiletune.data.formats.image_finder import ImageFinder, holds_no_image, looks_like_image
 from tiletune.data.formats.image_placement import images_in, place_images
 from tiletune.data.formats.messages import MessageReader, is_chat
@@ -127,7 +127,7 @@ class RowReader:
 
     def assign_roles(self, names: tuple[str, ...]) -> Roles:
         considered = [name for name in names if plain_name(name) not in self._settings.ignored]
-        return columns.assign_columns(considered, self._stated, self._settings.optional)
+        return assign_columns(considered, self._stated, self._settings.optional)
 
     def check_roles(self, roles: Roles, names: tuple[str, ...]) -> None:
         for key, text in (("prompt", self._settings.prompt), ("system", self._settings.system)):
@@ -160,10 +160,8 @@ class RowReader:
             if not tools and (tools := tool_definitions(cells[name])):
                 row.read.append(name)
         for name in roles["considered"] if len(row.read) < len(cells) else ():
-            if name in row.read or is_empty(cell := cells[name]):
-                continue
-            is_id = isinstance(cell, str) and len(cell) <= 64 and "." not in cell
-            if not (is_id and is_bookkeeping(name) and images_in(turns[:1])):
+            is_id = name in roles["ids"] and isinstance(cells[name], str) and "." not in cells[name]
+            if not (is_id or name in row.read or is_empty(cells[name])):
                 self.check_unread(name, row, turns, images_in(turns))
         images = _check_turns(turns, self.placeholders)
         if not (images or roles["image"] or roles["more_images"] or row.is_text_alone):
