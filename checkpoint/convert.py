@@ -19,6 +19,7 @@ from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
 from checkpoint.formats.native import CHECKLIST, SIDECAR, weight_files
 from checkpoint.load import load_weights
 from checkpoint.open import describe, detect_format
+from checkpoint.scale_factor import opened_at
 from checkpoint.source import Format, Source
 from checkpoint.spec import ModelSpec, Numerics
 from tiletune.distributed.collectives import all_or_none, rank_and_size
@@ -41,6 +42,7 @@ def convert(
     *,
     tile_size: int | None = None,
     max_tiles: int | None = None,
+    scale_factor: int | None = None,
     resize: str | None = None,
     dtype: torch.dtype | None = None,
     q8_0: bool = False,
@@ -55,6 +57,7 @@ def convert(
         check_destination(destination, source.description.folder, overwrite)
         replaced = [glob.escape(path.name) for path in destination.glob("*")]  # checked just above
     source = family_of(source.description.spec).compacted(source, lossy=average_rows)
+    source = opened_at(source, scale_factor)
     spec = source.description.spec.resized(tile_size, max_tiles, numerics)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
     shapes, stored_shapes = tensor_shapes(spec), tensor_shapes(source.description.spec)

@@ -77,8 +77,19 @@ class Channels:
 
 def resize_grid(table: Tensor, side: int, rule: ResizeRule, channels: Channels) -> Tensor:
     """A square grid of positions, row by row: [old side ** 2, own channels] -> [side ** 2, ...]"""
+    if (selected := select_positions(table, side, rule)) is not None:
+        return selected
     grid = torch.unflatten(table, 0, (isqrt(len(table)),) * 2)
-    if rule == "crop" and side <= len(grid):
-        # Neighbouring patches keep the neighbouring positions that the encoder was trained on.
-        return grid[:side, :side].flatten(0, 1)
     return channels.interpolate(grid, (side, side)).flatten(0, 1)
+
+
+def select_positions(table: Tensor, side: int, rule: ResizeRule) -> Tensor | None:
+    """[..., old side ** 2, channels] -> [..., side ** 2, channels]. None if the rule interpolates.
+
+    Neighbouring patches keep the neighbouring positions that the encoder was trained on.
+    """
+    old = isqrt(table.size(-2))
+    if rule == "bilinear" or (rule == "crop" and side > old):
+        return None
+    along = torch.arange(side, device=table.device) % old
+    return table.index_select(-2, (along[:, None] * old + along).flatten())

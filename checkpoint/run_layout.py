@@ -7,6 +7,7 @@ FINAL, ADAPTER, BASE, BEST = "final", "adapter", "base", "best"
 EXPORTS = (FINAL, ADAPTER, BASE, BEST)
 CHECKPOINTS, RECORD, METRICS = "checkpoints", "run.json", "metrics.jsonl"
 CONFIG, COST, PLOT, REFERENCE = "config.yaml", "cost.json", "loss.png", "dpo-reference.txt"
+TEACHER_REPLIES = "teacher-replies.txt"
 # Within best/: the step of its weights, the metric that chose them, and their scores.
 VALIDATION = "validation.json"
 # The digests of the images that the run has trained on, one on each line.

@@ -13,7 +13,8 @@ if TYPE_CHECKING:  # the config reads this module, and must not wait for torch
 Numerics = Literal[
     "transformers", "transformers-4.54", "meta", "sglang", "llama.cpp", "llama.cpp-b9222"
 ]
-ResizeRule = Literal["bilinear", "crop"]
+ResizeRule = Literal["bilinear", "crop", "wrap"]
+ImageFit = Literal["stretch", "pad", "crop", "fold"]
 # Sanity limits. Beyond them, a typo would take hours or all memory to fail.
 _LARGEST_TILE, _MOST_TILES = 8192, 256
 # Format version 1 stores these fields under other names.
@@ -134,6 +135,17 @@ class ModelSpec:
     image_token_id: int
     numerics: Numerics  # which runtime's results to match, where a family's runtimes differ
     tied_head: bool = False  # the embedding serves as the LM head too
+
+    @property
+    def scale_factor(self) -> int | None:
+        """Patches along a side of one image token, in a family where that can change."""
+        return None
+
+    def with_scale_factor(self, scale_factor: int) -> Self:
+        """`resized` then checks it against the tile size."""
+        raise CheckpointError(
+            f"{self.family} models have no scale factor, since they merge no patches. Leave it out."
+        )
 
     def resized(
         self,

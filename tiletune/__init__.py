@@ -4,6 +4,6 @@ The commands, the config keys and these names are the public interface. Every mo
 """
 
 from checkpoint.errors import ExpectedError as Error
-from tiletune.api.functions import evaluate, load, predict, train
+from tiletune.api.functions import evaluate, fit_image, load, predict, train
 
-__all__ = ["Error", "evaluate", "load", "predict", "train"]
+__all__ = ["Error", "evaluate", "fit_image", "load", "predict", "train"]

@@ -12,6 +12,7 @@ from checkpoint.errors import CheckpointError
 from checkpoint.formats.dcp.folder import describe_dcp, is_dcp
 from checkpoint.quantization.bitsandbytes_folder import is_four_bit
 from checkpoint.quantization.load import as_nf4, marked_as_merged
+from checkpoint.scale_factor import opened_at
 from checkpoint.source import Description, Source
 from checkpoint.spec import ModelSpec, Numerics
 from tiletune.distributed.shards import Slices, full_slices
@@ -32,12 +33,14 @@ class AdapterOrigin:
     max_tiles: int | None = None
     numerics: Numerics | None = None
     quantize: str | None = None  # "nf4" if the base's linear weights were held in 4 bits
+    scale_factor: int | None = None
 
     @property
     def own_base(self) -> str:
         return "the adapter's own base" + (f", {self.base}" if self.base else "")
 
     def applied_to(self, base: ModelSpec) -> ModelSpec:
+        base = base.with_scale_factor(self.scale_factor) if self.scale_factor else base
         return base.resized(self.tile_size, self.max_tiles, self.numerics)
 
 
@@ -65,6 +68,7 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
             f"train from the merged model, give checkpoint.path={adapter.folder} and no "
             "lora.adapter. To predict with it, set model.quantize=none."
         )
+    base = opened_at(base, adapter.origin.scale_factor)
     description = described_with(base.description, adapter.folder, adapter.origin)
     spec = description.spec
     whole, base_shapes = dict(adapter.whole), tensor_shapes(base.description.spec)

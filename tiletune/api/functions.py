@@ -16,6 +16,9 @@ from tiletune.errors import MAX_NEW_TOKENS, UserError, whole_number
 from tiletune.exiting import quiet_dependencies
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from tiletune.api.inputs import Picture
     from tiletune.api.loaded import LoadedModel
     from tiletune.config.schema import Config
     from tiletune.inference.custom_metric import MetricFunction
@@ -104,13 +107,20 @@ def evaluate(
 
 
 def predict(
-    *keys: Keys, config: ConfigName = "finetune", max_new_tokens: int | None = None, **sections: Any
+    *keys: Keys,
+    config: ConfigName = "finetune",
+    max_new_tokens: int | None = None,
+    fallback: str | os.PathLike[str] | None = None,
+    min_confidence: float | None = None,
+    **sections: Any,
 ) -> list[dict[str, Any]]:
     """Each row with its `prediction`. With output_dir, they are kept there, and a call resumes."""
     with _job(keys, sections, config, _INPUTS, max_new_tokens) as (settings, scratch):
         from tiletune.inference.predict import job
+        from tiletune.inference.predict.cascade import Cascade
 
-        job.predict(settings, max_new_tokens)
+        location = None if fallback is None else os.fspath(fallback)
+        job.predict(settings, max_new_tokens, Cascade.of(location, min_confidence))
         return _predictions(Path(settings.output_dir).expanduser(), scratch)
 
 
@@ -120,6 +130,13 @@ def load(*keys: Keys, config: ConfigName = "finetune", **sections: Any) -> "Load
         from tiletune.api.loaded import LoadedModel
 
         return LoadedModel(settings)
+
+
+def fit_image(image: "Picture", fit: str) -> "Image":
+    """The square that data.image_fit makes of a PIL image or a file, to give to another runtime."""
+    from tiletune.api.inputs import fitted_picture
+
+    return fitted_picture(image, fit)
 
 
 @contextmanager

@@ -9,15 +9,22 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from checkpoint.spec import ImageFit
 from tiletune.config.overrides import kind_of, override_of
 from tiletune.config.schema import RowsInMemory
+from tiletune.data.conversation import ImageRef, RowProblem
+from tiletune.data.files.image_file import decode
+from tiletune.data.files.pages import image_at, pages_of
+from tiletune.data.image_fit import fitted
 from tiletune.errors import UserError
 from tiletune.migrations.frames_v1 import with_stored_values
+
+Picture = Image.Image | str | os.PathLike[str]
 
 IN_MEMORY = "(rows in memory)"
 _PAIR = re.compile(r"[+~]*[\w./]+=")
@@ -127,6 +134,25 @@ def _short(cell: Any) -> Any:
     if isinstance(cell, np.floating | np.ndarray) and cell.dtype in (np.float16, np.float32):
         return np.asarray(cell).astype(str).astype(float).tolist()
     return cell
+
+
+def image_reference(image: Picture) -> ImageRef:
+    if isinstance(image, Image.Image):
+        return ImageRef("in memory", image_bytes(image))
+    if not isinstance(image, str | os.PathLike):
+        raise UserError(f"An image is a {type(image).__name__}. Give a PIL image or a path.")
+    return image_at(os.fspath(image))
+
+
+def fitted_picture(image: Picture, fit: str) -> Image.Image:
+    if fit not in get_args(ImageFit):
+        raise UserError(f"The fit is {fit!r:.60}. Use one of: {', '.join(get_args(ImageFit))}.")
+    try:
+        if len(pages := pages_of(image_reference(image))) > 1:
+            raise UserError(f"The image has {len(pages):,} pages. Pick one, as in scan.tif#page=2.")
+        return fitted(decode(pages[0]), fit)
+    except RowProblem as problem:
+        raise UserError(f"{problem}.") from None
 
 
 def image_bytes(image: Image.Image) -> bytes:

@@ -1,30 +1,24 @@
 """A model in memory."""
 
-import os
 import warnings
 from collections import deque
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-from PIL import Image
-
-from tiletune.api.inputs import image_bytes
+from tiletune.api.inputs import Picture, image_reference
 from tiletune.api.torch_state import own_torch_state
 from tiletune.builder.defaults import default_max_new_tokens
 from tiletune.builder.preflight import start_job, target_of
 from tiletune.builder.weights import open_weights
 from tiletune.config.schema import Config
 from tiletune.data.chat.template import today
-from tiletune.data.conversation import ImageRef
 from tiletune.data.processor import Processor
 from tiletune.errors import MAX_NEW_TOKENS, UserError, whole_number
 from tiletune.inference.generate import Question, cut_notice, stream_reply
 from tiletune.inference.load import load_for_inference
 from tiletune.inference.request import Request
 from tiletune.inference.sampling import Sampling
-
-Picture = Image.Image | str | os.PathLike[str]
 
 
 class LoadedModel:
@@ -61,7 +55,7 @@ class LoadedModel:
         config, processor = self._config, self._processor
         is_list = isinstance(images, Iterable) and not isinstance(images, str | bytes)
         shown: Any = images if is_list else [] if images is None else [images]
-        question = Question(prompt, list(map(_reference, shown)), system, max_new_tokens)
+        question = Question(prompt, list(map(image_reference, shown)), system, max_new_tokens)
         sample = processor.load(processor.prepare_prompt(question.conversation(config)))
         seed = config.train.seed if seed is None else seed
         sampling = Sampling(temperature=temperature, top_p=top_p, seed=seed)
@@ -72,11 +66,3 @@ class LoadedModel:
         if notice := cut_notice(reply, "max_new_tokens"):
             warnings.warn(notice, stacklevel=2)
         return reply.text
-
-
-def _reference(image: Picture) -> ImageRef | str | os.PathLike[str]:
-    if isinstance(image, Image.Image):
-        return ImageRef("in memory", image_bytes(image))
-    if not isinstance(image, str | os.PathLike):
-        raise UserError(f"An image is a {type(image).__name__}. Give a PIL image or a path.")
-    return image

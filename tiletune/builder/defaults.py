@@ -1,14 +1,16 @@
 """Config defaults that depend on the checkpoint, for training and for inference."""
 
+from copy import deepcopy
 from dataclasses import fields
 from pathlib import Path
 
 from checkpoint.assets.bundle import DEFAULTS_FILE
-from checkpoint.open import find_folder
+from checkpoint.open import describe, find_folder
 from checkpoint.run_layout import run_of
 from checkpoint.source import Description
-from tiletune.config.schema import Columns, Config
+from tiletune.config.schema import Columns, Config, LoraConfig, ModelConfig
 from tiletune.migrations.run_v1 import read_record
+from tiletune.models.family import added_fit
 from tiletune.models.registry import family_of
 
 _LEAST_NEW_TOKENS = 256
@@ -16,22 +18,48 @@ _LEAST_NEW_TOKENS = 256
 
 def set_training_defaults(config: Config, source: Description) -> None:
     """Changes `config` in place, so that the run records the values that it used."""
-    model, family = config.model, family_of(source.spec)
+    model = config.model
     resized = source.spec.resized(model.tile_size, model.max_tiles)
     model.resize = model.resize or family_of(resized).resize_rule(None, source.spec)
     if config.train.objective == "dpo":
         config.lora.dropout = 0.0  # as in TRL: the reference model has no dropout
     if config.train.steps == 0:  # it only exports
         return
-    data, is_fine_tune = config.data, DEFAULTS_FILE in source.assets.files
-    fit = family.image_fit() if is_fine_tune else next(iter(family.image_fits), None)
-    data.image_fit = data.image_fit or fit
-    # An SFT run may teach another task, so only DPO inherits the question.
-    for name in ("system", "prompt") if config.train.objective == "dpo" else ("system",):
+    data, teacher = config.data, config.distill.teacher
+    data.image_fit = data.image_fit or training_fit(source)
+    prompts = (describe(teacher) if teacher else source).assets.settings(DEFAULTS_FILE)
+    # An SFT run may teach another task, so it does not inherit the question.
+    for name in ("system",) if config.train.objective == "sft" else ("system", "prompt"):
         if f"data.{name}" in config.defaulted and not getattr(data, name):
-            setattr(data, name, source.assets.settings(DEFAULTS_FILE).get(name))
+            setattr(data, name, prompts.get(name))
+    for rows in data.sources().values() if config.train.objective == "distill" else ():
+        # A folder of images alone is read whole, which would train on its test/ too.
+        if not rows.split and Path(rows.path, "train").expanduser().is_dir():
+            rows.split = "train"
     if source.spec.numerics == "meta" and not config.lora.adapter:
         model.numerics = model.numerics or "transformers"  # final/ is exported for transformers
+
+
+def training_fit(model: Description) -> str:
+    """A fine-tune's own image fit, or else the best one that its family's processor has."""
+    family = family_of(model.spec)
+    is_fine_tune = DEFAULTS_FILE in model.assets.files or added_fit(model.assets)
+    return family.image_fit(model.assets) if is_fine_tune else next(iter(family.image_fits))
+
+
+def unresized(config: Config, other: str | None = None) -> Config:
+    """A copy for inference on the starting model, or on `other`, as it is stored.
+
+    The data, the mesh, the precision and model.quantize carry over.
+    """
+    copy = deepcopy(config)
+    copy.model, copy.data.image_fit = ModelConfig(quantize=config.model.quantize), None
+    copy.lora = LoraConfig(adapter=None if other else config.lora.adapter)
+    copy.train.compile, copy.train.micro_batch_size = False, "auto"
+    copy.mesh.reshard_after_forward = True
+    if other:
+        copy.checkpoint.path, copy.data.chat_template = other, None
+    return copy
 
 
 def set_inference_defaults(config: Config, model: Description) -> None:

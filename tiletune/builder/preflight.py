@@ -11,6 +11,7 @@ from checkpoint.adapter.peft import read_origin
 from checkpoint.hub import once_per_node
 from checkpoint.open import describe, find_folder, refuse_ambiguous
 from checkpoint.run_layout import RECORD
+from checkpoint.scale_factor import described_at
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.builder.defaults import set_inference_defaults
@@ -32,7 +33,6 @@ def target_of(source: Description, config: Config) -> Description:
     """The source with the geometry, numerics and image fit that the config asks for."""
     model = config.model
     spec = source.spec.resized(model.tile_size, model.max_tiles, model.numerics)
-    family_of(spec).resize_rule(model.resize, source.spec)
     return family_of(spec).with_image_fit(replace(source, spec=spec), config.data.image_fit)
 
 
@@ -41,7 +41,12 @@ def describe_source(config: Config) -> Description:
     if config.lora.adapter:
         folder = find_folder(config.lora.adapter, weights=True)
         source = described_with(source, folder, read_origin(folder))
-    return source
+        if config.model.scale_factor not in (None, source.spec.scale_factor):
+            raise UserError(
+                f"model.scale_factor would change a layer that {folder} was trained on. Leave the "
+                "key out, or give the merged model as checkpoint.path."
+            )
+    return described_at(source, config.model.scale_factor)
 
 
 def describe_target(config: Config) -> Description:
@@ -49,8 +54,10 @@ def describe_target(config: Config) -> Description:
 
 
 def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
-    first, second = before.vision, after.vision
-    return (first.tile_size, first.max_tiles) != (second.tile_size, second.max_tiles)
+    first, second = (
+        (s.vision.tile_size, s.vision.max_tiles, s.scale_factor) for s in (before, after)
+    )
+    return first != second
 
 
 def preflight(
@@ -81,3 +88,13 @@ def start_job(config: Config, *, trains: bool = False) -> Iterator[tuple[World, 
         if not trains:
             set_inference_defaults(config, planned)
         yield form_world(config.mesh), planned
+
+
+def refuse_output_among_data(config: Config) -> None:
+    output = Path(config.output_dir).expanduser()
+    for key, source in config.data.sources().items():
+        if output.resolve().is_relative_to(Path(source.path).expanduser().resolve()):
+            raise UserError(
+                f"output_dir is within {key}.path, where its files would be taken for "
+                f"data. Choose a folder outside {source.path}."
+            )

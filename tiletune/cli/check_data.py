@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
     from tiletune.builder.defaults import set_training_defaults
     from tiletune.builder.preflight import describe_source, target_of
     from tiletune.data.dataset import Dataset
+    from tiletune.data.fit_choice import stretch_refusal
     from tiletune.data.formats.preference import READERS
     from tiletune.data.processor import Processor
     from tiletune.data.row_file import open_row_files, passed_over
@@ -64,6 +65,9 @@ def run(args: argparse.Namespace) -> None:
     has_images = any(contents.with_images for contents in found.contents)
     if any(found.good) and not has_images and "decoder" not in config.train.trainable:
         console.print(f"\nWarning: training would be refused. {NO_IMAGES}", soft_wrap=True)
+    is_unchosen = "data.image_fit" in config.defaulted
+    if is_unchosen and (refusal := stretch_refusal(processor, found.sizes)):
+        console.print(f"\nWarning: training would be refused. {refusal}", soft_wrap=True)
     if found.sizes and all(found.good) and args.measure is None:  # it reads every image
         good = Dataset(replace(config.data, bad_rows="skip"), sources, found.findings)
         console.print(f"\n{grouping_notice(good, processor, config)}", soft_wrap=True)

@@ -25,12 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tiletune.display import Display
+    from tiletune.tools.compare.cascade import show_cascades
     from tiletune.tools.compare.entries import read_entries
     from tiletune.tools.compare.report import check_plot_path, plottable, save_plot, show_comparison
 
     display, folders = Display(speaks=True), [folder.expanduser() for folder in args.folders]
     entries = read_entries(folders)
     show_comparison(entries, display)
+    show_cascades(entries, display)
     points, measures = plottable(entries)
     if not points:
         display.say("There is no plot, since none of these has both a score and a cost.")

@@ -14,6 +14,9 @@ from tiletune.cli.arguments import (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_limit_argument(parser)
+    add = parser.add_argument
+    add("--fallback", metavar="CHECKPOINT", help="a dearer model, for the rows below P")
+    add("--min-confidence", type=float, metavar="P", help="from 0 to 1; `tiletune compare` helps")
     add_ranks_argument(parser)
     parser.epilog = (
         "checkpoint.path, data.path and output_dir are required. data.prompt is the question for "
@@ -24,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if config := config_or_launch(args):
         from tiletune.display import Display
+        from tiletune.inference.predict.cascade import Cascade
         from tiletune.inference.predict.job import predict
         from tiletune.inference.records import PREDICTIONS
 
-        predict(config, args.max_new_tokens)
+        predict(config, args.max_new_tokens, Cascade.of(args.fallback, args.min_confidence))
         Display.of_rank().say(f"Wrote {Path(config.output_dir, PREDICTIONS)}")

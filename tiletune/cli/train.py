@@ -60,6 +60,7 @@ def _sweep(args: argparse.Namespace) -> None:
     from checkpoint.run_layout import RECORD
     from tiletune.builder.preflight import preflight
     from tiletune.data.files.discovery import find_files, is_hub_id
+    from tiletune.data.files.image_list import list_images
     from tiletune.display import Display
     from tiletune.distributed.mesh import launched_ranks
     from tiletune.tools.compare.entries import read_entries
@@ -70,8 +71,9 @@ def _sweep(args: argparse.Namespace) -> None:
     for swept, folder in zip(runs, folders, strict=True):  # now, and not hours into the sweep
         if (folder.parent / RECORD).exists() or holds_model(folder.parent):
             raise UserError(f"{folder.parent} holds a run or a model. Choose another output_dir.")
+        distills = swept.config.train.objective == "distill"
         for key, source in swept.config.data.sources().items():
-            if not is_hub_id(source.path):
+            if not (is_hub_id(source.path) or (distills and list_images(key, source))):
                 find_files(key, source)
         preflight(swept.config, *(world_size(ranks) if ranks else launched_ranks()), trains=True)
     display, failed = Display.of_rank(), []

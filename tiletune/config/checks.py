@@ -51,10 +51,13 @@ def _check_combinations(config: Config) -> None:
             "train.activation_checkpointing=keep_attention watches each op, and train.compile "
             "hides them. Use full or selective, or leave compilation off."
         )
+    if config.distill.teacher and config.train.objective != "distill":
+        raise UserError("distill.teacher needs train.objective=distill. Set that too.")
     if config.train.objective != "dpo":
         if config.dpo != DpoConfig():
             raise UserError(
-                "A dpo key is set, but train.objective is sft. Set train.objective=dpo."
+                f"A dpo key is set, but train.objective is {config.train.objective}. "
+                "Set train.objective=dpo."
             )
         if validation.metric == "accuracy":
             raise UserError(

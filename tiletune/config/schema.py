@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from omegaconf import MISSING
 
-from checkpoint.spec import Numerics, ResizeRule
+from checkpoint.spec import ImageFit, Numerics, ResizeRule
 
 CAPTION_PROMPT = "Describe this image."
 PARTS = ("encoder", "fusion", "decoder")
@@ -113,7 +113,7 @@ class DataConfig(SourceConfig):
     allow_urls: bool = False
     pdf_dpi: float | None = _key(None, _POSITIVE, _at_most(2400))
     chat_template: str | None = None  # a jinja file or a template's name, for the checkpoint's
-    image_fit: str | None = _key(None, _one_of("pad", "crop"))
+    image_fit: str | None = _key(None, _one_of(*get_args(ImageFit)))
 
     # These two are unannotated, so they are not keys.
     # Set when `columns` is inherited from a training run, so this dataset may lack them.
@@ -138,6 +138,7 @@ class CheckpointConfig:
 class ModelConfig:
     tile_size: int | None = _key(None, _POSITIVE)
     max_tiles: int | None = _key(None, _POSITIVE)
+    scale_factor: int | None = _key(None, _POSITIVE)
     resize: str | None = _key(None, _one_of(*get_args(ResizeRule)))
     numerics: str | None = _key(None, _one_of(*get_args(Numerics)))
     quantize: str | None = _key(None, _one_of("nf4", "none"))
@@ -166,13 +167,18 @@ class TrainConfig:
     deterministic: bool = False
     seed: int = _key(0, _NOT_NEGATIVE, _at_most(2**63 - 1))
     max_skipped_steps: int = _key(5, _POSITIVE)
-    objective: str = _key("sft", _one_of("sft", "dpo"))
+    objective: str = _key("sft", _one_of("sft", "dpo", "distill"))
 
 
 @dataclass
 class DpoConfig:
     beta: float = _key(0.1, _POSITIVE)
     sft_weight: float = _key(0.0, _NOT_NEGATIVE)
+
+
+@dataclass
+class DistillConfig:
+    teacher: str | None = None  # by default the starting model, before its resize
 
 
 @dataclass
@@ -246,6 +252,7 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     output_dir: str = MISSING
     dpo: DpoConfig = field(default_factory=DpoConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
 
     # The keys that have their defaults because nothing set them. Unannotated, so it is not a key.
     defaulted = frozenset[str]()

@@ -84,6 +84,7 @@ class Conversation:
     read: tuple[str, ...] = field(default=(), compare=False)  # the columns that were used
     tools: str = ""  # tool definitions, as JSON
     rejected: tuple[Turn, ...] = ()  # a preference pair's rejected side, with its prompt
+    is_dropped: bool = False  # under distillation, the teacher gave it no reply to train on
 
     @classmethod
     def from_prompt(

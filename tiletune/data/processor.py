@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from PIL import Image
+from torch import Tensor
 
 from checkpoint.keys import EMBEDDING
 from checkpoint.source import Description
@@ -16,12 +17,12 @@ from tiletune.data.chat.template_choice import with_chosen_template
 from tiletune.data.chat.tokenizer import ChatTokenizer
 from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem, Turn
 from tiletune.data.files.image_file import DecodeOptions, content_of, decode, upright_size
+from tiletune.data.image_fit import Size, fitted, fitted_size
 from tiletune.data.images import pixel_statistics, pixels_of
 from tiletune.data.sample import Canvas, Sample, TiledImage
 from tiletune.errors import UserError
+from tiletune.models.family import added_fit
 from tiletune.models.registry import family_of, tensor_shapes
-
-Size = tuple[int, int]  # width, height
 
 REMEMBERED_IMAGES = 8
 _REMEMBERED_OUTLINES = 10_000
@@ -83,6 +84,8 @@ class Processor:
         self._checked_outlines: set[tuple[object, ...]] = set()
         self._image_tokens: dict[tuple[int, int], list[int]] = {}
         settings = self.family.image_settings(description.assets)
+        self.image_fit = self.family.image_fit(description.assets)
+        self.added_fit = added_fit(description.assets)
         usual = self.family.usual_image_settings
         self.resample = Image.Resampling((usual | settings)["resample"])
         factor, mean, std = pixel_statistics(settings)
@@ -134,6 +137,8 @@ class Processor:
 
     def prepare_samples(self, row: Conversation, sizes: Sequence[Size] = ()) -> list[Prepared]:
         """The row's one sample, or chosen and rejected. Empty if any is dropped as too long."""
+        if row.is_dropped:
+            return []
         sides = [self.prepare(side, sizes=sizes) for side in row.sides()]
         whole = list(filter(None, sides)) if all(sides) else []
         for chosen, rejected in pairwise(whole):
@@ -278,7 +283,7 @@ class Processor:
             if start >= self._max_tokens:
                 break
             size = sizes[index] if index < len(sizes) else upright_size(image, self.decoding)
-            canvas = self.family.canvas(*size)
+            canvas = self.canvas(size)
             layout = canvas.rows, canvas.columns
             if layout not in self._image_tokens:
                 text = self.family.image_text(canvas)
@@ -289,12 +294,17 @@ class Processor:
             end = start + len(own)
         return placed
 
+    def canvas(self, size: Size) -> Canvas:
+        return self.family.canvas(*fitted_size(size, self.added_fit))
+
     def tiled(self, reference: ImageRef, canvas: Canvas, content: int = 0) -> TiledImage:
         image = decode(reference, self.decoding)
-        if self.family.canvas(*image.size) != canvas:
+        if self.canvas(image.size) != canvas:
             raise RowProblem(f"image {reference.name} does not have the size that its header gave")
-        tiles = self.family.tiles(pixels_of(image), canvas, self.resample)
-        return TiledImage(tiles, canvas.rows, canvas.columns, content)
+        return TiledImage(self.tiles(image, canvas), canvas.rows, canvas.columns, content)
+
+    def tiles(self, image: Image.Image, canvas: Canvas) -> Tensor:
+        return self.family.tiles(pixels_of(fitted(image, self.added_fit)), canvas, self.resample)
 
 
 def _letters(turns: Sequence[Turn]) -> str:

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from torch.distributed.fsdp import FSDPModule
 
 from tiletune.autotune.device import worker_count
 from tiletune.config.schema import Config
@@ -68,12 +70,21 @@ class RowRunner(Generic[Outcome]):
         config: Config,
         world: World,
         say: Callable[[str], None],
+        *,
+        is_gathered: bool = False,  # for a model under FSDP
     ) -> "RowRunner[Outcome]":
-        """Collective. For a model that is whole on each rank, or split by TP alone."""
-        limits = limits_for(config, model, world.device, requests)
-        return cls(
-            task, Engine(model, task.processor, limits, world.device, say), config, world, world.tp
-        )
+        """Collective."""
+        limits, lockstep = limits_for(config, model, world.device, requests), None
+        if isinstance(model, FSDPModule):
+            limits = replace(limits, cuda_graphs=False)
+            if not is_gathered:
+                # Each token gathers the weights, so the ranks that shard them run the same rows.
+                limits, lockstep = (
+                    replace(limits, steps_per_sync=1),
+                    world.mesh["shard"].get_group(),
+                )
+        engine = Engine(model, task.processor, limits, world.device, say, lockstep=lockstep)
+        return cls(task, engine, config, world, world.tp * (lockstep.size() if lockstep else 1))
 
     def run(self, rows: Sequence[int]) -> Generator[dict[int, Outcome], None, None]:
         """Collective. Every rank gets all outcomes, some rows at a time, as their replies end.

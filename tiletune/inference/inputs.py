@@ -41,7 +41,7 @@ def input_facts(config: Config, model: Description, dataset: Dataset) -> dict[st
 
 
 def crop_facts(model: Description) -> dict[str, str]:
-    if family_of(model.spec).image_fit() != "crop":
+    if family_of(model.spec).image_fit(model.assets) != "crop":
         return {}
     return {"images": "cut to their middle square. data.image_fit=pad would keep all of each"}
 

@@ -22,11 +22,21 @@ class Reply(NamedTuple):
     confidence: float | None = None  # the probability of all the tokens that were generated
     is_looped: bool = False  # it was cut because it repeated itself
     tokens: int = 0
+    by_fallback: bool | None = None  # None outside a cascade
 
     @classmethod
-    def of_fields(cls, line: Mapping[str, Any]) -> "Reply":
+    def of_fields(cls, line: Mapping[str, Any], in_cascade: bool = False) -> "Reply":
         is_cut, is_looped = (line.get(mark) is True for mark in ("cut", "looped"))
-        return cls(line["prediction"], is_cut, line.get("confidence"), is_looped)
+        by_fallback = line.get("fallback") if in_cascade else None
+        return cls(line["prediction"], is_cut, line.get("confidence"), is_looped, 0, by_fallback)
+
+    @property
+    def trust(self) -> float:
+        """The confidence, or 0 for a reply that did not end, since a loop is a likely text."""
+        return 0.0 if self.is_cut else self.confidence or 0.0
+
+    def reaches(self, min_confidence: float) -> bool:
+        return self.trust >= min_confidence
 
     def fields(self) -> dict[str, Any]:
         """As predictions.jsonl has them."""
@@ -35,4 +45,5 @@ class Reply(NamedTuple):
             "cut": self.is_cut,
             "looped": self.is_looped,
             "confidence": self.confidence,
+            **({} if self.by_fallback is None else {"fallback": self.by_fallback}),
         }

@@ -61,7 +61,7 @@ def migrated_identity(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 has sentences for keys, and values such as "meta with model.quantize=nf4"."""
     if "weights" in stored:
         return dict(stored)
-    added = ("data.image_fit", "model.quantize", "validation.by")
+    added = ("data.image_fit", "model.quantize", "model.scale_factor", "validation.by")
     identity: dict[str, Any] = dict.fromkeys(added) | {"data.group_by_image": False}
     for key, value in stored.items():
         if isinstance(value, str) and " with " in value:

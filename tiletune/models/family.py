@@ -5,20 +5,20 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast, get_args
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from checkpoint.assets.bundle import Assets
-from checkpoint.errors import CheckpointError
 from checkpoint.formats.gguf.layout import Layout
-from checkpoint.formats.hf.config import Settings
+from checkpoint.formats.hf.config import OWN_KEY, Settings
 from checkpoint.keys import POSITIONS, UNUSED, KeyTable, renamed
 from checkpoint.resize import Channels
 from checkpoint.source import Description, Format, SegmentSource, Source
-from checkpoint.spec import ModelSpec, ResizeRule
+from checkpoint.spec import ImageFit, ModelSpec, ResizeRule
+from checkpoint.storage.files import interpreting
 from checkpoint.storage.regions import Region, Segment, Segments
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.sample import Canvas, Normalization, Sample, TiledImage
@@ -53,11 +53,13 @@ class Family(ABC, Generic[Spec]):
     position_tables: ClassVar[tuple[str, ...]] = (POSITIONS,)
     # What an adapter stores in full after a resize: the tables, and all else in their modules.
     table_modules: ClassVar[tuple[str, ...]] = (POSITIONS,)
-    resize_rules: ClassVar[tuple[ResizeRule, ...]] = ("bilinear",)
-    shrinking_rule: ClassVar[ResizeRule] = "bilinear"  # the best rule for a smaller tile
+    # The best rules for a smaller and a larger tile. Only real weights can tell.
+    shrinking_rule: ClassVar[ResizeRule] = "bilinear"
+    enlarging_rule: ClassVar[ResizeRule] = "bilinear"
     usual_image_settings: ClassVar[Settings]  # for a checkpoint that states none
-    # The image processor's settings for each value of data.image_fit. Training takes the first.
-    image_fits: ClassVar[Mapping[str, Settings]] = {}
+    # The values of data.image_fit that the stock image processor can apply, each with its
+    # settings. Training takes the first.
+    image_fits: ClassVar[Mapping[str, Settings]]
     # By hub id, enough of config.json to plan a run before access is granted.
     gated_configs: ClassVar[Mapping[str, Settings]] = {}
     # The family's own spec fields in the fingerprint. Adding one stops stored runs from resuming.
@@ -129,16 +131,15 @@ class Family(ABC, Generic[Spec]):
 
     def resize_rule(self, name: str | None, old: Spec) -> ResizeRule | None:
         """The rule that is named, or else the best one. None if no table changes its shape."""
-        if name is not None and name not in self.resize_rules:
-            raise CheckpointError(
-                f"{self.title} models cannot be resized by the rule {name!r}. "
-                f"Use {' or '.join(self.resize_rules)}."
-            )
         before = type(self)(old).shapes
         if all(before[table] == self.shapes[table] for table in self.position_tables):
             return None
         shrinks = self.spec.vision.tile_size < old.vision.tile_size
-        return name or (self.shrinking_rule if shrinks else "bilinear")
+        return cast(ResizeRule, name) or (self.shrinking_rule if shrinks else self.enlarging_rule)
+
+    def resize_projector(self, rows: Tensor, old: Spec) -> Tensor:
+        """Rows of the projector's weight, from `old`'s scale factor to this spec's."""
+        raise NotImplementedError
 
     # Image processing
 
@@ -166,9 +167,12 @@ class Family(ABC, Generic[Spec]):
         """The fields of the vision spec that only the image processor's settings state."""
         return {}
 
-    def image_fit(self) -> str | None:
+    def stock_fit(self) -> str:
         """Which of `image_fits` this spec has."""
-        return None
+        return next(iter(self.image_fits))
+
+    def image_fit(self, assets: Assets) -> str:
+        return added_fit(assets) or self.stock_fit()
 
     def with_image_settings(self, model: Description, images: Settings, path: Path) -> Description:
         """`path` names the settings in error messages."""
@@ -177,14 +181,11 @@ class Family(ABC, Generic[Spec]):
         return replace(model, spec=spec, assets=model.assets.with_image_settings(images))
 
     def with_image_fit(self, model: Description, fit: str | None) -> Description:
-        if fit is None or fit == self.image_fit():
+        if fit is None or fit == self.image_fit(model.assets):
             return model
-        if fit not in self.image_fits:
-            raise CheckpointError(
-                f"data.image_fit is {fit}, and {self.title} models fit an image to their tiles in "
-                "one way only. Leave the key out."
-            )
-        images = self.restated(model.assets).image_settings() | self.image_fits[fit]
+        images = dict(self.restated(model.assets).image_settings())
+        images.pop(OWN_KEY, None)
+        images |= self.image_fits.get(fit, {OWN_KEY: {"image_fit": fit}})
         return self.with_image_settings(model, images, model.assets.image_settings_path())
 
     # Batches
@@ -243,8 +244,18 @@ class Family(ABC, Generic[Spec]):
         """What `modules_to_save` must list for PEFT to load this tensor."""
         return self.module_key(name).rpartition(".")[0]
 
-    def export_notices(self, format: Format) -> list[str]:
+    def export_notices(self, format: Format, assets: Assets) -> list[str]:
         """Warnings if the format's usual runtime would not run this model as it was trained."""
+        if not (fit := added_fit(assets)):
+            return self.runtime_notices(format)
+        return [
+            f"This model needs data.image_fit={fit}, which only tiletune applies. Give any other "
+            f'runtime `tiletune.fit_image(image, "{fit}")` in place of each image.',
+            *self.runtime_notices(format),
+        ]
+
+    def runtime_notices(self, format: Format) -> list[str]:
+        """The family's own part of `export_notices`."""
         return []
 
     def gguf_layouts(self, assets: Assets) -> dict[str, Layout]:
@@ -271,6 +282,15 @@ class Family(ABC, Generic[Spec]):
     def hf_source(self, description: Description, regions: Mapping[str, Region]) -> Source:
         """Collective."""
         return SegmentSource(description, self.hf_segments(regions))
+
+
+def added_fit(assets: Assets) -> str | None:
+    """The model's image fit, if a stock image processor cannot apply it."""
+    with interpreting(assets.image_settings_path()):
+        fit: str | None = assets.image_settings().get(OWN_KEY, {}).get("image_fit")
+        if fit not in (None, *get_args(ImageFit)):
+            raise ValueError(f"image_fit is {fit!r}, which this tiletune does not know")
+    return fit
 
 
 @lru_cache(maxsize=64)

@@ -15,6 +15,7 @@ from checkpoint.fingerprint import weights_fingerprint
 from checkpoint.formats.gguf.layout import DECODER_FILE, ENCODER_FILE
 from checkpoint.hub import once_per_node
 from checkpoint.open import describe, find_folder, open_source, refuse_ambiguous
+from checkpoint.scale_factor import described_at
 from checkpoint.source import Source
 from checkpoint.verify import verify
 from tiletune.builder.defaults import prompts_notice
@@ -49,11 +50,11 @@ def _check_request(args: Namespace) -> None:
     described = describe(args.source, args.base)
     if not args.destination:
         return
+    described = described_at(described, args.scale_factor)
     if args.tile_size is not None:
         described.spec.vision.check_new_size(args.tile_size)
     spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
     check_format(spec, args.to, args.meta_shards)
-    family_of(spec).resize_rule(args.resize, described.spec)
     if args.average_rows and not family_of(spec).relaid_tables:
         raise UserError(f"{args.source} has no rows to average. Leave the flag out.")
     for source in (find_folder(args.source, weights=False), described.folder):  # adapter and base
@@ -68,6 +69,7 @@ def _convert(source: Source, args: Namespace, display: Display) -> None:
             args.to,
             tile_size=args.tile_size,
             max_tiles=args.max_tiles,
+            scale_factor=args.scale_factor,
             resize=args.resize,
             dtype=None if args.dtype in (None, "q8_0") else getattr(torch, args.dtype),
             q8_0=args.dtype == "q8_0",
@@ -89,7 +91,7 @@ def _convert(source: Source, args: Namespace, display: Display) -> None:
         model, encoder = (str(Path(args.destination, n)) for n in (DECODER_FILE, ENCODER_FILE))
         display.say(f"Serve it: {shlex.join(['llama-server', '-m', model, '--mmproj', encoder])}")
         spec = replace(spec, numerics=source.description.spec.numerics)  # as it was trained
-    for notice in family_of(spec).export_notices(args.to):
+    for notice in family_of(spec).export_notices(args.to, source.description.assets):
         display.say(f"warning: {notice}")
 
 

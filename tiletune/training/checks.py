@@ -1,12 +1,18 @@
-"""Refuses a run that would change no weight, or would leave its chat tokens untrained."""
+"""Refuses a run that would change no weight, distort its images or leave chat tokens untrained."""
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
 from checkpoint.keys import EMBEDDING
 from checkpoint.source import Source
 from checkpoint.spec import ModelSpec
 from tiletune.builder.lora import LoraPlan
 from tiletune.config.schema import PARTS, Config
+from tiletune.data.conversation import BadRow, RowProblem
+from tiletune.data.files.image_file import upright_size
+from tiletune.data.fit_choice import stretch_refusal
+from tiletune.data.image_fit import Size
 from tiletune.data.processor import Processor
 from tiletune.errors import UserError
 from tiletune.models.registry import POSITION_TABLES, family_of, tensor_shapes
@@ -16,7 +22,7 @@ NO_IMAGES = (
     "No row has an image, so only the decoder can learn, and train.trainable leaves it out. "
     "Add decoder to train.trainable, or name the images with data.columns.image."
 )
-_SAMPLED_ROWS = 32
+_SAMPLED_ROWS, _MEASURED_ROWS, _MEASURED_IMAGES = 32, 200, 4
 # Weight decay shrinks an embedding that gets no gradient by many orders of magnitude.
 _UNTRAINED_BELOW = 0.01
 
@@ -76,3 +82,15 @@ def refuse_untrained_tokens(source: Source, processor: Processor) -> None:
         "would leave them so. The model may not learn to end its turn. Start from the Instruct "
         "release, or train without LoRA and with decoder in train.trainable."
     )
+
+
+def refuse_stretching(data: RunData) -> None:
+    """For a new run that leaves data.image_fit to its default."""
+    split, sizes = data.training, Counter[Size]()
+    samples = split.order.samples if data.steps else split.order.samples[:0]
+    for index in samples[:: max(len(samples) // _MEASURED_ROWS, 1)]:
+        with suppress(BadRow, RowProblem):  # which is reported when its step comes
+            images = split.dataset[index].images[:_MEASURED_IMAGES]
+            sizes.update(upright_size(image, split.processor.decoding) for image in images)
+    if refusal := stretch_refusal(split.processor, sizes):
+        raise UserError(refusal)

@@ -27,6 +27,11 @@ class Split:
     dataset: Dataset
     order: BatchOrder
     processor: Processor
+    usable: Indices | None = None  # the samples that have an answer, if some have none
+
+    @property
+    def answered(self) -> Indices:
+        return self.order.samples if self.usable is None else self.usable
 
     def rank_batches(self, spec: ModelSpec, packing: PackingConfig, world: World) -> RankBatches:
         place = world.data_rank, world.data_size

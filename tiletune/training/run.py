@@ -18,7 +18,12 @@ from tiletune.autotune.workload import choose_workload, sampled_workload
 from tiletune.builder.defaults import set_training_defaults
 from tiletune.builder.lora import LoraPlan, initialize_factors, plan_lora
 from tiletune.builder.model import ShardedModel, allocate, build_on_meta, compute_dtype
-from tiletune.builder.preflight import describe_source, start_job, target_of
+from tiletune.builder.preflight import (
+    describe_source,
+    refuse_output_among_data,
+    start_job,
+    target_of,
+)
 from tiletune.builder.quantize import QuantPlan, load_quantized, plan_quantization, unquantized
 from tiletune.builder.weights import StartingWeights, open_weights
 from tiletune.config.schema import Config
@@ -30,8 +35,14 @@ from tiletune.distributed.mesh import World, launched_ranks
 from tiletune.inference.custom_metric import CustomMetric
 from tiletune.inference.metrics import is_custom
 from tiletune.migrations.run_v1 import keep_rules
-from tiletune.training.checks import idle_key_notices, refuse_idle_run, refuse_untrained_tokens
+from tiletune.training.checks import (
+    idle_key_notices,
+    refuse_idle_run,
+    refuse_stretching,
+    refuse_untrained_tokens,
+)
 from tiletune.training.datasets import RunData, Split, open_run_data
+from tiletune.training.objectives.distill import Teacher
 from tiletune.training.outputs.prompts import with_prompts
 from tiletune.training.resume.identity import identify
 from tiletune.training.resume.run_folder import Identity, RunFolder, claim_folder
@@ -63,6 +74,8 @@ def open_run(config: Config) -> Iterator[Run]:
     if config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    if config.train.objective == "distill":
+        refuse_output_among_data(config)
     with (
         start_job(config, trains=True) as (world, _),
         claim_folder(Path(config.output_dir).expanduser()) as folder,
@@ -82,17 +95,18 @@ def open_run(config: Config) -> Iterator[Run]:
             start_fork_server()
         set_stage("reading the data")
         data = open_run_data(config, target_of(described, config), folder.date, folder.previous)
-        if metric and (held_out := data.validation):
-            metric.check(held_out.dataset[held_out.order.samples[0]].answers)
+        if not folder.previous and "data.image_fit" in config.defaulted:
+            from_rank_zero(lambda: refuse_stretching(data))
         start = open_weights(config)
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config)
-        if data.steps:
-            target = with_prompts(target, config, data.training)
+        distills = config.train.objective == "distill" and data.steps
+        teacher = Teacher.of_run(config, folder.date) if distills else None
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
         quantized = plan_quantization(config, start.base, lora.whole if lora else ())
         refuse_idle_run(config, target.spec, data, lora)
-        identity = identify(config, start, target.spec, data, lora)
+        with all_or_none():
+            identity = identify(config, start, target, data, lora, teacher)
         folder.refuse_another_run(identity, config)
         display = Display(speaks=world.rank == 0)
         learns = lora is None and "decoder" in config.train.trainable
@@ -101,6 +115,12 @@ def open_run(config: Config) -> Iterator[Run]:
                 refuse_untrained_tokens(start.source, processor)
         for notice in idle_key_notices(config, target.spec, lora):
             display.say(notice)
+        if teacher:  # before the student takes any memory
+            data = teacher.answer(data, folder, world, display)
+        if metric and (held_out := data.validation):
+            metric.check(held_out.dataset[held_out.order.samples[0]].answers)
+        if data.steps:
+            target = with_prompts(target, config, data.training)
         budget = folder.saved.memory_budget
         tuner = start_tuner(
             config, data.training, start.source, target, lora, quantized, world, budget
@@ -144,7 +164,7 @@ def start_tuner(
     weights = Weights.of(config, target.spec, lora, quantized, dtype, source.dtypes[EMBEDDING])
     layouts = layouts_of(MemoryModel.of(config, target.spec, dtype, weights, world.size))
     # Sample on rank 0 only, so that a failed read cannot give the ranks different step configs.
-    rows = split.dataset, split.order.samples, split.processor
+    rows = split.dataset, split.answered, split.processor
     sampled = from_rank_zero(lambda: sampled_workload(*rows, _SAMPLED_ROWS))
     workload = sampled or choose_workload(config, target, None, images=0)
     search = Search(layouts, workload, hardware_of(world.device), launched_ranks()[1])

@@ -9,6 +9,7 @@ from tiletune.data.formats.cells import LIST_OR_OBJECT, as_list, is_empty, unpac
 from tiletune.data.formats.columns import Roles, Row, UnclearColumns, plain_name
 from tiletune.data.formats.messages import is_chat
 from tiletune.data.formats.reader import RowReader
+from tiletune.data.formats.unanswered import UnansweredReader
 
 _PURPOSES = ("chosen", "rejected", "messages", "question", "answer")
 
@@ -119,4 +120,4 @@ def _unscored(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
     return tuple(turn._replace(supervised=False) for turn in turns)
 
 
-READERS = {"sft": RowReader, "dpo": PairReader}
+READERS = {"sft": RowReader, "dpo": PairReader, "distill": UnansweredReader}

@@ -26,14 +26,14 @@ def confidence_curve(replies: Sequence[Record]) -> list[dict[str, Any]]:
         characters += reply["edits"]["cer"][1]
         below = ranked[kept]["confidence"] if kept < len(ranked) else -1
         if below < reply["confidence"] and kept >= min(due, len(ranked)):
-            threshold = _threshold(reply["confidence"], below)
+            threshold = short_threshold(reply["confidence"], below)
             scores = {"exact": right / kept, "cer": error_rate(edits, characters)}
             points.append({"threshold": threshold, "kept": kept, **scores})
             due = kept + -(-len(ranked) // _MOST_POINTS)
     return points
 
 
-def _threshold(lowest_kept: float, highest_dropped: float) -> float:
+def short_threshold(lowest_kept: float, highest_dropped: float) -> float:
     """A short decimal between the two, so that a user who types it keeps the same replies."""
     exact = Decimal(str(lowest_kept))
     rounded = (exact.scaleb(n).to_integral_value(ROUND_FLOOR).scaleb(-n) for n in count(2))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.builder.defaults import set_inference_defaults
 from tiletune.builder.preflight import describe_source, start_job, target_of
@@ -12,6 +13,7 @@ from tiletune.builder.weights import model_name, open_weights
 from tiletune.config.schema import Config
 from tiletune.data.chat.template import today
 from tiletune.data.formats.preference import READERS
+from tiletune.data.formats.reader import RowReader
 from tiletune.data.processor import Processor
 from tiletune.display import Display
 from tiletune.distributed.heartbeat import set_stage
@@ -49,7 +51,7 @@ def evaluate(
         warm_up_workers(config, world)
         set_stage("reading the data")
         processor = Processor(planned, config.data, date, for_inference=True)
-        dataset = open_held_out(config, processor, READERS[config.train.objective])
+        dataset = open_held_out(config, processor, _reader(config))
         rows, summary = dataset.distinct(), Summary(config, dataset, group_by, metric)
         display.facts(input_facts(config, planned, dataset))
         source = open_weights(config, merge_adapter=True).source
@@ -69,7 +71,7 @@ def evaluate(
                     f"At {size} px, every row was skipped or is too long. Raise "
                     "data.max_tokens, or see `tiletune check-data`."
                 )
-            settings = _model_settings(config, source.description.spec, target.spec)
+            settings = _model_settings(config, source.description.spec, target)
             settings |= {"--turns": turns, "--max-new-tokens": max_new_tokens}
             summary.add(tally, settings, processor)
         summary.show(display)
@@ -95,7 +97,7 @@ def evaluate_predictions(
         set_inference_defaults(config, describe_source(config))
     if (question := common_question(lines)) != config.data.caption_prompt:
         config.data.prompt = config.data.prompt or question  # for rows that have none
-    dataset = open_held_out(config, None, READERS[config.train.objective])
+    dataset = open_held_out(config, None, _reader(config))
     tally = match_predictions(path, lines, config, dataset, turns)
     summary = Summary(config, dataset, group_by, metric)
     summary.add(tally, {"model": str(path), "--predictions": str(path), "--turns": turns})
@@ -103,8 +105,14 @@ def evaluate_predictions(
     return summary.scores
 
 
-def _model_settings(config: Config, old: ModelSpec, spec: ModelSpec) -> dict[str, Any]:
+def _reader(config: Config) -> type[RowReader]:
+    """A distilled model is scored against answers too, like any other."""
+    return READERS["dpo" if config.train.objective == "dpo" else "sft"]
+
+
+def _model_settings(config: Config, old: ModelSpec, target: Description) -> dict[str, Any]:
     """`tiletune compare` shows those that differ between evaluations."""
+    spec = target.spec
     return {
         "model": model_name(config),
         "checkpoint.path": config.checkpoint.path,
@@ -114,7 +122,8 @@ def _model_settings(config: Config, old: ModelSpec, spec: ModelSpec) -> dict[str
         "data.chat_template": config.data.chat_template,
         "model.tile_size": spec.vision.tile_size,
         "model.max_tiles": spec.vision.max_tiles,
-        "data.image_fit": family_of(spec).image_fit(),
+        "model.scale_factor": spec.scale_factor,
+        "data.image_fit": family_of(spec).image_fit(target.assets),
         "model.resize": family_of(spec).resize_rule(config.model.resize, old),
         "model.numerics": spec.numerics,
         "model.quantize": config.model.quantize,

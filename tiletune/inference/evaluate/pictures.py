@@ -11,7 +11,7 @@ from PIL import Image
 from tiletune.data.conversation import ImageRef, RowProblem
 from tiletune.data.files.image_file import decode
 from tiletune.data.files.pages import image_at
-from tiletune.data.images import joined, pixels_of
+from tiletune.data.images import joined
 from tiletune.data.processor import Processor
 from tiletune.data.workers import spare_cores
 from tiletune.distributed.heartbeat import heartbeat
@@ -69,8 +69,8 @@ def _thumbnail(reference: ImageRef, area: int) -> Picture:
 
 def _tiles(reference: ImageRef, processor: Processor) -> Picture:
     image = decode(reference, processor.decoding)
-    canvas = processor.family.canvas(*image.size)
-    tiles = processor.family.tiles(pixels_of(image), canvas, processor.resample)
+    canvas = processor.canvas(image.size)
+    tiles = processor.tiles(image, canvas)
     grid = joined(tiles, canvas.rows, canvas.columns)
     layout = {"rows": canvas.rows, "columns": canvas.columns, "wholeView": canvas.whole_view}
     return _encoded(grid, _LARGE_AREA) | layout

@@ -71,10 +71,19 @@ def claim_output(folder: Path) -> None:
                     )
 
 
-def _refuse_edits(folder: Path) -> None:
+def is_unedited(folder: Path) -> bool:
+    """Whether the folder has a predictions.jsonl that is as eval wrote it."""
     path, digests = folder / PREDICTIONS, folder / _DIGESTS
     is_known = path.exists() and digests.exists()
-    if is_known and xxhash.xxh3_64_hexdigest(path.read_bytes()) not in digests.read_text():
+    return is_known and xxhash.xxh3_64_hexdigest(path.read_bytes()) in digests.read_text()
+
+
+def _refuse_edits(folder: Path) -> None:
+    if (
+        (path := folder / PREDICTIONS).exists()
+        and (folder / _DIGESTS).exists()
+        and not is_unedited(folder)
+    ):
         raise UserError(f"eval would replace {path}, which was edited. Choose another output_dir.")
 
 

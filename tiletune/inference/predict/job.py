@@ -1,19 +1,15 @@
 """A reply to every row, in order and written as it comes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from checkpoint.fingerprint import weights_fingerprint
-from checkpoint.source import Description, Source
+from tiletune.autotune.device import release_cached_memory
 from tiletune.builder.defaults import default_max_new_tokens
-from tiletune.builder.preflight import start_job, target_of
-from tiletune.builder.weights import open_weights
+from tiletune.builder.preflight import refuse_output_among_data, start_job
 from tiletune.config.schema import Config
 from tiletune.data.chat.template import today
 from tiletune.data.conversation import BadRow
@@ -23,24 +19,25 @@ from tiletune.data.processor import Processor
 from tiletune.display import Display
 from tiletune.distributed.collectives import all_gather_objects, all_or_none
 from tiletune.distributed.heartbeat import set_stage
+from tiletune.distributed.mesh import World
 from tiletune.errors import UserError, count
-from tiletune.inference.dataloader import Load, PreparedRow, RowRunner, warm_up_workers
+from tiletune.inference.dataloader import RowRunner, warm_up_workers
 from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.load import load_for_inference
+from tiletune.inference.predict.cascade import Cascade, describe_fallback
 from tiletune.inference.predict.output_file import (
     JOURNAL,
     LIMIT,
-    Digests,
+    MIN_CONFIDENCE,
     PredictionFile,
     RowDigests,
     claim_predictions,
-    row_digests,
 )
+from tiletune.inference.predict.questions import Answered, Answerer, Questions
 from tiletune.inference.records import Record, image_path, with_results
-from tiletune.inference.request import Reply, Request
+from tiletune.inference.request import Reply
 from tiletune.migrations.predictions_v1 import is_version_1, keep_defaults
 from tiletune.migrations.rows_v1 import OldUnansweredReader
-from tiletune.models.registry import family_of
 
 _FORMAT_VERSION = 2
 _FIRST_PAGES, _MANY_PAGES = 8, 32
@@ -48,29 +45,35 @@ _FIRST_PAGES, _MANY_PAGES = 8, 32
 Outcomes = dict[int, Reply | BadRow]  # by row
 
 
-def predict(config: Config, max_new_tokens: int | None) -> None:
+def predict(config: Config, max_new_tokens: int | None, cascade: Cascade | None = None) -> None:
     """Collective. Writes predictions.jsonl to output_dir, or goes on with the one there."""
-    output = Path(config.output_dir).expanduser()
-    _refuse_output_among_data(config, output)
+    output, date = Path(config.output_dir).expanduser(), today()
+    refuse_output_among_data(config)
     if is_old := is_version_1(output / JOURNAL):
+        if cascade:
+            raise UserError(
+                f"{output} holds predictions without --fallback. Choose another folder."
+            )
         keep_defaults(config)
     with start_job(config) as (world, planned), ExitStack() as stack:
-        display, limit = Display(world.rank == 0), max_new_tokens or default_max_new_tokens(planned)
+        planned_models = [(config, planned)]
+        if cascade:
+            planned_models.append(describe_fallback(config, cascade.fallback))
+        limit = max_new_tokens or max(default_max_new_tokens(m) for _, m in planned_models)
+        display = Display(world.rank == 0)
         warm_up_workers(config, world)
         set_stage("reading the data")
-        processor = Processor(planned, config.data, today(), for_inference=True)
+        processor = Processor(planned, config.data, date, for_inference=True)
         if is_old:
             dataset = open_dataset(config.data, processor, OldUnansweredReader)
         else:
             dataset = open_held_out(config, processor, UnansweredReader)
-        rows = dataset.distinct()
-        source = open_weights(config, merge_adapter=True).source
-        target = target_of(source.description, config)
+        rows, models = dataset.distinct(), [Answerer.open(own, date) for own, _ in planned_models]
         writer, left = None, list[int]()
         with all_or_none():
             if world.rank == 0:
                 stack.enter_context(claim_predictions(output))
-                identity = _identity(config, source, target, processor, limit)
+                identity = _identity(models, cascade, limit)
                 if is_old:
                     del identity["format_version"]
                 file = PredictionFile(output, identity, RowDigests(dataset, rows, processor))
@@ -80,21 +83,22 @@ def predict(config: Config, max_new_tokens: int | None) -> None:
         done = len(rows) - len(left)
         resumed = {"resumed": f"after {count(done, 'row')}"} if done else {}
         display.facts(input_facts(config, planned, dataset) | resumed)
-        if left:
-            with display.bar("row", len(rows), done, transient=True) as advance:
+        with display.bar("row", len(rows), done, transient=True) as advance:
+            for model in models:
+                if not left:
+                    break
                 advance(done, "loading the model")
-                model = load_for_inference(config, source, target.spec, world)
-                set_stage("predicting")
-                task = _Questions(dataset, processor, limit)
-                runs = (
-                    RowRunner.of(task, model, len(part), config, world, display.say).run(part)
-                    for part in _first_pages_apart(dataset, left)
-                )
-                for answered in chain.from_iterable(runs):
+                unsure = list[int]()
+                for outcomes in _answer(model, dataset, left, limit, world, display):
+                    answered = cascade.kept(outcomes, model is models[-1]) if cascade else outcomes
+                    unsure += outcomes.keys() - answered.keys()
                     with all_or_none():
                         if writer:
                             writer.take(answered)
                     advance(done := done + len(answered), "answered")
+                left = sorted(unsure)
+                if left:
+                    release_cached_memory(world.device)
         if writer:
             writer.summarize(limit)
 
@@ -106,27 +110,32 @@ def _first_pages_apart(dataset: Dataset, rows: list[int]) -> list[list[int]]:
     return [rows]
 
 
-@dataclass(frozen=True)
-class _Questions:
-    """The task of `predict`, for RowRunner. Workers also compute the digests for the journal."""
+def _answer(
+    answerer: Answerer,
+    dataset: Dataset,
+    rows: list[int],
+    max_new_tokens: int,
+    world: World,
+    display: Display,
+) -> Iterator[Answered]:
+    """Collective. The model is in memory only until the last row."""
+    config = answerer.config
+    model = load_for_inference(config, answerer.source, answerer.target.spec, world)
+    set_stage("predicting")
+    task = Questions(dataset, answerer.processor, max_new_tokens)
+    for part in _first_pages_apart(dataset, rows):
+        yield from RowRunner.of(task, model, len(part), config, world, display.say).run(part)
 
-    dataset: Dataset
-    processor: Processor
-    max_new_tokens: int
 
-    def prepare(self, row: int, load: Load) -> PreparedRow:
-        try:
-            prompt = load(self.processor.prepare_prompt(self.dataset[row].prompt()))
-        except BadRow as error:
-            return PreparedRow([], (error, row_digests(self.dataset, row)))
-        request = Request((row, 0), prompt, self.max_new_tokens)
-        return PreparedRow([request], (None, row_digests(self.dataset, row)))
-
-    def finish(
-        self, details: tuple[BadRow | None, Digests], replies: Sequence[Reply]
-    ) -> tuple[Reply | BadRow, Digests]:
-        error, digests = details
-        return error or replies[0], digests
+def _identity(models: Sequence[Answerer], cascade: Cascade | None, limit: int) -> dict[str, Any]:
+    fallback = xxhash.xxh3_64_hexdigest(repr(models[-1].identity).encode())
+    return {
+        "format_version": _FORMAT_VERSION,
+        **models[0].identity,
+        "the fallback model (--fallback)": cascade and fallback,
+        MIN_CONFIDENCE: cascade and cascade.min_confidence,
+        LIMIT: limit,
+    }
 
 
 class _Writer:
@@ -153,7 +162,7 @@ class _Writer:
         self.write({})
         return [row for row in self._rows[self._file.done :] if row not in self._waiting]
 
-    def take(self, answered: Mapping[int, tuple[Reply | BadRow, Digests]]) -> None:
+    def take(self, answered: Answered) -> None:
         self._file.rows.known |= {self._positions[row]: own for row, (_, own) in answered.items()}
         self.write({row: outcome for row, (outcome, _) in answered.items()})
 
@@ -190,6 +199,9 @@ class _Writer:
                 f"{cut:,} of the replies had not ended after {max_new_tokens:,} tokens, and "
                 f'have "cut": true. A higher {LIMIT} answers only those again.'
             )
+        if file.by_fallback:
+            share = f"{file.by_fallback:,} of the rows ({file.by_fallback / file.written:.0%})"
+            self._display.say(f'The fallback answered {share}. They have "fallback": true.')
         left_out = f", and left out {count(skipped, 'bad row')}" if skipped else ""
         self._display.say(f"Answered {count(file.written, 'row')}{left_out}.")
 
@@ -198,39 +210,3 @@ class _Writer:
         images = [image_path(i, self._file.path.parent) for i in conversation.prompt().images]
         results = {"row": conversation.origin, "images": images, **reply.fields()}
         return with_results(conversation, self._dataset.cells(row), results)
-
-
-def _identity(
-    config: Config, source: Source, target: Description, processor: Processor, max_new_tokens: int
-) -> dict[str, Any]:
-    """What a reply depends on, apart from its row. The mesh and the batch size do not count."""
-
-    def digest(value: object) -> str:
-        return xxhash.xxh3_64_hexdigest(repr(value).encode())
-
-    spec, family = target.spec, family_of(target.spec)
-    rule = family.resize_rule(config.model.resize, source.description.spec)
-    return {
-        "format_version": _FORMAT_VERSION,
-        "the model (checkpoint.path)": weights_fingerprint(source),
-        "the chat template": digest(processor.as_trained(target).assets.chat_template()),
-        "the model's image normalization": digest((processor.normalization, processor.resample)),
-        "the model's set of stop tokens": digest(sorted(processor.stop_tokens)),
-        "model.tile_size": spec.vision.tile_size,
-        "model.max_tiles": spec.vision.max_tiles,
-        **({"model.resize": rule} if rule else {}),
-        "model.numerics": spec.numerics,
-        "model.quantize": config.model.quantize,
-        "data.image_fit": family.image_fit(),
-        "data.pdf_dpi": config.data.pdf_dpi,
-        LIMIT: max_new_tokens,
-    }
-
-
-def _refuse_output_among_data(config: Config, output: Path) -> None:
-    for key, source in config.data.sources().items():
-        if output.resolve().is_relative_to(Path(source.path).expanduser().resolve()):
-            raise UserError(
-                f"output_dir is within {key}.path, where the predictions would be taken for "
-                f"data. Choose a folder outside {source.path}."
-            )

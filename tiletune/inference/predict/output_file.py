@@ -28,7 +28,7 @@ from tiletune.inference.records import PREDICTIONS, Record, as_line, record_of
 from tiletune.inference.request import Reply
 
 JOURNAL, PENDING = ".predictions.journal", ".predictions.pending"
-LIMIT = "--max-new-tokens"
+LIMIT, MIN_CONFIDENCE = "--max-new-tokens", "--min-confidence"
 _SKIPPED = "skipped"  # in place of a line's digest
 
 
@@ -84,7 +84,8 @@ class PredictionFile:
     def __init__(self, folder: Path, identity: Mapping[str, Any], rows: RowDigests) -> None:
         self.path, self._journal = folder / PREDICTIONS, folder / JOURNAL
         self._pending, self._identity, self.rows = folder / PENDING, identity, rows
-        self.written = self.skipped = self.cut = self.looped = 0
+        self.written = self.skipped = self.cut = self.looped = self.by_fallback = 0
+        self._in_cascade = identity[MIN_CONFIDENCE] is not None
         self.recorded = 0  # rows that the journal held at the start
         self._kept: tuple[list[str], int] | None = None
 
@@ -165,7 +166,7 @@ class PredictionFile:
                     self._count(own)
                     size += len(own)
                 elif own:
-                    later[position] = Reply.of_fields(json.loads(own))
+                    later[position] = Reply.of_fields(json.loads(own), self._in_cascade)
         if line:
             raise UserError(
                 f"{self.path} has been edited or saved anew, at line {matched + 1:,} or later, and "
@@ -214,6 +215,7 @@ class PredictionFile:
         self.skipped += not line
         self.cut += _is_marked(line, "cut")
         self.looped += _is_marked(line, "looped")
+        self.by_fallback += self._in_cascade and _is_marked(line, "fallback")
 
     def _of_another_job(self, difference: str) -> UserError:
         return UserError(

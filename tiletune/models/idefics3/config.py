@@ -33,8 +33,9 @@ _MISNUMBERED_GRIDS = frozenset(
 _MISNUMBERED_BY_VLLM = frozenset(
     {23, 27, 37, 46, 52, 56, 60, 69, 75, 79, 88, 92, 95, 96, 104, 112, 114, 120, 125}
 )
-_LARGEST_GRID = 128
+_LARGEST_GRID, _LARGEST_SCALE_FACTOR = 128, 16
 IMAGE_SETTINGS: Settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": 1}
+IMAGE_FITS: dict[str, Settings] = {"stretch": {}}
 _VISION_FIELDS: FieldTable = {
     "hidden_size": ("hidden_size", 1152),
     "intermediate_size": ("intermediate_size", 3072),
@@ -69,10 +70,11 @@ class Idefics3Vision(VisionSpec):
     def tile_size_fault(self, size: int) -> str | None:
         grid = size // self.patch_size
         # A release may leave a margin: the 2.2B has 27 patches of 14 px in 384.
-        if size != self.tile_size and (size < self.tile_step or size % self.tile_step):
+        has_margin = size != self.tile_size and size % self.patch_size
+        if grid < 1 or has_margin or grid % self.scale_factor:
             return (
-                f"is not a positive multiple of {self.tile_step}, the model's patch size of "
-                f"{self.patch_size} times its scale_factor of {self.scale_factor}"
+                f"is not a positive multiple of {self.tile_step}, the patch size of "
+                f"{self.patch_size} times a model.scale_factor of {self.scale_factor}"
             )
         if grid > _LARGEST_GRID:
             return f"has more than the limit of {_LARGEST_GRID} patches a side"
@@ -112,6 +114,17 @@ class Idefics3Spec(ModelSpec):
     known_numerics = ("transformers", "llama.cpp", "llama.cpp-b9222")
 
     vision: Idefics3Vision
+
+    @property
+    def scale_factor(self) -> int:
+        return self.vision.scale_factor
+
+    def with_scale_factor(self, scale_factor: int) -> Self:
+        if scale_factor not in range(1, _LARGEST_SCALE_FACTOR + 1):
+            raise CheckpointError(
+                f"The scale factor is {scale_factor}. Use 1 to {_LARGEST_SCALE_FACTOR}."
+            )
+        return replace(self, vision=replace(self.vision, scale_factor=scale_factor))
 
     def rules(self) -> dict[str, object]:
         stray_patches = self.vision.patches_per_side % self.vision.scale_factor
@@ -159,6 +172,9 @@ def restated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
     encoder = config["vision_config"]
     encoder |= {key: size for key, size in sizes.items() if key in encoder}
     encoder["image_size"] = vision.tile_size
+    config["scale_factor"] = vision.scale_factor
+    if "pixel_shuffle_factor" in config["text_config"]:
+        config["text_config"]["pixel_shuffle_factor"] = vision.scale_factor
     config.pop(OWN_KEY, None)
     if spec.numerics != "transformers":
         config[OWN_KEY] = {"numerics": spec.numerics}

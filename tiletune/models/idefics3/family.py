@@ -57,9 +57,9 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         stop_tokens=("<end_of_utterance>",),
         reserved=re.compile(rf"{_BORDER}|<global-img>|<row_\d+_col_\d+>"),
     )
-    resize_rules = ("bilinear", "crop")
-    shrinking_rule = "crop"
+    shrinking_rule, enlarging_rule = "crop", "wrap"
     usual_image_settings = config.IMAGE_SETTINGS
+    image_fits = config.IMAGE_FITS
     fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
     read_spec = staticmethod(config.read_spec)
 
@@ -92,6 +92,18 @@ class Idefics3(InlineFamily[Idefics3Spec]):
     ) -> Tensor:
         return resize_grid(table, self.spec.vision.patches_per_side, rule, channels)
 
+    def resize_projector(self, rows: Tensor, old: Idefics3Spec) -> Tensor:
+        """Each old patch's weights go to the new patches that cover its part of the square.
+
+        Their sum stays the same, and so does the token of an area that looks the same all over.
+        """
+        before, after = old.scale_factor, self.spec.scale_factor
+        # Of before * after equal steps along a side, the share of an old patch's in a new patch.
+        steps = torch.eye(before, dtype=rows.dtype).repeat_interleave(after, dim=0)
+        overlap = steps.view(after, before, before).sum(1) / after  # [after, before]
+        kernel = rows.view(len(rows), before, before, old.vision.hidden_size)
+        return torch.einsum("ay,bx,oyxc->oabc", overlap, overlap, kernel).flatten(1)
+
     def canvas(self, width: int, height: int) -> Canvas:
         if self.spec.numerics != "transformers":
             return llama_cpp.choose_canvas(width, height, self.spec)
@@ -119,7 +131,7 @@ class Idefics3(InlineFamily[Idefics3Spec]):
     def image_fields(self, assets: Assets) -> Settings:
         return config.tiling(assets, self.spec.vision.tile_size)
 
-    def export_notices(self, format: Format) -> list[str]:
+    def runtime_notices(self, format: Format) -> list[str]:
         return llama_cpp.layout_notices(self.spec, format)
 
     def gguf_layouts(self, assets: Assets) -> dict[str, Layout]:

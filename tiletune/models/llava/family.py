@@ -144,7 +144,7 @@ class Llava(InlineFamily[LlavaSpec]):
     def image_fields(self, assets: Assets) -> Settings:
         return {"pad_colour": config.pad_colour(assets, self.spec.vision.tile_size)}
 
-    def image_fit(self) -> str:
+    def stock_fit(self) -> str:
         return "pad" if self.spec.vision.pad_colour else "crop"
 
     def module_key(self, name: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 import torch
 import torch.nn.functional as F
@@ -82,6 +83,7 @@ class Mllama(Family[MllamaSpec]):
             r"<\|start_header_id\|>assistant<\|end_header_id\|>\n\n(.*?<\|eo[tm]_id\|>)", re.DOTALL
         ),
     )
+    image_fits = MappingProxyType[str, Settings]({"pad": {}})
     position_tables = keys.POSITION_TABLES
     table_modules = keys.TABLES_AND_GATES
     relaid_tables = keys.TILE_TABLES
@@ -153,7 +155,7 @@ class Mllama(Family[MllamaSpec]):
     def resize_table(
         self, name: str, table: Tensor, old: MllamaSpec, rule: ResizeRule, channels: Channels
     ) -> Tensor:
-        return tile_tables.resize_table(name, table, old.vision, self.spec.vision, channels)
+        return tile_tables.resize_table(name, table, old.vision, self.spec.vision, rule, channels)
 
     def canvas(self, width: int, height: int) -> Canvas:
         return choose_canvas(width, height, self.spec.vision.tile_size, self.spec.vision.max_tiles)
@@ -232,7 +234,7 @@ class Mllama(Family[MllamaSpec]):
             return self.module_key(name).split(".")[2]
         return super().peft_module(name)
 
-    def export_notices(self, format: Format) -> list[str]:
+    def runtime_notices(self, format: Format) -> list[str]:
         notices = (compatibility_notice(self.spec, format), numerics_notice(self.spec, format))
         return list(filter(None, notices))
 

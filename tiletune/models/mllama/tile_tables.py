@@ -9,8 +9,9 @@ from math import dist, log
 import torch
 from torch import Tensor
 
-from checkpoint.resize import Channels
+from checkpoint.resize import Channels, select_positions
 from checkpoint.source import Description, Source, WrappedSource
+from checkpoint.spec import ResizeRule
 from checkpoint.storage.regions import Region, Segment, Segments
 from tiletune.distributed.collectives import all_gather_objects, all_or_none, rank_and_size
 from tiletune.distributed.shards import Shape, Slices, full_slices, shape_of
@@ -144,10 +145,19 @@ def tile_slices(first: int, second: int, shape: tuple[int, ...]) -> Slices:
 
 
 def resize_table(
-    name: str, table: Tensor, old: MllamaVision, new: MllamaVision, channels: Channels
+    name: str,
+    table: Tensor,
+    old: MllamaVision,
+    new: MllamaVision,
+    rule: ResizeRule,
+    channels: Channels,
 ) -> Tensor:
     """`table` and the result are fp32, and hold only this rank's channels."""
     tokens = new.tokens_per_tile if name in (LOCAL_TABLE, TILED_TABLE) else 1
+    # A rule that selects patches does so within each tile. The grid of tiles is still interpolated.
+    if tokens > 1:
+        patches = select_positions(table[..., 1:, :], new.patches_per_side, rule)
+        table = table if patches is None else torch.cat([table[..., :1, :], patches], dim=-2)
     if name == LOCAL_TABLE:
         return _resize_tiles(table[None, None], (1, 1), tokens, channels)[0, 0]
     if old.table_layout == "rows":

@@ -29,6 +29,8 @@ from tiletune.data.batching.sampler import BatchOrder
 from tiletune.data.batching.shared_images import alike_groups
 from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset, Mixture
+from tiletune.data.fit_choice import FITS, effects_of, recommended_fit
+from tiletune.data.image_fit import fitted_size, square_edge
 from tiletune.data.processor import Prepared, Processor, identified
 from tiletune.data.sample import Canvas
 from tiletune.data.scan import describe_columns
@@ -61,9 +63,11 @@ def print_report(
     if found.sizes:
         layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
         console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
-        if notice := _fit_notice(found, processor.family.spec):
-            console.print(notice, soft_wrap=True)
-        console.print(*_resolution_tables(found, processor.family.spec, original))
+        console.print(_fit_table(found, processor))
+        console.print(
+            f"Recommended: data.image_fit={recommended_fit(processor.family, found.sizes)}"
+        )
+        console.print(*_resolution_tables(found, processor, original))
     for samples in found.samples:
         names = ("",) if len(samples) == 1 else (", chosen", ", rejected")
         for sample, name in zip(samples, names, strict=True):
@@ -94,19 +98,23 @@ def _overview(found: Survey, config: DataConfig) -> str:
     return "\n".join(lines)
 
 
-def _fit_notice(found: Survey, spec: ModelSpec) -> str | None:
-    if not (fit := family_of(spec).image_fit()):
-        return None
-    if fit == "pad":
-        return "Images are padded to a square. data.image_fit=crop would cut out their middle."
-    lost = Counter[float]()
-    for size, times in found.sizes.items():
-        lost[1 - min(size) / max(size)] += times
-    return (
-        f"{lost.total() - lost[0]:,} of {lost.total():,} images are cut to their middle square. "
-        f"The median loses {_quantile(lost, 0.5):.0%} of its area, and the worst {max(lost):.0%}. "
-        "data.image_fit=pad keeps all of each."
-    )
+def _fit_table(found: Survey, processor: Processor) -> Table:
+    table = _table("data.image_fit", "stretched", "area cropped", "resolution kept")
+    table.caption, family = "Of the median image, and in brackets the worst", processor.family
+    for fit in FITS:
+        stretch, cropped, scale = Counter[float](), Counter[float](), Counter[float]()
+        for effect, times in effects_of(family, fit, found.sizes).items():
+            stretch[effect.stretch] += times
+            cropped[effect.cropped] += times
+            scale[min(effect.scale, 1)] += times
+        table.add_row(
+            f"{fit} (this run)" if fit == processor.image_fit else fit,
+            f"{_quantile(stretch, 0.5):.1f}x ({max(stretch):.1f}x)",
+            f"{_quantile(cropped, 0.5):.0%} ({max(cropped):.0%})",
+            f"{_quantile(scale, 0.5):.0%} ({min(scale):.0%})",
+            style="bold" if fit == processor.image_fit else None,
+        )
+    return table
 
 
 def _quantile(counts: Mapping[Number, int], fraction: float) -> Number:
@@ -138,7 +146,8 @@ def _quantile_table(found: Survey) -> Table:
     return table
 
 
-def _resolution_tables(found: Survey, spec: ModelSpec, original: VisionSpec) -> list[Table]:
+def _resolution_tables(found: Survey, processor: Processor, original: VisionSpec) -> list[Table]:
+    spec = processor.family.spec
     target, step = spec.vision, spec.vision.tile_step
     sizes = {max(round(original.tile_size // step * f), 1) * step for f in _TILE_SIZE_FACTORS}
     tables = []
@@ -153,20 +162,21 @@ def _resolution_tables(found: Survey, spec: ModelSpec, original: VisionSpec) -> 
             with suppress(CheckpointError):
                 if key == "tile_size":
                     target.check_new_size(value if value != released else own)
-                cells = _resolution_cells(found, spec.resized(**{key: value}))
+                cells = _resolution_cells(found, spec.resized(**{key: value}), processor.added_fit)
                 style = "bold" if value == own else None
                 table.add_row(f"{value}{notes.get(value, '')}", *cells, style=style)
         tables.append(table)
     return tables
 
 
-def _resolution_cells(found: Survey, spec: ModelSpec) -> tuple[str, ...]:
+def _resolution_cells(found: Survey, spec: ModelSpec, fit: str | None) -> tuple[str, ...]:
     """The GFLOP are those of a forward pass over one image and a text of median length."""
     family, images = family_of(spec), found.sizes.total()
     kept, canvases = Counter[float](), Counter[Canvas]()
-    for (width, height), times in found.sizes.items():
-        canvas = family.canvas(width, height)
-        kept[min(max(canvas.width, canvas.height) / max(width, height), 1.0)] += times
+    for size, times in found.sizes.items():
+        canvas = family.canvas(*fitted_size(size, fit))
+        edge = square_edge(size, fit) if fit else max(size)
+        kept[min(max(canvas.width, canvas.height) / edge, 1.0)] += times
         canvases[canvas._replace(width=0, height=0)] += times
     text, flops = _quantile(found.text_tokens, 0.5), 0
     for canvas, times in canvases.items():

@@ -10,12 +10,14 @@ from typing import Any
 from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
 from tiletune.data.files.same_name import natural_order
 from tiletune.errors import UserError
-from tiletune.inference.evaluate.results import SCORES
+from tiletune.inference.evaluate.results import SCORES, is_unedited
 from tiletune.inference.metrics import MEASURES, is_custom
+from tiletune.inference.records import PREDICTIONS, Record
 from tiletune.migrations.run_v1 import migrated_record
 from tiletune.training.outputs.metrics import read_metrics
 from tiletune.training.validation.best import stated_validation
 
+COST_KEY, SCORED_AGAINST = "gflop_per_image", "scored against"
 _FIGURES = ("loss", *MEASURES, "json_valid", "accuracy")
 
 
@@ -25,6 +27,16 @@ class Entry:
     settings: dict[str, Any]
     figures: dict[str, float]
     scored_on: object  # equal for entries whose scores are of the same rows. None if unknown
+    predictions: Path | None = None  # an evaluation's
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} at {self.settings['model.tile_size']} px"
+
+    def replies(self) -> list[Record]:
+        assert self.predictions
+        lines = map(json.loads, self.predictions.read_bytes().splitlines())
+        return [line for line in lines if line["tile_size"] == self.settings["model.tile_size"]]
 
 
 def read_entries(folders: Sequence[Path]) -> list[Entry]:
@@ -64,11 +76,13 @@ def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
         size = scores["tile_size"]  # null for replies that were made elsewhere
         settings = ({"model.tile_size": size} if size else {}) | scores.get("settings", {})
         fingerprint = settings.pop("fingerprint", None)
+        settings[SCORED_AGAINST] = "answers"
         settings.pop("model", None)  # redundant with checkpoint.path
-        keys = (*_FIGURES, *filter(is_custom, scores), "gflop_per_image")
+        keys = (*_FIGURES, *filter(is_custom, scores), COST_KEY)
         figures = {key: scores.get(key) for key in keys}
         scored_on = fingerprint and (fingerprint, scores["replies"])
-        yield Entry(name, settings, _known(figures), scored_on)
+        predictions = folder / PREDICTIONS if is_unedited(folder) else None
+        yield Entry(name, settings, _known(figures), scored_on, predictions)
 
 
 def _of_run(folder: Path, name: str) -> Iterator[Entry]:
@@ -81,6 +95,9 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
     scored_on = identity["validation_data"]
     if fraction := identity["validation.fraction"]:
         scored_on = scored_on, fraction, identity["validation.by"], identity["train.seed"]
+    if teacher := identity.get("teacher"):
+        scored_on = scored_on, teacher
+    settings[SCORED_AGAINST] = "the teacher" if teacher else "answers"
 
     def entry(title: str, step: Any) -> Entry:
         custom = (key.removeprefix("val_") for key in step if is_custom(key))

@@ -11,9 +11,9 @@ from PIL import Image
 from tiletune.display import Display
 from tiletune.errors import UserError, gflop_text, printable
 from tiletune.inference.metrics import LOWER_IS_BETTER, measures_among
-from tiletune.tools.compare.entries import Entry
+from tiletune.tools.compare.entries import COST_KEY, SCORED_AGAINST, Entry
 
-_COST, _AUTHOR = "gflop_per_image", "tiletune compare"
+_AUTHOR = "tiletune compare"
 
 
 def _columns(entries: Sequence[Entry]) -> dict[str, tuple[str, Callable[[float], str]]]:
@@ -26,7 +26,7 @@ def _columns(entries: Sequence[Entry]) -> dict[str, tuple[str, Callable[[float],
         **measures,
         "accuracy": ("preference accuracy", "{:.1%}".format),
         "json_valid": ("valid JSON", "{:.1%}".format),
-        _COST: ("GFLOP per image", gflop_text),
+        COST_KEY: ("GFLOP per image", gflop_text),
     }
     return {key: column for key, column in columns.items() if key in known}
 
@@ -46,6 +46,8 @@ def show_comparison(entries: Sequence[Entry], display: Display) -> None:
         settings = [str(entry.settings.get(key, "")) for key in keys]
         rows.append([entry.name, *settings, *(figures.get(key, "") for key in shown)])
     display.table(["", *keys, *(title for title, _ in shown.values())], rows)
+    if any(entry.settings[SCORED_AGAINST] == "the teacher" for entry in entries):
+        display.say("A distilled run's scores are its agreement with the teacher, not accuracy.")
     if len({entry.scored_on for entry in entries} - {None}) > 1:
         display.say("Warning: these were not all scored on the same rows.")
     if any(entry.figures.keys().isdisjoint(("anls", "accuracy")) for entry in entries):
@@ -58,7 +60,7 @@ def show_comparison(entries: Sequence[Entry], display: Display) -> None:
 def plottable(entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
     """The entries with a cost and a score, and which scores to plot. The loss is the fallback."""
     for measures in (["exact_match", "anls"], ["accuracy"], ["loss"]):
-        if points := [entry for entry in entries if entry.figures.keys() >= {_COST, *measures}]:
+        if points := [entry for entry in entries if entry.figures.keys() >= {COST_KEY, *measures}]:
             in_all = [key for key in points[0].figures if all(key in e.figures for e in points)]
             return points, list(measures_among(in_all)) or measures
     return [], []
@@ -69,7 +71,7 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    entries = sorted(entries, key=lambda entry: entry.figures[_COST])
+    entries = sorted(entries, key=lambda entry: entry.figures[COST_KEY])
     titles = {key: _label(title) for key, (title, _) in _columns(entries).items()}
     rows, columns = -(-len(measures) // 2), min(len(measures), 2)
     figure = Figure(
@@ -77,7 +79,7 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
     )
     for panel, measure in enumerate(measures, start=1):
         axes = figure.add_subplot(rows, columns, panel)
-        points = [(entry.figures[_COST], entry.figures[measure]) for entry in entries]
+        points = [(entry.figures[COST_KEY], entry.figures[measure]) for entry in entries]
         axes.plot(*zip(*_frontier(points, measure), strict=True), color="0.75")
         marks = [
             axes.plot(*point, "osD^v"[i // 10 % 5], ms=8, clip_on=False)[0]
@@ -86,7 +88,7 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
         for entry, point in zip(entries, points, strict=True):
             size = f"{entry.settings['model.tile_size']} px"
             axes.annotate(size, point, (0, 8), textcoords="offset points", ha="center", fontsize=8)
-        axes.set(xlabel=titles[_COST], ylabel=titles[measure])
+        axes.set(xlabel=titles[COST_KEY], ylabel=titles[measure])
         axes.set_xlim(0, 1.12 * points[-1][0])
         scores = [0, *(score for _, score in points)]  # a user's own may be negative
         axes.set_ylim(1.12 * min(scores), 1.12 * max(scores) if any(scores) else 1)

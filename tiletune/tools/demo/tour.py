@@ -7,6 +7,8 @@ from pathlib import Path
 
 from rich.table import Table
 
+from checkpoint.convert import convert
+from checkpoint.open import open_source
 from tiletune.builder.preflight import describe_target
 from tiletune.cli.launch import run_finetune_here
 from tiletune.config.load import compose_config
@@ -30,7 +32,7 @@ from tiletune.tools.demo.tiny_model import write_tiny_model
 from tiletune.training.outputs.metrics import read_metrics
 
 _SMALL, _LARGE = SHEET_SIZE // 4, SHEET_SIZE
-_CONFIG, _TILE_SIZE, _HELD_OUT = "smolvlm_lora", 256, 24
+_CONFIG, _TILE_SIZE, _HELD_OUT, _EPOCHS = "smolvlm_lora", 256, 24, 2
 
 
 def take_tour(folder: Path, steps: int) -> None:
@@ -105,10 +107,13 @@ def _plot(small: Path, large: Path, accuracy: dict[str, float], path: Path) -> N
 
 def take_real_tour(folder: Path, steps: int) -> None:
     """Running it again resumes."""
-    display, run = Display(speaks=True), folder / f"smolvlm-{_TILE_SIZE}"
-    samples = steps * compose_config([], _CONFIG).train.batch_size
+    display, run = Display(speaks=True), folder / f"smolvlm-{_TILE_SIZE}-distilled"
+    shipped, teacher, scans = compose_config([], _CONFIG), folder / "teacher", folder / "scans"
     test = write_split(folder / "receipts", "test", QUESTION, draw_receipts(_HELD_OUT, seed=0))
-    train = write_split(folder / "receipts", "train", QUESTION, draw_receipts(samples, seed=1))
+    scans.mkdir(exist_ok=True)
+    images = -(-steps * shipped.train.batch_size // _EPOCHS)
+    for index, (image, _) in enumerate(draw_receipts(images, seed=1)):
+        image.save(scans / f"{index}.png")
     resize = f"model.tile_size={_TILE_SIZE}"
     table = Table("", "exact", "in the reply", "GFLOP per image", box=None)
 
@@ -119,10 +124,13 @@ def take_real_tour(folder: Path, steps: int) -> None:
     score("the release, at 512 px", "released")
     display.say(f"2. Resize its position table to {_TILE_SIZE} px, and ask again")
     score(f"resized to {_TILE_SIZE} px", "resized", resize)
-    display.say(f"3. Fine-tune it at {_TILE_SIZE} px on {samples} other receipts\n")
-    keys = [f"data.path={train}", resize, "model.max_tiles=1", f"output_dir={run}"]
-    run_finetune_here([f"--config={_CONFIG}", *keys, "optimizer.lr=3e-4"])  # the run is short
-    score("resized and fine-tuned", "trained", f"checkpoint.path={run}")
+    display.say(f"3. Teach it the release's replies to {images} other receipts, with no labels\n")
+    if not teacher.exists():  # the receipts fit one tile, where the release would use 17
+        convert(open_source(shipped.checkpoint.path), teacher, "hf", max_tiles=1)
+    keys = ["train.objective=distill", f"distill.teacher={teacher}", f"data.path={scans}"]
+    keys += [f"data.prompt={QUESTION}", resize, "model.max_tiles=1", f"train.steps={steps}"]
+    run_finetune_here([f"--config={_CONFIG}", *keys, "optimizer.lr=3e-4", f"output_dir={run}"])
+    score("resized and distilled", "distilled", f"checkpoint.path={run}")
 
     display.say("")
     display.say(table)

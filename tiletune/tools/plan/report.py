@@ -8,6 +8,7 @@ from typing import Any
 from checkpoint.errors import ExpectedError
 from checkpoint.keys import EMBEDDING
 from checkpoint.open import describe, describe_gated
+from checkpoint.scale_factor import described_at
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.autotune.device import usable_bytes
@@ -155,7 +156,8 @@ def _describe(config: Config) -> Description:
     """A gated model's sizes are built in. Its files are needed only to tokenize data.path."""
     known = describe_gated(config.checkpoint.path)
     if known is None:
-        return describe(config.checkpoint.path)
+        return described_at(describe(config.checkpoint.path), config.model.scale_factor)
+    known = described_at(known, config.model.scale_factor)
     with suppress(ExpectedError):
         return describe(config.checkpoint.path) if config.data.path else known
     return known

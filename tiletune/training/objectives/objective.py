@@ -41,4 +41,4 @@ class Preference(Objective):
 
 def open_objective(run: Run) -> Objective:
     """Collective."""
-    return {"sft": Objective, "dpo": Preference}[run.config.train.objective](run)
+    return Preference(run) if run.config.train.objective == "dpo" else Objective(run)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import zlib
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from checkpoint.run_layout import REFERENCE
-from checkpoint.storage.durable import write_whole
 from tiletune.builder.model import ShardedModel, compute_dtype
 from tiletune.data.batching.micro_batches import RankBatch
 from tiletune.distributed.collectives import all_gather_objects, all_or_none, from_rank_zero
@@ -22,6 +20,7 @@ from tiletune.migrations.run_v1 import migrated_identity
 from tiletune.models.common.sample_packing import to_device
 from tiletune.training.dataloader import RunDataLoader
 from tiletune.training.datasets import Split
+from tiletune.training.objectives.cache_file import append_records, read_records, write_records
 from tiletune.training.objectives.dpo import Pairs
 from tiletune.training.run import Run
 from tiletune.training.validation.scores import evaluating
@@ -45,7 +44,7 @@ class Reference:
         self._missing = {name: set(range(1, steps + 1)) for name, (_, steps) in wanted.items()}
         header = {"format_version": _FORMAT_VERSION, "date": run.folder.date, **run.identity}
         header["computed_in"] = str(compute_dtype(run.config, run.world.device))
-        for record in from_rank_zero(lambda: keep_sound_lines(self._path, header)):
+        for record in from_rank_zero(lambda: _kept_records(self._path, header)):
             if record["split"] in wanted:
                 self._remember(record)
 
@@ -73,7 +72,7 @@ class Reference:
                     record = {"split": name, "step": finished, "rows": rows}
                     with all_or_none():
                         if self._run.world.rank == 0:
-                            append(self._path, record)
+                            append_records(self._path, [record])
                     self._remember(record)
                     advance(done, "")
 
@@ -115,26 +114,10 @@ def _refuse_overflow(split: Split, rows: list[tuple[int, float, float]]) -> None
             )
 
 
-def keep_sound_lines(path: Path, header: dict[str, Any]) -> list[dict[str, Any]]:
+def _kept_records(path: Path, header: dict[str, Any]) -> list[dict[str, Any]]:
     """Drops damaged lines from the cache, or all if its header differs. Returns the rest."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    texts = (line.partition(b" ") for line in lines)
-    records = [json.loads(text) for check, _, text in texts if check == _checksum(text)]
+    records = [record for _, record in read_records(path)]
     same_header = [*map(migrated_identity, records[:1])] == [json.loads(json.dumps(header))]
     kept = records[1:] if same_header else []
-    write_whole(path, "".join(map(_line, (header, *kept))))
+    write_records(path, [header, *kept])
     return kept
-
-
-def append(path: Path, record: dict[str, Any]) -> None:
-    with path.open("a") as file:
-        file.write(_line(record))
-
-
-def _line(record: dict[str, Any]) -> str:
-    text = json.dumps(record)
-    return f"{_checksum(text.encode()).decode()} {text}\n"
-
-
-def _checksum(text: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(text)

@@ -71,7 +71,7 @@ def export(run: Run, model: ShardedModel, step: int) -> None:
         run.display.say(f"checkpoint.path={folder} now means {folder / BEST}.")
     if notice := prompts_notice(run.target, *written):
         run.display.say(notice)
-    for notice in family_of(run.target.spec).export_notices("hf"):
+    for notice in family_of(run.target.spec).export_notices("hf", run.target.assets):
         run.display.say(notice)
 
 
@@ -97,14 +97,14 @@ def rewrite_prompts(run: Run, names: Sequence[str] = (FINAL, ADAPTER, BEST)) -> 
 def adapter_origin(run: Run) -> AdapterOrigin:
     spec = run.target.spec
     geometry = spec.vision.tile_size, spec.vision.max_tiles
-    settings = *geometry, spec.numerics, "nf4" if run.quantized else None
+    settings = *geometry, spec.numerics, "nf4" if run.quantized else None, spec.scale_factor
     return AdapterOrigin(run.start.location, (run.start.fingerprint,), *settings)
 
 
 def needs_own_base(run: Run) -> bool:
     """Whether the run must export base/, since PEFT could not use checkpoint.path as the base."""
-    base = run.start.base.description
-    return base.format != "hf" or run.start.is_merged or is_resized(base.spec, run.target.spec)
+    is_plain = run.start.base.description.format == "hf" and not run.start.is_merged
+    return not is_plain or is_resized(run.start.stored, run.target.spec)
 
 
 def _write_model(

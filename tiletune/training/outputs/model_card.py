@@ -10,7 +10,7 @@ import yaml
 
 from checkpoint.hub import CARD, Provenance, hub_location
 from checkpoint.run_layout import BASE, BEST, VALIDATION
-from checkpoint.spec import VisionSpec
+from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import settings_bytes
 from tiletune.builder.defaults import default_max_new_tokens, saved_prompts
 from tiletune.builder.preflight import is_resized
@@ -22,7 +22,6 @@ from tiletune.training.checks import trained_parts
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 from tiletune.training.run import Run
 
-_FITS: dict[str | None, str] = {"pad": ", padded to a square", "crop": ", cut to a square"}
 _OURS = "<!-- tiletune writes this card anew with the weights. To keep edits, delete this line. -->"
 # An underscore within a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<|&~$#\n]|(?<![^\W_])_|_(?![^\W_])")
@@ -54,12 +53,13 @@ def hub_base(run: Run) -> str | None:
     return hub_location(path) if path.is_absolute() else run.start.location
 
 
-def validation_titles(keys: Iterable[str]) -> dict[str, str]:
+def validation_titles(keys: Iterable[str], config: Config) -> dict[str, str]:
     """The title of each validation score, by its key in metrics.jsonl. `keys` are those logged."""
     measures = measures_among([key.removeprefix("val_") for key in keys if key.startswith("val_")])
     titles = {name: title for name, (title, _) in measures.items()}
     titles = {"loss": "loss", **titles, "accuracy": "preference accuracy"}
-    return {f"val_{name}": f"validation {title}" for name, title in titles.items()}
+    against = " against the teacher" if config.train.objective == "distill" else ""
+    return {f"val_{name}": f"validation {title}{against}" for name, title in titles.items()}
 
 
 def step_facts(config: Config) -> str:
@@ -68,11 +68,19 @@ def step_facts(config: Config) -> str:
         rows = f"pairs, DPO with beta {config.dpo.beta:g}"
         if "lora.dropout" not in config.defaulted and not config.lora.dropout:
             rows += " and no dropout"
+    elif config.train.objective == "distill":
+        rows = "of the teacher's replies"
     return f"{config.train.batch_size} {rows}, peak learning rate {config.optimizer.lr:g}"
 
 
-def geometry(vision: VisionSpec) -> str:
-    return f"{count(vision.max_tiles, 'tile')} of {vision.tile_size} px"
+def geometries(before: ModelSpec, after: ModelSpec) -> list[str]:
+    """Each model's tiles in words, with the scale factor only if it changes."""
+    is_rescaled = before.scale_factor != after.scale_factor
+    return [
+        f"{count(spec.vision.max_tiles, 'tile')} of {spec.vision.tile_size} px"
+        + (f" at scale factor {spec.scale_factor}" if is_rescaled else "")
+        for spec in (before, after)
+    ]
 
 
 def markdown_table(facts: Mapping[str, str]) -> str:
@@ -108,29 +116,29 @@ def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Met
     if name == BASE:
         paragraphs.append("This is only the base that the run's adapter loads onto.")
     else:
-        titles = validation_titles(latest)
+        titles = validation_titles(latest, run.config)
         scores = {key: s for key in titles if (s := latest.get(key)) is not None}
         figures = {titles[key]: f"{score:.4f}" for key, score in scores.items()}
         paragraphs += [markdown_table(_facts(run, latest) | figures), _usage(run, is_adapter)]
-        paragraphs += family.export_notices("hf")
-        if scores:
-            fields["model-index"] = [_model_index(title, scores)]
+        paragraphs += family.export_notices("hf", run.target.assets)
+        if scores and run.config.train.objective != "distill":  # it would pass for accuracy
+            fields["model-index"] = [_model_index(run.config, title, scores)]
     header = yaml.safe_dump(fields, sort_keys=False)
     return "\n\n".join([f"---\n{header}---", _OURS, *paragraphs]) + "\n"
 
 
 def _facts(run: Run, latest: Metrics) -> dict[str, str]:
     config, spec, data = run.config, run.target.spec, run.data
-    before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
+    before, after = geometries(run.start.stored, spec)
     parts = trained_parts(config, spec, run.lora)
     scored = latest.get("val_samples")
     is_partial = data.validation and scored != len(data.validation.order.samples)
-    fit = _FITS.get(family_of(spec).image_fit(), "")
     resized = f", resized from {before}" if before != after else ""
     method = "LoRA on " if run.lora else ""
     quantized = ", with the base's linear weights rounded to 4 bits" if run.quantized else ""
     facts = {
-        "images": f"up to {after}{resized}{fit}",
+        "images": f"up to {after}{resized}",
+        "image fit": family_of(spec).image_fit(run.target.assets),
         "runtimes": family_of(spec).runtimes(),
         "trained": method + ", ".join(part for part in PARTS if part in parts) + quantized,
         "schedule": f"{count(int(latest.get('step') or 0), 'step')} of {step_facts(config)}",
@@ -153,7 +161,7 @@ def _usage(run: Run, is_adapter: bool) -> str:
         if run.quantized:
             loading += " Do not load it in NF4, which would round the fine-tune away."
         return f"{loading} {decoding}"
-    if is_resized(run.start.base.description.spec, run.target.spec):
+    if is_resized(run.start.stored, run.target.spec):
         loading = "It was trained on a resized model, and PEFT cannot resize one."
     else:
         quantized = ", loaded in 4 bits" if run.quantized else ""
@@ -168,8 +176,8 @@ def _usage(run: Run, is_adapter: bool) -> str:
     )
 
 
-def _model_index(title: str, scores: Mapping[str, float]) -> dict[str, Any]:
-    titles = validation_titles(scores)
+def _model_index(config: Config, title: str, scores: Mapping[str, float]) -> dict[str, Any]:
+    titles = validation_titles(scores, config)
     result = {
         "task": {"type": "image-text-to-text"},
         "dataset": {"name": "The run's validation data", "type": "custom"},

@@ -16,7 +16,7 @@ _SAMPLED_ROWS = 200
 
 def with_prompts(model: Description, config: Config, split: Split) -> Description:
     """Adds data.prompt and data.system, or else the prompts that all sampled rows share."""
-    rows, samples = list[Conversation](), split.order.samples
+    rows, samples = list[Conversation](), split.answered
     for index in samples[:: -(-len(samples) // _SAMPLED_ROWS)]:
         with suppress(BadRow):
             rows.append(split.dataset[index])

@@ -10,6 +10,7 @@ from checkpoint.run_layout import COST, PLOT
 from checkpoint.storage.durable import write_whole
 from tiletune.builder.model import ShardedModel
 from tiletune.builder.weights import model_name
+from tiletune.config.schema import Config
 from tiletune.distributed.collectives import all_or_none
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.inference.inputs import crop_facts, gflop_per_image
@@ -18,7 +19,7 @@ from tiletune.training.outputs.export import needs_own_base
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 from tiletune.training.outputs.model_card import (
     as_text,
-    geometry,
+    geometries,
     hub_base,
     markdown_table,
     step_facts,
@@ -26,12 +27,21 @@ from tiletune.training.outputs.model_card import (
 )
 from tiletune.training.run import Run
 
-_PRIVATE_KEYS = ("path", "image_root", "adapter", "chat_template", "mix", "prompt", "system")
+_PRIVATE_KEYS = (
+    "path",
+    "image_root",
+    "adapter",
+    "chat_template",
+    "mix",
+    "prompt",
+    "system",
+    "teacher",
+)
 
 
 def summary(run: Run, model: ShardedModel) -> dict[str, str]:
     config, world, spec = run.config, run.world, run.target.spec
-    before, after = (geometry(s.vision) for s in (run.start.base.description.spec, spec))
+    before, after = geometries(run.start.stored, spec)
     replicate, shard, tp = world.mesh.shape
     trained = sum(weight.numel() for weight in model.trainable.values())
     total = sum(map(prod, tensor_shapes(spec).values()))
@@ -77,7 +87,7 @@ def write_report(run: Run, model: ShardedModel) -> None:
             split = run.data.validation or run.data.training
             cost = gflop_per_image(split.dataset, split.order.samples.tolist(), split.processor)
             write_whole(folder / COST, json.dumps({"gflop_per_image": cost}))
-            for line in _losses_of_data(history):
+            for line in _losses_of_data(history, run.config):
                 run.display.say(line)
 
 
@@ -95,10 +105,11 @@ def plot_loss(history: list[Metrics], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _losses_of_data(history: list[Metrics]) -> list[str]:
+def _losses_of_data(history: list[Metrics], config: Config) -> list[str]:
+    unanswered = ", or for an unfinished reply" if config.train.objective == "distill" else ""
     meanings = {
         "cut": "Samples cut to data.max_tokens",
-        "dropped": "Samples dropped for exceeding data.max_tokens",
+        "dropped": f"Samples dropped for exceeding data.max_tokens{unanswered}",
         "bad_rows": "Bad rows skipped during training",
         "skipped": "Steps skipped for a non-finite loss or gradient",
     }
@@ -113,7 +124,7 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
     facts["checkpoint"] = facts["checkpoint"].replace(model_name(run.config), parent)
     for private in ("output", "columns", "system prompt"):
         facts.pop(private, None)
-    titles = validation_titles(key for row in history for key in row)
+    titles = validation_titles((key for row in history for key in row), run.config)
     for key, name in {"loss": "loss", **titles}.items():
         if values := [row[key] for row in history if row.get(key) is not None]:
             facts[f"last {name}"] = f"{values[-1]:.4f}"
@@ -131,7 +142,7 @@ def _model_card(run: Run, model: ShardedModel, history: list[Metrics]) -> str:
         markdown_table(facts),
         f"\n{loading}" if run.config.lora.merge else "\n",
         "`config.yaml` has every setting, and `metrics.jsonl` every step.",
-        *_losses_of_data(history),
+        *_losses_of_data(history, run.config),
     ]
     if run.lora:
         base = "`base/`" if needs_own_base(run) else as_text(parent)

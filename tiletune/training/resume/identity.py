@@ -5,14 +5,14 @@ import json
 from itertools import groupby
 
 from checkpoint.keys import EMBEDDING, HEAD
-from checkpoint.source import Source
-from checkpoint.spec import ModelSpec
+from checkpoint.source import Description, Source
 from checkpoint.storage.regions import raw_bytes
 from tiletune.builder.lora import LoraPlan
 from tiletune.builder.quantize import is_quantized
 from tiletune.builder.weights import StartingWeights
 from tiletune.config.schema import Config
 from tiletune.data.chat.template_choice import with_chosen_template
+from tiletune.inference.predict.questions import Answerer
 from tiletune.models.registry import family_of, tensor_shapes
 from tiletune.training.datasets import RunData
 from tiletune.training.resume.run_folder import Identity
@@ -24,13 +24,21 @@ _PIXEL_SETTINGS = (
 
 
 def identify(
-    config: Config, start: StartingWeights, spec: ModelSpec, data: RunData, lora: LoraPlan | None
+    config: Config,
+    start: StartingWeights,
+    target: Description,
+    data: RunData,
+    lora: LoraPlan | None,
+    teacher: Answerer | None,
 ) -> Identity:
     """The keys are stored in run.json. Add one freely, but change none without a migration."""
     assets = with_chosen_template(start.base.description, config.data).assets
     images, quantized = assets.image_settings(), is_quantized(config, start.base.description)
-    fit, validation = family_of(spec).image_fit(), config.validation
-    base_fit = family_of(start.base.description.spec).image_fit()
+    spec, validation = target.spec, config.validation
+    fit, base_fit = (
+        family_of(m.spec).image_fit(m.assets) for m in (target, start.base.description)
+    )
+    is_rescaled = spec.scale_factor != start.stored.scale_factor
     factors = sorted(start.adapter.factors.items()) if start.adapter else []
     # The dataset's fingerprint leaves out the column that validation.by names.
     held_out = data.validation and data.validation.order.samples.tolist()
@@ -45,6 +53,7 @@ def identify(
         **{name: images.get(name) for name in _PIXEL_SETTINGS},
         "model.tile_size": spec.vision.tile_size,
         "model.max_tiles": spec.vision.max_tiles,
+        "model.scale_factor": spec.scale_factor if is_rescaled else None,
         "model.resize": config.model.resize,
         "model.numerics": spec.numerics,
         "model.quantize": "nf4" if quantized else None,
@@ -70,6 +79,7 @@ def identify(
         "lora.targets": lora and _digest(sorted(lora.layers)),
         "lora.train_tables": lora and lora.train_tables,
         "lora.adapter": start.adapter and _digest([f[0, :8].tolist() for _, f in factors]),
+        **({"teacher": _digest(teacher.identity)} if teacher else {}),
     }
 
 

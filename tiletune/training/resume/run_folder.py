@@ -43,6 +43,7 @@ _DIGESTS = {
     "chat_template": "the model's chat template",
     "tokenizer": "the model's tokenizer",
     "special_token_rows": "the model's special-token rows",
+    "teacher": "the teacher (distill.teacher)",
     "dataset": "the dataset (data.path)",
     "validation_data": "the validation data",
     "validation_rows": "the set of rows that validation.by holds out",

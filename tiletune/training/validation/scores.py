@@ -2,23 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from tiletune.autotune.device import free_bytes
 from tiletune.builder.model import ShardedModel
 from tiletune.data.batching.micro_batches import RankBatch
-from tiletune.distributed.collectives import all_gather_objects
 from tiletune.distributed.heartbeat import set_stage
 from tiletune.distributed.mesh import World
 from tiletune.distributed.parallelize import gathered
 from tiletune.inference.custom_metric import overall_scores
 from tiletune.inference.dataloader import RowRunner
-from tiletune.inference.engine import Engine
 from tiletune.inference.evaluate.scorer import Scorer, Tally
-from tiletune.inference.scheduler import limits_for
+from tiletune.inference.load import has_room_for
 from tiletune.models.common.sample_packing import to_device
 from tiletune.training.datasets import Split
 from tiletune.training.objectives.loss import Loss
@@ -64,25 +60,17 @@ def reply_scores(
     scorer = Scorer(split.dataset, split.processor, config, computes_loss=False)
     tallies: list[Tally] = []
     is_sharded = isinstance(model.module, FSDPModule)
-    can_gather = is_sharded and _has_room_to_gather(model, world)
+    can_gather = is_sharded and has_room_for(_gathered_bytes(model), world)
     with evaluating(model), gathered(model.module, config, world) if can_gather else nullcontext():
-        limits = limits_for(config, model.module, world.device, len(rows))
-        limits, lockstep = replace(limits, cuda_graphs=limits.cuda_graphs and not is_sharded), None
-        if is_sharded and not can_gather:
-            # Each token gathers the weights, so the ranks that shard them run the same rows.
-            limits, lockstep = replace(limits, steps_per_sync=1), world.mesh["shard"].get_group()
-        engine = Engine(
-            model.module, split.processor, limits, world.device, run.display.say, lockstep=lockstep
+        runner = RowRunner.of(
+            scorer, model.module, len(rows), config, world, run.display.say, is_gathered=can_gather
         )
-        ranks_per_model = world.tp * (lockstep.size() if lockstep else 1)
-        for outcomes in RowRunner(scorer, engine, config, world, ranks_per_model).run(rows):
+        for outcomes in runner.run(rows):
             tallies += outcomes.values()
             check_in()
     return overall_scores(list(Tally.merged(tallies).replies.values()), run.metric)
 
 
-def _has_room_to_gather(model: ShardedModel, world: World) -> bool:
-    """Collective. Whether the unsharded weights leave a quarter of the free memory for decoding."""
+def _gathered_bytes(model: ShardedModel) -> int:
     itemsize = model.compute_dtype.itemsize
-    whole = sum(w.numel() * min(w.element_size(), itemsize) for w in model.weights.values())
-    return whole / world.tp <= 0.75 * min(all_gather_objects(free_bytes(world.device)))
+    return sum(w.numel() * min(w.element_size(), itemsize) for w in model.weights.values())

@@ -46,13 +46,14 @@ class Validator:
             figures += (
                 f". The loss is of {scored:,} of {all_rows:,} samples: the rest are too long or bad"
             )
-        self.run.display.say(f"Step {progress.step}: validation {figures}")
+        against = "against the teacher: " if self.run.config.train.objective == "distill" else ""
+        self.run.display.say(f"Step {progress.step}: validation {against}{figures}")
 
     def _scores(self, split: Split, loss: Loss) -> dict[str, float]:
         config, world, step = self.run.config, self.run.world, self.checkpointer.progress.step
         steps = range(1, split.order.steps_per_epoch + 1)
         batches = self.dataloader.batches(split, steps, f"step {step}")
         scores = mean_figures(self.model, loss, (batch for batch, _ in batches), world, step)
-        if config.validation.metric not in scores:
+        if config.validation.metric not in scores or config.train.objective == "distill":
             scores |= reply_scores(self.run, self.model, split, self.dataloader.stop_if_asked)
         return scores
