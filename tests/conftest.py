@@ -117,3 +117,43 @@ def program():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def scans(tmp_path_factory):
+    """A folder of images, and nothing else."""
+    from tests.support.receipts import write_receipts
+
+    labels = write_receipts(tmp_path_factory.mktemp("data") / "scans", 6)
+    labels.unlink()
+    return labels.parent
+
+
+@pytest.fixture(scope="session")
+def teachers(idefics3, llava, shallow, scans, tmp_path_factory):
+    """`teachers(family)` has learned to end its replies, which a random model never does."""
+    from tests.support.receipts import write_rows
+    from tests.support.runs import overrides, run_recipe
+
+    folders = {}
+
+    def teacher(family):
+        if family not in folders:
+            base = {"idefics3": lambda: idefics3("smolvlm"), "llava": llava, "mllama": shallow}
+            folder = tmp_path_factory.mktemp(family)
+            rows = [
+                {"image": str(image), "question": "Total?", "answer": "ab"[index % 2] * 2}
+                for index, image in enumerate(sorted(scans.iterdir()))
+            ]
+            data = write_rows(folder / "rows.jsonl", rows)
+            keys = (
+                "train.trainable=[encoder,fusion,decoder]",
+                "train.steps=40",
+                "optimizer.lr=1e-2",
+                "checkpoint.every=0",
+            )
+            run_recipe(overrides(base[family](), data, folder / "run", *keys))
+            folders[family] = folder / "run" / "final"
+        return folders[family]
+
+    return teacher

@@ -9,6 +9,7 @@ from torchtune.models.clip._position_embeddings import (
 from checkpoint.export import save_checkpoint
 from checkpoint.open import open_source
 from tests.checkpoint.weights import assert_same_bits, loaded
+from tests.support.runs import overrides, run_recipe, write_dataset
 from tests.support.tiny import ratios
 from tiletune.models.mllama.keys import (
     LOCAL_TABLE,
@@ -119,3 +120,19 @@ def test_what_keeps_its_shape_keeps_its_bits(tiny, grid):
     for name in (LOCAL_TABLE, TILED_TABLE):
         assert torch.equal(new.pop(name)[..., 0, :], old.pop(name)[..., 0, :])
     assert_same_bits(new, old)
+
+
+@pytest.mark.parametrize(("rule", "side"), [("crop", 2), ("wrap", 5)])
+@pytest.mark.parametrize("layout", [{}, {"grid": False}])
+def test_a_rule_that_selects_patches_does_so_in_every_tile(
+    ranks, tiny, tmp_path, rule, side, layout
+):
+    base, data = tiny(tile_size=42, **layout), write_dataset(tmp_path / "data")
+    keys = (f"model.tile_size={14 * side}", f"model.resize={rule}", "train.steps=0")
+    ranks(2).run(run_recipe, overrides(base, data, tmp_path / "run", *keys))
+    expected = loaded(base)
+    for name in (LOCAL_TABLE, TILED_TABLE):
+        class_token, patches = expected[name].split([1, 9], dim=-2)
+        repeated = patches.unflatten(-2, (3, 3)).tile(2, 2, 1)[..., :side, :side, :]
+        expected[name] = torch.cat([class_token, repeated.flatten(-3, -2)], dim=-2)
+    torch.testing.assert_close(loaded(tmp_path / "run" / "final"), expected, **FP32_ROUNDING)

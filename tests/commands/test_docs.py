@@ -24,10 +24,10 @@ def speaking_ascii(model, folder):
     return folder
 
 
-def test_the_tutorial_runs(idefics3, program, tmp_path):
+def test_the_tutorial_runs(idefics3, teachers, program, tmp_path):
     program("llama-server")
     page = (DOCS / "tutorial.md").read_text()
-    _, *steps = re.findall(r"```bash\n(.*?)```", page, re.DOTALL)
+    _, *steps, distilling = re.findall(r"```bash\n(.*?)```", page, re.DOTALL)
     [rows] = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
     names = re.findall(r"\w+\.jpg", rows)
     for seed, split in enumerate(("train", "test", "new")):
@@ -43,9 +43,11 @@ def test_the_tutorial_runs(idefics3, program, tmp_path):
         f"export PATH={Path(sys.executable).parent}:$PATH no_proxy=127.0.0.1 LLAMA_ARG_THREADS=1",
         "trap 'kill $SERVER 2> /dev/null || true' EXIT",
     ]
+    steps += [f"MODEL={teachers('idefics3')}", distilling]
     done = run_command(["bash", "-ec", "\n".join([*settings, *steps])], cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     runs = tmp_path / "runs"
+    assert "agreement with the teacher" in done.stdout
     [scores] = json.loads((runs / "test" / "scores.json").read_text())
     assert (scores["tile_size"], *scores["fields"], *scores["groups"]) == (
         24,

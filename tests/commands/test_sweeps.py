@@ -63,7 +63,7 @@ def test_a_sweep_outlives_a_failed_run_resumes_and_is_compared(
         "WER",
         "GFLOP per image",
     ]
-    for row, size, rule in zip(rows, (8, 24), ("crop", "bilinear"), strict=True):
+    for row, size, rule in zip(rows, (8, 24), ("crop", "wrap"), strict=True):
         run = sweep / f"model.tile_size={size}"
         assert (
             json.loads((run / "final/config.json").read_text())["vision_config"]["image_size"]

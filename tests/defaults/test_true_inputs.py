@@ -63,16 +63,16 @@ def test_llava_trains_on_whole_images_and_its_exports_pad_too(llava, train, rece
         check_samples(folder, receipts, processor)
         red, blue = processor.image_processor(["red.png", "blue.png"])["pixel_values"]
         assert (red != blue).any()
-    assert "padded to a square" in (run.final / "README.md").read_text()
+    assert "| image fit | pad |" in (run.final / "README.md").read_text()
     with pytest.raises(tiletune.Error, match=r"data.image_fit was pad"):
         train("lora.rank=2", "data.image_fit=crop", checkpoint=llava(), data=receipts)
 
 
-def test_a_crop_is_named_by_every_command(llava, model, receipts, command):
+def test_a_crop_is_named_by_every_command(llava, receipts, command):
     keys = (f"checkpoint.path={llava()}", f"data.path={receipts}")
-    assert "padded to a square" in command("check-data", *keys)[1]
+    assert "pad (this run)" in command("check-data", *keys)[1]
     said = command("check-data", *keys, "data.image_fit=crop")[1]
-    assert "2 of 2 images are cut" in said and "loses 75%" in said and "image_fit=pad" in said
+    assert "crop (this run) 1.0x (1.0x) 75% (75%)" in " ".join(said.split())
     for name in ("eval", "predict"):
         words = (name, *keys, "--max-new-tokens=1")
         assert "middle square" in command(*words, f"output_dir={name}")[1]
@@ -81,8 +81,6 @@ def test_a_crop_is_named_by_every_command(llava, model, receipts, command):
         )
     words = ("generate", keys[0], "--prompt=?", "--image=red.png", "--max-new-tokens=1")
     assert "middle square" in command(*words)[1]
-    words = ("check-data", *keys, f"checkpoint.path={model}", "data.image_fit=pad")
-    assert "one way only" in command(*words)[1]
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def test_idefics3_shrinks_by_cropping_in_every_command(model, train, scans, comm
     for folder in ("small", train("model.tile_size=8", "train.steps=0").final):
         assert torch.equal(stored_tensors(folder)[key], corner)
     sizes = tiletune.evaluate(model, data=scans, tile_sizes=[8, 16, 24], max_new_tokens=1).scores
-    assert [entry.settings["model.resize"] for entry in sizes] == ["crop", None, "bilinear"]
+    assert [entry.settings["model.resize"] for entry in sizes] == ["crop", None, "wrap"]
     [cropped] = tiletune.evaluate("small", data=scans, max_new_tokens=1).scores
     assert sizes[0].loss == pytest.approx(cropped.loss)
 

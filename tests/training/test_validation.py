@@ -54,7 +54,7 @@ def gathers_for_replies(pairs, has_room):
 
     with (
         patch.object(validator, "reply_scores", counted),
-        patch("tiletune.training.validation.scores.free_bytes", lambda _: 2**30 if has_room else 1),
+        patch("tiletune.inference.load.free_bytes", lambda _: 2**30 if has_room else 1),
     ):
         run_recipe(pairs)
     return max(counts.values(), default=0)

@@ -115,7 +115,7 @@ def test_an_adapter_that_peft_wrote_merges_as_peft_merges_it(idefics3, tmp_path)
     )
 
 
-@pytest.mark.parametrize(("rule", "side"), [("bilinear", 2), ("crop", 2), ("crop", 6)])
+@pytest.mark.parametrize(("rule", "side"), [("bilinear", 2), ("crop", 2), ("crop", 6), ("wrap", 6)])
 def test_a_sharded_load_resizes_the_table_as_plain_torch_does(
     ranks, idefics3, data, tmp_path, rule, side
 ):
@@ -129,24 +129,18 @@ def test_a_sharded_load_resizes_the_table_as_plain_torch_does(
     )
     grid = source.T.reshape(1, -1, 4, 4)
     expected = F.interpolate(grid, side, mode="bilinear", align_corners=True)
-    if (rule, side) == ("crop", 2):
-        expected = grid[..., :2, :2]
+    if (rule, side) in (("crop", 2), ("wrap", 6)):
+        expected = grid.repeat(1, 1, 2, 2)[..., :side, :side]
     torch.testing.assert_close(loaded, expected[0].flatten(1).T)
     assert torch.equal(loaded, converted)
 
 
-def test_mllama_refuses_the_rule_that_was_measured_on_this_family_alone(tiny, tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        main(["train", *overrides(tiny(), "absent.jsonl", tmp_path, "model.resize=crop")])
-    assert "cannot be resized by the rule 'crop'. Use bilinear." in capsys.readouterr().err
-
-
 def test_the_real_demo_shows_three_stages_and_a_next_command_that_runs(
-    idefics3, tmp_path, monkeypatch, capsys
+    teachers, tmp_path, monkeypatch, capsys
 ):
     config = tmp_path / "tiny.yaml"
     config.write_text(
-        f"defaults: [smolvlm_lora, _self_]\ncheckpoint: {{path: {idefics3('smolvlm')}}}"
+        f"defaults: [smolvlm_lora, _self_]\ncheckpoint: {{path: {teachers('idefics3')}}}"
     )
     for name, value in {"_CONFIG": str(config), "_TILE_SIZE": 8, "_HELD_OUT": 2}.items():
         monkeypatch.setattr(f"tiletune.tools.demo.tour.{name}", value)

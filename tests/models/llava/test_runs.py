@@ -57,14 +57,17 @@ def test_a_resumed_steps_loss_and_gradients_equal_transformers_on_every_mesh(
     )
 
 
+@pytest.mark.parametrize("rule", ["null", "wrap"])
 def test_a_sharded_load_resizes_the_grid_as_plain_torch_does_and_nothing_else(
-    ranks, llava, data, tmp_path
+    ranks, llava, data, tmp_path, rule
 ):
     keys = overrides(llava(), data, tmp_path, *RESIZED, "train.steps=0", "mesh.tp=2")
-    ranks(4).run(run_recipe, keys)
+    ranks(4).run(run_recipe, [*keys, f"model.resize={rule}"])
     found, source = stored_tensors(tmp_path / "final"), as_released(llava())
     grid = source[TABLE][1:].T.reshape(1, -1, 2, 2)
     resized = F.interpolate(grid, 3, mode="bilinear", align_corners=True)[0].flatten(1).T
+    if rule == "wrap":
+        resized = grid.repeat(1, 1, 2, 2)[0, :, :3, :3].flatten(1).T
     torch.testing.assert_close(found.pop(TABLE), torch.cat([source.pop(TABLE)[:1], resized]))
     torch.testing.assert_close(found, source, atol=0, rtol=0)
 
