@@ -1,36 +1,41 @@
 """Accuracy against cost, as a picture."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-Figures = dict[str, float]
+
+class Point(NamedTuple):
+    size: str
+    is_release: bool
+    scores: dict[str, float]
 
 
-def plot(results: dict[str, Figures], path: Path) -> None:
-    figure = Figure(figsize=(7, 3), layout="constrained")
-    axes = figure.subplots()
-
-    def mark(name: str, gflop: float, accuracy: float, colour: str, fill: str) -> None:
-        axes.plot(gflop, accuracy, "o", color=colour, markerfacecolor=fill, markersize=8)
-        side = -1 if colour == "C7" else 1
-        axes.annotate(
-            f"{name}: {accuracy:.0%}",
-            (gflop, accuracy),
-            xytext=(9 * side, 0),
-            textcoords="offset points",
-            ha="left" if side > 0 else "right",
-            va="center",
+def plot(points: Sequence[Point], path: Path) -> None:
+    """A dot for each seed, and a line through each size's mean."""
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes, curve = figure.subplots(), []
+    for (size, is_release), seeds in groupby(points, lambda point: point[:2]):
+        costs, held = zip(
+            *((p.scores["flops"] / 1e9, p.scores["held"]) for p in seeds), strict=True
         )
-
-    for name, row in results.items():
-        colour = "C0" if "seconds" in row else "C7"
-        mark(name, row["flops"] / 1e9, row["exact"], colour, colour)
-        if "seconds" not in row:  # it was never taught to answer with the date alone
-            mark("anywhere in its reply", row["flops"] / 1e9, row["held"], colour, "white")
-    axes.set(xlabel="GFLOP per image", ylabel="dates read exactly", ylim=(0, 1.05))
-    axes.set(title="SmolVLM-256M on receipts from unseen shops", xlim=(0, None))
+        axes.plot(costs, held, "o", color="C7" if is_release else "C0")
+        name = f"the release,\n{size}" if is_release else size
+        above = {"xytext": (0, 7), "textcoords": "offset points"}
+        axes.annotate(name, (fmean(costs), max(held)), ha="center", **above)  # type: ignore[arg-type]
+        curve += [] if is_release else [(fmean(costs), fmean(held))]
+    axes.plot(*zip(*sorted(curve), strict=True), color="C0")
+    ticks = [15, 20, 30, 50, 100, 200]
+    axes.set(xscale="log", xlim=(13, 320), ylim=(0.4, 1.1), title="SmolVLM-256M on unseen shops")
+    axes.set(xlabel="GFLOP per image", ylabel="replies that hold the date")
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_yticks([0.4, 0.6, 0.8, 1])
+    axes.minorticks_off()
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=110)

@@ -28,8 +28,11 @@ class _Receipt:
     box: tuple[float, float, float, float]  # of the date: left, top, right, bottom
 
 
-def write_task(clone: Path, folder: Path, crops: int) -> None:
-    """train.jsonl, with `crops` views of each receipt, validation.jsonl and test.jsonl."""
+def write_task(clone: Path, folder: Path, crops: int, width: float = _SIDE_PER_DATE_WIDTH) -> None:
+    """train.jsonl, with `crops` views of each receipt, validation.jsonl and test.jsonl.
+
+    unlabelled.jsonl has the training images alone. A crop is `width` times as wide as its date.
+    """
     (folder / "images").mkdir(parents=True, exist_ok=True)
     for split, receipts in _splits(clone / "data").items():
         lines = []
@@ -37,10 +40,14 @@ def write_task(clone: Path, folder: Path, crops: int) -> None:
             scan = Image.open(receipt.scan).convert("RGB")
             for view in range(crops if split == "train" else 1):
                 name = f"images/{receipt.scan.stem}-{view}.png"
-                _crop(scan, receipt, random.Random(name)).save(folder / name)
+                _crop(scan, receipt, width, random.Random(name)).save(folder / name)
                 row = {"image": name, "question": QUESTION, "answer": receipt.date}
                 lines.append(json.dumps(row) + "\n")
         (folder / f"{split}.jsonl").write_text("".join(lines))
+    images = (
+        json.loads(line)["image"] for line in (folder / "train.jsonl").read_text().splitlines()
+    )
+    (folder / "unlabelled.jsonl").write_text("".join(f'{{"image": "{name}"}}\n' for name in images))
 
 
 def _splits(data: Path) -> dict[str, list[_Receipt]]:
@@ -81,10 +88,10 @@ def _date_box(path: Path, date: str) -> tuple[float, float, float, float] | None
     return None
 
 
-def _crop(scan: Image.Image, receipt: _Receipt, draws: random.Random) -> Image.Image:
+def _crop(scan: Image.Image, receipt: _Receipt, width: float, draws: random.Random) -> Image.Image:
     """A square that holds the date at a random place, on white where it overhangs the scan."""
     left, top, right, bottom = receipt.box
-    side = round(_SIDE_PER_DATE_WIDTH * (right - left))
+    side = round(width * (right - left))
     margin = 0.1 * side  # for the error of the date's box
     x = draws.uniform(right + margin - side, left - margin)
     y = draws.uniform(bottom + margin - side, top - margin)

@@ -1,0 +1,1 @@
+"""Character error rate against cost per image, on lines of typewritten text."""
