@@ -72,6 +72,12 @@ def test_an_unclear_row_is_refused_with_keys_that_read_it(row, expected, name, f
     assert (texts(dataset), len(read.images)) == ([expected], 1)
 
 
+def test_a_large_file_with_unclear_columns_is_refused_by_its_first_rows(tmp_path):
+    path = write(tmp_path / "a.csv", "Frage,Antwort\n" + "Was?,Hund\n" * 1000)
+    assert refusal(path).startswith("The first 256 rows")
+    assert suggested(path) == Columns(question="Frage", answer="Antwort")
+
+
 def test_bookkeeping_leaves_a_caption_a_caption(folder):
     extra = {"id": "a7", "imageId": 3, "source": "web", "url": "http://a.invalid/b.jpg", "sim": 0.3}
     rows = [
@@ -182,7 +188,7 @@ def test_a_list_as_numpy_prints_it_is_refused(tmp_path):
 
 def test_one_hot_columns_give_the_names_of_their_classes(folder):
     classes = pd.Series(["dog", "pasta|dog"]).str.get_dummies()
-    classes.assign(filename=[DOG, PASTA]).to_csv(folder / "a.csv", index=False)
+    classes.astype(float).assign(filename=[DOG, PASTA]).to_csv(folder / "a.csv")
     assert texts(load(folder / "a.csv")) == [[DESCRIBE, "dog"], [DESCRIBE, "dog, pasta"]]
 
 

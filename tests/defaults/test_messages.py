@@ -43,14 +43,11 @@ def test_a_resume_with_another_prompt_names_that_key(train, tmp_path):
         train("data.prompt=Colour?")
 
 
-@pytest.mark.parametrize(
-    ("first", "lacks"), [("file_name,transcription", False), ("0.png,Red", True)]
-)
-def test_a_csv_is_said_to_lack_a_header_only_if_it_does(train, scans, first, lacks):
-    scans.with_name("rows.csv").write_text(f"{first}\n1.png,Blue\n")
-    with pytest.raises(tiletune.Error, match=r"data.columns.answer") as refused:
+def test_a_csv_that_has_a_header_is_not_asked_for_one(train, scans):
+    scans.with_name("rows.csv").write_text("file_name,transcription\n1.png,Blue\n")
+    with pytest.raises(tiletune.Error, match=r"data.columns.answer=transcription") as refused:
         train(data="scans/rows.csv")
-    assert ("needs a header line" in str(refused.value)) == lacks
+    assert "header" not in str(refused.value)
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,10 @@ from tiletune.data.files.workbook import Sheet
 from tiletune.data.formats.columns import plain_name
 from tiletune.data.formats.image_finder import ImageFinder
 from tiletune.data.formats.reader import RowReader, Settings
+from tiletune.data.formats.suggestions import KEYS
 from tiletune.errors import UserError, count
 
-_ROWS_THAT_SHOW_LISTS = 256
+_FIRST_ROWS = 256
 
 
 class Table(Protocol):
@@ -162,6 +163,8 @@ def open_row_files(
     sources = [_open_source(key, config, first, kind) for key in config.sources()]
     for files in sources:
         _judge_answers(files)
+        if config.bad_rows == "stop":
+            _refuse_unclear_columns(files[0])
     return sources
 
 
@@ -169,7 +172,7 @@ def _judge_answers(files: list[RowFile]) -> None:
     """Decide for the whole answer column what a list means, and how an option is named."""
     rows = ((file, row) for file in files for row in file.table.rows(0, len(file)))
     forms: Counter[str] = Counter()
-    for file, row in islice(rows, _ROWS_THAT_SHOW_LISTS):
+    for file, row in islice(rows, _FIRST_ROWS):
         forms += file.reader.answer_forms(row)
     lists_are_answers = forms.pop("list", 0) > 0
     # Where 2 is both an option's text and a position, read on until a row shows which is meant.
@@ -180,6 +183,13 @@ def _judge_answers(files: list[RowFile]) -> None:
     for file in files:
         file.reader.lists_are_answers = lists_are_answers
         file.reader.option_form = max(("text", "letter", "position"), key=forms.__getitem__)
+
+
+def _refuse_unclear_columns(file: RowFile) -> None:
+    """At once, since a check of every row of a large file would only repeat the message."""
+    rows = (file[index] for index in range(_FIRST_ROWS))
+    if len(file) > _FIRST_ROWS and all(isinstance(r, BadRow) and KEYS in r.cause for r in rows):
+        raise UserError(f"The first {_FIRST_ROWS} rows all have unclear columns.\n  {file[0]}")
 
 
 def _open_source(key: str, config: DataConfig, first: int, kind: type[RowReader]) -> list[RowFile]:

@@ -49,6 +49,8 @@ def record_of(row: Conversation, cells: Any) -> Record:
         repeats = plain_name(name) in USUAL_NAMES["question"] and record.get(name) == question
         if (name in asked_by and not repeats) or FURTHER_IMAGE.fullmatch(plain_name(name)):
             record.pop(name, None)  # or it would be read beside what stands for it
+    if is_chat and "messages" in row.read and "messages" not in cells:
+        record.pop("contents", None)  # Gemini's name for them
     record.pop("images", None)
     return record | {"question": question}
 

@@ -154,7 +154,8 @@ def _without_header(
         delimiter = end[2] or "\t"
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         padded = delimiter != "\t" and line.startswith(" ", end.end())
-        first = _Dialect(delimiter, padded, ("",) * (2 if delimiter == " " else len(cells)))
+        width = 2 if delimiter == " " else max(len(_names(cells)), min(len(cells), 2))
+        first = _Dialect(delimiter, padded, ("",) * width)
     dialect = _by_position(first)
     if header_problem(dialect.header) is not None:
         if not is_labelled:

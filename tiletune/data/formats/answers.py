@@ -71,7 +71,7 @@ def listed_answer(
 
 
 def one_hot_classes(row: Row) -> str:
-    flags = {name: str(row.cells[name]).strip() for name in row.roles["classes"]}
+    flags = {n: str(row.cells[n]).strip().removesuffix(".0") for n in row.roles["classes"]}
     if not set(flags.values()) <= {"0", "1"}:
         raise UnclearColumns("no messages and no answer")
     row.read += flags

@@ -147,10 +147,10 @@ def assign_columns(names: list[str], stated: Mapping[str, str], optional: Contai
     unused = [n for n in free if n in roles["caption"] or not any(n in r for r in roles.values())]
     telling = () if roles["asking"] else ("question_id",)  # it shows that a column is the question
     roles["beside_caption"] = tuple(n for n in unused if n in telling or not is_bookkeeping(n))
-    roles["ids"] = tuple(n for n in free if n in ("id", "idx", "index", "question_id", "uid"))
+    roles["ids"] = tuple(n for n in free if n in ("", "id", "idx", "index", "question_id", "uid"))
     roles["cautions"] = tuple(name for kind in CAUTIONS for name in roles[kind])
     # With an image and no answer, the other columns may be one-hot classes.
-    others = tuple(name for name in free if name not in roles["image"] + roles["question"])
+    others = tuple(n for n in free if n not in roles["image"] + roles["question"] + roles["ids"])
     is_answered = roles["reply"] or roles["messages"] or roles["chosen"]
     roles["classes"] = others if roles["image"] and len(others) > 1 and not is_answered else ()
     return roles | {"considered": tuple(names)}

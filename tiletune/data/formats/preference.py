@@ -22,7 +22,8 @@ class PairReader(RowReader):
     def check_roles(self, roles: Roles, names: tuple[str, ...]) -> None:
         super().check_roles(roles, names)
         if not roles["rejected"]:
-            sft = ". For one answer, set train.objective=sft" if roles["answer"] else ""
+            is_answered = roles["reply"] or roles["messages"]
+            sft = ". For one answer, set train.objective=sft" if is_answered else ""
             raise UnclearColumns(f"no rejected answer, which train.objective=dpo needs{sft}")
 
     def answer_forms(self, cells: Any) -> Counter[str]:

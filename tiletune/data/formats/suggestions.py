@@ -12,6 +12,7 @@ from tiletune.data.formats.image_finder import looks_like_image
 from tiletune.data.formats.messages import is_chat
 from tiletune.data.formats.paths import leaves
 
+KEYS = "Suggested keys:"
 _RATING = re.compile(r"([^.]+)\.(.+\.)?1\.(.+\.)?(rating|score|rank)", re.IGNORECASE)
 
 
@@ -30,7 +31,7 @@ def with_suggestion(cause: str, row: Row, purposes: tuple[str, ...]) -> str:
     found |= {p: "COLUMN" for p in purposes if p not in found and "messages" not in found}
     shown = ", ".join(f"{name!r}: {reprlib.repr(cell)}" for name, cell in row.cells.items())
     keys = (f"{row.finder.key}.columns.{name}={shlex.quote(path)}" for name, path in found.items())
-    return f"{cause}. The row is {{{shown:.600}}}. Suggested keys: {' '.join(keys) or 'none'}"
+    return f"{cause}. The row is {{{shown:.600}}}. {KEYS} {' '.join(keys) or 'none'}"
 
 
 def _is_value(cell: Any) -> bool:
