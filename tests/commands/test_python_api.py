@@ -31,7 +31,7 @@ def rows(tmp_path):
 def test_the_import_is_quick_and_offers_few_names():
     script = "import sys, tiletune; print(*{'torch', 'hydra', 'PIL'} & sys.modules.keys())"
     assert run_command([sys.executable, "-c", script]).stdout == "\n"
-    assert tiletune.__all__ == ["Error", "evaluate", "load", "predict", "train"]
+    assert tiletune.__all__ == ["Error", "evaluate", "fit_image", "load", "predict", "train"]
 
 
 def test_a_dataset_in_memory_is_trained_on_scored_and_answered(idefics3, rows, tmp_path):

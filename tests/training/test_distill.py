@@ -36,8 +36,9 @@ def distilling(checkpoint, scans, output, *more, family="idefics3"):
 
 
 def stored_replies(run):
+    """In the order of the rows."""
     _, *records = (record for _, record in read_records(run / TEACHER_REPLIES))
-    return {record["row_id"]: record["reply"] for record in records}
+    return [record["reply"] for record in sorted(records, key=lambda record: record["row"])]
 
 
 def images_in(scans):
@@ -58,7 +59,7 @@ def test_the_student_learns_what_transformers_replies_before_the_resize(
         their_reply(reference, asking(QUESTION), [Image.open(image)], 16).strip()
         for image in images_in(scans)
     ]
-    assert stored_replies(run) == dict(enumerate(replies))
+    assert stored_replies(run) == replies
     assert all(replies)
 
     rows = [{"image": str(i), "answer": r} for i, r in zip(images_in(scans), replies, strict=True)]
@@ -135,8 +136,9 @@ def test_each_row_is_answered_once_however_the_run_is_resumed(teachers, scans, t
     file.write_bytes(file.read_bytes()[:-9])  # as a kill leaves it
     assert rows_answered([*keys, "train.steps=4"]) == 1
     assert stored_replies(run) == whole
+    assert rows_answered([*keys, "train.precision=bf16", "train.steps=5"]) == 0
     other = f"distill.teacher={teachers('llava')}"
-    assert "the teacher (distill.teacher) has changed" in refusal([*keys, other, "train.steps=5"])
+    assert "the teacher (distill.teacher) has changed" in refusal([*keys, other, "train.steps=6"])
 
 
 def test_a_sweep_asks_its_teacher_once_but_again_for_a_changed_image(
@@ -155,6 +157,8 @@ def test_a_sweep_asks_its_teacher_once_but_again_for_a_changed_image(
     assert rows_answered(keys("16", "model.tile_size=16")) == validated
     Image.open(scans / "8.png").rotate(180).save(scans / "8.png", "BMP")
     assert rows_answered(keys("24", "model.tile_size=24")) == 1 + validated
+    Image.open(scans / "9.png").rotate(180).save(scans / "9.png", "BMP")
+    assert rows_answered(keys("24", "model.tile_size=24", "train.epochs=2")) == 1 + validated
     assert rows_answered(keys("other", "data.prompt=Shop?", "train.steps=1")) > validated
 
     capsys.readouterr()
@@ -171,7 +175,7 @@ def test_another_family_teaches_with_its_own_question(teachers, idefics3, scans,
     keys = distilling(idefics3("smolvlm"), scans, run, f"distill.teacher={teacher.parent}")
     run_recipe([key for key in keys if not key.startswith("data.prompt")])
     answered = tiletune.predict(teacher, data=scans)
-    assert [*stored_replies(run).values()] == [row["prediction"].strip() for row in answered]
+    assert stored_replies(run) == [row["prediction"].strip() for row in answered]
     assert json.loads((run / "final" / "tiletune_defaults.json").read_text())["prompt"] == QUESTION
 
 
@@ -182,7 +186,7 @@ def test_a_reply_that_never_ends_is_not_learned(teachers, idefics3, scans, tmp_p
     with patch.object(Engine, "reply", cutting):
         run_recipe(distilling(teachers("idefics3"), scans, tmp_path / "run"))
     assert sum(metrics(tmp_path / "run", "samples")) == IMAGES - 1
-    assert "Left out 1 row whose reply" in capsys.readouterr().out
+    assert "Left out 1 row to which" in capsys.readouterr().out
     babbling = distilling(idefics3("smolvlm"), scans, tmp_path / "none", "data.max_tokens=160")
     assert "The teacher finished no reply" in refusal(babbling)
 
@@ -212,5 +216,37 @@ def test_mistakes_are_refused_and_lose_nothing(teachers, scans, tmp_path):
     assert "does not exist" in refusal([*keys, f"distill.teacher={tmp_path / 'nowhere'}"])
     assert "output_dir is within data.path" in refusal([*keys, f"output_dir={scans / 'out'}"])
     (tmp_path / TEACHER_REPLIES).write_text("my notes")
-    assert "would overwrite" in refusal(keys)
+    assert "would write to" in refusal(keys)
     assert (tmp_path / TEACHER_REPLIES).read_text() == "my notes"
+
+
+def test_a_mistyped_launch_loses_no_reply(teachers, scans, tmp_path):
+    keys = distilling(teachers("idefics3"), scans, tmp_path / "run")
+    with patch.object(recipe, "build_run_model", side_effect=KeyboardInterrupt):
+        for prompt in (QUESTION, "Totl?"):
+            with pytest.raises(KeyboardInterrupt):
+                run_recipe([*keys, f"data.prompt={prompt}"])
+    assert rows_answered([*keys, "data.max_tokens=999"]) == 0
+
+
+def test_a_reply_too_long_for_the_student_is_dropped(teachers, scans, tmp_path):
+    def wordy(engine, generation, reply=Engine.reply):
+        found = reply(engine, generation)
+        return found._replace(text="ab" * 200) if generation.key[0] == 2 else found
+
+    with patch.object(Engine, "reply", wordy):
+        run_recipe(distilling(teachers("idefics3"), scans, tmp_path / "a", "data.max_tokens=300"))
+    assert sum(metrics(tmp_path / "a", "dropped")) == 1
+
+
+def test_a_teacher_never_gets_stretched_images_unasked(teachers, tmp_path, capsys):
+    (lines := tmp_path / "lines").mkdir()
+    Image.new("RGB", (64, 8), "teal").save(lines / "1.png")
+    teacher = tmp_path / "teacher"
+    main(["convert", str(teachers("idefics3")), str(teacher), "--to=hf", "--max-tiles=1"])
+    (teacher / "tiletune_defaults.json").unlink()  # as a released model has none
+    keys = ("train.objective=distill", f"distill.teacher={teacher}", f"data.prompt={QUESTION}")
+    keys = overrides(teachers("idefics3"), lines, tmp_path / "run", *keys)
+    assert "the median 8.0 times" in refusal(keys)
+    run_recipe([*keys, "data.image_fit=fold"])
+    assert "with the image fit fold" in capsys.readouterr().out

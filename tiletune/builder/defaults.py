@@ -25,26 +25,44 @@ def set_training_defaults(config: Config, source: Description) -> None:
         config.lora.dropout = 0.0  # as in TRL: the reference model has no dropout
     if config.train.steps == 0:  # it only exports
         return
-    data, teacher = config.data, config.distill.teacher
+    data, prompts = config.data, source.assets.settings(DEFAULTS_FILE)
     data.image_fit = data.image_fit or training_fit(source)
-    prompts = (describe(teacher) if teacher else source).assets.settings(DEFAULTS_FILE)
-    # An SFT run may teach another task, so it does not inherit the question.
-    for name in ("system",) if config.train.objective == "sft" else ("system", "prompt"):
+    if config.train.objective == "distill":
+        _set_distill_defaults(config, source)
+        prompts = {}  # the teacher's apply
+    # An SFT run may teach another task, so only DPO inherits the question.
+    for name in ("system", "prompt") if config.train.objective == "dpo" else ("system",):
         if f"data.{name}" in config.defaulted and not getattr(data, name):
             setattr(data, name, prompts.get(name))
-    for rows in data.sources().values() if config.train.objective == "distill" else ():
+    if source.spec.numerics == "meta" and not config.lora.adapter:
+        model.numerics = model.numerics or "transformers"  # final/ is exported for transformers
+
+
+def _set_distill_defaults(config: Config, student: Description) -> None:
+    data, teacher = config.data, unresized(config, config.distill.teacher)
+    described = describe(config.distill.teacher) if config.distill.teacher else student
+    set_inference_defaults(teacher, described)
+    # A resumed run already has the prompts that it began with.
+    data.prompt, data.system = (
+        data.prompt or teacher.data.prompt,
+        data.system or teacher.data.system,
+    )
+    if "data.overlong" in config.defaulted:  # the user cannot shorten the teacher's reply
+        data.overlong = "drop"
+    for rows in data.sources().values():
         # A folder of images alone is read whole, which would train on its test/ too.
         if not rows.split and Path(rows.path, "train").expanduser().is_dir():
             rows.split = "train"
-    if source.spec.numerics == "meta" and not config.lora.adapter:
-        model.numerics = model.numerics or "transformers"  # final/ is exported for transformers
+
+
+def is_fine_tune(model: Description) -> bool:
+    return DEFAULTS_FILE in model.assets.files or bool(added_fit(model.assets))
 
 
 def training_fit(model: Description) -> str:
     """A fine-tune's own image fit, or else the best one that its family's processor has."""
     family = family_of(model.spec)
-    is_fine_tune = DEFAULTS_FILE in model.assets.files or added_fit(model.assets)
-    return family.image_fit(model.assets) if is_fine_tune else next(iter(family.image_fits))
+    return family.image_fit(model.assets) if is_fine_tune(model) else next(iter(family.image_fits))
 
 
 def unresized(config: Config, other: str | None = None) -> Config:

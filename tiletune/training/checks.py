@@ -1,7 +1,7 @@
 """Refuses a run that would change no weight, distort its images or leave chat tokens untrained."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from checkpoint.keys import EMBEDDING
@@ -16,7 +16,7 @@ from tiletune.data.image_fit import Size
 from tiletune.data.processor import Processor
 from tiletune.errors import UserError
 from tiletune.models.registry import POSITION_TABLES, family_of, tensor_shapes
-from tiletune.training.datasets import RunData
+from tiletune.training.datasets import RunData, Split
 
 NO_IMAGES = (
     "No row has an image, so only the decoder can learn, and train.trainable leaves it out. "
@@ -84,13 +84,13 @@ def refuse_untrained_tokens(source: Source, processor: Processor) -> None:
     )
 
 
-def refuse_stretching(data: RunData) -> None:
+def refuse_stretching(split: Split, processors: Sequence[Processor]) -> None:
     """For a new run that leaves data.image_fit to its default."""
-    split, sizes = data.training, Counter[Size]()
-    samples = split.order.samples if data.steps else split.order.samples[:0]
+    samples, sizes = split.order.samples, Counter[Size]()
     for index in samples[:: max(len(samples) // _MEASURED_ROWS, 1)]:
         with suppress(BadRow, RowProblem):  # which is reported when its step comes
             images = split.dataset[index].images[:_MEASURED_IMAGES]
             sizes.update(upright_size(image, split.processor.decoding) for image in images)
-    if refusal := stretch_refusal(split.processor, sizes):
-        raise UserError(refusal)
+    for processor in processors:
+        if refusal := stretch_refusal(processor, sizes):
+            raise UserError(refusal)

@@ -95,13 +95,14 @@ def open_run(config: Config) -> Iterator[Run]:
             start_fork_server()
         set_stage("reading the data")
         data = open_run_data(config, target_of(described, config), folder.date, folder.previous)
-        if not folder.previous and "data.image_fit" in config.defaulted:
-            from_rank_zero(lambda: refuse_stretching(data))
         start = open_weights(config)
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config)
         distills = config.train.objective == "distill" and data.steps
         teacher = Teacher.of_run(config, folder.date) if distills else None
+        if not folder.previous and "data.image_fit" in config.defaulted and data.steps:
+            processors = [processor, teacher.processor] if teacher else [processor]
+            from_rank_zero(lambda: refuse_stretching(data.training, processors))
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
         quantized = plan_quantization(config, start.base, lora.whole if lora else ())
         refuse_idle_run(config, target.spec, data, lora)
@@ -116,7 +117,7 @@ def open_run(config: Config) -> Iterator[Run]:
         for notice in idle_key_notices(config, target.spec, lora):
             display.say(notice)
         if teacher:  # before the student takes any memory
-            data = teacher.answer(data, folder, world, display)
+            data = teacher.answer(data, folder.path, world, display)
         if metric and (held_out := data.validation):
             metric.check(held_out.dataset[held_out.order.samples[0]].answers)
         if data.steps:

@@ -4,6 +4,7 @@ Each line starts with its checksum, so that a crash or damage loses only that li
 """
 
 import json
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -39,6 +40,14 @@ def write_records(path: Path, records: Iterable[Record]) -> None:
 def append_records(path: Path, records: Iterable[Record]) -> None:
     with path.open("a") as file:
         file.write("".join(map(_line, records)))
+
+
+def end_last_line(path: Path) -> None:
+    """A kill may have cut it short, and the next record must not be joined to it."""
+    with path.open("rb+") as file:
+        file.seek(-1, os.SEEK_END)
+        if file.read() != b"\n":
+            file.write(b"\n")
 
 
 def _parsed(line: bytes) -> Record | None:

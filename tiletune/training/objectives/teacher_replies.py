@@ -1,23 +1,37 @@
-"""The teacher's replies in a run's folder, and the dataset whose answers they are."""
+"""The teacher's replies in a run's folder, and the dataset whose answers they are.
+
+A reply is found by its key: a digest of the teacher, the question and the images' bytes. So no
+reply outlives what it depends on, and none has to be deleted.
+"""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from checkpoint.run_layout import TEACHER_REPLIES
 from tiletune.data.batching.sampler import Indices
-from tiletune.data.conversation import BadRow, Conversation, Turn
+from tiletune.data.conversation import BadRow, Conversation, RowProblem, Turn
 from tiletune.data.dataset import Dataset
+from tiletune.data.files.image_file import content_of
+from tiletune.distributed.heartbeat import heartbeat
 from tiletune.errors import UserError
-from tiletune.inference.predict.output_file import row_digests
-from tiletune.training.objectives.cache_file import Record, read_records, record_at, write_records
+from tiletune.inference.request import Reply
+from tiletune.training.objectives.cache_file import (
+    Record,
+    append_records,
+    end_last_line,
+    read_records,
+    record_at,
+    write_records,
+)
 
-# In place of a record's offset: the row has no reply yet, or one that cannot be trained on.
-MISSING, UNUSABLE = -1, -2
+_FORMAT_VERSION = 1
+NO_REPLY = -1  # in place of a record's offset, if the row has no reply to train on
 
 
 class DistilledDataset(Dataset):
@@ -29,7 +43,7 @@ class DistilledDataset(Dataset):
 
     def __getitem__(self, index: int) -> Conversation:
         row = super().__getitem__(index)
-        if (offset := self._offsets[self.row_id(index)]) < 0:
+        if (offset := self._offsets[self.row_id(index)]) == NO_REPLY:
             return replace(row, is_dropped=True)
         if not (record := record_at(self._path, int(offset))):
             raise BadRow(row.origin, f"{self._path} has changed. Run the same command again")
@@ -39,46 +53,74 @@ class DistilledDataset(Dataset):
 
     def answered(self, samples: Indices) -> Indices:
         """Those of `samples` that have a reply to train on."""
-        return samples[self._offsets[[self.row_id(index) for index in samples]] >= 0]
+        offsets = self._offsets[[self.row_id(index) for index in samples]]
+        return np.compress(offsets != NO_REPLY, samples)
 
 
-def open_replies(
-    folder: Path, header: Record, datasets: Mapping[str, Dataset], is_resumed: bool
-) -> None:
-    """Starts the run's file, with the replies that still hold.
+def reply_key(teacher: Record, row: Conversation) -> str:
+    try:
+        turns = [
+            (
+                turn.role,
+                turn.tool_use,
+                [p if isinstance(p, str) else content_of(p) for p in turn.parts],
+            )
+            for turn in row.prompt().turns
+        ]
+    except RowProblem as problem:
+        raise BadRow(row.origin, str(problem)) from None
+    return xxhash.xxh3_128_hexdigest(ascii((teacher, row.tools, turns)).encode())
 
-    A new run also takes those of a run beside it, so that a sweep asks its teacher only once.
-    """
+
+def reply_record(key: str, origin: str, reply: Reply | None, max_tokens: int) -> Record:
+    """`reply` is None if the teacher could not take the row."""
+    is_final = reply and (reply.is_looped or not reply.is_cut)
+    return {
+        "row": origin,
+        "reply": reply.text.strip() if reply else "",
+        "cut": not reply or reply.is_cut,
+        "confidence": reply and reply.confidence,
+        "retry_above": None if is_final else max_tokens,
+        "key": key,
+    }
+
+
+def start_file(folder: Path) -> None:
     path = folder / TEACHER_REPLIES
-    if path.exists() and not next(read_records(path), None):
-        raise UserError(f"A run would overwrite {path}. Move it, or choose another output_dir.")
-    records = _records_under(header, path)
-    if not is_resumed:
-        for other in sorted(folder.resolve().parent.glob(f"*/{TEACHER_REPLIES}")):
-            with suppress(OSError):
-                if other.stat().st_uid == os.getuid():
-                    records = _records_under(header, other) | records
-        # A dataset's fingerprint does not cover its images' bytes.
-        records = {
-            (name, row): record
-            for (name, row), record in records.items()
-            if record["digests"] == list(row_digests(datasets[name], record["index"]))
-        }
-    write_records(path, [header, *records.values()])
+    if not path.exists():
+        write_records(path, [{"format_version": _FORMAT_VERSION}])
+    _, first = next(read_records(path), (0, None))
+    if first is None:
+        raise UserError(f"A run would write to {path}. Move it, or choose another output_dir.")
+    if first.get("format_version", 1) > _FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer tiletune. Upgrade to read it.")
+    end_last_line(path)
 
 
-def reply_offsets(folder: Path, datasets: Mapping[str, Dataset]) -> dict[str, Indices]:
-    """For each dataset, by row id."""
-    offsets = {name: np.full(len(rows), MISSING) for name, rows in datasets.items()}
-    for offset, record in read_records(folder / TEACHER_REPLIES):
-        if "reply" in record:
-            is_usable = record["reply"] and not record["cut"]
-            offsets[record["dataset"]][record["row_id"]] = offset if is_usable else UNUSABLE
-    return offsets
+def stored_offsets(folder: Path, keys: Collection[str], max_tokens: int) -> dict[str, int]:
+    """For each of `keys` that the teacher need not be asked again."""
+    return {
+        record["key"]: offset if record["reply"] and not record["cut"] else NO_REPLY
+        for offset, record in _replies(folder / TEACHER_REPLIES, keys, max_tokens)
+    }
 
 
-def _records_under(header: Record, path: Path) -> dict[tuple[str, int], Record]:
-    lines: Iterable[Record] = (record for _, record in read_records(path))
-    if next(iter(lines), None) != header:
-        return {}
-    return {(record["dataset"], record["row_id"]): record for record in lines}
+def copy_from_neighbours(folder: Path, keys: set[str], max_tokens: int) -> dict[str, int]:
+    """So that a sweep asks its teacher once. Returns how many replies each run gave."""
+    copied = {}
+    for path in sorted(folder.resolve().parent.glob(f"*/{TEACHER_REPLIES}")) if keys else ():
+        found: dict[str, Record] = {}
+        with suppress(OSError):
+            if path.stat().st_uid == os.getuid():
+                found = {record["key"]: record for _, record in _replies(path, keys, max_tokens)}
+        if found:
+            append_records(folder / TEACHER_REPLIES, found.values())
+            keys, copied[path.parent.name] = keys - found.keys(), len(found)
+    return copied
+
+
+def _replies(path: Path, keys: Collection[str], max_tokens: int) -> Iterator[tuple[int, Record]]:
+    for offset, record in read_records(path):
+        heartbeat()
+        if record.get("key") in keys and (record["retry_above"] or max_tokens) >= max_tokens:
+            yield offset, record
