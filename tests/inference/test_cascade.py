@@ -93,7 +93,10 @@ def test_compare_gives_the_score_of_the_cascade_that_predict_runs(models, alone,
     assert point.cost == pytest.approx(costs[0] + costs[1] / 2)
     capsys.readouterr()
     main(["compare", str(tmp_path)])
-    assert "A cascade of cheap at 14 px, with dear at 16 px" in capsys.readouterr().out
+    assert "A cascade of cheap at 14 px, with dear at 16 px" in (said := capsys.readouterr().out)
+    assert "Warning" not in said
+    tiletune.evaluate(dear, "model.max_tiles=16", data=data, output_dir=tmp_path / dear.name)
+    assert read_entries([tmp_path])[1].overridden == "model.max_tiles"
 
 
 def test_the_marked_threshold_is_the_lowest_that_matches_the_fallback():
@@ -130,3 +133,12 @@ def test_a_fallback_that_was_trained_with_another_system_prompt_is_refused(model
     run_recipe(overrides(llava(), data, tmp_path, "train.steps=1", "data.system=Be brief."))
     with pytest.raises(tiletune.Error, match=r"Set data\.system to what both should get"):
         tiletune.predict(cheap, data=data, fallback=tmp_path, min_confidence=0.5)
+
+
+def test_a_row_that_is_too_long_for_the_fallback_keeps_its_first_reply(models, alone):
+    data, cheap, dear = models
+    found = tiletune.predict(
+        cheap, "data.max_tokens=40", data=data, fallback=dear, min_confidence=1
+    )
+    assert replies(found) == replies(alone[0])
+    assert not any(row["fallback"] for row in found)

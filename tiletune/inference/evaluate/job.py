@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from checkpoint.hub import once_per_node
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
-from tiletune.builder.defaults import set_inference_defaults
+from tiletune.builder.defaults import set_inference_defaults, unresized
 from tiletune.builder.preflight import describe_source, start_job, target_of
 from tiletune.builder.weights import model_name, open_weights
 from tiletune.config.schema import Config
@@ -22,13 +23,15 @@ from tiletune.errors import UserError
 from tiletune.inference.custom_metric import CustomMetric
 from tiletune.inference.dataloader import warm_up_workers
 from tiletune.inference.evaluate.matching import common_question, match_predictions, read_lines
-from tiletune.inference.evaluate.results import Scores
+from tiletune.inference.evaluate.results import OVERRIDDEN, Scores
 from tiletune.inference.evaluate.scorer import Scorer, Turns
 from tiletune.inference.evaluate.summary import Summary
 from tiletune.inference.inputs import input_facts, open_held_out
 from tiletune.inference.load import load_for_inference
 from tiletune.inference.records import PREDICTIONS
 from tiletune.models.registry import family_of
+
+_IMAGE_KEYS = ("model.tile_size", "model.max_tiles", "model.scale_factor", "data.image_fit")
 
 
 def evaluate(
@@ -55,6 +58,8 @@ def evaluate(
         rows, summary = dataset.distinct(), Summary(config, dataset, group_by, metric)
         display.facts(input_facts(config, planned, dataset))
         source = open_weights(config, merge_adapter=True).source
+        unchanged = once_per_node(lambda: describe_source(unresized(config)))
+        stored = _model_settings(config, unchanged.spec, unchanged)
         for size in sizes:
             sized = replace(config, model=replace(config.model, tile_size=size))
             target = target_of(source.description, sized)
@@ -72,6 +77,7 @@ def evaluate(
                     "data.max_tokens, or see `tiletune check-data`."
                 )
             settings = _model_settings(config, source.description.spec, target)
+            settings[OVERRIDDEN] = ", ".join(k for k in _IMAGE_KEYS if settings[k] != stored[k])
             settings |= {"--turns": turns, "--max-new-tokens": max_new_tokens}
             summary.add(tally, settings, processor)
         summary.show(display)

@@ -16,6 +16,7 @@ from tiletune.inference.predict.output_file import JOURNAL
 from tiletune.inference.records import PREDICTIONS, Record, as_line
 
 SCORES, REPORT = "scores.json", "report.html"
+OVERRIDDEN = "overridden"  # among the settings: the image keys that differ from the checkpoint's
 _DIGESTS = ".predictions.digests"  # of each predictions.jsonl that was written here
 # How each file begins if eval wrote it.
 _STARTS = {

@@ -1,5 +1,6 @@
 """`predict --fallback`: a dearer model answers the rows that the first is not confident of."""
 
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ from checkpoint.source import Description
 from tiletune.builder.defaults import set_inference_defaults, unresized
 from tiletune.builder.preflight import preflight
 from tiletune.config.schema import Config
+from tiletune.data.conversation import BadRow
 from tiletune.distributed.mesh import launched_ranks
 from tiletune.errors import UserError
-from tiletune.inference.predict.questions import Answered
+from tiletune.inference.predict.output_file import Digests
+from tiletune.inference.predict.questions import Answered, Answerer
 from tiletune.inference.request import Reply
 
 
@@ -31,15 +34,28 @@ class Cascade(NamedTuple):
             raise UserError(f"--min-confidence is {min_confidence!r}. Give a number from 0 to 1.")
         return cls(fallback, min_confidence)
 
-    def kept(self, answered: Answered, by_fallback: bool) -> Answered:
-        """The outcomes that are final, with each reply marked by the model that gave it."""
-        kept = dict(answered)
-        for row, (reply, digests) in answered.items():
-            if isinstance(reply, Reply):
-                kept[row] = reply._replace(by_fallback=by_fallback), digests
-                if not (by_fallback or reply.reaches(self.min_confidence)):
-                    del kept[row]
-        return kept
+    def run(
+        self,
+        answer: Callable[[Answerer, list[int]], Iterator[Answered]],
+        models: Sequence[Answerer],
+        rows: list[int],
+        say: Callable[[str], None],
+    ) -> Iterator[Answered]:
+        """Collective. Yields each row's final outcome. `models` are the first and the fallback."""
+        unsure = {}
+        for answered in answer(models[0], rows):
+            outcomes = _marked(answered, by_fallback=False)
+            for row, (reply, _) in answered.items():
+                if isinstance(reply, Reply) and not reply.reaches(self.min_confidence):
+                    unsure[row] = outcomes.pop(row)
+            yield outcomes
+        for answered in answer(models[1], sorted(unsure)) if unsure else ():
+            outcomes = _marked(answered, by_fallback=True)
+            for row, (reply, _) in answered.items():
+                if isinstance(reply, BadRow):  # such as a row that is too long on its tiles
+                    say(f"Kept the first model's reply, since the fallback cannot answer {reply}")
+                    outcomes[row] = unsure[row]
+            yield outcomes
 
 
 def describe_fallback(config: Config, location: str) -> tuple[Config, Description]:
@@ -55,3 +71,10 @@ def describe_fallback(config: Config, location: str) -> tuple[Config, Descriptio
                 f"gets {ours!r:.200}. Set data.{name} to what both should get."
             )
     return own, described
+
+
+def _marked(answered: Answered, by_fallback: bool) -> dict[int, tuple[Reply | BadRow, Digests]]:
+    return {
+        row: (reply._replace(by_fallback=by_fallback) if isinstance(reply, Reply) else reply, own)
+        for row, (reply, own) in answered.items()
+    }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,21 +85,19 @@ def predict(config: Config, max_new_tokens: int | None, cascade: Cascade | None 
         resumed = {"resumed": f"after {count(done, 'row')}"} if done else {}
         display.facts(input_facts(config, planned, dataset) | resumed)
         with display.bar("row", len(rows), done, transient=True) as advance:
-            for model in models:
-                if not left:
-                    break
+            if left:
                 advance(done, "loading the model")
-                unsure = list[int]()
-                for outcomes in _answer(model, dataset, left, limit, world, display):
-                    answered = cascade.kept(outcomes, model is models[-1]) if cascade else outcomes
-                    unsure += outcomes.keys() - answered.keys()
+                answer = partial(_answer, dataset, limit, world, display)
+                outcomes = (
+                    cascade.run(answer, models, left, display.say)
+                    if cascade
+                    else answer(models[0], left)
+                )
+                for answered in outcomes:
                     with all_or_none():
                         if writer:
                             writer.take(answered)
                     advance(done := done + len(answered), "answered")
-                left = sorted(unsure)
-                if left:
-                    release_cached_memory(world.device)
         if writer:
             writer.summarize(limit)
 
@@ -111,15 +110,16 @@ def _first_pages_apart(dataset: Dataset, rows: list[int]) -> list[list[int]]:
 
 
 def _answer(
-    answerer: Answerer,
     dataset: Dataset,
-    rows: list[int],
     max_new_tokens: int,
     world: World,
     display: Display,
+    answerer: Answerer,
+    rows: list[int],
 ) -> Iterator[Answered]:
     """Collective. The model is in memory only until the last row."""
     config = answerer.config
+    release_cached_memory(world.device)  # of the model before it, in a cascade
     model = load_for_inference(config, answerer.source, answerer.target.spec, world)
     set_stage("predicting")
     task = Questions(dataset, answerer.processor, max_new_tokens)

@@ -43,6 +43,12 @@ def show_cascades(entries: Sequence[Entry], display: Display) -> None:
         display.table(list(rows[0]), [list(row.values()) for row in rows])
         if matching is not None:
             display.say("* The lowest threshold with as many exact matches as the fallback alone.")
+        if fallback.overridden:
+            display.say(
+                f"Warning: {fallback.title} was evaluated with another {fallback.overridden}, and "
+                "--fallback runs a model as it is stored. For these figures, first save it that "
+                "way, with `tiletune convert` or `tiletune train train.steps=0`."
+            )
 
 
 def at_threshold(

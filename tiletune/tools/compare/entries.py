@@ -10,7 +10,7 @@ from typing import Any
 from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
 from tiletune.data.files.same_name import natural_order
 from tiletune.errors import UserError
-from tiletune.inference.evaluate.results import SCORES, is_unedited
+from tiletune.inference.evaluate.results import OVERRIDDEN, SCORES, is_unedited
 from tiletune.inference.metrics import MEASURES, is_custom
 from tiletune.inference.records import PREDICTIONS, Record
 from tiletune.migrations.run_v1 import migrated_record
@@ -28,6 +28,7 @@ class Entry:
     figures: dict[str, float]
     scored_on: object  # equal for entries whose scores are of the same rows. None if unknown
     predictions: Path | None = None  # an evaluation's
+    overridden: str = ""  # the image keys in which an evaluation differs from its checkpoint
 
     @property
     def title(self) -> str:
@@ -82,7 +83,8 @@ def _of_evaluation(folder: Path, name: str) -> Iterator[Entry]:
         figures = {key: scores.get(key) for key in keys}
         scored_on = fingerprint and (fingerprint, scores["replies"])
         predictions = folder / PREDICTIONS if is_unedited(folder) else None
-        yield Entry(name, settings, _known(figures), scored_on, predictions)
+        overridden = settings.pop(OVERRIDDEN, "")
+        yield Entry(name, settings, _known(figures), scored_on, predictions, overridden)
 
 
 def _of_run(folder: Path, name: str) -> Iterator[Entry]:
