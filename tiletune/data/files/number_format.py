@@ -11,6 +11,8 @@ _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]|general|am/pm|y+|m+|d+|h+|s+|.',
 _COLOUR = re.compile(r"\[(black|blue|cyan|green|magenta|red|white|yellow|color ?\d+)\]", re.I)
 _CURRENCY = re.compile(r"\[\$([^]-]*)(?:-([^]]*))?\]")
 _ENGLISH = re.compile(r"0*[0-9a-f]{1,2}09|en(-\w+)?", re.IGNORECASE)
+# A locale may also ask for other digits or another calendar: [$-107041E] shows 2024 as 2567.
+_WESTERN = re.compile(r"((0?[01])?0?[0-2])?[0-9a-f]{4}|[0-9a-f]{0,3}|[a-z]+(-\w+)*(,(10)?1)?", re.I)
 _NUMBER = re.compile(r"(?P<whole>[#?]*0*|[#?,]*[0,]*[#?0])(?P<point>\.(?P<places>0*[#?]*))?")
 # The built-in short dates, as openpyxl spells them, and the system's long date and time.
 _REGIONAL = re.compile(r"mm-dd-yy$|m/d/yy h:mm$|\[\$-(f800|f400|x-sys)", re.IGNORECASE)
@@ -84,7 +86,6 @@ def shown_moment(value: Moment, code: str) -> str:
     day, time = moment.date(), moment.time()
     hour = (time.hour % 12 or 12) if "am/pm" in kinds else time.hour
     texts = {"yy": f"{day.year % 100:02}", "yyyy": f"{day.year:04}"}
-    texts["am/pm"] = "AM" if time.hour < 12 else "PM"
     numbers = {"m": day.month, "d": day.day, "h": hour, "n": time.minute, "s": time.second}
     for letter, number in numbers.items():
         texts |= {letter: str(number), letter * 2: f"{number:02}"}
@@ -92,6 +93,7 @@ def shown_moment(value: Moment, code: str) -> str:
     if all(map(_ENGLISH.fullmatch, languages)):
         month, weekday = _MONTHS.split()[day.month - 1], _DAYS.split()[day.weekday()]
         texts |= {"mmm": month[:3], "mmmm": month, "ddd": weekday[:3], "dddd": weekday}
+        texts["am/pm"] = "AM" if time.hour < 12 else "PM"
     fields = [at for at, kind in enumerate(kinds) if kind[0] in "ymdhs"]
     letters = f" {''.join(kinds[at][0] for at in fields)} "
     for place, at in enumerate(fields, start=1):  # after hours or before seconds, m is minutes
@@ -117,7 +119,7 @@ def _literal(token: str, code: str) -> str:
         return ""
     if token[0] in '"\\':
         return token[1:].removesuffix('"') if token[0] == '"' else token[1:]
-    if currency := _CURRENCY.fullmatch(token):
+    if (currency := _CURRENCY.fullmatch(token)) and _WESTERN.fullmatch(currency[2] or ""):
         return currency[1]
     if len(token) > 1 or (token.isascii() and token.isalnum()):
         raise _unknown(code)

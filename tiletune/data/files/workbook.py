@@ -59,10 +59,11 @@ def _text(stored: Any) -> Any:
     if not isinstance(stored, str) or not (_NEWLINE in stored or _PROBLEM in stored):
         return stored
     text, _, problem = stored.replace(_NEWLINE, "\n").partition(_PROBLEM)
-    if problem:
-        text = UnclearText(text)
-        text.problem = problem
-    return text
+    if not problem:
+        return type(stored)(text)  # a list stays one
+    unclear = UnclearText(text)
+    unclear.problem = problem
+    return unclear
 
 
 def _read(path: Path, wanted: str | None, key: str) -> Iterator[list[str]]:
