@@ -77,6 +77,12 @@ BEFORE_WEAK_GUESSING = {
         ("sft", "a.jsonl", BEFORE_WEAK_GUESSING["sft"], "ede130a957b85bee5e8324d331d48031"),
         ("dpo", "a.jsonl", BEFORE_WEAK_GUESSING["dpo"], "128346570b3ecd339ab3fd13109c7222"),
         ("sft", "a.csv", 'question,answer\nQ,"[""a""]"\n', "a9434620681d5ccc8a7a85221753986c"),
+        (
+            "sft",
+            "a.csv",
+            f"Of a.jpg\nimage,text\n{DOG},A\n,B\n",
+            "310f37c55fa0cf87dfff67d656f89977",
+        ),
     ],
 )
 def test_a_run_of_002c9a1_gets_its_samples_too(objective, name, content, recorded, folder):

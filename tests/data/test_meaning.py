@@ -1,5 +1,6 @@
 """A row is read only if it can mean one thing, and a refusal prints the keys that read it."""
 
+import base64
 import json
 import shlex
 import shutil
@@ -7,9 +8,11 @@ import shutil
 import datasets
 import pandas as pd
 import pytest
+from PIL import Image
 
 from tests.data.rows import chat, load, refusal, table, write
 from tests.data.test_accounting import DOG, PASTA, flat
+from tiletune.config.overrides import parse_value
 from tiletune.config.schema import Columns, DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.formats.preference import PairReader
@@ -19,6 +22,7 @@ from tiletune.errors import UserError
 
 DESCRIBE = "Describe this image."
 PAIR = {"question": "Q?", "chosen": "A", "rejected": "B"}
+RECEIPT = json.dumps({"menu": [{"name": "Iced tea"}, {"name": "Hot tea"}]})
 
 
 def texts(dataset):
@@ -57,6 +61,12 @@ def suggested(path, reader=RowReader):
             ["Q", "A"],
         ),
         (chat("Q", response="A"), ["Q", "A"]),
+        ({"question": "Q?", "caption": "A dog.", "label": "A"}, ["Q?", "A"]),
+        ({"label": "yes", "meta": {"question": "Q?"}}, ["Q?", "yes"]),
+        (flat(answer=json.dumps({"chosen": "A", "rejected": "B"})), ["Q", "A"]),
+        (flat('{"total": ""}'), ['{"total": ""}', "A"]),
+        ({"ground_truth": RECEIPT}, [DESCRIBE, RECEIPT]),
+        ({"former_path": "old/dog.jpg", "labels": "dog"}, [DESCRIBE, "dog"]),
     ],
 )
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
@@ -87,8 +97,32 @@ def test_bookkeeping_leaves_a_caption_a_caption(folder):
     assert texts(load(write(folder / "a.jsonl", rows))) == [[DESCRIBE, "A dog."]] * 2
 
 
-def test_predict_asks_a_question_that_stands_under_text(folder):
-    path = write(folder / "a.jsonl", [{"question_id": 1, "image": DOG, "text": "Is it a dog?"}])
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"query": "How many?", "label": ["14"], "human_or_machine": 0}, ["How many?", "14"]),
+        ({"text": "1234", "confidence": 0.9}, [DESCRIBE, "1234"]),
+        ({"text": "A dog.", "meta": {"source": "web"}}, [DESCRIBE, "A dog."]),
+        ({"text": "{ 1 }"}, [DESCRIBE, "{ 1 }"]),
+        ({"text": "{ }"}, [DESCRIBE, "{ }"]),
+    ],
+)
+def test_charts_and_transcriptions_need_no_keys(row, expected, folder):
+    assert texts(load(write(folder / "a.jsonl", [{"image": DOG, **row}]))) == [expected]
+
+
+@pytest.mark.parametrize("reader", [RowReader, UnansweredReader])
+@pytest.mark.parametrize("row", [{"text": "A dog."}, {"dog": 1, "cat": 0}, flat("")])
+def test_a_row_with_an_empty_image_cell_needs_a_question(row, reader, folder):
+    path = write(folder / "a.csv", table([{"image": image, **row} for image in (DOG, "")]))
+    with pytest.raises(UserError, match=r"a\.csv:3: column 'image' names no image"):
+        opened(path, reader, prompt="What?")
+    assert texts(load(write(path, table([flat(image="")])))) == [["Q", "A"]]
+
+
+@pytest.mark.parametrize("column", ["text", "Text", "problem"])
+def test_predict_asks_a_question_that_stands_under_another_name(column, folder):
+    path = write(folder / "a.jsonl", [{"question_id": 1, "image": DOG, column: "Is it a dog?"}])
     (row,) = opened(path, UnansweredReader, columns=suggested(path, UnansweredReader))
     assert row.prompt().turns[0].text == "Is it a dog?"
 
@@ -145,6 +179,39 @@ def test_a_file_that_is_named_and_not_shown_makes_the_row_bad(columns, folder):
     assert f"a.jsonl:1: column {name!r}" in refusal(path)
 
 
+@pytest.mark.parametrize("reader", [RowReader, UnansweredReader])
+@pytest.mark.parametrize("column", ["mask", "", "My mask, [2]", "it's"])
+def test_the_printed_key_ignores_the_column(column, reader, folder):
+    path = write(folder / "a.jsonl", [flat(image=DOG) | {column: PASTA}])
+    with pytest.raises(UserError) as caught:
+        opened(path, reader)
+    (pasted,) = shlex.split(str(caught.value).splitlines()[1].rpartition(", set ")[2])
+    (name,) = parse_value(*pasted.split("=", 1))
+    assert len(opened(path, reader, ignore_columns=[name])) == 1
+
+
+def test_a_further_image_beside_an_embedded_one_makes_the_row_bad(folder):
+    dog, pasta = (base64.b64encode((folder / name).read_bytes()).decode() for name in (DOG, PASTA))
+    for other in (pasta, f"data:image/jpeg;base64,{pasta}", PASTA):
+        assert "column 'after'" in refusal(
+            write(folder / "a.jsonl", [flat(image=dog, after=other)])
+        )
+    origins = flat(image=dog, path=DOG, scan="report.pdf/3.jpg")
+    assert len(load(write(folder / "a.jsonl", [origins]))) == 1
+
+
+def test_a_page_column_beside_a_whole_document_makes_the_row_bad(tmp_path):
+    page = Image.new("RGB", (8, 8))
+    page.save(tmp_path / "a.pdf", save_all=True, append_images=[page])
+    assert "may pick a page" in refusal(write(tmp_path / "a.jsonl", [flat(pdf="a.pdf", page=2)]))
+    assert len(load(write(tmp_path / "a.jsonl", [flat(pdf="a.pdf#page=2", page=2)]))) == 1
+
+
+def test_an_image_in_a_system_prompt_is_not_dropped(folder):
+    system = [{"text": "S"}, {"type": "image", "source": {"type": "url", "url": DOG}}]
+    assert "should be text" in refusal(write(folder / "a.jsonl", [chat("Q", "A", system=system)]))
+
+
 def test_a_record_of_where_the_image_came_from_is_no_further_file(folder):
     row = flat(image=DOG, original="raw/dog.png", file_name="7.jpg", site="example.org")
     assert len(load(write(folder / "a.jsonl", [row]))[0].images) == 1
@@ -181,15 +248,37 @@ def test_a_list_in_a_csv_cell_is_what_it_is_in_json(column, answers, folder):
     assert others == [expected] * 2
 
 
-def test_a_list_as_numpy_prints_it_is_refused(tmp_path):
-    datasets.Dataset.from_list([flat(answer=["a", "b"])]).to_csv(tmp_path / "a.csv")
+@pytest.mark.parametrize("column", ["answer", "answers"])
+@pytest.mark.parametrize("items", [["a", "b"], ["it's", "b"]])
+def test_a_list_as_numpy_prints_it_is_refused(column, items, tmp_path):
+    datasets.Dataset.from_list([{"question": "Q", column: items}]).to_csv(tmp_path / "a.csv")
     assert "without commas" in refusal(tmp_path / "a.csv")
+
+
+def test_brackets_that_only_python_would_parse_stay_as_written(tmp_path):
+    answers = ["[1,000]", "[0x10, 1_0]", "[1], [2]", "['a'], ['b']", "[(1, 2.50)]", "[...]"]
+    path = write(tmp_path / "a.csv", table([flat(answer=answer) for answer in answers]))
+    assert texts(load(path)) == [["Q", answer] for answer in answers]
 
 
 def test_one_hot_columns_give_the_names_of_their_classes(folder):
     classes = pd.Series(["dog", "pasta|dog"]).str.get_dummies()
     classes.astype(float).assign(filename=[DOG, PASTA]).to_csv(folder / "a.csv")
     assert texts(load(folder / "a.csv")) == [[DESCRIBE, "dog"], [DESCRIBE, "dog, pasta"]]
+
+
+@pytest.mark.parametrize("name", ["text", "label", "Caption", "target"])
+def test_a_class_that_could_be_the_answer_is_refused_with_a_key_for_each_meaning(name, folder):
+    path = write(folder / "a.csv", f"filename,{name},table\n{DOG},1,0\n")
+    assert f"columns.answer={name}. For the classes, data.columns.answer=''" in refusal(path)
+    assert texts(load(path, columns=Columns(answer=name))) == [[DESCRIBE, "1"]]
+    assert texts(load(path, columns=Columns(answer=""))) == [[DESCRIBE, name]]
+
+
+@pytest.mark.parametrize("reader", [RowReader, UnansweredReader])
+def test_classes_that_are_letters_are_no_options(reader, folder):
+    (row,) = opened(write(folder / "a.csv", f"filename,A,B,C\n{DOG},0,1,0\n"), reader)
+    assert row.turns[0].text == DESCRIBE
 
 
 RATED = [{"response": "A", "rating": 5}, {"response": "B", "rating": 1}]
@@ -235,6 +324,20 @@ def test_labels_that_pandas_saves_without_a_header_are_read_back(separator, fold
 def test_quotes_in_a_label_file_are_part_of_the_text(separator, labels, folder):
     path = write(folder / "a.txt", "".join(f"{DOG}{separator}{label}\r\n" for label in labels))
     assert texts(load(path)) == [[DESCRIBE, label] for label in labels]
+
+
+@pytest.mark.parametrize("separator", ["\t", " "])
+@pytest.mark.parametrize("label", ["one, text, two", "12.500", "a; b; c"])
+def test_the_first_label_does_not_change_how_a_label_file_is_read(separator, label, folder):
+    path = write(folder / "a.txt", f"{DOG}{separator}{label}\n{DOG}{separator}dog\n")
+    assert texts(load(path)) == [[DESCRIBE, label], [DESCRIBE, "dog"]]
+
+
+@pytest.mark.parametrize("title", ["Pages of report.pdf", "1.jpg and others,"])
+def test_a_title_that_names_a_file_is_no_label(title, folder):
+    assert texts(load(write(folder / "a.csv", f"{title}\nimage,text\n{DOG},A\n"))) == [
+        [DESCRIBE, "A"]
+    ]
 
 
 def test_columns_without_a_header_are_named_by_position(folder):

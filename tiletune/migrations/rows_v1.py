@@ -94,10 +94,15 @@ class _Reader(RowReader):
         if is_bad:
             raise RowProblem(f"column {name!r} names a file that is not shown")
 
+    @staticmethod
+    def check_imageless(row: Row) -> None:
+        if not (row.roles["image"] or row.roles["more_images"]):
+            RowReader.check_imageless(row)
+
     def assign_roles(self, names: tuple[str, ...]) -> Roles:
         roles = super().assign_roles(names)
         ids = tuple(name for name in roles["image_id"] if plain_name(name) != "pdf")
-        return roles | {"classes": (), "image_id": ids}
+        return roles | {"classes": (), "beside_caption": (), "image_id": ids}
 
     def answer_forms(self, cells: Any) -> Counter[str]:
         return Counter(list=super().answer_forms(cells)["list"])

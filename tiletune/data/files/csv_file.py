@@ -104,9 +104,14 @@ def _find_header(file: BinaryIO, name: str, header_problem: HeaderCheck) -> tupl
     ]
     if not candidates:
         raise UserError(f"{name}: no rows.")
-    first = candidates[0][2]
+    # In a.jpg<tab>one, two, three, the delimiter that sets the image off is not the most frequent.
+    ways = [dialect for number, _, dialect in candidates if number == candidates[0][0]]
+    first = next((d for d in ways if any(map(looks_like_image, d.header))), ways[0])
     usable = [found for found in candidates if header_problem(found[2].header) is None]
-    has_header = _is_header(first.header, [dialect.header for _, _, dialect in candidates[1:]])
+    has_header = _is_header(first.header, [d.header for _, _, d in candidates[len(ways) :]])
+    # A title may name a file, as in "Pages of report.pdf".
+    wider = (dialect.header for _, _, dialect in usable if len(dialect.header) > len(first.header))
+    has_header = has_header or any(map(_is_header, wider))
     if not has_header and (bare := _without_header(file, first, header_problem)):
         file.seek(0)
         return 0, bare
@@ -130,9 +135,10 @@ def _width(candidate: tuple[int, int, _Dialect]) -> int:
     return len(candidate[2].header)
 
 
-def _is_header(cells: Sequence[str], below: Iterable[Sequence[str]]) -> bool:
+def _is_header(cells: Sequence[str], below: Iterable[Sequence[str]] = ()) -> bool:
     """Whether the line names a usual column, or has no image where the lines below it have one."""
-    if any(looks_like_image(word) for cell in cells for word in (cell, cell.partition(" ")[0])):
+    starts = (cell.partition(gap)[0] for cell in cells for gap in " \t")
+    if any(map(looks_like_image, chain(cells, starts))):
         return False
     is_usual = not set(map(plain_name, cells)).isdisjoint(chain(*USUAL_NAMES.values()))
     return is_usual or any(map(looks_like_image, chain(*below)))
@@ -148,9 +154,8 @@ def _without_header(
     """If the user names positions, or if the first line is an image's path and its text."""
     file.seek(0)
     line = next(text for _, line in lines(file) if (text := _text(line).strip("\r\n")).strip())
-    end = _FIRST_PATH.match(line[: 2**16]) or _PATH_AND_SPACE.match(line[: 2**16])
-    is_labelled = end and looks_like_image(end[1])
-    if end and is_labelled:
+    starts = (pattern.match(line[: 2**16]) for pattern in (_FIRST_PATH, _PATH_AND_SPACE))
+    if end := next((path for path in starts if path and looks_like_image(path[1])), None):
         delimiter = end[2] or "\t"
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         padded = delimiter != "\t" and line.startswith(" ", end.end())
@@ -158,7 +163,7 @@ def _without_header(
         first = _Dialect(delimiter, padded, ("",) * width)
     dialect = _by_position(first)
     if header_problem(dialect.header) is not None:
-        if not is_labelled:
+        if not end:
             return None
         labelled = replace(dialect, header=_LABEL_COLUMNS[: len(first.header)])
         if len(first.header) <= 2 and header_problem(labelled.header) is None:

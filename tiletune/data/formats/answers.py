@@ -7,12 +7,13 @@ from typing import Any
 
 from tiletune.data.conversation import RowProblem, Turn
 from tiletune.data.formats.cells import LIST_OR_OBJECT, Number, as_json, as_text, is_empty, unpacked
-from tiletune.data.formats.columns import Row, UnclearColumns, plain_name
+from tiletune.data.formats.columns import Row, plain_name
 from tiletune.data.formats.messages import is_chat, is_json_answer, is_parts
 
 _LETTER = re.compile(
     r"\A\W*([A-Za-z])\W*\Z|\A\(?([A-Z])[.):]\s|(?i:answer(?: is|:)|<answer>)\s*\(?([A-Z])\b(?! \w)"
 )
+_ANSWER_NAME = re.compile(r"(?i)(\w*_)?(answer|target|truth|gt|label|caption|text|description)s?")
 _POSITION = re.compile(r"\s*[0-9]{1,2}\s*")
 
 
@@ -70,22 +71,25 @@ def listed_answer(
     return cell, tuple(dict.fromkeys((*_texts(cell), *accepted))) if accepted else ()
 
 
+def is_one_hot(row: Row) -> bool:
+    names = row.roles["classes"]
+    return bool(names) and all(str(row.cells[n]).strip() in ("0", "1", "0.0", "1.0") for n in names)
+
+
 def one_hot_classes(row: Row) -> str:
-    flags = {n: str(row.cells[n]).strip().removesuffix(".0") for n in row.roles["classes"]}
-    if not set(flags.values()) <= {"0", "1"}:
-        raise UnclearColumns("no messages and no answer")
-    row.read += flags
-    return ", ".join(name for name, flag in flags.items() if flag == "1")
+    names, key = row.roles["classes"], f"{row.finder.key}.columns.answer"
+    if "answer" not in row.stated and (name := next(filter(_ANSWER_NAME.fullmatch, names), None)):
+        cause = f"{name!r} may be the answer or a one-hot class"
+        raise RowProblem(f"{cause}. For the answer, set {key}={name}. For the classes, {key}=''")
+    row.read += names
+    return ", ".join(name for name in names if float(row.cells[name]))
 
 
 def option_forms(row: Row, turns: list[Turn]) -> list[str]:
     """The ways in which the answer could name an option: by "text", "letter" or "position"."""
     options, answer = _options(row)[1], _last_answer(turns)
-    forms = {
-        "text": answer in options.values(),
-        "letter": _label_in(answer, options) in options,
-        "position": _POSITION.fullmatch(answer) and int(answer) <= len(options),
-    }
+    forms = {"text": answer in options.values(), "letter": _label_in(answer, options) in options}
+    forms["position"] = bool(_POSITION.fullmatch(answer)) and int(answer) <= len(options)
     return [form for form, fits in forms.items() if fits and options]
 
 
@@ -133,6 +137,7 @@ def _options(row: Row) -> tuple[tuple[str, ...], dict[str, str]]:
     """The columns that hold the options, and each option's text by its label."""
     columns = tuple(name for name in row.roles["options"] if not is_empty(row.cells[name]))[:1]
     singles = {name.strip()[-1]: row.cells[name] for name in row.roles["option"]}
+    singles = {} if is_one_hot(row) else singles  # the classes may be letters
     options = unpacked(row.cells[columns[0]], LIST_OR_OBJECT) if columns else singles
     if isinstance(options, dict) and {"label", "text"} <= options.keys():  # as in ARC
         options = dict(zip(map(str, options["label"] or ()), options["text"] or (), strict=False))

@@ -54,8 +54,7 @@ def _check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in children if not isinstance(items, str) for item in items]
-        level = [item for item in level if isinstance(item, dict | list)]
+        level = [item for items in children for item in items if isinstance(item, dict | list)]
     if level:
         raise RowProblem(TOO_DEEP)
 
@@ -82,9 +81,7 @@ def as_json(value: Any) -> str:
 def is_empty(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell or cell.isspace()
-    if isinstance(cell, list):
-        return not cell
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+    return cell is None or cell == [] or (isinstance(cell, float) and math.isnan(cell))
 
 
 def as_text(cell: Any, what: str) -> str:
@@ -99,8 +96,8 @@ def as_text(cell: Any, what: str) -> str:
     raise RowProblem(f"{what} should be text, but is {cell!r:.60}")
 
 
-def unpacked(cell: Any, brackets: tuple[str, ...] = ("[]",)) -> Any:
-    """Parse a string that holds a list, in JSON or as pandas writes it. Other cells are kept."""
+def unpacked(cell: Any, brackets: tuple[str, ...] = ("[]",), python: bool = True) -> Any:
+    """Parse a string that holds a list, in JSON or, with `python`, as pandas writes it."""
     if not isinstance(cell, str) or cell.lstrip()[:1] + cell.rstrip()[-1:] not in brackets:
         return cell
     try:
@@ -110,7 +107,7 @@ def unpacked(cell: Any, brackets: tuple[str, ...] = ("[]",)) -> Any:
     try:
         # NumPy prints ['a' 'b'], which Python would read as ['ab'].
         is_safe = len(cell) <= MAX_CHARACTERS and "' '" not in cell and "'\n '" not in cell
-        return ast.literal_eval(cell.strip()) if is_safe else cell
+        return ast.literal_eval(cell.strip()) if python and is_safe else cell
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return cell
 
@@ -135,7 +132,5 @@ def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise RowProblem(
-            f"the text has half a character, {text[error.start]!a}, as when an emoji is cut in "
-            "two. Remove it"
-        ) from None
+        cause = f"the text has half a character, {text[error.start]!a}"
+        raise RowProblem(f"{cause}, as when an emoji is cut in two. Remove it") from None

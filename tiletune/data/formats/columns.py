@@ -57,8 +57,9 @@ HINTS = {
     "answer": ("chosen|good|answer|response|output|target|truth|^gt$", "label", "caption|text"),
 }
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(|ids?|idx|index|uu?id|key|hash|md5|sha\d*|url|path|file|filename|source|dataset|split"
-    r"|fold|licen[cs]e|lang|language|date|time|timestamp|at|width|height|size|page|status)"
+    r"(.*_)?(|ids?|idx|index|uu?id|key|hash|md5|sha\d*|url|(file)?path|file|filename|source|split"
+    r"|fold|licen[cs]e|lang|language|date|time|timestamp|at|width|height|size|page|status|dataset"
+    r"|conf(idence)?|human_or_machine)"
 )
 
 
@@ -151,6 +152,8 @@ def assign_columns(names: list[str], stated: Mapping[str, str], optional: Contai
     roles["cautions"] = tuple(name for kind in CAUTIONS for name in roles[kind])
     # With an image and no answer, the other columns may be one-hot classes.
     others = tuple(n for n in free if n not in roles["image"] + roles["question"] + roles["ids"])
-    is_answered = roles["reply"] or roles["messages"] or roles["chosen"]
+    others = () if roles["asking"] and roles["option"] else others  # a multiple choice
+    is_caption = roles["caption"] and len(roles["beside_caption"] + roles["option"]) == 1
+    is_answered = is_caption or any(roles[p] for p in ("answer", "answers", "messages", "chosen"))
     roles["classes"] = others if roles["image"] and len(others) > 1 and not is_answered else ()
     return roles | {"considered": tuple(names)}

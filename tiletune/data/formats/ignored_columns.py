@@ -10,26 +10,25 @@ from tiletune.data.conversation import ImageRef, RowProblem, Turn
 from tiletune.data.formats.cells import as_items, is_empty
 from tiletune.data.formats.columns import CAUTIONS, USUAL_NAMES, Row, UnclearColumns, plain_name
 from tiletune.data.formats.image_finder import holds_no_image, looks_like_image
-from tiletune.data.formats.image_placement import NO_RECORDINGS
+from tiletune.data.formats.image_placement import NO_RECORDINGS, images_in
 from tiletune.data.formats.paths import leaves
 
 _NO = {"false", "no", "0", "0.0", "-1"}
 _BAD = {"bad", "incorrect", "wrong", "rejected", "undesirable"}
-_MARKS_AS_BAD = {
-    "verdict": _NO | _BAD,
-    "switch": {"false"},
-    "blame": {"true", "yes", "1"},
-    "rejected": {"true"},
-}
+_YES = {"true", "yes", "1"}
+_MARKS_AS_BAD = {"verdict": _NO | _BAD, "switch": {"false"}, "blame": _YES, "rejected": {"true"}}
 IMAGE_REFERENCE = re.compile(
     r"(?!(has|is|n|no|num|with|use|uses|need|needs|requires|max|min|total)_)(.+_)?"
     r"(image|img|photo|picture|pic|screenshot)s?"
     r"(_?(id|name|path|file|filename|url|uri|link|key|hash|bytes|base64|b64|data|list)s?)?"
 )
 _FILE_NAME = re.compile(r"[^\n]{1,300}\.([a-z]\w{1,4})(#page=\d+)?", re.IGNORECASE)
+_PDF = re.compile(r"\.pdf\s*($|[#?])", re.IGNORECASE)
+_ORIGIN = re.compile(r"(image|img)?_?(file)?_?(path|name)?$|source|orig|raw|id$")
 RECORDING_ID = re.compile(r"(video|audio)_?(id|name|key)s?")
 _RECORDINGS = ("mp4", "mkv", "mov", "avi", "webm", "wav", "flac", "mp3", "ogg", "m4a")
 _DOCUMENTS = ("pdf", "doc", "docx", "pptx", "xls", "xlsx", "heic", "svg", "dcm", "nii", "npy")
+_PAGE = re.compile(r"page(_?(no|nr|num|number|idx|index))?")
 _REGIONS = re.compile(r"objects|(gt_)?b?box(es|s)?|regions?|masks?")
 _REGION_TAG = re.compile(r"<(ref-object|bbox|box|boxes|region|mask|objs?|expr)[0-9]*>")
 _CONTEXT = re.compile(
@@ -86,6 +85,9 @@ def check_column(name: str, row: Row, turns: list[Turn]) -> None:
             raise SuspectColumn(name, f"column {name!r} marks the answer as bad. {_SKIP}")
     if name in row.roles["answer"] and turns[-1].role == "user":
         raise UnclearColumns(f"the last message asks, and its answer is in column {name!r}")
+    if _PAGE.fullmatch(plain) and row.finder.pages(shown := images_in(turns))[len(shown) :]:
+        cause = f"column {name!r} may pick a page, but all would be shown"
+        raise SuspectColumn(name, f"{cause}. Name the page as in file.pdf#page=2")
     if (is_region := _REGIONS.fullmatch(plain)) or may_matter(name):
         text = "\n".join(turn.text for turn in turns)
         regions = [tag[0] for tag in _REGION_TAG.finditer(text)] if is_region else []
@@ -93,6 +95,18 @@ def check_column(name: str, row: Row, turns: list[Turn]) -> None:
             if tag in text and f"</{tag[1:]}" not in text:  # with its end tag, it is markup
                 cause = f"the placeholder {tag} stands for a value of column {name!r}"
                 raise SuspectColumn(name, f"{cause}. Write the value into the text")
+
+
+def check_imageless(row: Row) -> None:
+    """Refuse a row without images that has no meaning as text alone."""
+    roles, cells, asking = row.roles, row.cells, row.roles["messages"] + row.roles["asking"]
+    if columns := roles["image"] + roles["more_images"]:
+        if all(is_empty(cells[name]) for name in asking):
+            raise RowProblem(f"column {columns[0]!r} names no image, and the row has no question")
+    elif any(looks_like_image(item) for name in roles["input"] for item in as_items(cells[name])):
+        raise UnclearColumns(f"column {roles['input'][0]!r} seems to hold an image")
+    elif not asking:
+        raise UnclearColumns("a caption but no image")
 
 
 def check_files(name: str, row: Row, shown: list[ImageRef]) -> None:
@@ -119,13 +133,14 @@ def check_files(name: str, row: Row, shown: list[ImageRef]) -> None:
 
 def _is_shown(file: Any, column: str, shown: list[ImageRef], row: Row) -> bool:
     """Whether the file is among the images, or is only a record of where one came from."""
-    is_picture = isinstance(file, str) and looks_like_image(file) and ".pdf" not in file.lower()
-    if is_picture and any("://" in file or not isinstance(i.source, str) for i in shown):
+    found, is_usual = row.finder.find_local(file), column in USUAL_NAMES["image"]
+    is_origin = not found or (isinstance(found.source, str) and (is_usual or _ORIGIN.match(column)))
+    is_picture = isinstance(file, str) and looks_like_image(file) and not _PDF.search(file)
+    if is_origin and is_picture and any("://" in file or type(i.source) is not str for i in shown):
         return True
     if any(file == image.name for image in shown):  # a member of a tar file
         return True
-    is_usual = column in USUAL_NAMES["image"]
-    if (found := row.finder.find_local(file)) and not (is_usual and "image" in row.stated):
+    if found and not (is_usual and "image" in row.stated):
         return any(_place(found) == _place(image) for image in shown)
     return any(is_usual or PurePath(i.name).stem == PurePath(str(file)).stem for i in shown)
 

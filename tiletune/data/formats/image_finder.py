@@ -23,7 +23,7 @@ from tiletune.data.conversation import MAX_ROW_BYTES, ImageRef, RowProblem
 from tiletune.data.files.pages import page_of, pages_of, split_page
 from tiletune.data.files.suffixes import IMAGE_SUFFIXES, without_originals
 from tiletune.data.files.unpack import cached_file
-from tiletune.data.formats.cells import is_empty
+from tiletune.data.formats.cells import as_items, is_empty
 from tiletune.migrations.files_v1 import image_suffixes
 
 _LABEL_STUDIO_PREFIX = re.compile(r"/data/(upload/\d+/|local-files/\?d=)")
@@ -45,25 +45,19 @@ class ImageFinder:
             name, page = split_page(cell.strip())
             if page is not None and not self._existing(cell, (cell,)):
                 return page_of(self.find(name), page)
-        if type(cell) is str and ":" not in cell:
-            return self._existing(cell, (cell,)) or self._fallback(cell)
         if isinstance(cell, dict):
             fields = {key.lower(): value for key, value in cell.items()}
             cell = fields.get("bytes") or fields.get("path") or fields.get("url")
-            if isinstance(cell, str) and fields.get("bytes"):
-                return _from_base64(cell)
             if isinstance(cell, str):
-                return self.find(cell)
+                return _from_base64(cell) if fields.get("bytes") else self.find(cell)
         if isinstance(cell, bytes):
             return _embedded(cell)
         if isinstance(cell, ImageRef):
             return cell
-        if isinstance(cell, int) and not isinstance(cell, bool):  # an id
-            cell = str(cell)
+        cell = str(cell) if type(cell) is int else cell  # an id
         if not isinstance(cell, str):
             raise RowProblem(f"an image is {cell!r:.60}. Give a path, a data URI or a file's bytes")
-        scheme = _SCHEME.match(cell)
-        if scheme is None:
+        if not (scheme := ":" in cell and _SCHEME.match(cell)):
             return self._existing(cell, (cell,)) or self._fallback(cell)
         if scheme[0].lower() == "data:":
             return _from_base64(urllib.parse.unquote(cell.partition(",")[2]))
@@ -118,26 +112,36 @@ class ImageFinder:
             return _from_base64(name)
         if not looks_like_image(name) and (image := self._by_id(name)):
             return image
+        subject, key = f"image {name:.200}", f"{self.key}.image_root"
         if _LABEL_STUDIO_PREFIX.match(name):
-            raise RowProblem(
-                f"image {name:.200} is on Label Studio's server. Set {self.key}.image_root to the "
-                "project's folder of uploads, or to the root of its local files"
-            )
+            root = "the project's folder of uploads, or to the root of its local files"
+            raise RowProblem(f"{subject} is on Label Studio's server. Set {key} to {root}")
         if re.match(r"/|[a-zA-Z]:[\\/]", name):
-            raise RowProblem(
-                f"image {name:.200} is missing. If the data has moved, make its paths relative"
-            )
-        missing = f"image {name:.200} is missing from {self.roots[0]}"
+            raise RowProblem(f"{subject} is missing. If the data moved, make its paths relative")
+        missing = f"{subject} is missing from {self.roots[0]}"
         # Only suggested: a file of the same name in another folder may be another picture.
         for guess in (f"{self.roots[0]}images", os.path.dirname(self.roots[0][:-1]), os.getcwd()):
             path = os.path.join(guess, name.replace("\\", "/"))
             if any(os.path.isfile(path + suffix) for suffix in ("", ".jpg", ".png")):
-                raise RowProblem(f"{missing}. Did you mean {self.key}.image_root={guess}?")
-        raise RowProblem(f"{missing}. If the images are elsewhere, set {self.key}.image_root")
+                raise RowProblem(f"{missing}. Did you mean {key}={guess}?")
+        raise RowProblem(f"{missing}. If the images are elsewhere, set {key}")
 
 
 def holds_no_image(cell: Any) -> bool:
     return not any(cell.values()) if isinstance(cell, dict) else is_empty(cell)
+
+
+def image_cells(cell: Any) -> list[tuple[str | None, Any]]:
+    """Each image of a cell, and the tag that stands for it if the cell maps tags to images."""
+    if type(cell) is str and cell[:1].isalnum():
+        return [(None, cell)]
+    cells: list[tuple[str | None, Any]] = []
+    for item in as_items(cell):
+        if isinstance(item, dict) and item and all(str(tag).startswith("<") for tag in item):
+            cells += ((tag, image) for tag, image in item.items() if not holds_no_image(image))
+        elif not holds_no_image(item):
+            cells.append((None, item))
+    return cells
 
 
 def looks_like_image(cell: Any) -> bool:
@@ -157,10 +161,8 @@ def looks_like_image(cell: Any) -> bool:
 def _spellings(name: str) -> Iterator[str]:
     """Other spellings of a path, as Windows, macOS, a file URL or Label Studio may need."""
     plain = name.strip().replace("\\", "/")
-    if plain.startswith("file://"):
-        plain = urllib.parse.unquote(plain.removeprefix("file://"))
-    elif served := _LABEL_STUDIO_PREFIX.match(plain):
-        plain = urllib.parse.unquote(plain[served.end() :])
+    if prefix := re.match("file://", plain) or _LABEL_STUDIO_PREFIX.match(plain):
+        plain = urllib.parse.unquote(plain[prefix.end() :])
     plain = os.path.expanduser(plain) if plain.startswith("~/") else plain
     forms = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
     # Where the locale is not UTF-8, the names on disk usually still are.

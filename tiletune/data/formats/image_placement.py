@@ -79,10 +79,8 @@ def at_parts(turns: list[Turn], images: list[ImageRef]) -> list[Turn]:
 
 def _try_place_first(turns: list[Turn], image: ImageRef) -> bool:
     """Fast path for one leading image and no other tag. If it applies, it edits `turns`."""
-    if not turns or turns[0].role != "user" or not 0 < len(parts := turns[0].parts) < 3:
-        return False
-    text = parts[-1]
-    if not isinstance(text, str) or (len(parts) == 2 and parts[0] is not SLOT):
+    parts = turns[0].parts if turns and turns[0].role == "user" else ()
+    if not parts or not isinstance(text := parts[-1], str) or parts[:-1] not in ((), (SLOT,)):
         return False
     if len(parts) == 1 and text.startswith("<image>"):
         text = text[9:] if text.startswith("\r\n", 7) else text[7:].removeprefix("\n")
@@ -121,9 +119,8 @@ def _at_tags(
     token = _TOKEN.search(text)
     if enclosed := _ENCLOSED.findall(text):
         listed = len(images) == len(enclosed)  # then what is enclosed only repeats the list
-        return split(
-            split(turns, _ENCLOSED, lambda t: SLOT if listed else finder.find(t[2]))
-        ), images
+        turns = split(turns, _ENCLOSED, lambda tag: SLOT if listed else finder.find(tag[2]))
+        return split(turns), images
     if "<image>" in text and "<image>" not in tags:
         if token and text.count("<image>") < len(images):
             raise RowProblem(f"images are marked with both <image> and {token[0]}. Keep to one")

@@ -13,9 +13,8 @@ def is_task(row: dict[str, Any]) -> bool:
 
 
 def flattened(task: dict[str, Any]) -> dict[str, Any]:
-    submitted = [
-        a for a in task["annotations"] if isinstance(a, dict) and not a.get("was_cancelled")
-    ]
+    annotations = (one for one in task["annotations"] if isinstance(one, dict))
+    submitted = [one for one in annotations if not one.get("was_cancelled")]
     submitted = [a for a in submitted if a.get("ground_truth")] or submitted
     results = [found for annotation in submitted if (found := _results(annotation))]
     if not results:
@@ -41,9 +40,7 @@ def _results(annotation: dict[str, Any]) -> dict[str, Any]:
                 "choices and numbers for the whole image are read. Write the answer as text"
             )
         entries = value.get(_TEXT_FIELDS[kind])
-        if isinstance(entries, list) and len(entries) > 1 and kind == "choices":
-            entries = ", ".join(map(str, entries))
-        elif isinstance(entries, list):
-            entries = "\n".join(map(str, entries))
+        if isinstance(entries, list):
+            entries = (", " if kind == "choices" else "\n").join(map(str, entries))
         columns[str(name)] = entries
     return columns

@@ -81,7 +81,7 @@ class MessageReader:
     def system(self, cell: Any, ignored: list[str]) -> str:
         """A system prompt, as text or as parts."""
         parts = at_path(cell, "parts") or unpacked(cell)
-        if isinstance(parts, list) and at_path(parts, "0.text") is not None:
+        if isinstance(parts, list) and parts and None not in (at_path(p, "text") for p in parts):
             return self.turn("system", parts, ignored).text
         return as_text(cell, "the system prompt")
 

@@ -1,30 +1,17 @@
 """Reads a row of any format as a Conversation."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tiletune.data.conversation import (
-    MAX_CHARACTERS,
-    MAX_IMAGES,
-    Conversation,
-    ImageRef,
-    RowProblem,
-    Turn,
-)
+from tiletune.data.conversation import MAX_IMAGES, Conversation, ImageRef, RowProblem, Turn
 from tiletune.data.formats import answers, ignored_columns, label_studio, plain_text
-from tiletune.data.formats.cells import (
-    as_items,
-    as_list,
-    as_text,
-    check_unicode,
-    is_empty,
-    unpacked,
-)
+from tiletune.data.formats.cells import as_list, as_text, is_empty, unpacked
 from tiletune.data.formats.columns import Roles, Row, UnclearColumns, assign_columns, plain_name
-from tiletune.data.formats.image_finder import ImageFinder, holds_no_image, looks_like_image
+from tiletune.data.formats.image_finder import ImageFinder, image_cells
 from tiletune.data.formats.image_placement import images_in, place_images
 from tiletune.data.formats.messages import MessageReader, is_chat
 from tiletune.data.formats.paths import at_path
@@ -58,6 +45,7 @@ class RowReader:
     from_text = staticmethod(plain_text.from_text)
     check_caption = staticmethod(plain_text.check_caption)
     check_files = staticmethod(ignored_columns.check_files)
+    check_imageless = staticmethod(ignored_columns.check_imageless)
     place = staticmethod(place_images)
     placeholders = re.compile(r"(\s*<(bbox|ref-object)>)+\s*\Z|<\|?image\|?>(\r?\n|\s*\Z)")
 
@@ -100,9 +88,10 @@ class RowReader:
             raise RowProblem(with_suggestion(str(problem), row, self.answer_purposes)) from None
         except ignored_columns.SuspectColumn as problem:
             column, cause = problem.args
-            names = ",".join(sorted({*self._settings.ignored, plain_name(column)}))
-            remedy = f"If the column does not matter, set {self._key}.ignore_columns=[{names}]"
-            raise RowProblem(f"{cause}. {remedy}") from None
+            names = sorted({*self._settings.ignored, plain_name(column)})
+            items = (n if re.fullmatch(r"[\w.]+", n) else shlex.quote(f'"{n}"') for n in names)
+            key = f"{self._key}.ignore_columns=[{','.join(items)}]"
+            raise RowProblem(f"{cause}. If the column does not matter, set {key}") from None
 
     def _as_columns(self, cells: Any) -> dict[str, Any]:
         """The row in a standard format, with a column for each path that the user names."""
@@ -163,12 +152,8 @@ class RowReader:
             is_id = name in roles["ids"] and isinstance(cells[name], str) and "." not in cells[name]
             if not (is_id or name in row.read or is_empty(cells[name])):
                 self.check_unread(name, row, turns, images_in(turns))
-        images = _check_turns(turns, self.placeholders)
-        if not (images or roles["image"] or roles["more_images"] or row.is_text_alone):
-            if any(looks_like_image(item) for n in roles["input"] for item in as_items(cells[n])):
-                raise UnclearColumns(f"column {roles['input'][0]!r} seems to hold an image")
-            if not (roles["messages"] or roles["asking"]):
-                raise UnclearColumns("a caption but no image")
+        if not (plain_text.check_turns(turns, self.placeholders) or row.is_text_alone):
+            self.check_imageless(row)
         names, read = (*cells, *row.ignored_fields), (*row.read, *roles["opened"])
         return Conversation(origin, tuple(turns), accepted, names, read, tools)
 
@@ -230,19 +215,21 @@ class RowReader:
     def _answer(self, row: Row) -> tuple[Any, tuple[str, ...]]:
         """The answer to train on, and all accepted ones if the row lists them."""
         roles, name = row.roles, row.answer_column()
-        if roles["classes"]:
+        if answers.is_one_hot(row):
             return answers.one_hot_classes(row), ()
+        if not roles["reply"]:
+            raise UnclearColumns("no messages and no answer")
         if name == "prediction" and str(row.cells.get("cut")).lower() == "true":
-            raise RowProblem(
-                "the prediction was cut before its end. Run `tiletune predict` again with a higher "
-                '--max-new-tokens, or complete it and set "cut" to false'
-            )
+            remedy = 'Predict with a higher --max-new-tokens, or complete it and set "cut" to false'
+            raise RowProblem(f"the prediction was cut before its end. {remedy}")
         row.read += roles["answer"] or filter(None, [name])
         if name in roles["caption"]:
             self.check_caption(row, name)
         cell = self.from_text(row, name) if name else None
         if isinstance(cell, str) and not roles["answers"]:
             return cell, ()
+        if listed := row.filled("answers"):
+            self.from_text(row, listed)  # for its checks
         return answers.listed_answer(row, name or "", cell, self.lists_are_answers)
 
     def _with_images(self, row: Row, turns: list[Turn]) -> list[Turn]:
@@ -251,19 +238,16 @@ class RowReader:
         # Beside an embedded image, a file name or URL only says where it came from.
         for name in roles["image"]:
             row.read.append(name)
-            if cells := _image_cells(row.cells[name]):
+            if cells := image_cells(row.cells[name]):
                 break
         for name in roles["more_images"]:
             row.read.append(name)
-            found = _image_cells(row.cells[name])
+            found = image_cells(row.cells[name])
             is_numbered = len(found) == 1 and name[-1].isdigit()
             cells += [(f"<{plain_name(name)}>", found[0][1])] if is_numbered else found
-        images = self._by_id(row, turns) if roles["image_id"] and not cells else []
-        tags = {}
-        for tag, cell in cells[: MAX_IMAGES + 1]:  # more make a bad row
-            images.append(self._images.find(cell))
-            if tag:
-                tags[tag] = images[-1]
+        images = [self._images.find(c) for _, c in cells[: MAX_IMAGES + 1]]  # more make a bad row
+        tags = {tag: image for (tag, _), image in zip(cells, images, strict=False) if tag}
+        images = self._by_id(row, turns) if roles["image_id"] and not cells else images
         try:
             return self.place([*turns], images, tags, self._images)
         except RowProblem:  # the row may have a marker for each page, and not for each file
@@ -274,7 +258,7 @@ class RowReader:
             return []
         row.read.append(name := row.roles["image_id"][0])
         try:
-            return [self._images.find(cell) for _, cell in _image_cells(row.cells[name])]
+            return [self._images.find(cell) for _, cell in image_cells(row.cells[name])]
         except RowProblem as problem:
             remedy = f"{self._key}.columns.image='' trains on the text alone"
             raise RowProblem(f"{problem}. Column {name!r} names it; {remedy}") from None
@@ -292,50 +276,3 @@ def _with_question(turns: list[Turn], prompt: str) -> list[Turn]:
         images = (part for part in turns[index].parts if not isinstance(part, str))
         turns[index] = Turn("user", (*images, turns[index].text.strip() + prompt))
     return turns
-
-
-def _image_cells(cell: Any) -> list[tuple[str | None, Any]]:
-    """Each image of a cell, and the tag that stands for it if the cell maps tags to images."""
-    if type(cell) is str and cell[:1].isalnum():
-        return [(None, cell)]
-    cells: list[tuple[str | None, Any]] = []
-    for item in cell if isinstance(cell, list) else as_items(cell):
-        if isinstance(item, dict) and item and all(str(tag).startswith("<") for tag in item):
-            cells += ((tag, image) for tag, image in item.items() if not holds_no_image(image))
-        elif not holds_no_image(item):
-            cells.append((None, item))
-    return cells
-
-
-def _check_turns(turns: list[Turn], placeholders: re.Pattern[str]) -> int:
-    """Refuse what cannot be trained on. Returns the number of images."""
-    images = characters = 0
-    asked = answered = False
-    for number, (role, parts, supervised, tool_use) in enumerate(turns, start=1):
-        blank = not tool_use
-        characters += len(tool_use)
-        for part in parts:
-            if isinstance(part, str):
-                characters += len(part)
-                blank = blank and part.isspace()
-                if not part.isascii():
-                    check_unicode(part)
-                if supervised and "<" in part and (tag := placeholders.match(part)):
-                    raise RowProblem(f"the answer has the placeholder {tag[0]:.40}. Fill it in")
-            else:
-                images += 1
-                blank = False
-        if supervised and blank:
-            raise RowProblem(f"the answer is empty (turn {number})")
-        asked = asked or (role == "user" and not blank)
-        answered = answered or supervised
-    if not answered:
-        has_answer = any(turn.role == "assistant" for turn in turns)
-        raise RowProblem("no assistant turn to train on" if has_answer else "no assistant turn")
-    if not asked:
-        raise RowProblem("no user turn with a question or an image")
-    if images > MAX_IMAGES:
-        raise RowProblem(f"more than the limit of {MAX_IMAGES} images")
-    if characters > MAX_CHARACTERS:
-        raise RowProblem(f"{characters:,} characters of text, over the limit of {MAX_CHARACTERS:,}")
-    return images

@@ -13,21 +13,27 @@ from tiletune.data.formats.messages import is_chat
 from tiletune.data.formats.paths import leaves
 
 KEYS = "Suggested keys:"
+_ANSWER = re.compile("|".join((*HINTS["answer"], "description")), re.IGNORECASE)
+_FIELD = re.compile(rf"\..*({HINTS['question'][0]}|chosen|answer|response|assistant)", re.I)
 _RATING = re.compile(r"([^.]+)\.(.+\.)?1\.(.+\.)?(rating|score|rank)", re.IGNORECASE)
 
 
 def with_suggestion(cause: str, row: Row, purposes: tuple[str, ...]) -> str:
     """`purposes` are those of the answers: answer, or chosen and rejected."""
-    names = row.roles["considered"] + row.roles["caption"]
-    values = dict(leaf for name in names for leaf in leaves(row.cells[name], name, _is_value))
+    values: dict[str, Any] = {}
+    for name in row.roles["considered"] + row.roles["caption"]:
+        inner = dict(leaves(row.cells[name], name, _is_value))
+        # An answer's structure, such as a parsed receipt, is one value unless it holds an exchange.
+        is_exchange = any(_FIELD.search(path) or is_chat(value) for path, value in inner.items())
+        values |= {name: row.cells[name]} if _ANSWER.search(name) and not is_exchange else inner
     found = _guess(values, purposes, row.roles["image"])
     if rating := next(filter(None, map(_RATING.fullmatch, values)), None):
         cause = f"column {rating[1]!r} holds rated answers, from which pairs must be made"
         cause += ". If the best always comes first, positions can pick them"
         reply = _guess(values, ("answer",), ()).get("answer", "").split(".")[-1]
         found |= {purpose: f"{rating[1]}.{n}.{reply}" for n, purpose in enumerate(purposes)}
-    elif "question" not in found and found.get("answer", "").split(".")[0] in row.roles["caption"]:
-        found["answer"] = found["answer"].split(".")[0]  # the structure is the answer
+    elif row.roles["question"] and "messages" not in found:
+        found.setdefault("question", row.roles["question"][0])
     found |= {p: "COLUMN" for p in purposes if p not in found and "messages" not in found}
     shown = ", ".join(f"{name!r}: {reprlib.repr(cell)}" for name, cell in row.cells.items())
     keys = (f"{row.finder.key}.columns.{name}={shlex.quote(path)}" for name, path in found.items())
@@ -45,7 +51,8 @@ def _guess(values: dict[str, Any], purposes: Sequence[str], shown: Sequence[str]
     texts = [p for p in values if not (p in images or is_empty(values[p]) or is_bookkeeping(p))]
     chats = [path for path in texts if is_chat(values[path])]
     prompts = [path for path in chats if re.search("'(user|human)'", str(values[path][-1]))]
-    found = {"image": images[0]} if images and images[0].split(".")[0] not in shown else {}
+    is_unshown = images and {path.split(".")[0] for path in images}.isdisjoint(shown)
+    found = {"image": images[0]} if is_unshown else {}
 
     def choose(purpose: str, paths: list[str]) -> None:
         if free := [path for path in paths if path not in found.values()]:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tiletune.data.conversation import Turn
-from tiletune.data.formats.columns import Roles, Row, UnclearColumns, plain_name
+from tiletune.data.formats.columns import Roles, Row, UnclearColumns, is_bookkeeping, plain_name
+from tiletune.data.formats.plain_text import QUESTION_NAME
 from tiletune.data.formats.reader import RowReader, Settings
 
 # A dummy answer, so that a row passes the same checks as a training row.
@@ -20,7 +21,7 @@ class UnansweredReader(RowReader):
     def __init__(self, settings: Settings) -> None:
         # The training run's config may name an answer column that these rows lack.
         columns = dict(settings.columns)
-        ignored = settings.ignored | {plain_name(columns.pop("answer", ""))}
+        ignored = settings.ignored | ({plain_name(columns.pop("answer", ""))} - {""})
         super().__init__(settings._replace(columns=columns, ignored=ignored))
 
     def assign_roles(self, names: tuple[str, ...]) -> Roles:
@@ -41,8 +42,12 @@ class UnansweredReader(RowReader):
 
     def _answer(self, row: Row) -> tuple[Any, tuple[str, ...]]:
         """Keep the row's own text answer, since it decides whether options are shown."""
-        if "text" in row.roles["caption"] and not (row.roles["asking"] or self._settings.prompt):
-            self.check_caption(row, "text")  # it may be the question
+        is_asked = row.roles["asking"] or self._settings.prompt
+        for name in () if is_asked else row.roles["beside_caption"]:
+            if plain_name(name) == "text":
+                self.check_caption(row, name)  # it may be the question
+            elif QUESTION_NAME.search(name) and not is_bookkeeping(name):
+                raise UnclearColumns(f"column {name!r} may be the question")
         own = (row.cells[name] for name in row.roles["answer"])
         return next((a for a in own if isinstance(a, str) and a.strip()), NO_ANSWER), ()
 
