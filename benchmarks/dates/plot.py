@@ -26,8 +26,8 @@ def plot(points: Sequence[Point], path: Path) -> None:
         )
         axes.plot(costs, held, "o", color="C7" if is_release else "C0")
         name = f"the release,\n{size}" if is_release else size
-        above = {"xytext": (0, 7), "textcoords": "offset points"}
-        axes.annotate(name, (fmean(costs), max(held)), ha="center", **above)  # type: ignore[arg-type]
+        above = {"xytext": (4, 7), "textcoords": "offset points"}
+        axes.annotate(name, (fmean(costs), max(held)), ha="right", **above)  # type: ignore[arg-type]
         curve += [] if is_release else [(fmean(costs), fmean(held))]
     axes.plot(*zip(*sorted(curve), strict=True), color="C0")
     ticks = [15, 20, 30, 50, 100, 200]
