@@ -152,8 +152,9 @@ def test_convert_names_the_runtimes_with_another_layout(
     idefics3, tmp_path, capsys, numerics, tiles, differing
 ):
     flags = (f"--numerics={numerics}", f"--max-tiles={tiles}")
-    for format in ("hf", "gguf"):
-        convert(idefics3("smolvlm"), tmp_path / format, f"--to={format}", *flags)
+    convert(idefics3("smolvlm"), tmp_path / "hf", "--to=hf", *flags)
+    # The flag records other numerics, but cannot change the layout that the model was trained in.
+    convert(tmp_path / "hf", tmp_path / "gguf", "--to=gguf", "--numerics=llama.cpp")
     said = " ".join(capsys.readouterr().out.split())
     assert set(re.findall(r"warning: (\S+ \S+)", said)) == differing
 

@@ -131,7 +131,9 @@ def resize_released_table(width, vision, tile_size):
     table = torch.randn(4, 4, 1025, width, generator=torch.Generator().manual_seed(0))
     new = replace(vision, tile_size=tile_size)
     with CommDebugMode() as traffic:
-        resized = resize_table(TILED_TABLE, table[..., channels.span], vision, new, channels)
+        resized = resize_table(
+            TILED_TABLE, table[..., channels.span], vision, new, "bilinear", channels
+        )
     assert traffic.get_total_counts() == 0
     return resized
 

@@ -112,7 +112,7 @@ def test_the_curve_is_the_same_on_every_mesh_after_a_resize(ranks, shallow, data
 
 def reference_batches(pairs, fail_after=None):
     """How many the launch reads."""
-    append, records = reference.append, []
+    append, records = reference.append_records, []
 
     def counted(path, record):
         if len(records) == fail_after:
@@ -121,7 +121,7 @@ def reference_batches(pairs, fail_after=None):
             raise OSError("the power fails")
         records.append(append(path, record))
 
-    with patch.object(reference, "append", counted):
+    with patch.object(reference, "append_records", counted):
         (run_recipe if fail_after is None else refusal)(pairs)
     return len(records)
 

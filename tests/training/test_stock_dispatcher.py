@@ -43,7 +43,7 @@ def _rules():
 @pytest.mark.parametrize("family", ["mllama", "idefics3"])
 def test_train_resizes_by_the_strategies(ranks, shallow, idefics3, tmp_path, family):
     source, size = (shallow(), 42) if family == "mllama" else (idefics3("smolvlm"), 24)
-    settings = ("train.steps=1", "mesh.tp=2", f"model.tile_size={size}")
+    settings = ("train.steps=1", "mesh.tp=2", f"model.tile_size={size}", "model.resize=bilinear")
     pairs = overrides(source, write_dataset(tmp_path / "data"), tmp_path / "out", *settings)
     for asked in ranks(2).run(run_without_the_windows, "train", *pairs):
         assert {"aten.upsample_bilinear2d.default", "aten.view.default"} <= asked

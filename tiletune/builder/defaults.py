@@ -26,7 +26,9 @@ def set_training_defaults(config: Config, source: Description) -> None:
     if config.train.steps == 0:  # it only exports
         return
     data, prompts = config.data, source.assets.settings(DEFAULTS_FILE)
-    data.image_fit = data.image_fit or training_fit(source)
+    # Left unset where nothing changes, so that a reused config.yaml does not pass for a choice.
+    if not data.image_fit and len(family_of(source.spec).image_fits) > 1:
+        data.image_fit = training_fit(source)
     if config.train.objective == "distill":
         _set_distill_defaults(config, source)
         prompts = {}  # the teacher's apply

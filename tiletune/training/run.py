@@ -95,10 +95,12 @@ def open_run(config: Config) -> Iterator[Run]:
             start_fork_server()
         set_stage("reading the data")
         data = open_run_data(config, target_of(described, config), folder.date, folder.previous)
+        distills = config.train.objective == "distill" and data.steps
+        if not distills:
+            _check_metric(metric, data)
         start = open_weights(config)
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config)
-        distills = config.train.objective == "distill" and data.steps
         teacher = Teacher.of_run(config, folder.date) if distills else None
         if not folder.previous and "data.image_fit" in config.defaulted and data.steps:
             processors = [processor, teacher.processor] if teacher else [processor]
@@ -118,8 +120,7 @@ def open_run(config: Config) -> Iterator[Run]:
             display.say(notice)
         if teacher:  # before the student takes any memory
             data = teacher.answer(data, folder.path, world, display)
-        if metric and (held_out := data.validation):
-            metric.check(held_out.dataset[held_out.order.samples[0]].answers)
+            _check_metric(metric, data)
         if data.steps:
             target = with_prompts(target, config, data.training)
         budget = folder.saved.memory_budget
@@ -128,6 +129,11 @@ def open_run(config: Config) -> Iterator[Run]:
         )
         model = start, target, lora
         yield Run(config, world, display, folder, data, *model, identity, tuner, quantized, metric)
+
+
+def _check_metric(metric: CustomMetric | None, data: RunData) -> None:
+    if metric and (held_out := data.validation):
+        metric.check(held_out.dataset[held_out.order.samples[0]].answers)
 
 
 def build_run_model(run: Run) -> ShardedModel:
