@@ -1,7 +1,8 @@
 """The Conversation that every dataset format is read into, and the errors for a bad row."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -29,6 +30,14 @@ class BadRow(UserError):
 
 class RowProblem(Exception):
     """The cause of a BadRow, from code that does not know which row it works on."""
+
+
+@contextmanager
+def as_bad_row(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except RowProblem as problem:
+        raise BadRow(origin, str(problem)) from None
 
 
 class UnreadableFile(Exception):

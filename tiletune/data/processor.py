@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -15,7 +14,7 @@ from checkpoint.source import Description
 from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template_choice import with_chosen_template
 from tiletune.data.chat.tokenizer import ChatTokenizer
-from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem, Turn
+from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem, Turn, as_bad_row
 from tiletune.data.files.image_file import DecodeOptions, content_of, decode, upright_size
 from tiletune.data.image_fit import Size, fitted, fitted_size
 from tiletune.data.images import pixel_statistics, pixels_of
@@ -159,7 +158,7 @@ class Processor:
             outline += (role, tool_use and tool_use.count('"function": '), *map(type, parts))
         if tuple(outline) not in self._checked_outlines:
             self._encode(conversation, generation_prompt=False)
-            with _as_bad_row(conversation.origin):
+            with as_bad_row(conversation.origin):
                 self._tokenizer.check(turns, tools)
             if len(self._checked_outlines) < _REMEMBERED_OUTLINES:
                 self._checked_outlines.add(tuple(outline))
@@ -180,7 +179,7 @@ class Processor:
         limit = self._max_tokens
         if not generation_prompt and len(tokens) <= limit and not any(supervised):
             raise BadRow(origin, "no assistant turn to train on")
-        with _as_bad_row(origin):
+        with as_bad_row(origin):
             placed = self._place_images(tokens, supervised, conversation.images, sizes)
         if generation_prompt and len(tokens) >= self._spec.text.max_positions:
             return None
@@ -228,7 +227,7 @@ class Processor:
 
         def load(prepared: Prepared) -> Sample:
             contents = identified(prepared, prepared.contents).contents
-            with _as_bad_row(prepared.origin):
+            with as_bad_row(prepared.origin):
                 images = list(map(tile, prepared.images, prepared.canvases, contents))
             return Sample(prepared.tokens, prepared.supervised, images)
 
@@ -250,7 +249,7 @@ class Processor:
             )
         chosen = set(trained[-1:] if self._last_turn_only else trained)
         marked = [turn._replace(supervised=i in chosen) for i, turn in enumerate(turns)]
-        with _as_bad_row(conversation.origin):
+        with as_bad_row(conversation.origin):
             tokens, supervised = self._tokenizer.encode(
                 marked, generation_prompt, conversation.tools, self._max_tokens
             )
@@ -314,14 +313,6 @@ def _letters(turns: Sequence[Turn]) -> str:
 
 def identified(prepared: Prepared, contents: Sequence[int] = ()) -> Prepared:
     """Fill in the images' digests: from `contents` if given, or else by reading the files."""
-    with _as_bad_row(prepared.origin):
+    with as_bad_row(prepared.origin):
         digests = contents[: len(prepared.images)] or map(content_of, prepared.images)
         return replace(prepared, contents=tuple(digests))
-
-
-@contextmanager
-def _as_bad_row(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except RowProblem as problem:
-        raise BadRow(origin, str(problem)) from None

@@ -11,7 +11,7 @@ from tiletune.builder.preflight import start_job, target_of
 from tiletune.builder.weights import model_name, open_weights
 from tiletune.config.schema import Config
 from tiletune.data.chat.template import today
-from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem
+from tiletune.data.conversation import Conversation, ImageRef, as_bad_row
 from tiletune.data.files.pages import image_at, with_pages
 from tiletune.data.processor import Processor
 from tiletune.distributed.collectives import all_or_none
@@ -42,10 +42,8 @@ class Question:
         system = config.data.system if self.system is None else self.system
         images = [i if isinstance(i, ImageRef) else image_at(fspath(i)) for i in self.images]
         question = Conversation.from_prompt(prompt, images, system)
-        try:
+        with as_bad_row(question.origin):
             return with_pages(question)
-        except RowProblem as problem:
-            raise BadRow(question.origin, str(problem)) from None
 
 
 def stream_reply(

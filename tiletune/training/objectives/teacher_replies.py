@@ -15,7 +15,7 @@ import xxhash
 
 from checkpoint.run_layout import TEACHER_REPLIES
 from tiletune.data.batching.sampler import Indices
-from tiletune.data.conversation import BadRow, Conversation, RowProblem, Turn
+from tiletune.data.conversation import BadRow, Conversation, Turn, as_bad_row
 from tiletune.data.dataset import Dataset
 from tiletune.data.files.image_file import content_of
 from tiletune.distributed.heartbeat import heartbeat
@@ -58,7 +58,7 @@ class DistilledDataset(Dataset):
 
 
 def reply_key(teacher: Record, row: Conversation) -> str:
-    try:
+    with as_bad_row(row.origin):
         turns = [
             (
                 turn.role,
@@ -67,8 +67,6 @@ def reply_key(teacher: Record, row: Conversation) -> str:
             )
             for turn in row.prompt().turns
         ]
-    except RowProblem as problem:
-        raise BadRow(row.origin, str(problem)) from None
     return xxhash.xxh3_128_hexdigest(ascii((teacher, row.tools, turns)).encode())
 
 
