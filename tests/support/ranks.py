@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import chdir
 from datetime import timedelta
 from functools import cache
 from multiprocessing import forkserver
@@ -34,7 +35,7 @@ def process_context():
     context.set_forkserver_preload([*collected, "tests.support.warm_up"])
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # Importing torchtune starts CUDA, which a forked process can then neither use nor hide.
-    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", PYTHONPATH=path):
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", PYTHONPATH=path), chdir(ROOT):
         forkserver.ensure_running()
     return context
 
@@ -71,7 +72,8 @@ def _serve(rank, size, store, use_gpus, pipe):
         if torch.are_deterministic_algorithms_enabled():  # by an earlier test's run
             torch.use_deterministic_algorithms(False)
         try:
-            function, args, kwargs = loads(request)
+            folder, function, args, kwargs = loads(request)
+            os.chdir(folder)  # the last test's may be gone
             reply = dumps((True, function(*args, **kwargs)))
         except BaseException:
             reply = dumps((False, traceback.format_exc()))
@@ -94,7 +96,7 @@ class Ranks:
             self._start()
         try:
             for pipe in self._processes:
-                pipe.send_bytes(dumps((function, args, kwargs)))
+                pipe.send_bytes(dumps((os.getcwd(), function, args, kwargs)))
             return self._collect(time.monotonic() + timeout)
         except BaseException:
             self.close()  # the other ranks may be stuck in a collective
