@@ -29,9 +29,8 @@ from checkpoint.open import describe_gated
 from checkpoint.source import Description
 from tests.support.tiny import PHOTOS, TOKENIZER_MODEL
 from tiletune.autotune.hardware import GPUS
-from tiletune.builder.model import PRECISIONS, compute_dtype
+from tiletune.builder.model import PRECISIONS, fastest_precision
 from tiletune.config.load import compose_config
-from tiletune.config.schema import Config
 from tiletune.distributed.shards import Slices, shape_of
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec
@@ -128,7 +127,7 @@ def main() -> None:
     tile_size = args.tile_size or (560 if on_gpu else 56)
     answer = " ".join(["A dog on a board."] * (100 if on_gpu else 1))  # cut to 512 tokens
     device = torch.device("cuda" if on_gpu else "cpu")
-    own = next(k for k, v in PRECISIONS.items() if v == compute_dtype(Config(), device))
+    own = fastest_precision(device)
     held = [ballast(args.gpu_memory)] if on_gpu else []
     with tempfile.TemporaryDirectory(dir=args.scratch) as name:
         scratch = Path(name)

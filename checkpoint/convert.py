@@ -42,6 +42,7 @@ def convert(
     *,
     tile_size: int | None = None,
     max_tiles: int | None = None,
+    max_pixels: int | None = None,
     scale_factor: int | None = None,
     resize: str | None = None,
     dtype: torch.dtype | None = None,
@@ -58,7 +59,7 @@ def convert(
         replaced = [glob.escape(path.name) for path in destination.glob("*")]  # checked just above
     source = family_of(source.description.spec).compacted(source, lossy=average_rows)
     source = opened_at(source, scale_factor)
-    spec = source.description.spec.resized(tile_size, max_tiles, numerics)
+    spec = source.description.spec.resized(tile_size, max_tiles, numerics, max_pixels)
     dtypes = {name: dtype or stored for name, stored in source.dtypes.items()}
     shapes, stored_shapes = tensor_shapes(spec), tensor_shapes(source.description.spec)
     _, size = rank_and_size()

@@ -219,8 +219,9 @@ def _finish(folder: Path, files: list[Path], format: Format) -> None:
 def exported_assets(
     description: Description, dtypes: Mapping[str, torch.dtype], format: Format
 ) -> Assets:
-    """The source's assets, updated with the export's tile geometry, dtype and numerics."""
-    assets = family_of(description.spec).restated(description.assets)
+    """The source's assets, updated with the export's geometry, dtype and numerics."""
+    family = family_of(description.spec)
+    assets = family.restated(description.assets)
     [(dtype, _)] = Counter(dtypes.values()).most_common(1)
     settings = {"config.json": with_dtype(assets.settings("config.json"), dtype)}
     settings["config.json"].pop("quantization_config", None)  # exports are dequantized
@@ -238,7 +239,7 @@ def exported_assets(
         # Before transformers 4.52, the processor ignores chat_template.jinja.
         files.setdefault("chat_template.json", settings_bytes({"chat_template": jinja.decode()}))
 
-    if format == "hf" and "tokenizer.model" in files:
+    if format == "hf" and "tokenizer.model" in files and "meta" in family.formats:
         files["tokenizer.json"] = assets.tokenizer_json().encode()
         del files["tokenizer.model"]  # transformers takes this name for a SentencePiece model
     elif format in ("meta", "torchtune") and "tokenizer.json" in files:

@@ -23,6 +23,10 @@ LLAMA_LAYER_KEYS: KeyTable = {
     "sa_norm.scale": "input_layernorm.weight",
     **LLAMA_MLP_KEYS,
 }
+QK_NORM_KEYS: KeyTable = {
+    "attn.q_norm.scale": "self_attn.q_norm.weight",
+    "attn.k_norm.scale": "self_attn.k_norm.weight",
+}
 # The keys of transformers' CLIP and SigLIP.
 VIT_LAYER_KEYS: KeyTable = {
     "attn.output_proj": "self_attn.out_proj",
@@ -55,3 +59,21 @@ def renamed(name: str, table: KeyTable) -> str:
     parts, length = name.split("."), prefix.count(".") + 1
     numbers = (part for part in parts if part.isdigit())
     return ".".join([re.sub(r"\*", lambda _: next(numbers), table[prefix]), *parts[length:]])
+
+
+def siglip_keys(prefix: str) -> KeyTable:
+    return {
+        "encoder.conv": f"{prefix}.embeddings.patch_embedding",
+        POSITIONS: f"{prefix}.embeddings.position_embedding.weight",
+        **layer_keys("encoder.layers", f"{prefix}.encoder.layers", VIT_LAYER_KEYS),
+        "encoder.ln_post": f"{prefix}.post_layernorm",
+    }
+
+
+def decoder_keys(prefix: str, head: str, layer: KeyTable = LLAMA_LAYER_KEYS) -> KeyTable:
+    return {
+        "decoder.tok_embeddings": f"{prefix}.embed_tokens",
+        **layer_keys("decoder.layers", f"{prefix}.layers", layer),
+        "decoder.norm.scale": f"{prefix}.norm.weight",
+        "decoder.output": head,
+    }

@@ -54,9 +54,9 @@ def _check_targets(
     targets: Mapping[str, torch.Tensor],
     wanted: Mapping[str, Shape],
 ) -> None:
-    folder, vision = source.description.folder, spec.vision
+    folder = source.description.folder
     # The shapes that the source's tensors would have at the target's tile geometry.
-    held = tensor_shapes(source.description.spec.resized(vision.tile_size, vision.max_tiles))
+    held = tensor_shapes(source.description.spec.with_geometry(spec.geometry))
     asked = [*((name, tuple(target.shape)) for name, target in targets.items()), *wanted.items()]
     for name, shape in asked:
         if shape != held.get(name):

@@ -17,7 +17,7 @@ def described_at(model: Description, scale_factor: int | None) -> Description:
         return model
     assert scale_factor
     spec = model.spec.with_scale_factor(scale_factor)
-    if is_four_bit(model):
+    if is_four_bit(model) and tensor_shapes(spec) != tensor_shapes(model.spec):
         raise CheckpointError(
             f"{model.folder} holds 4-bit weights, so its scale factor cannot change. Use the "
             "unquantized model, with model.quantize=nf4."

@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_type_hints
 
 from checkpoint.errors import CheckpointError
 
@@ -16,9 +17,31 @@ Numerics = Literal[
 ResizeRule = Literal["bilinear", "crop", "wrap"]
 ImageFit = Literal["stretch", "pad", "crop", "fold"]
 # Sanity limits. Beyond them, a typo would take hours or all memory to fail.
-_LARGEST_TILE, _MOST_TILES = 8192, 256
+_LARGEST_TILE, _MOST_TILES, _LARGEST_SCALE_FACTOR = 8192, 256, 16
 # Format version 1 stores these fields under other names.
 _STORED_AS = {"hidden_size": "width", "intermediate_size": "mlp_width"}
+
+
+class Resolution(NamedTuple):
+    """The one number that a sweep varies. A family has a tile size or max_pixels, never both."""
+
+    tile_size: int | None = None
+    max_pixels: int | None = None
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        return cls(*(values.get(prefix + name) for name in cls._fields))
+
+    @property
+    def title(self) -> str:
+        return "max pixels" if self.max_pixels else "tile size"
+
+    @property
+    def value(self) -> int | None:
+        return self.max_pixels or self.tile_size
+
+    def __str__(self) -> str:
+        return f"{self.max_pixels:,} pixels" if self.max_pixels else f"{self.tile_size} px"
 
 
 @dataclass(frozen=True)
@@ -54,6 +77,15 @@ class TextSpec:
     def head_dim(self) -> int:
         return self.hidden_size // self.heads
 
+    @property
+    def sliding_layers(self) -> tuple[int, ...]:
+        """The layers whose queries see only their last `sliding_window` keys."""
+        return ()
+
+    @property
+    def sliding_window(self) -> int:
+        return self.max_positions
+
 
 @dataclass(frozen=True)
 class VisionSpec:
@@ -85,6 +117,11 @@ class VisionSpec:
         return self.patches_per_side**2
 
     @property
+    def max_pixels(self) -> int | None:
+        """Set if an image keeps its shape, as a grid of patches. A tile is then one image token."""
+        return None
+
+    @property
     def tile_step(self) -> int:
         """Every tile size is a multiple of this."""
         return self.patch_size
@@ -102,7 +139,7 @@ class VisionSpec:
         return None
 
     def check_new_size(self, size: int) -> None:
-        if size != self.tile_size:
+        if size != self.tile_size and not self.max_pixels:
             self._refuse(size, self.tile_size_fault(size) or self.serving_fault(size))
 
     def _refuse(self, size: int, fault: str | None) -> None:
@@ -124,6 +161,37 @@ class VisionSpec:
             raise CheckpointError(f"max_tiles is {max_tiles}. Use 1 or more, up to {_MOST_TILES}.")
         return replace(self, tile_size=tile_size, max_tiles=max_tiles)
 
+    def with_max_pixels(self, max_pixels: int) -> Self:
+        raise CheckpointError(
+            "This model sees images as tiles, so it has no max_pixels. Set the tile size instead."
+        )
+
+
+@dataclass(frozen=True)
+class MergingVision(VisionSpec):
+    """scale_factor x scale_factor patches become one token, by a pixel shuffle or by pooling."""
+
+    scale_factor: int
+
+    @property
+    def text_tokens_per_tile(self) -> int:
+        return self.tokens_per_tile // self.scale_factor**2
+
+    @property
+    def tile_step(self) -> int:
+        return self.patch_size * self.scale_factor
+
+    def tile_size_fault(self, size: int) -> str | None:
+        grid = size // self.patch_size
+        # A release may leave a margin: SmolVLM 2.2B has 27 patches of 14 px in 384.
+        has_margin = size != self.tile_size and size % self.patch_size
+        if grid < 1 or has_margin or grid % self.scale_factor:
+            return (
+                f"is not a positive multiple of {self.tile_step}, the patch size of "
+                f"{self.patch_size} times a model.scale_factor of {self.scale_factor}"
+            )
+        return super().tile_size_fault(size)
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -139,19 +207,49 @@ class ModelSpec:
     @property
     def scale_factor(self) -> int | None:
         """Patches along a side of one image token, in a family where that can change."""
-        return None
+        return self.vision.scale_factor if isinstance(self.vision, MergingVision) else None
 
     def with_scale_factor(self, scale_factor: int) -> Self:
         """`resized` then checks it against the tile size."""
-        raise CheckpointError(
-            f"{self.family} models have no scale factor, since they merge no patches. Leave it out."
-        )
+        if not isinstance(self.vision, MergingVision):
+            raise CheckpointError(
+                f"{self.family} models have no scale factor that can change. Leave it out."
+            )
+        if scale_factor not in range(1, _LARGEST_SCALE_FACTOR + 1):
+            raise CheckpointError(
+                f"The scale factor is {scale_factor}. Use 1 to {_LARGEST_SCALE_FACTOR}."
+            )
+        return replace(self, vision=replace(self.vision, scale_factor=scale_factor))
+
+    @property
+    def geometry(self) -> dict[str, int]:
+        """The config keys that give this model's resolution."""
+        if max_pixels := self.vision.max_pixels:
+            return {"model.max_pixels": max_pixels}
+        return {"model.tile_size": self.vision.tile_size, "model.max_tiles": self.vision.max_tiles}
+
+    @property
+    def resolution(self) -> Resolution:
+        return Resolution.among(self.geometry, "model.")
+
+    @property
+    def geometry_text(self) -> str:
+        vision = self.vision
+        if vision.max_pixels:
+            return f"{vision.max_pixels:,} pixels"
+        tiles = "tiles" if vision.max_tiles > 1 else "tile"
+        return f"{vision.max_tiles} {tiles} of {vision.tile_size} px"
+
+    def with_geometry(self, geometry: Mapping[str, int]) -> Self:
+        fields: dict[str, Any] = {key.removeprefix("model."): n for key, n in geometry.items()}
+        return self.resized(**fields)
 
     def resized(
         self,
         tile_size: int | None = None,
         max_tiles: int | None = None,
         numerics: str | None = None,
+        max_pixels: int | None = None,
     ) -> Self:
         """The same model at another geometry or numerics. None keeps the current value."""
         vision, numerics = self.vision, numerics or self.numerics
@@ -160,10 +258,18 @@ class ModelSpec:
                 f"{self.family} models have no {numerics} numerics. "
                 f"Use {' or '.join(self.known_numerics)}."
             )
-        vision = vision.resized(
-            vision.tile_size if tile_size is None else tile_size,
-            vision.max_tiles if max_tiles is None else max_tiles,
-        )
+        if not vision.max_pixels:
+            vision = vision.resized(
+                vision.tile_size if tile_size is None else tile_size,
+                vision.max_tiles if max_tiles is None else max_tiles,
+            )
+        elif tile_size is not None or max_tiles is not None:
+            raise CheckpointError(
+                f"{self.family} models have no tiles. Leave out the tile size and count, and set "
+                "model.max_pixels, or --max-pixels."
+            )
+        if max_pixels is not None:
+            vision = vision.with_max_pixels(max_pixels)
         return replace(self, vision=vision, numerics=numerics)
 
     def check(self) -> None:
@@ -180,11 +286,13 @@ class ModelSpec:
     def rules(self) -> dict[str, object]:
         """Maps each error message to a value that is truthy if the spec has that error."""
         text, vision = self.text, self.vision
+        stray_patches = vision.patches_per_side % (self.scale_factor or 1)
         return {
             "the text heads do not divide hidden_size": text.hidden_size % text.heads,
             "the key-value heads do not divide the heads": text.heads % text.kv_heads,
             "the vision heads do not divide hidden_size": vision.hidden_size % vision.heads,
             "a tile is smaller than a patch": vision.tile_size < vision.patch_size,
+            "scale_factor does not divide a tile's patches": stray_patches,
             f"numerics is {self.numerics!r}": self.numerics not in self.known_numerics,
         }
 

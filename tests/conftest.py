@@ -108,6 +108,22 @@ def llava(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def gemma3(tmp_path_factory):
+    """`gemma3(**options)` is a shared, read-only folder."""
+    from tests.support.gemma3 import write_gemma3
+
+    return cache(lambda **options: write_gemma3(tmp_path_factory.mktemp("gemma3"), **options))
+
+
+@pytest.fixture(scope="session")
+def qwen3_vl(tmp_path_factory):
+    """`qwen3_vl(**options)` is a shared, read-only folder."""
+    from tests.support.qwen3_vl import write_qwen3_vl
+
+    return cache(lambda **options: write_qwen3_vl(tmp_path_factory.mktemp("qwen3_vl"), **options))
+
+
+@pytest.fixture(scope="session")
 def program():
     """`program(name)` is its path. Away from CI, a machine that lacks it skips the test."""
 
@@ -130,7 +146,7 @@ def scans(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def teachers(idefics3, llava, shallow, scans, tmp_path_factory):
+def teachers(idefics3, llava, gemma3, qwen3_vl, shallow, scans, tmp_path_factory):
     """`teachers(family)` has learned to end its replies, which a random model never does."""
     from tests.support.receipts import write_rows
     from tests.support.runs import overrides, run_recipe
@@ -140,6 +156,7 @@ def teachers(idefics3, llava, shallow, scans, tmp_path_factory):
     def teacher(family):
         if family not in folders:
             base = {"idefics3": lambda: idefics3("smolvlm"), "llava": llava, "mllama": shallow}
+            base |= {"gemma3": gemma3, "qwen3_vl": qwen3_vl}
             folder = tmp_path_factory.mktemp(family)
             rows = [
                 {"image": str(image), "question": "Total?", "answer": "ab"[index % 2] * 2}

@@ -22,8 +22,7 @@ from benchmarks.stock_torchtune import stock_model
 from benchmarks.throughput.contender import Contender, Settings, Step
 from benchmarks.throughput.workload import TOKENIZER, Asked, rows_of
 from checkpoint.open import describe
-from tiletune.builder.model import compute_dtype
-from tiletune.config.schema import Config
+from tiletune.builder.model import PRECISIONS, fastest_precision
 from tiletune.models.mllama.config import MllamaSpec
 
 Batch = dict[str, Any]
@@ -129,7 +128,7 @@ def _contender(
 ) -> Contender:
     """As in tiletune: fp32 masters for what trains, and its 16 bits for all else on a GPU."""
     world, size = settings.world, settings.micro_batch_size
-    dtype = compute_dtype(Config(), world.device)
+    dtype = PRECISIONS[fastest_precision(world.device)]
     model.requires_grad_(False).train()
     for module in trained:
         module.requires_grad_(True)

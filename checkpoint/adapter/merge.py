@@ -34,6 +34,7 @@ class AdapterOrigin:
     numerics: Numerics | None = None
     quantize: str | None = None  # "nf4" if the base's linear weights were held in 4 bits
     scale_factor: int | None = None
+    max_pixels: int | None = None
 
     @property
     def own_base(self) -> str:
@@ -41,7 +42,7 @@ class AdapterOrigin:
 
     def applied_to(self, base: ModelSpec) -> ModelSpec:
         base = base.with_scale_factor(self.scale_factor) if self.scale_factor else base
-        return base.resized(self.tile_size, self.max_tiles, self.numerics)
+        return base.resized(self.tile_size, self.max_tiles, self.numerics, self.max_pixels)
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class _Adapted:
 
 
 def described_with(base: Description, folder: Path, origin: AdapterOrigin) -> Description:
-    """The base at the adapter's tile size, with the settings in `folder` replacing its own."""
+    """The base at the adapter's geometry, with the settings in `folder` replacing its own."""
     model = replace(base, spec=origin.applied_to(base.spec))
     own, assets = _assets_in(folder), model.assets
     template = _template(own, assets)

@@ -30,8 +30,9 @@ _MERGED_INTO_FOUR_BITS = "merged_into_4bit"
 
 
 def linear_weights(spec: ModelSpec) -> dict[str, Shape]:
+    shapes = tensor_shapes(spec).items()
     others = {EMBEDDING, HEAD, *POSITION_TABLES}
-    return {n: s for n, s in tensor_shapes(spec).items() if len(s) == 2 and n not in others}
+    return {n: s for n, s in shapes if len(s) == 2 and n.endswith(".weight") and n not in others}
 
 
 def is_merged_into_four_bits(model: Description) -> bool:

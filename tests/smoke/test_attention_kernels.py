@@ -139,9 +139,9 @@ def test_every_attention_call_suits_a_flash_kernel(tiny, tmp_path, monkeypatch):
     checkpoint = tiny(vision={"attention_heads": 2})
     model, stock, calls = load_model(checkpoint), F.scaled_dot_product_attention, []
 
-    def checked(q, k, v, **options):
+    def checked(q, k, v, mask, **options):
         calls.append(q.shape)
-        assert "attn_mask" not in options
+        assert mask is None
         assert q.shape[-1] == k.shape[-1] == v.shape[-1] and q.shape[-1] % 8 == 0
         assert all(x.ndim == 4 and x.stride(-1) == 1 for x in (q, k, v))
         assert not options["is_causal"] or q.shape[2] == k.shape[2]

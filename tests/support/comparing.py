@@ -35,10 +35,11 @@ def their_inputs(processor, messages, images, prompt=False):
 def answer_positions(processor, messages, images):
     """From each generation prompt's end through the next end-of-turn token."""
     ids = their_inputs(processor, messages, images)["input_ids"][0].tolist()
-    positions = []
+    tokenizer, positions = processor.tokenizer, []
+    turn_end = tokenizer.get_added_vocab().get("<end_of_turn>", tokenizer.eos_token_id)
     for index in range(1, len(messages), 2):
         start = their_inputs(processor, messages[:index], images, True)["input_ids"].shape[1]
-        positions += range(start, ids.index(processor.tokenizer.eos_token_id, start) + 1)
+        positions += range(start, ids.index(turn_end, start) + 1)
     return positions
 
 
@@ -64,8 +65,15 @@ def check_samples(folder, data, theirs):
         trained = [index for index, flag in enumerate(sample.supervised) if flag]
         assert trained == answer_positions(theirs, messages, images)
         if images:
-            levels = ((inputs["pixel_values"].flatten(0, -4) - shift) / scale).round()
-            ours = torch.cat([image.pixels for image in sample.images])
+            ours, pixels = (
+                torch.cat([image.pixels for image in sample.images]),
+                inputs["pixel_values"],
+            )
+            if pixels.ndim == 2:  # patches: [tiles, 2, 2, channels, frames, patch, patch]
+                patch = ours.shape[-1] // 2
+                frame = pixels.view(-1, 2, 2, 3, 2, patch, patch)[:, :, :, :, 0]
+                pixels = frame.permute(0, 3, 1, 4, 2, 5).reshape(-1, *ours.shape[1:])
+            levels = ((pixels.flatten(0, -4) - shift) / scale).round()
             torch.testing.assert_close(ours.float(), levels, atol=1, rtol=0)
     return [sum(len(image.pixels) for image in sample.images) for sample in samples]
 

@@ -78,9 +78,9 @@ def backward(loss):
                     sums[place] = sums[place] + gradient if place in sums else gradient
 
 
-def sdpa_of_an_h100(q, k, v, *, is_causal, scale, enable_gqa):
+def sdpa_of_an_h100(q, k, v, mask, *, is_causal, scale, enable_gqa):
     """torch asks the driver which kernel to take. On Hopper, that is cuDNN's if it is enabled."""
-    assert q.shape[-1] % 8 == 0 and q.dtype == torch.bfloat16 and not enable_gqa
+    assert q.shape[-1] % 8 == 0 and q.dtype == torch.bfloat16 and not enable_gqa and mask is None
     if torch.backends.cuda.cudnn_sdp_enabled():
         kernel = torch.ops.aten._scaled_dot_product_cudnn_attention
         return kernel(q, k, v, None, True, 0.0, is_causal, scale=scale)[0]

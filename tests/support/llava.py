@@ -67,6 +67,6 @@ def write_llava(folder, *, legacy=False, pads=False, width=64):
 
 
 def as_released(folder):
-    """Its tensors, with the level of CLIP's keys that transformers 5 leaves out."""
+    """Its tensors, with the level of the vision tower's keys that transformers 5 leaves out."""
     stored = stored_tensors(folder).items()
     return {key.replace("tower.", "tower.vision_model."): tensor for key, tensor in stored}

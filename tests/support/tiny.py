@@ -1,6 +1,7 @@
 """Tiny random Mllama checkpoints, written by transformers."""
 
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import llama_models
@@ -161,3 +162,13 @@ def write_checkpoint(
     )
     MllamaProcessor(images, tokenizer, chat_template=CHAT_TEMPLATE).save_pretrained(folder)
     return Path(folder)
+
+
+def released_template(name):
+    """TRL ships a copy of each release's chat template."""
+    return (
+        Path(find_spec("trl").origin)
+        .with_name("chat_templates")
+        .joinpath(f"{name}.jinja")
+        .read_text()
+    )

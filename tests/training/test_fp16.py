@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 
+from checkpoint.open import describe_gated
 from tests.support.runs import metrics, overrides, run_recipe, stored_tensors, write_dataset
 from tiletune.builder.model import compute_dtype
 from tiletune.config.schema import Config
@@ -48,10 +49,20 @@ def test_the_scale_doubles_after_steady_steps_and_is_kept_when_the_loss_overflow
     assert (progress.loss_scale, progress.steps_at_loss_scale) == (16, 0)
 
 
-@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
-def test_a_gpu_that_only_emulates_bf16_gets_fp16(monkeypatch, native, dtype):
+@pytest.mark.parametrize(
+    ("model", "native", "dtype"),
+    [
+        ("meta-llama/Llama-3.2-11B-Vision-Instruct", True, torch.bfloat16),
+        ("meta-llama/Llama-3.2-11B-Vision-Instruct", False, torch.float16),
+        ("google/gemma-3-4b-it", True, torch.bfloat16),
+        ("google/gemma-3-4b-it", False, torch.float32),
+    ],
+)
+def test_a_gpu_that_only_emulates_bf16_gets_fp16_unless_the_model_overflows_it(
+    monkeypatch, model, native, dtype
+):
     def supported(including_emulation=True):
         return native or including_emulation
 
     monkeypatch.setattr("torch.cuda.is_bf16_supported", supported)
-    assert compute_dtype(Config(), torch.device("cuda")) == dtype
+    assert compute_dtype(Config(), describe_gated(model).spec, torch.device("cuda")) == dtype

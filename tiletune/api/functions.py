@@ -42,7 +42,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Evaluation:
-    scores: "list[Scores]"  # of each tile size
+    scores: "list[Scores]"  # of each resolution
     report: Path | None  # if there is an output_dir
     predictions: list[dict[str, Any]] = field(repr=False)
 
@@ -67,6 +67,7 @@ def evaluate(
     *keys: Keys,
     config: ConfigName = "finetune",
     tile_sizes: int | Sequence[int] | None = None,
+    max_pixels: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     turns: Literal["last", "all"] = "last",
     group_by: str | None = None,
@@ -80,11 +81,12 @@ def evaluate(
     """
     if turns not in ("last", "all"):
         raise UserError(f"turns is {turns!r}. Use 'last' or 'all'.")
-    if tile_sizes is not None:
-        tile_sizes = list(tile_sizes) if isinstance(tile_sizes, Iterable) else [tile_sizes]
-        tile_sizes = [whole_number("tile_sizes", size, _LARGEST_SIZE) for size in tile_sizes]
-    if predictions is not None and (tile_sizes or max_new_tokens is not None):
-        raise UserError("With predictions, no model runs. Leave out tile_sizes and max_new_tokens.")
+    tile_sizes = _sizes("tile_sizes", tile_sizes, _LARGEST_SIZE)
+    max_pixels = _sizes("max_pixels", max_pixels, _LARGEST_SIZE**2)
+    if predictions is not None and (tile_sizes or max_pixels or max_new_tokens is not None):
+        raise UserError(
+            "With predictions, no model runs. Leave out tile_sizes, max_pixels and max_new_tokens."
+        )
     required = _INPUTS if predictions is None else ("data.path",)
     with _job(keys, sections, config, required, max_new_tokens) as (settings, scratch):
         from tiletune.api.inputs import function_name, predictions_file
@@ -97,7 +99,9 @@ def evaluate(
         elif metric is not None:
             options["metric"] = CustomMetric.load("metric", str(metric))
         if predictions is None:
-            scores = job.evaluate(settings, tile_sizes, max_new_tokens, **options)
+            scores = job.evaluate(
+                settings, tile_sizes, max_new_tokens, max_pixels=max_pixels, **options
+            )
         else:
             path = predictions_file(predictions, scratch)
             scores = job.evaluate_predictions(settings, path, **options)
@@ -183,3 +187,12 @@ def _predictions(folder: Path, scratch: Path) -> list[dict[str, Any]]:
         if any(Path(image).is_relative_to(scratch) for image in row["images"]):
             del row["images"]  # copies that are about to be deleted
     return rows
+
+
+def _sizes(name: str, given: int | Sequence[int] | None, largest: int) -> list[int]:
+    if given is None:
+        return []
+    return [
+        whole_number(name, size, largest)
+        for size in (given if isinstance(given, Iterable) else [given])
+    ]

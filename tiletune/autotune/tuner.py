@@ -189,7 +189,9 @@ class Tuner:
         mode = max(modes, key=MODES.index, default="full")
         if rows <= 1 and not self.step_config.cuda_graphs:
             if used <= {self._full_checkpointing}:
-                return "One row fills it. Raise mesh.tp, or lower data.max_tokens or the tile size."
+                return (
+                    "One row fills it. Raise mesh.tp, or lower data.max_tokens or the resolution."
+                )
             mode = "full"
         # Set both keys, or `auto` would spend the memory that one saves on the other.
         keys = f"train.micro_batch_size={max(rows // 2, 1)} train.activation_checkpointing={mode}"

@@ -106,7 +106,7 @@ def choose_workload(
     tokens, images = tokens or config.data.max_tokens, 1 if images is None else images
     check_flag("--tokens, or else data.max_tokens,", tokens, 2**20)
     spec, family = target.spec, family_of(target.spec)
-    canvas = family.fullest_canvas()
+    canvas = family.fullest_canvas(max((tokens - 2) // max(images, 1), 1))
     image_tokens = images * family.image_text(canvas).count(family.chat.image_token)
     if images < 0 or tokens < image_tokens + 2:
         raise UserError(
@@ -118,7 +118,12 @@ def choose_workload(
     sample = Prepared("", ids, supervised, [], [canvas] * images, False, tuple(range(images)))
     samples = [sample] * (2 if config.train.objective == "dpo" else 1)
     row, answers = RowCost.of(samples, family), "2 answers of " if len(samples) > 1 else ""
-    explanation = f"({answers}{tokens:,} tokens, {images} x {canvas.tiles} tiles){note}"
+    size = (
+        f"{canvas.width * canvas.height:,} pixels"
+        if spec.vision.max_pixels
+        else f"{canvas.tiles} tiles"
+    )
+    explanation = f"({answers}{tokens:,} tokens, {images} x {size}){note}"
     return Workload(samples, row, [row], Work.mean_of([row], family), explanation)
 
 

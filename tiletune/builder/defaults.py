@@ -19,7 +19,7 @@ _LEAST_NEW_TOKENS = 256
 def set_training_defaults(config: Config, source: Description) -> None:
     """Changes `config` in place, so that the run records the values that it used."""
     model = config.model
-    resized = source.spec.resized(model.tile_size, model.max_tiles)
+    resized = source.spec.resized(model.tile_size, model.max_tiles, max_pixels=model.max_pixels)
     model.resize = model.resize or family_of(resized).resize_rule(None, source.spec)
     if config.train.objective == "dpo":
         config.lora.dropout = 0.0  # as in TRL: the reference model has no dropout

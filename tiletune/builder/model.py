@@ -15,6 +15,7 @@ from tiletune.config.schema import Config
 from tiletune.distributed.ddp import GradientBuffer, MixedPrecision
 from tiletune.distributed.mesh import World
 from tiletune.distributed.parallelize import defers_all_reduce, gathers_once, parallelize, reshard
+from tiletune.errors import UserError
 from tiletune.models.common.lora import add_adapters
 from tiletune.models.common.model import Model
 from tiletune.models.registry import POSITION_TABLES, family_of
@@ -61,14 +62,28 @@ class ShardedModel:
             self.module.reset_iter_state()
 
 
-def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    if config.train.precision:
-        return PRECISIONS[config.train.precision]
+def fastest_precision(device: torch.device) -> str:
     if device.type != "cuda":
-        return torch.float32
+        return "fp32"
     # Where bf16 is emulated, no fused attention kernel takes it.
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float16
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def compute_dtype(config: Config, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    return chosen_dtype(config, spec, fastest_precision(device))
+
+
+def chosen_dtype(config: Config, spec: ModelSpec, fastest: str) -> torch.dtype:
+    """train.precision, or else the device's `fastest` precision if the model can take it."""
+    precision, family = config.train.precision or fastest, family_of(spec)
+    if precision != "fp16" or not family.overflows_fp16:
+        return PRECISIONS[precision]
+    if config.train.precision:
+        raise UserError(
+            f"train.precision is fp16, which the activations of {family.title} overflow. "
+            "Leave the key out, or use bf16 or fp32."
+        )
+    return torch.float32
 
 
 def build_on_meta(
@@ -80,7 +95,7 @@ def build_on_meta(
     quantized: QuantPlan | None = None,
 ) -> Model:
     """The parallelized model, still on the meta device."""
-    dtype = compute_dtype(config, world.device)
+    dtype = compute_dtype(config, spec, world.device)
     with torch.device("meta"):
         model = family_of(spec).build()
         if quantized and lora and EMBEDDING not in lora.whole:
@@ -104,7 +119,7 @@ def build_on_meta(
 
 def allocate(model: Model, config: Config, world: World) -> ShardedModel:
     model.allocate("cpu" if config.mesh.cpu_offload else world.device)
-    dtype = compute_dtype(config, world.device)
+    dtype = compute_dtype(config, model.spec, world.device)
     once = gathers_once(config, world.mesh["shard"].size())
     weights = model.weights()  # before MixedPrecision swaps in its copies
     if isinstance(model, FSDPModule):

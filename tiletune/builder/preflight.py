@@ -15,6 +15,7 @@ from checkpoint.scale_factor import described_at
 from checkpoint.source import Description
 from checkpoint.spec import ModelSpec
 from tiletune.builder.defaults import set_inference_defaults
+from tiletune.builder.model import chosen_dtype
 from tiletune.builder.quantize import check_trainable
 from tiletune.config.schema import Config
 from tiletune.distributed.mesh import (
@@ -32,7 +33,7 @@ from tiletune.models.registry import family_of
 def target_of(source: Description, config: Config) -> Description:
     """The source with the geometry, numerics and image fit that the config asks for."""
     model = config.model
-    spec = source.spec.resized(model.tile_size, model.max_tiles, model.numerics)
+    spec = source.spec.resized(model.tile_size, model.max_tiles, model.numerics, model.max_pixels)
     return family_of(spec).with_image_fit(replace(source, spec=spec), config.data.image_fit)
 
 
@@ -54,10 +55,9 @@ def describe_target(config: Config) -> Description:
 
 
 def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
-    first, second = (
-        (s.vision.tile_size, s.vision.max_tiles, s.scale_factor) for s in (before, after)
-    )
-    return first != second
+    """Whether the model differs, and not only its image processor's limit on pixels."""
+    first, second = ((spec.geometry, spec.scale_factor) for spec in (before, after))
+    return first != second and not after.vision.max_pixels
 
 
 def preflight(
@@ -76,6 +76,7 @@ def preflight(
     target = target_of(described, config)
     if trains:
         check_trainable(config, target)
+    chosen_dtype(config, target.spec, "fp32")  # refuses a precision that the model cannot take
     check_mesh(config.mesh, target.spec, ranks, ranks_per_node)
     return target
 

@@ -7,8 +7,8 @@ from checkpoint.spec import Numerics, ResizeRule
 from tiletune.errors import UserError
 
 _WRITING_OPTIONS = (
-    *("to", "tile_size", "max_tiles", "scale_factor", "resize", "dtype", "numerics"),
-    *("average_rows", "meta_shards", "overwrite"),
+    *("to", "tile_size", "max_tiles", "max_pixels", "scale_factor", "resize", "dtype"),
+    *("numerics", "average_rows", "meta_shards", "overwrite"),
 )
 
 
@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--to", choices=("hf", "meta", "torchtune", "dcp", "gguf"), help="the format of DST")
     add("--tile-size", type=int, metavar="N", help="resize the position tables to N-pixel tiles")
     add("--max-tiles", type=int, metavar="N", help="resize them to at most N tiles per image")
+    add("--max-pixels", type=int, metavar="N", help="for a model with no tiles: an image's limit")
     add("--scale-factor", type=int, metavar="N", help="make an image token of N x N patches")
     add(
         "--resize", choices=get_args(ResizeRule), help="the rule for the tables (default: the best)"

@@ -1,4 +1,4 @@
-"""tiletune eval: score a checkpoint on a dataset, at one tile size or several."""
+"""tiletune eval: score a checkpoint on a dataset, at one resolution or several."""
 
 import argparse
 from pathlib import Path
@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N,N",
         help="compare these sizes, resizing the checkpoint to each (default: model.tile_size)",
     )
+    parser.add_argument(
+        "--max-pixels",
+        type=_sizes,
+        metavar="N,N",
+        help="the same for a model with no tiles (default: model.max_pixels)",
+    )
     add_limit_argument(parser, "twice the length of each row's answer, and at least 64")
     parser.add_argument(
         "--turns",
@@ -58,9 +64,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config: Config | None
     if args.predictions:
-        if args.tile_sizes or args.max_new_tokens is not None:
+        if args.tile_sizes or args.max_pixels or args.max_new_tokens is not None:
             raise UserError(
-                "--predictions runs no model. Leave out --tile-sizes and --max-new-tokens."
+                "--predictions runs no model. Leave out --tile-sizes, --max-pixels and "
+                "--max-new-tokens."
             )
         config = load_config(args, required=("data.path", "output_dir"), infers=True)
     else:
@@ -78,6 +85,8 @@ def run(args: argparse.Namespace) -> None:
     if args.predictions:
         evaluate_predictions(config, args.predictions, **options)
     else:
-        evaluate(config, args.tile_sizes, args.max_new_tokens, **options)
+        evaluate(
+            config, args.tile_sizes, args.max_new_tokens, max_pixels=args.max_pixels, **options
+        )
     files = (Path(config.output_dir, name) for name in (PREDICTIONS, SCORES, REPORT))
     Display.of_rank().say("Wrote {}, {} and {}".format(*files))

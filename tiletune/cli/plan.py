@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--images",
         type=int,
         metavar="N",
-        help="per sample, each of model.max_tiles (default: from data.path if given, or else 1)",
+        help="per sample, each as large as allowed (default: from data.path if given, or else 1)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.epilog = "checkpoint.path is required, and needs to hold only config.json."

@@ -138,6 +138,7 @@ class CheckpointConfig:
 class ModelConfig:
     tile_size: int | None = _key(None, _POSITIVE)
     max_tiles: int | None = _key(None, _POSITIVE)
+    max_pixels: int | None = _key(None, _POSITIVE)
     scale_factor: int | None = _key(None, _POSITIVE)
     resize: str | None = _key(None, _one_of(*get_args(ResizeRule)))
     numerics: str | None = _key(None, _one_of(*get_args(Numerics)))

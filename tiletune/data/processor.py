@@ -206,9 +206,10 @@ class Processor:
         raise BadRow(question.origin, f"it does not fit {self._limit_and_remedy()}")
 
     def _limit_and_remedy(self) -> str:
+        smaller = ", or lower model.max_pixels" if self._spec.vision.max_pixels else ""
         if self._max_tokens < (context := self._spec.text.max_positions):
-            return f"data.max_tokens={self._max_tokens}. Raise that limit"
-        return f"the model's context of {context:,} tokens. Shorten it"
+            return f"data.max_tokens={self._max_tokens}. Raise that limit{smaller}"
+        return f"the model's context of {context:,} tokens. Shorten it{smaller}"
 
     def load(self, prepared: Prepared) -> Sample:
         """Decode and tile the images."""
@@ -294,7 +295,13 @@ class Processor:
         return placed
 
     def canvas(self, size: Size) -> Canvas:
-        return self.family.canvas(*fitted_size(size, self.added_fit))
+        width, height = fitted_size(size, self.added_fit)
+        if max(width, height) > (ratio := self.family.max_aspect_ratio) * min(width, height):
+            raise RowProblem(
+                f"an image of {width} x {height} px is over {ratio} times as long as it is wide, "
+                f"which {self.family.title} does not take. Cut it up, or set data.image_fit=fold"
+            )
+        return self.family.canvas(width, height)
 
     def tiled(self, reference: ImageRef, canvas: Canvas, content: int = 0) -> TiledImage:
         image = decode(reference, self.decoding)

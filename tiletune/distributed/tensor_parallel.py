@@ -5,9 +5,11 @@ token count almost every time, and with ColwiseParallel and RowwiseParallel each
 DTensor run sharding propagation for every op again.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -32,10 +34,13 @@ _ROWWISE: dict[str, Placement] = {
 _PLACEMENTS: dict[Style, dict[str, Placement]] = {
     "colwise": _COLWISE,
     "colwise_gather": _COLWISE,
+    # A contiguous shard of its rows would not hold the same heads of q, k and v.
+    "packed_colwise": dict.fromkeys(_COLWISE, Replicate()),
     "rowwise": _ROWWISE,
     "per_head": dict.fromkeys(("weight", "scale", "bias"), Replicate()),
     "vocab": {"weight": Shard(0)},
 }
+_ON_SHARDS = ("colwise", "packed_colwise", "rowwise", "per_head")
 
 
 def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
@@ -52,10 +57,15 @@ def apply_tensor_parallel(model: Model, mesh: DeviceMesh) -> None:
         if style == "colwise_gather":
             # Cross-attention layers' partial gradients add up locally, and are reduced once, here.
             gradient = Partial() if model.decoder.cross_layers() else Replicate()
-            _localize(layer, mesh).register_forward_hook(partial(_gather, mesh, gradient))
+            _localize(layer, mesh, {}).register_forward_hook(partial(_gather, mesh, gradient))
         elif style == "rowwise":
-            parent, _, name = path.rpartition(".")
-            region = _localize(model.get_submodule(parent), mesh, rowwise=name)
+            parent = path.rpartition(".")[0]
+            siblings = {
+                own.removeprefix(f"{parent}."): kind
+                for own, kind in styles.items()
+                if own.startswith(f"{parent}.")
+            }
+            region = _localize(model.get_submodule(parent), mesh, siblings)
             region.register_forward_hook(partial(_sum_outputs, mesh))
             if region is model.projector:  # FSDP warns about returned views
                 region.register_forward_hook(lambda _, __, output: output.clone())
@@ -77,7 +87,7 @@ def planned_styles(model: Model) -> dict[str, Style]:
     # The parent of a rowwise layer computes on shards, and its output is summed over the ranks.
     regions = tuple(p.rpartition(".")[0] + "." for p, style in styles.items() if style == "rowwise")
     for path, style in styles.items():
-        if path.startswith(regions) != (style in ("colwise", "rowwise", "per_head")):
+        if path.startswith(regions) != (style in _ON_SHARDS):
             raise ValueError(
                 f"{path} cannot be {style} in the TP plan of {family.title}. The modules beside a "
                 "rowwise layer, and only those, are colwise or per_head."
@@ -101,20 +111,32 @@ def whole_logits(states: Tensor, head: Tensor) -> Tensor:
 class _LocalForward(nn.Module):
     """Calls a module's original `forward` with local shards in place of its DTensor parameters."""
 
-    def __init__(self, module: nn.Module, rowwise: str | None) -> None:
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, styles: Mapping[str, Style]) -> None:
+        """`styles` are those of the module's children."""
         super().__init__()
         self.module, self.forward = module, module.forward  # for functional_call to run
-        self.summed_biases = (f"module.{rowwise}.bias", f"module.{rowwise}.base.bias")
+        self.rank, self.ranks = mesh.get_local_rank(), mesh.size()
+        self.summed_biases, self.packed = list[str](), list[str]()
+        for child, style in styles.items():
+            for name, _ in module.get_submodule(child).named_parameters():
+                kind = name.removeprefix("base.")
+                if style == "rowwise" and kind == "bias":
+                    self.summed_biases.append(f"module.{child}.{name}")
+                elif style == "packed_colwise" and _COLWISE[kind].is_shard():
+                    self.packed.append(f"module.{child}.{name}")
 
     def call(self, *inputs: Any) -> Any:
         shards = {name: _local(parameter) for name, parameter in self.named_parameters()}
-        for name in shards.keys() & self.summed_biases:  # every rank adds it, before the all-reduce
-            shards[name] = shards[name] / cast(DTensor, self.get_parameter(name)).device_mesh.size()
+        for name in self.summed_biases:  # every rank adds it, before the all-reduce
+            shards[name] = shards[name] / self.ranks
+        for name in self.packed:
+            by_rank = torch.unflatten(shards[name], 0, (3, self.ranks, -1))
+            shards[name] = by_rank[:, self.rank].flatten(0, 1)
         return functional_call(self, shards, inputs, tie_weights=False)
 
 
-def _localize(module: nn.Module, mesh: DeviceMesh, rowwise: str | None = None) -> nn.Module:
-    module.forward = _LocalForward(module, rowwise).call
+def _localize(module: nn.Module, mesh: DeviceMesh, styles: Mapping[str, Style]) -> nn.Module:
+    module.forward = _LocalForward(module, mesh, styles).call
     module.register_forward_pre_hook(partial(_enter, mesh))
     return module
 

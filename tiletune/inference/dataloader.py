@@ -144,7 +144,11 @@ class RowRunner(Generic[Outcome]):
 
     def _workers(self, chunks: Sequence[Sequence[int]]) -> int:
         family = self.task.processor.family
-        image_bytes = family.fullest_canvas().tiles * 3 * family.spec.vision.tile_size**2
+        image_bytes = (
+            family.fullest_canvas(self.config.data.max_tokens).tiles
+            * 3
+            * family.spec.vision.tile_size**2
+        )
         workers = worker_count(self.config, self.world.device, _ROWS_PER_CHUNK * image_bytes)
         return min(workers, len(chunks)) if len(chunks) > 1 else 0
 

@@ -43,10 +43,9 @@ def load_for_inference(
     if is_four_bit := is_quantized(config, source.description):
         # An adapter stays beside the quantized weights, as it was trained.
         base, adapter, source = open_unmerged(config)
-        geometry = spec.vision.tile_size, spec.vision.max_tiles
-        spec = source.description.spec.resized(*geometry, spec.numerics)
+        spec = source.description.spec.with_geometry(spec.geometry).resized(numerics=spec.numerics)
         quantized |= plan_quantization(config, base, adapter.whole if adapter else ())
-    dtype = compute_dtype(config, world.device)
+    dtype = compute_dtype(config, spec, world.device)
     with torch.device("meta"):
         model = family_of(spec).build()
         add_adapters(model, adapter.layers if adapter else {}, dropout=0)
@@ -77,7 +76,8 @@ def must_be_sharded(config: Config, source: Source, world: World) -> bool:
     """Collective. Whether the model is too large for a rank, on a mesh that can shard it."""
     if world.mesh["shard"].size() == 1 and not config.mesh.cpu_offload:
         return False
-    spec, itemsize = source.description.spec, compute_dtype(config, world.device).itemsize
+    spec = source.description.spec
+    itemsize = compute_dtype(config, spec, world.device).itemsize
     packed = linear_weights(spec) if is_quantized(config, source.description) else {}
     sizes = (prod(s) * (0.5 if n in packed else itemsize) for n, s in tensor_shapes(spec).items())
     return not has_room_for(sum(sizes), world)

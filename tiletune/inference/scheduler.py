@@ -67,7 +67,7 @@ def limits_for(config: Config, model: Model, device: torch.device, requests: int
     """Collective. The KV cache may take 60% of the free memory, and a prefill 25%."""
     text, family, on_gpu = model.spec.text, family_of(model.spec), is_gpu(device)
     free = min(all_gather_objects(free_bytes(device))) if requests > 1 else math.inf
-    values = free / compute_dtype(config, device).itemsize
+    values = free / compute_dtype(config, model.spec, device).itemsize
     slots = _MOST_SLOTS_ON_GPU if on_gpu else _MOST_SLOTS_ON_CPU
     most_cached_keys = 0.6 * values * config.mesh.tp / (2 * text.kv_heads * text.head_dim)
     if isinstance(config.train.micro_batch_size, int):

@@ -1,5 +1,6 @@
 """The protocol of a model family. docs/contributing.md says how to add a family."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.formats.gguf.layout import Layout
 from checkpoint.formats.hf.config import OWN_KEY, Settings
 from checkpoint.keys import POSITIONS, UNUSED, KeyTable, renamed
-from checkpoint.resize import Channels
+from checkpoint.resize import Channels, resize_grid
 from checkpoint.source import Description, Format, SegmentSource, Source
 from checkpoint.spec import ImageFit, ModelSpec, ResizeRule
 from checkpoint.storage.files import interpreting
@@ -60,6 +61,8 @@ class Family(ABC, Generic[Spec]):
     # The values of data.image_fit that the stock image processor can apply, each with its
     # settings. Training takes the first.
     image_fits: ClassVar[Mapping[str, Settings]]
+    max_aspect_ratio: ClassVar[float] = math.inf  # a longer image is a bad row
+    overflows_fp16: ClassVar[bool] = False  # its activations do
     # By hub id, enough of config.json to plan a run before access is granted.
     gated_configs: ClassVar[Mapping[str, Settings]] = {}
     # The family's own spec fields in the fingerprint. Adding one stops stored runs from resuming.
@@ -77,7 +80,7 @@ class Family(ABC, Generic[Spec]):
 
     @abstractmethod
     def restated(self, assets: Assets) -> Assets:
-        """The checkpoint's config files, updated with this spec's tile size and count."""
+        """The checkpoint's config files, updated with this spec's geometry."""
 
     def facts(self) -> dict[str, str]:
         """The family's own lines of `tiletune convert --inspect`."""
@@ -110,7 +113,8 @@ class Family(ABC, Generic[Spec]):
         """[..., tokens], as `rope` takes them."""
         return torch.arange(len(sample.tokens))
 
-    def rope(self, position_ids: Tensor) -> CosSin:
+    def rope(self, position_ids: Tensor, is_sliding: bool) -> CosSin:
+        """For the layers with a sliding window, or for the others."""
         return llama_rope(self.spec.text, position_ids)
 
     @abstractmethod
@@ -123,11 +127,11 @@ class Family(ABC, Generic[Spec]):
 
     # Position tables
 
-    @abstractmethod
     def resize_table(
         self, name: str, table: Tensor, old: Spec, rule: ResizeRule, channels: Channels
     ) -> Tensor:
         """Resize from `old` to this spec. Both tables are fp32, with only this rank's channels."""
+        return resize_grid(table, self.spec.vision.patches_per_side, rule, channels)
 
     def resize_rule(self, name: str | None, old: Spec) -> ResizeRule | None:
         """The rule that is named, or else the best one. None if no table changes its shape."""
@@ -147,8 +151,8 @@ class Family(ABC, Generic[Spec]):
     def canvas(self, width: int, height: int) -> Canvas:
         """The arrangement of tiles for an image of this size."""
 
-    def fullest_canvas(self) -> Canvas:
-        """The arrangement with the most tiles."""
+    def fullest_canvas(self, most_tokens: int | None = None) -> Canvas:
+        """The arrangement with the most tiles. If small images get few, within `most_tokens`."""
         return self.canvas(1, 1)
 
     @abstractmethod

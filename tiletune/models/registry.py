@@ -11,14 +11,16 @@ from checkpoint.spec import ModelSpec
 from checkpoint.storage.files import interpreting
 from tiletune.distributed.shards import Shape
 from tiletune.models.family import Family
+from tiletune.models.gemma3.family import Gemma3
 from tiletune.models.idefics3.family import Idefics3
 from tiletune.models.llava.family import Llava
 from tiletune.models.mllama.family import Mllama
 from tiletune.models.mllama.native.meta import META
 from tiletune.models.mllama.native.torchtune import TORCHTUNE
+from tiletune.models.qwen3_vl.family import Qwen3VL
 
 _FAMILIES: dict[str, type[Family[Any]]] = {
-    family.spec_class.family: family for family in (Mllama, Idefics3, Llava)
+    family.spec_class.family: family for family in (Mllama, Idefics3, Llava, Gemma3, Qwen3VL)
 }
 NATIVE_FORMATS: dict[Format, NativeFormat] = {"meta": META, "torchtune": TORCHTUNE}
 POSITION_TABLES = frozenset(name for f in _FAMILIES.values() for name in f.position_tables)

@@ -53,7 +53,7 @@ def _check_request(args: Namespace) -> None:
     described = described_at(described, args.scale_factor)
     if args.tile_size is not None:
         described.spec.vision.check_new_size(args.tile_size)
-    spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics)
+    spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics, args.max_pixels)
     check_format(spec, args.to, args.meta_shards)
     if args.average_rows and not family_of(spec).relaid_tables:
         raise UserError(f"{args.source} has no rows to average. Leave the flag out.")
@@ -69,6 +69,7 @@ def _convert(source: Source, args: Namespace, display: Display) -> None:
             args.to,
             tile_size=args.tile_size,
             max_tiles=args.max_tiles,
+            max_pixels=args.max_pixels,
             scale_factor=args.scale_factor,
             resize=args.resize,
             dtype=None if args.dtype in (None, "q8_0") else getattr(torch, args.dtype),
@@ -79,11 +80,10 @@ def _convert(source: Source, args: Namespace, display: Display) -> None:
             overwrite=args.overwrite,
             progress=lambda done: advance(done, "tensors"),
         )
-    vision, is_local = spec.vision, Path(args.source).expanduser().is_dir()
+    is_local = Path(args.source).expanduser().is_dir()
     origin = find_folder(args.source, weights=False) if is_local else args.source
     display.say(
-        f"Wrote {args.destination}: {args.to} format, "
-        f"up to {vision.max_tiles} tiles of {vision.tile_size} px, from {origin}."
+        f"Wrote {args.destination}: {args.to} format, up to {spec.geometry_text}, from {origin}."
     )
     if args.to != "gguf" and (notice := prompts_notice(source.description, Path(args.destination))):
         display.say(notice)
@@ -109,6 +109,9 @@ def _facts(source: Source) -> dict[str, str]:
     sizes = {name: prod(shape) for name, shape in tensor_shapes(spec).items()}
     gigabytes = sum(size * source.dtypes[name].itemsize for name, size in sizes.items()) / 1e9
     dtypes = Counter(str(dtype).removeprefix("torch.") for dtype in source.dtypes.values())
+    tiles = (
+        f"up to {vision.max_tiles} of {vision.tile_size} px, {vision.tokens_per_tile} tokens each"
+    )
     return {
         "folder": str(description.folder),
         "format": description.format,
@@ -118,8 +121,7 @@ def _facts(source: Source) -> dict[str, str]:
         "decoder": f"{text.layers} layers, width {text.hidden_size}, {text.heads} heads "
         f"({text.kv_heads} key-value), {text.vocab_size:,} tokens",
         "encoder": f"{vision.layers} layers, width {vision.hidden_size}, {vision.heads} heads",
-        "tiles": f"up to {vision.max_tiles} of {vision.tile_size} px, "
-        f"{vision.tokens_per_tile} tokens each",
+        **({"images": f"up to {spec.geometry_text}"} if vision.max_pixels else {"tiles": tiles}),
         **family_of(spec).facts(),
         "numerics": spec.numerics,
         "settings": ", ".join(sorted(description.assets.files)),

@@ -167,7 +167,7 @@ def start_tuner(
     earlier_budget: int | None = None,
 ) -> Tuner:
     """Collective, before the model takes any memory."""
-    dtype = compute_dtype(config, world.device)
+    dtype = compute_dtype(config, target.spec, world.device)
     weights = Weights.of(config, target.spec, lora, quantized, dtype, source.dtypes[EMBEDDING])
     layouts = layouts_of(MemoryModel.of(config, target.spec, dtype, weights, world.size))
     # Sample on rank 0 only, so that a failed read cannot give the ranks different step configs.

@@ -22,6 +22,15 @@ _LLAMA_FIELDS: FieldTable = {
     "norm_eps": ("rms_norm_eps", 1e-6),
     "max_positions": ("max_position_embeddings", 2048),
 }
+_CLIP_FIELDS: FieldTable = {
+    "hidden_size": ("hidden_size", 768),
+    "intermediate_size": ("intermediate_size", 3072),
+    "heads": ("num_attention_heads", 12),
+    "layers": ("num_hidden_layers", 12),
+    "norm_eps": ("layer_norm_eps", 1e-5),
+    "patch_size": ("patch_size", 32),
+    "tile_size": ("image_size", 224),
+}
 _LLAMA_FIXED = {
     "model_type": "llama",
     "hidden_act": "silu",
@@ -49,7 +58,7 @@ def check_fixed(config: Settings, fixed: Mapping[str, Settings]) -> None:
     for section, settings in fixed.items():
         own, prefix = (config.get(section) or {}, f"{section}.") if section else (config, "")
         for key, value in settings.items():
-            if (stated := own.get(key, value)) != value:
+            if (stated := own.get(key)) not in (value, None):
                 raise ValueError(f"{prefix}{key} is {stated!r}, and only {value!r} is supported")
 
 
@@ -65,9 +74,25 @@ def read_llama(config: Settings) -> TextSpec:
     return text
 
 
+def text_fields(**defaults: Any) -> FieldTable:
+    """The sizes of a decoder with its own head_dim. `defaults` replace Llama's."""
+    keys = {"head_dim": ("head_dim", None), **_LLAMA_FIELDS}
+    return {name: (key, defaults.get(name, default)) for name, (key, default) in keys.items()}
+
+
+def vit_fields(**defaults: Any) -> FieldTable:
+    """The sizes of CLIP or SigLIP. `defaults` replace CLIP's."""
+    return {name: (key, defaults.get(name, usual)) for name, (key, usual) in _CLIP_FIELDS.items()}
+
+
+def rope_parameters(text: Settings) -> Settings:
+    """From a config of transformers 4 or 5."""
+    return text.get("rope_scaling") or text.get("rope_parameters") or {}
+
+
 def read_rope(text: Settings, default_theta: float) -> Settings:
-    """TextSpec's rope_theta and rope_scaling, from a config of transformers 4 or 5."""
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    """TextSpec's rope_theta and rope_scaling."""
+    rope = rope_parameters(text)
     theta = rope.get("rope_theta") or text.get("rope_theta") or default_theta
     kind, scaling = rope.get("rope_type", rope.get("type", "default")), None
     if kind == "llama3":

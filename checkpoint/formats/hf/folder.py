@@ -50,9 +50,10 @@ def open_hf(description: Description) -> Source:
         spellings = [dict(zip(shapes, keys, strict=True)) for keys in known]
         keys = max(spellings, key=lambda keys: len(stored.keys() & keys.values()))
         expected = {keys[name]: shape for name, shape in shapes.items()}
-        head = stored.pop(family.file_key(HEAD), None) if spec.tied_head else None
+        heads = stored.keys() & family.known_keys(HEAD) if spec.tied_head else ()
+        tied = [stored.pop(key) for key in heads]
         check_tensors(stored, expected, description.folder, "config.json")
-        if head is not None:
+        for head in tied:
             _check_tied(head, stored[keys[EMBEDDING]])
     source = family.hf_source(description, {name: stored[key] for name, key in keys.items()})
     if is_four_bit(description):

@@ -41,6 +41,8 @@ class ChatConventions:
     answer: re.Pattern[str] | None = None  # finds answers in the usual template's text
     named_templates: Mapping[str, str] = field(default_factory=dict)  # for data.chat_template
     reserved: re.Pattern[str] | None = None  # more special tokens that a message must not produce
+    # What the template writes for an image, and what the processor makes of that before tokenizing.
+    image_markup: tuple[str, str] | None = None
 
 
 class ChatTemplate:
@@ -143,6 +145,8 @@ class ChatTemplate:
             if any(turn.role == "system" for turn in turns):
                 remedy += ", or move the system prompt into the first user turn"
             raise RowProblem(f'the chat template refuses it: "{error}" {remedy}') from None
+        if markup := self._conventions.image_markup:
+            text = text.replace(*markup)
         return self.bos + text.replace(self.bos, "") if self._conventions.has_one_bos else text
 
     def trained_spans(self, turns: Sequence[Turn], text: str, tools: str) -> Iterator[Span]:

@@ -1,4 +1,4 @@
-"""Evaluates a model at one tile size or several, or replies that were made elsewhere."""
+"""Evaluates a model at one resolution or several, or replies that were made elsewhere."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 from checkpoint.hub import once_per_node
 from checkpoint.source import Description
-from checkpoint.spec import ModelSpec
+from checkpoint.spec import ModelSpec, Resolution
 from tiletune.builder.defaults import set_inference_defaults, unresized
 from tiletune.builder.preflight import describe_source, start_job, target_of
 from tiletune.builder.weights import model_name, open_weights
@@ -31,14 +31,13 @@ from tiletune.inference.load import load_for_inference
 from tiletune.inference.records import PREDICTIONS
 from tiletune.models.registry import family_of
 
-_IMAGE_KEYS = ("model.tile_size", "model.max_tiles", "model.scale_factor", "data.image_fit")
-
 
 def evaluate(
     config: Config,
     tile_sizes: Sequence[int] | None,
     max_new_tokens: int | None,
     *,
+    max_pixels: Sequence[int] | None = None,
     turns: Turns = "last",
     group_by: str | None = None,
     metric: CustomMetric | None = None,
@@ -47,9 +46,11 @@ def evaluate(
     """Collective. Writes predictions.jsonl, scores.json and report.html to output_dir."""
     date = today()
     with start_job(config) as (world, planned):
-        sizes = list(dict.fromkeys(tile_sizes or [planned.spec.vision.tile_size]))
+        asked = [Resolution(tile_size=size) for size in tile_sizes or ()]
+        asked += (Resolution(max_pixels=size) for size in max_pixels or ())
+        sizes = list(dict.fromkeys(asked or [planned.spec.resolution]))
         for size in sizes:
-            planned.spec.resized(size)
+            planned.spec.resized(size.tile_size, max_pixels=size.max_pixels)
         display = Display(speaks=world.rank == 0 and not quiet)
         warm_up_workers(config, world)
         set_stage("reading the data")
@@ -61,23 +62,24 @@ def evaluate(
         unchanged = once_per_node(lambda: describe_source(unresized(config)))
         stored = _model_settings(config, unchanged.spec, unchanged)
         for size in sizes:
-            sized = replace(config, model=replace(config.model, tile_size=size))
+            sized = replace(config, model=replace(config.model, **size._asdict()))
             target = target_of(source.description, sized)
             processor = Processor(target, config.data, date, for_inference=True)
             scorer = Scorer(dataset, processor, config, max_new_tokens, turns)
-            with display.bar(f"tile size {size}", len(rows), transient=True) as advance:
+            with display.bar(f"{size.title} {size.value}", len(rows), transient=True) as advance:
                 advance(0, "loading the model")
                 model = load_for_inference(config, source, target.spec, world)
-                set_stage(f"scoring at {size} px")
+                set_stage(f"scoring at {size}")
                 tally = scorer.score_all(model, rows, world, display, advance)
             del model  # before the next one is loaded
             if not tally.tokens:
                 raise UserError(
-                    f"At {size} px, every row was skipped or is too long. Raise "
+                    f"At {size}, every row was skipped or is too long. Raise "
                     "data.max_tokens, or see `tiletune check-data`."
                 )
             settings = _model_settings(config, source.description.spec, target)
-            settings[OVERRIDDEN] = ", ".join(k for k in _IMAGE_KEYS if settings[k] != stored[k])
+            image_keys = (*target.spec.geometry, "model.scale_factor", "data.image_fit")
+            settings[OVERRIDDEN] = ", ".join(k for k in image_keys if settings[k] != stored[k])
             settings |= {"--turns": turns, "--max-new-tokens": max_new_tokens}
             summary.add(tally, settings, processor)
         summary.show(display)
@@ -126,8 +128,7 @@ def _model_settings(config: Config, old: ModelSpec, target: Description) -> dict
         "data.prompt": config.data.prompt,
         "data.system": config.data.system,
         "data.chat_template": config.data.chat_template,
-        "model.tile_size": spec.vision.tile_size,
-        "model.max_tiles": spec.vision.max_tiles,
+        **spec.geometry,
         "model.scale_factor": spec.scale_factor,
         "data.image_fit": family_of(spec).image_fit(target.assets),
         "model.resize": family_of(spec).resize_rule(config.model.resize, old),

@@ -29,7 +29,7 @@ class Pictures:
     """Both methods take the worst row's images first."""
 
     def __init__(self) -> None:
-        self.processors: dict[int, Processor] = {}  # by tile size
+        self.processors: dict[str, Processor] = {}  # by resolution, as text
         self._made: dict[Hashable, Picture] = {}
 
     def thumbnails(self, paths: Sequence[str]) -> dict[str, Picture]:
@@ -39,8 +39,8 @@ class Pictures:
         ]
         return dict(zip(dict.fromkeys(paths), self._make(_thumbnail, wanted), strict=True))
 
-    def tiles(self, images: Sequence[tuple[str, int]]) -> dict[str, Picture]:
-        """For each path and tile size, under the key "SIZE PATH"."""
+    def tiles(self, images: Sequence[tuple[str, str]]) -> dict[str, Picture]:
+        """For each path and resolution, under the key "SIZE PATH"."""
         worst = [key for key in dict.fromkeys(images) if key[1] in self.processors]
         del worst[_LARGE_PICTURES:]
         made = self._make(_tiles, [(path, self.processors[size]) for path, size in worst])
@@ -72,7 +72,21 @@ def _tiles(reference: ImageRef, processor: Processor) -> Picture:
     canvas = processor.canvas(image.size)
     tiles = processor.tiles(image, canvas)
     grid = joined(tiles, canvas.rows, canvas.columns)
-    layout = {"rows": canvas.rows, "columns": canvas.columns, "wholeView": canvas.whole_view}
+    vision = processor.family.spec.vision
+    if vision.max_pixels:  # each tile is only one token, so no lines are drawn
+        layout = {"rows": 1, "columns": 1, "seen": f"it at {grid.width}\u00d7{grid.height} px"}
+    else:
+        count = (
+            f"{canvas.rows}\u00d7{canvas.columns} tiles"
+            if canvas.rows * canvas.columns > 1
+            else "1 tile"
+        )
+        whole = ", and the whole image as one more" if canvas.whole_view else ""
+        layout = {
+            "rows": canvas.rows,
+            "columns": canvas.columns,
+            "seen": f"{count} of {vision.tile_size} px{whole}",
+        }
     return _encoded(grid, _LARGE_AREA) | layout
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
+from checkpoint.spec import Resolution
 from tiletune.data.formats.cells import as_json
 from tiletune.data.processor import Processor
 from tiletune.inference.evaluate.confidence import confidence_curve
@@ -18,7 +19,8 @@ from tiletune.inference.records import Record
 
 # The page has a place for each of these fields. It lists all others as the row's columns.
 _SHOWN_APART = (
-    *("tile_size", "row", "turn", "images", "question", "answer", "answers", "prediction"),
+    *Resolution._fields,
+    *("row", "turn", "images", "question", "answer", "answers", "prediction"),
     *("cut", "looped", "confidence", *MEASURES, "edits", "json_valid", "fields"),
 )
 _SHOWN_IMAGES, _LONGEST_CELL = 4, 200
@@ -37,8 +39,8 @@ class Page:
         processor: Processor | None = None,
         custom: Sequence[str] = (),
     ) -> None:
-        """Add the replies at one tile size. `custom` names their scores by a user's function."""
-        size = records[0]["tile_size"]
+        """Add the replies at one resolution. `custom` names their scores by a user's function."""
+        size = _size_text(records[0])
         self._rows += (_row(*pair, custom) for pair in zip(records, groups, strict=True))
         self._rows.sort(key=lambda row: (row["exact"], row["anls"], -row["cer"]))
         if curve := confidence_curve(records):
@@ -71,6 +73,11 @@ class Page:
         return page.replace("{{content}}", json.dumps(content).replace("<", "\\u003c"))
 
 
+def _size_text(record: Record) -> str:
+    size = Resolution.among(record)
+    return str(size) if size.value else ""
+
+
 def _row(record: Record, group: str | None, custom: Sequence[str]) -> dict[str, Any]:
     reply, answers = record["prediction"], record["answers"]
     closest = max(answers, key=lambda answer: _closeness(reply, answer))
@@ -81,7 +88,7 @@ def _row(record: Record, group: str | None, custom: Sequence[str]) -> dict[str, 
     origin = record["row"] if record["turn"] == 1 else f"{record['row']}, turn {record['turn']}"
     return {
         "origin": origin,
-        "size": record["tile_size"],
+        "size": _size_text(record),
         "group": group,
         "exact": is_exact,
         "anls": record["anls"],

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from checkpoint.spec import Resolution
 from checkpoint.storage.durable import write_whole
 from tiletune.errors import UserError, count, gflop_text
 from tiletune.inference.metrics import measures_among
@@ -28,9 +29,11 @@ _STARTS = {
 
 @dataclass(frozen=True)
 class Scores:
-    """The scores at one tile size. docs/evaluation.md defines each."""
+    """The scores at one resolution. docs/evaluation.md defines each."""
 
-    tile_size: int | None  # None for replies that were made elsewhere, as is the loss
+    # For replies that were made elsewhere, both are None, and so is the loss.
+    tile_size: int | None
+    max_pixels: int | None
     samples: int
     skipped: int
     loss: float | None
@@ -50,6 +53,10 @@ class Scores:
     json_valid: float | None = None
     fields: dict[str, dict[str, float]] | None = None
     groups: dict[str, dict[str, Any]] | None = None
+
+    @property
+    def resolution(self) -> Resolution:
+        return Resolution(self.tile_size, self.max_pixels)
 
     def to_json(self) -> dict[str, Any]:
         known = {name: value for name, value in asdict(self).items() if value is not None}
@@ -108,7 +115,7 @@ def score_tables(scores: Sequence[Scores], group_by: str | None) -> list[TextTab
     """The overall scores, then those by field and by group, which list the worst first."""
     overall = []
     for entry in scores:
-        row = {"tile size": str(entry.tile_size)} if entry.tile_size else {}
+        row = _resolution_cell(entry)
         row |= {"samples": f"{entry.samples:,}", "skipped": f"{entry.skipped:,}"}
         if entry.loss is not None:
             row["loss"] = f"{entry.loss:.4f}"
@@ -118,7 +125,7 @@ def score_tables(scores: Sequence[Scores], group_by: str | None) -> list[TextTab
         overall.append(row)
     fields, groups = [], []
     for entry in scores:
-        size = {"tile size": str(entry.tile_size)} if len(scores) > 1 else {}
+        size = _resolution_cell(entry) if len(scores) > 1 else {}
         for name, means in _worst_first(entry.fields):
             fields.append({"field": name, **size, **score_texts(means)})
         for name, means in _worst_first(entry.groups):
@@ -140,7 +147,7 @@ def score_notices(scores: Sequence[Scores], answers_past_limit: int) -> list[str
         )
     for entry in (entry for entry in scores if entry.too_long):
         notices.append(
-            f"At {entry.tile_size} px, {entry.too_long:,} of the prompts do not fit, and count as "
+            f"At {entry.resolution}, {entry.too_long:,} of the prompts do not fit, and count as "
             "wrong. Raise data.max_tokens, which the model's context caps."
         )
     if answers_past_limit:
@@ -154,7 +161,7 @@ def score_notices(scores: Sequence[Scores], answers_past_limit: int) -> list[str
         notices.append(
             f"{cut:,} of the replies ran on past the length of their answers, and were cut. "
             "The model is wordy, repeats itself or has not learned to stop."
-            if last.tile_size
+            if last.resolution.value
             else f"{cut:,} of the replies were cut before their end. Raise their token limit."
         )
     return notices
@@ -166,6 +173,11 @@ def score_texts(means: Mapping[str, Any]) -> dict[str, str]:
     texts = {title: style.format(means[name]) for name, (title, style) in styles.items()}
     valid = means.get("json_valid")
     return texts if valid is None else texts | {"valid JSON": f"{valid:.1%}"}
+
+
+def _resolution_cell(entry: Scores) -> dict[str, str]:
+    size = entry.resolution
+    return {size.title: str(size.value)} if size.value else {}
 
 
 def _worst_first(named: Mapping[str, Any] | None) -> list[tuple[str, Any]]:

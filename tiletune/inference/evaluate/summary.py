@@ -31,7 +31,7 @@ from tiletune.inference.records import PREDICTIONS, Record, image_path, with_res
 from tiletune.migrations.run_v1 import read_record
 
 # Results that only some replies have. A column of the same name must not pass for one.
-_OPTIONAL_RESULTS = ("json_valid", "fields", "confidence", "looped")
+_OPTIONAL_RESULTS = ("max_pixels", "json_valid", "fields", "confidence", "looped")
 _PRINTED_ROWS = 40  # per table. The report has all of them
 
 
@@ -58,7 +58,7 @@ class Summary:
     def add(
         self, tally: Tally, settings: dict[str, Any], processor: Processor | None = None
     ) -> None:
-        """Collective. Add the replies at one tile size, and write all results so far."""
+        """Collective. Add the replies at one resolution, and write all results so far."""
         failure = None
         if self._metric:
             try:
@@ -108,6 +108,7 @@ class Summary:
         custom = {name: means.pop(name) for name in list(means) if is_custom(name)}
         return Scores(
             tile_size=settings.get("model.tile_size"),
+            max_pixels=settings.get("model.max_pixels"),
             samples=scored,
             skipped=len(self._rows) + dataset.skipped - scored,
             loss=tally.loss / tally.tokens if tally.tokens else None,
@@ -137,7 +138,9 @@ class Summary:
 
     def _record(self, row: int, turn: int, reply: dict[str, Any]) -> Record:
         conversation = up_to_turn(self._dataset[row], turn)
-        first = {"tile_size": self.scores[-1].tile_size, "row": conversation.origin}
+        tile_size, max_pixels = self.scores[-1].resolution
+        limit = {"max_pixels": max_pixels} if max_pixels else {}
+        first = {"tile_size": tile_size, **limit, "row": conversation.origin}
         results = {
             **first,
             "turn": sum(earlier.role == "assistant" for earlier in conversation.turns),

@@ -79,8 +79,7 @@ class Answerer:
                 (processor.normalization, processor.resample)
             ),
             "the model's set of stop tokens": digest(sorted(processor.stop_tokens)),
-            "model.tile_size": spec.vision.tile_size,
-            "model.max_tiles": spec.vision.max_tiles,
+            **spec.geometry,
             **({"model.resize": rule} if rule else {}),
             "model.numerics": spec.numerics,
             "model.quantize": config.model.quantize,

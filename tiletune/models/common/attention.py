@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from inspect import signature
 from itertools import accumulate, groupby
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,9 @@ from tiletune.models.common.padding import next_power_of_two
 
 _MIN_SEQUENCES = 32
 _MIN_SEQLEN = 512
-_FLASH_HEAD_STEP, _FLASH_MAX_HEAD_DIM = 8, 192
+_FLASH_HEAD_STEP = 8
+# Some cards have no backward kernel for a head_dim from 200 to 224.
+_FLASH_HEAD_DIMS = frozenset(range(8, 257, _FLASH_HEAD_STEP)) - frozenset(range(193, 225))
 # torch 2.11 has no enable_gqa argument, and handles GQA by itself.
 _VARLEN_ASKS_FOR_GQA = "enable_gqa" in signature(varlen_attn).parameters
 # cuDNN takes up to a second to plan each new shape. Any further shapes use flash attention.
@@ -26,7 +29,10 @@ _cudnn_shapes: set[torch.Size] = set()
 
 @dataclass(frozen=True)
 class VarlenMetadata:
-    """For text. Sequence i has the queries from cu_seqlens_q[i] up to cu_seqlens_q[i + 1]."""
+    """Sequence i has the queries from cu_seqlens_q[i] up to cu_seqlens_q[i + 1].
+
+    With fewer queries than keys, the last query has the position of the last key.
+    """
 
     cu_seqlens_q: Tensor  # int32
     cu_seqlens_k: Tensor
@@ -39,10 +45,17 @@ class VarlenMetadata:
     query_index: Tensor | None = None
     key_index: Tensor | None = None
     output_index: Tensor | None = None  # each token's index among the gathered queries
+    sliding_window: int | None = None  # a query sees no key this far before it, or farther
+    # A second call, for tokens that also see later ones. Its queries follow the first call's.
+    bidirectional: "VarlenMetadata | None" = None
+
+    def within(self, sliding_window: int) -> Self:
+        second = self.bidirectional and self.bidirectional.within(sliding_window)
+        return replace(self, sliding_window=sliding_window, bidirectional=second)
 
 
 def varlen_metadata(
-    seqlens: Sequence[tuple[int, int]], *, causal: bool, **gather_indices: Tensor | None
+    seqlens: Sequence[tuple[int, int]], *, causal: bool, **gather_indices: Any
 ) -> VarlenMetadata:
     """The sequences must cover every query and key: a kernel leaves the others uninitialized."""
     empty = [(0, 0)] * (padded_sequences(len(seqlens)) - len(seqlens))
@@ -89,22 +102,30 @@ class DenseMetadata:
     groups: tuple[SequenceGroup, ...]
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata | DenseMetadata) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    metadata: VarlenMetadata | DenseMetadata,
+    scale: float | None = None,
+) -> Tensor:
     """q, k, v and the result are [tokens, heads, head_dim]."""
+    scale = scale or q.shape[-1] ** -0.5
     if isinstance(metadata, DenseMetadata):
         sizes = [group.sequences * group.length for group in metadata.groups]
         parts = (_split(x, sizes) for x in (q, k, v))
-        return _cat(list(map(_dense, metadata.groups, *parts)))
-    q = _gather(q, metadata.query_index)
-    k, v = _gather(k, metadata.key_index), _gather(v, metadata.key_index)
+        return _cat(list(map(partial(_dense, scale=scale), metadata.groups, *parts)))
     is_fused = has_flash_attention(q.device) and suits_flash_attention(q.dtype, q.shape[2])
     kernel = _varlen if is_fused else _sdpa_fallback
-    return _gather(kernel(q, k, v, metadata), metadata.output_index)
+    outputs = []
+    for call in filter(None, (metadata, metadata.bidirectional)):
+        keys, values = _gather(k, call.key_index), _gather(v, call.key_index)
+        outputs.append(kernel(_gather(q, call.query_index), keys, values, call, scale))
+    return _gather(_cat(outputs), metadata.output_index)
 
 
 def suits_flash_attention(dtype: torch.dtype, head_dim: int) -> bool:
-    fits = head_dim % _FLASH_HEAD_STEP == 0 and head_dim <= _FLASH_MAX_HEAD_DIM
-    return fits and dtype.itemsize == 2
+    return head_dim in _FLASH_HEAD_DIMS and dtype.itemsize == 2
 
 
 @cache
@@ -122,8 +143,9 @@ def keep_cudnn_for_encoders() -> None:
     _cudnn_shapes.clear()
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor:
+def _varlen(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata, scale: float) -> Tensor:
     grouped = {"enable_gqa": q.shape[1] != k.shape[1]} if _VARLEN_ASKS_FOR_GQA else {}
+    before = metadata.sliding_window - 1 if metadata.sliding_window else -1  # -1 is no limit
     output = varlen_attn(
         q,
         k,
@@ -132,14 +154,17 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor
         metadata.cu_seqlens_k,
         metadata.max_seqlen_q,
         metadata.max_seqlen_k,
-        window_size=(-1, 0) if metadata.causal else (-1, -1),
+        scale=scale,
+        window_size=(before, 0 if metadata.causal else -1),
         **grouped,  # type: ignore[arg-type]
     )
     assert isinstance(output, Tensor)
     return output
 
 
-def _sdpa_fallback(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) -> Tensor:
+def _sdpa_fallback(
+    q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata, scale: float
+) -> Tensor:
     """One SDPA call for each run of sequences with equal lengths."""
     if q.is_cuda and (group := q.shape[1] // k.shape[1]) > 1:
         # Without flash attention, the only fused kernel has no GQA, so the KV heads are repeated.
@@ -150,36 +175,48 @@ def _sdpa_fallback(q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata) ->
     outputs = []
     for (count, _, _), *own in zip(runs, queries, keys, values, strict=True):
         q, k, v = (torch.unflatten(x, 0, (count, -1)) for x in own)
-        outputs.append(_sdpa(q, k, v, causal=metadata.causal).flatten(0, 1))
+        mask = _window_mask(q.shape[1], k.shape[1], metadata, q.device)
+        causal = metadata.causal and mask is None
+        outputs.append(_sdpa(q, k, v, scale, mask, causal).flatten(0, 1))
     return _cat(outputs)
 
 
-def _dense(group: SequenceGroup, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _window_mask(
+    queries: int, keys: int, metadata: VarlenMetadata, device: torch.device
+) -> Tensor | None:
+    """None if the sliding window hides no key."""
+    if not metadata.sliding_window or keys <= metadata.sliding_window:
+        return None
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    mask.triu_(keys - queries - metadata.sliding_window + 1)
+    return mask.tril_(keys - queries) if metadata.causal else mask
+
+
+def _dense(group: SequenceGroup, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     q, k, v = (torch.unflatten(x, 0, (group.sequences, group.length)) for x in (q, k, v))
     head_dim = q.shape[-1]
-    scale = head_dim**-0.5
     if group.log_copies is not None:
         q = _append_channels(q, q.new_ones(()))
         k = _append_channels(k, _bias_channels(group.log_copies / scale, k.dtype))
         v = _append_channels(v, v.new_zeros(()))
     with _cudnn_allowed(q):
         if group.real == group.length:
-            output = _sdpa(q, k, v, scale=scale)
+            output = _sdpa(q, k, v, scale)
         else:
             real, padding = _split(q, [group.real, group.length - group.real], dim=1)
             seen = k[:, : group.real], v[:, : group.real]
-            outputs = [_sdpa(real, k, v, scale=scale), _sdpa(padding, *seen, scale=scale)]
+            outputs = [_sdpa(real, k, v, scale), _sdpa(padding, *seen, scale)]
             output = _cat([own[..., :head_dim] for own in outputs], dim=1)
     return output[..., :head_dim].flatten(0, 1)
 
 
 def _sdpa(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, scale: float | None = None
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
     """q, k, v and the result are [sequences, tokens, heads, head_dim]."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     output = F.scaled_dot_product_attention(
-        q, k, v, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
     return output.transpose(1, 2)
 

@@ -27,12 +27,17 @@ class Attention(nn.Module):
         q_norm: nn.Module | None = None,
         k_norm: nn.Module | None = None,
         bias: bool = False,
+        scale: float | None = None,  # of the scores. By default, head_dim ** -0.5
+        fused_qkv: bool = False,  # one projection, for as many KV heads as heads
     ) -> None:
         super().__init__()
-        self.head_dim = head_dim
-        self.q_proj = nn.Linear(hidden_size, num_heads * head_dim, bias=bias)
-        self.k_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
-        self.v_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
+        self.head_dim, self.scale, self.fused_qkv = head_dim, scale, fused_qkv
+        if fused_qkv:
+            self.qkv = nn.Linear(hidden_size, 3 * num_heads * head_dim, bias=bias)
+        else:
+            self.q_proj = nn.Linear(hidden_size, num_heads * head_dim, bias=bias)
+            self.k_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
+            self.v_proj = nn.Linear(hidden_size, num_kv_heads * head_dim, bias=bias)
         self.output_proj = nn.Linear(num_heads * head_dim, hidden_size, bias=bias)
         self.q_norm = q_norm or nn.Identity()
         self.k_norm = k_norm or nn.Identity()
@@ -45,16 +50,18 @@ class Attention(nn.Module):
         queries, *new = self.project_self(x, rope) if y is x else self.project_cross(x, y)
         if isinstance(metadata, DecodeMetadata):
             assert self.cache is not None
-            attended = self.cache.attend(queries, new, metadata)
+            attended = self.cache.attend(queries, new, metadata, self.scale)
         else:
             keys, values = new
-            attended = attend(queries, keys, values, metadata)
+            attended = attend(queries, keys, values, metadata, self.scale)
             if self.cache:
                 self.cache.store(new)
         output: Tensor = self.output_proj(attended.flatten(1))
         return output
 
     def project_self(self, x: Tensor, rope: CosSin | None) -> Sequence[Tensor]:
+        if self.fused_qkv:
+            return self._heads(self.qkv(x).chunk(3, dim=1), rope)
         return self._heads(project(x, self.q_proj, self.k_proj, self.v_proj), rope)
 
     def project_cross(self, x: Tensor, y: Tensor | None) -> Sequence[Tensor]:

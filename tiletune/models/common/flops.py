@@ -43,9 +43,11 @@ def count_flops(spec: ModelSpec, tokens: int, images: ImageSizes) -> Flops:
     if images.image_states:  # text alone skips the cross-attention layers
         decoder += cross * other_weights
     keys = (text.layers - cross) * tokens + 2 * cross * images.patches  # causal attention is half
+    past_window = max(tokens - text.sliding_window, 0)
+    hidden_pairs = len(text.sliding_layers) * past_window**2
     return Flops(
         2 * (images.encoder_tokens * encoder + patch_embedding),
         4 * images.encoder_layers * images.attending_pairs * hidden,
         2 * (tokens * decoder + fusion),
-        2 * tokens * keys * text.heads * text.head_dim,
+        2 * (tokens * keys - hidden_pairs) * text.heads * text.head_dim,
     )

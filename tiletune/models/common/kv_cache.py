@@ -28,6 +28,13 @@ class DecodeMetadata:
         mask = F.pad(self.mask[..., :-1], (1, 0), value=True)
         return replace(self, cache_position=self.cache_position + 1, mask=mask)
 
+    def within(self, sliding_window: int) -> Self:
+        if self.mask.shape[-1] <= sliding_window:
+            return self
+        # A key has left the window if the slot also holds the key `sliding_window` places later.
+        has_left = F.pad(self.mask[..., sliding_window:], (0, sliding_window))
+        return replace(self, mask=self.mask ^ has_left)
+
 
 @dataclass(frozen=True)
 class PrefillIndex:
@@ -66,7 +73,9 @@ class KVCache:
             cached.index_fill_(0, index.refilled, 0)
             cached[index.slots, :, index.positions] = packed.index_select(0, index.tokens)
 
-    def attend(self, queries: Tensor, new: Sequence[Tensor], metadata: DecodeMetadata) -> Tensor:
+    def attend(
+        self, queries: Tensor, new: Sequence[Tensor], metadata: DecodeMetadata, scale: float | None
+    ) -> Tensor:
         """`new` holds the new tokens' keys and values. It is empty in cross-attention."""
         slots, _, _, length = metadata.mask.shape
         for cached, added in zip(self.tensors, new, strict=False):
@@ -77,5 +86,6 @@ class KVCache:
             queries = padded.index_copy_(0, metadata.slots, queries)
         # No masked kernel has GQA, so the query heads of one KV head act as its sequence dim.
         grouped = queries.unflatten(1, (keys.shape[1], -1))
-        output = F.scaled_dot_product_attention(grouped, keys, values, metadata.mask).flatten(1, 2)
+        output = F.scaled_dot_product_attention(grouped, keys, values, metadata.mask, scale=scale)
+        output = output.flatten(1, 2)
         return output.index_select(0, metadata.slots) if has_gaps else output

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from checkpoint.adapter.lora import LoraLayers, LowRank
 from tiletune.models.common.frozen_linear import FourBitLinear, Operands, frozen_linear
 
-_ATTENTION = {"q_proj": "q_proj", "k_proj": "k_proj", "v_proj": "v_proj", "output_proj": "o_proj"}
+_QKV = {name: name for name in ("q_proj", "k_proj", "v_proj")}
+_ATTENTION = {**_QKV, "qkv": "qkv", "output_proj": "o_proj"}
 # From the last part of a layer's name to its name in lora.targets.
 _TARGET_NAMES = {
     "encoder": {**_ATTENTION, "w1": "fc1", "w2": "fc2"},
@@ -56,12 +57,16 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
 
 
 def choose_layers(names: Iterable[str], targets: Collection[str]) -> list[str]:
-    """The linear layers that `targets` select, given the model's tensor names."""
+    """The linear layers that `targets` select, given the model's tensor names.
+
+    Any of q_proj, k_proj and v_proj selects a layer that fuses the three.
+    """
     layers = (name.removesuffix(".weight") for name in names if name.endswith(".weight"))
+    wanted = {*targets, *(["qkv"] if _QKV.keys() & targets else [])}
     return [
         layer
         for layer in layers
-        if _TARGET_NAMES[layer.split(".")[0]].get(layer.split(".")[-1]) in targets
+        if _TARGET_NAMES[layer.split(".")[0]].get(layer.split(".")[-1]) in wanted
     ]
 
 

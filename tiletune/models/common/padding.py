@@ -27,6 +27,10 @@ class Padding:
         # Beyond doubling, fewer buckets would not repay the memory and the attention.
         return min(self.size(tokens, flops_each), next_power_of_two(tokens))
 
+    def repeats(self, tokens: int) -> int:
+        """Pad tokens that only attention sees again, estimated at a tenth of a layer's FLOPs."""
+        return self.tokens(tokens, self.text.layers / 10)
+
     def labels(self, labels: int, tokens: int) -> int:
         """At least two: a dummy batch has no labels, and torch.compile specializes on size 1."""
         flops_each = 2 * self.text.vocab_size * self.text.hidden_size

@@ -1,5 +1,6 @@
 """RoPE, with a head's two halves paired as in Hugging Face checkpoints."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,43 @@ CosSin = tuple[Tensor, Tensor]
 
 
 def llama_rope(spec: TextSpec, position_ids: Tensor) -> CosSin:
-    exponents = torch.arange(0, spec.head_dim, 2, device=position_ids.device) / spec.head_dim
-    frequencies = 1.0 / spec.rope_theta**exponents
+    return cos_and_sin(position_ids[:, None] * _text_frequencies(spec, position_ids.device))
+
+
+def interleaved_mrope(spec: TextSpec, position_ids: Tensor, sections: Sequence[int]) -> CosSin:
+    """M-RoPE: the frequencies take turns on time, height and width, until a section is used up.
+
+    `position_ids` are [3, tokens], or [tokens] for text alone, whose three are equal.
+    """
+    time, height, width = position_ids.expand(3, -1)[:, :, None]
+    positions = time.repeat(1, spec.head_dim // 2)
+    positions[:, 1 : 3 * sections[1] : 3] = height
+    positions[:, 2 : 3 * sections[2] : 3] = width
+    return cos_and_sin(positions * _text_frequencies(spec, position_ids.device))
+
+
+def axial_rope(coordinates: Tensor, head_dim: int, theta: float) -> CosSin:
+    """2-D rope for an encoder. `coordinates` are each patch's row and column, [patches, 2]."""
+    angles = coordinates[:, :, None] * rope_frequencies(head_dim // 2, theta, coordinates.device)
+    return cos_and_sin(angles.flatten(1))
+
+
+def rope_frequencies(dim: int, theta: float, device: torch.device) -> Tensor:
+    frequencies: Tensor = 1.0 / theta ** (torch.arange(0, dim, 2, device=device) / dim)
+    return frequencies
+
+
+def _text_frequencies(spec: TextSpec, device: torch.device) -> Tensor:
+    frequencies = rope_frequencies(spec.head_dim, spec.rope_theta, device)
     if scaling := spec.rope_scaling:
         kept = scaling.share_kept(frequencies)
         frequencies = kept * frequencies + (1 - kept) * frequencies / scaling.factor
-    angles = position_ids[:, None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
+    return frequencies
+
+
+def cos_and_sin(angles: Tensor) -> CosSin:
+    """`angles` are [tokens, head_dim / 2]."""
+    cos, sin = angles[:, None].cos(), angles[:, None].sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 

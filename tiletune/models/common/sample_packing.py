@@ -82,8 +82,7 @@ def _self_attention(
     """A shared prefix is gathered into each sequence that has it, so queries and keys align."""
     shared = sum(own.prefix_length for own in indices)
     if padding:
-        # A repeated token costs only attention, estimated as a tenth of a layer's FLOPs.
-        repeats = padding.tokens(shared, padding.text.layers / 10) - shared if shared else 0
+        repeats = padding.repeats(shared) - shared if shared else 0
         tokens = torch.cat([padding_tokens[:1].expand(repeats), padding_tokens])
         indices = [*indices, TokenIndex(tokens, repeats)]
     seqlens = [(len(own.all), len(own.all)) for own in indices]
@@ -95,6 +94,38 @@ def _self_attention(
     return varlen_metadata(
         seqlens, causal=True, query_index=index, key_index=index, output_index=output_index
     )
+
+
+def with_bidirectional(
+    causal: VarlenMetadata, spans: Sequence[tuple[TokenIndex, slice]], padding: Padding | None
+) -> VarlenMetadata:
+    """Lets the tokens of each span of a sample also see the later tokens of that span.
+
+    No varlen kernel has such a mask. So those tokens attend again, in a second call that is not
+    causal, to their sample up to the span's end, and that result replaces the causal one.
+    """
+    own = [(index.all, span) for index, span in spans if span.start >= index.prefix_length]
+    if not own:
+        return causal
+    queries = [tokens[span] for tokens, span in own]
+    keys = [tokens[: span.stop] for tokens, span in own]
+    gathered = sum(length for length, _ in causal.seqlens)
+    output_index = torch.arange(gathered) if causal.output_index is None else causal.output_index
+    replaced = torch.cat(queries)
+    output_index = output_index.index_put((replaced,), gathered + torch.arange(len(replaced)))
+    if padding:  # as two sequences, so that their cost is a sum and not a product
+        last = torch.tensor([len(output_index) - 1])
+        totals = (sum(map(len, part)) + 1 for part in (queries, keys))
+        more_queries, more_keys = (padding.repeats(total + 1) - total for total in totals)
+        queries += last.expand(more_queries), last
+        keys += last, last.expand(more_keys)
+    second = varlen_metadata(
+        list(zip(map(len, queries), map(len, keys), strict=True)),
+        causal=False,
+        query_index=torch.cat(queries),
+        key_index=torch.cat(keys),
+    )
+    return replace(causal, bidirectional=second, output_index=output_index)
 
 
 def to_device(node: _Node, device: torch.device) -> _Node:

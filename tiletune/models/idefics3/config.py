@@ -8,13 +8,13 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.hf.config import (
     OWN_KEY,
-    FieldTable,
     Settings,
     check_fixed,
     read_fields,
     read_llama,
+    vit_fields,
 )
-from checkpoint.spec import ModelSpec, VisionSpec
+from checkpoint.spec import MergingVision, ModelSpec
 from checkpoint.storage.files import interpreting
 
 # The tokens that name a tile's row and column go up to 6 x 6.
@@ -33,51 +33,28 @@ _MISNUMBERED_GRIDS = frozenset(
 _MISNUMBERED_BY_VLLM = frozenset(
     {23, 27, 37, 46, 52, 56, 60, 69, 75, 79, 88, 92, 95, 96, 104, 112, 114, 120, 125}
 )
-_LARGEST_GRID, _LARGEST_SCALE_FACTOR = 128, 16
+_LARGEST_GRID = 128
 IMAGE_SETTINGS: Settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": 1}
 IMAGE_FITS: dict[str, Settings] = {"stretch": {}}
-_VISION_FIELDS: FieldTable = {
-    "hidden_size": ("hidden_size", 1152),
-    "intermediate_size": ("intermediate_size", 3072),
-    "heads": ("num_attention_heads", 16),
-    "layers": ("num_hidden_layers", 12),
-    "norm_eps": ("layer_norm_eps", 1e-6),
-    "patch_size": ("patch_size", 32),
-    "tile_size": ("image_size", 224),
-}
+_VISION_FIELDS = vit_fields(hidden_size=1152, heads=16, norm_eps=1e-6)
 _FIXED = {"vision_config": {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3}}
 _USUAL_TILES_PER_SIDE = 4
 _VIDEO = "video_preprocessor_config.json"
 
 
 @dataclass(frozen=True)
-class Idefics3Vision(VisionSpec):
-    scale_factor: int  # pixel shuffle: scale_factor x scale_factor patches become one token
+class Idefics3Vision(MergingVision):
     longest_edge: int  # an image is scaled to this, then stretched to whole tiles
-
-    @property
-    def text_tokens_per_tile(self) -> int:
-        return self.tokens_per_tile // self.scale_factor**2
 
     @property
     def output_dim(self) -> int:
         return self.hidden_size * self.scale_factor**2
 
-    @property
-    def tile_step(self) -> int:
-        return self.patch_size * self.scale_factor
-
     def tile_size_fault(self, size: int) -> str | None:
-        grid = size // self.patch_size
-        # A release may leave a margin: the 2.2B has 27 patches of 14 px in 384.
-        has_margin = size != self.tile_size and size % self.patch_size
-        if grid < 1 or has_margin or grid % self.scale_factor:
-            return (
-                f"is not a positive multiple of {self.tile_step}, the patch size of "
-                f"{self.patch_size} times a model.scale_factor of {self.scale_factor}"
-            )
-        if grid > _LARGEST_GRID:
+        if (grid := size // self.patch_size) > _LARGEST_GRID:
             return f"has more than the limit of {_LARGEST_GRID} patches a side"
+        if fault := super().tile_size_fault(size):
+            return fault
         if grid in _MISNUMBERED_GRIDS:
             return (
                 f"gives {grid} patches a side, at which transformers rounds positions wrongly and "
@@ -115,24 +92,9 @@ class Idefics3Spec(ModelSpec):
 
     vision: Idefics3Vision
 
-    @property
-    def scale_factor(self) -> int:
-        return self.vision.scale_factor
-
-    def with_scale_factor(self, scale_factor: int) -> Self:
-        if scale_factor not in range(1, _LARGEST_SCALE_FACTOR + 1):
-            raise CheckpointError(
-                f"The scale factor is {scale_factor}. Use 1 to {_LARGEST_SCALE_FACTOR}."
-            )
-        return replace(self, vision=replace(self.vision, scale_factor=scale_factor))
-
     def rules(self) -> dict[str, object]:
-        stray_patches = self.vision.patches_per_side % self.vision.scale_factor
         is_known_token = self.image_token_id in range(self.text.vocab_size)
-        return super().rules() | {
-            "scale_factor does not divide a tile's patches": stray_patches,
-            "the image token is outside the vocabulary": not is_known_token,
-        }
+        return super().rules() | {"the image token is outside the vocabulary": not is_known_token}
 
 
 def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from checkpoint.assets.bundle import Assets
 from checkpoint.formats.gguf.layout import Layout
 from checkpoint.formats.hf.config import Settings
-from checkpoint.keys import LLAMA_LAYER_KEYS, POSITIONS, VIT_LAYER_KEYS, KeyTable, layer_keys
-from checkpoint.resize import Channels, resize_grid
+from checkpoint.keys import (
+    POSITIONS,
+    KeyTable,
+    decoder_keys,
+    siglip_keys,
+)
 from checkpoint.source import Format
-from checkpoint.spec import ResizeRule
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.images import cut_up
 from tiletune.data.sample import Canvas
@@ -26,17 +29,10 @@ from tiletune.models.idefics3.images import choose_canvas, views
 from tiletune.models.idefics3.model import Encoder
 
 _BORDER = "<fake_token_around_image>"
-_SIGLIP, _LLAMA = "model.vision_model", "model.text_model"
 _HF_KEYS: KeyTable = {
-    "encoder.conv": f"{_SIGLIP}.embeddings.patch_embedding",
-    POSITIONS: f"{_SIGLIP}.embeddings.position_embedding.weight",
-    **layer_keys("encoder.layers", f"{_SIGLIP}.encoder.layers", VIT_LAYER_KEYS),
-    "encoder.ln_post": f"{_SIGLIP}.post_layernorm",
+    **siglip_keys("model.vision_model"),
     "projector": "model.connector.modality_projection.proj",
-    "decoder.tok_embeddings": f"{_LLAMA}.embed_tokens",
-    **layer_keys("decoder.layers", f"{_LLAMA}.layers", LLAMA_LAYER_KEYS),
-    "decoder.norm.scale": f"{_LLAMA}.norm.weight",
-    "decoder.output": "lm_head",
+    **decoder_keys("model.text_model", "lm_head"),
 }
 _TP_PLAN: TpPlan = {
     **replicated("encoder.conv", POSITIONS, "encoder.ln_post"),
@@ -87,17 +83,12 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         projector = dim * self.spec.text.hidden_size
         return ImageSizes(tokens, tokens, vision.layers, pairs, states, dim, projector)
 
-    def resize_table(
-        self, name: str, table: Tensor, old: Idefics3Spec, rule: ResizeRule, channels: Channels
-    ) -> Tensor:
-        return resize_grid(table, self.spec.vision.patches_per_side, rule, channels)
-
     def resize_projector(self, rows: Tensor, old: Idefics3Spec) -> Tensor:
         """Each old patch's weights go to the new patches that cover its part of the square.
 
         Their sum stays the same, and so does the token of an area that looks the same all over.
         """
-        before, after = old.scale_factor, self.spec.scale_factor
+        before, after = old.vision.scale_factor, self.spec.vision.scale_factor
         # Of before * after equal steps along a side, the share of an old patch's in a new patch.
         steps = torch.eye(before, dtype=rows.dtype).repeat_interleave(after, dim=0)
         overlap = steps.view(after, before, before).sum(1) / after  # [after, before]

@@ -6,7 +6,13 @@ from typing import Self
 
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
-from checkpoint.formats.hf.config import FieldTable, Settings, check_fixed, read_fields, read_llama
+from checkpoint.formats.hf.config import (
+    Settings,
+    check_fixed,
+    read_fields,
+    read_llama,
+    vit_fields,
+)
 from checkpoint.spec import ModelSpec, VisionSpec
 from checkpoint.storage.files import interpreting
 
@@ -20,15 +26,6 @@ IMAGE_SETTINGS: Settings = {
 IMAGE_FITS: dict[str, Settings] = {
     "pad": {"image_processor_type": "LlavaImageProcessor", "do_pad": True},
     "crop": {"do_pad": False},
-}
-_VISION_FIELDS: FieldTable = {
-    "hidden_size": ("hidden_size", 768),
-    "intermediate_size": ("intermediate_size", 3072),
-    "heads": ("num_attention_heads", 12),
-    "layers": ("num_hidden_layers", 12),
-    "norm_eps": ("layer_norm_eps", 1e-5),
-    "patch_size": ("patch_size", 32),
-    "tile_size": ("image_size", 224),
 }
 _STRATEGY = {"vision_feature_select_strategy": "default"}  # which drops the class token
 _FIXED: dict[str, Settings] = {
@@ -67,8 +64,10 @@ class LlavaSpec(ModelSpec):
         tile_size: int | None = None,
         max_tiles: int | None = None,
         numerics: str | None = None,
+        max_pixels: int | None = None,
     ) -> Self:
-        spec, positions = super().resized(tile_size, max_tiles, numerics), self.text.max_positions
+        spec = super().resized(tile_size, max_tiles, numerics, max_pixels)
+        positions = self.text.max_positions
         if (tokens := spec.vision.text_tokens_per_tile) >= positions:
             raise CheckpointError(
                 f"Tile size {tile_size} makes {tokens:,} tokens of an image, and the model's "
@@ -89,7 +88,7 @@ def read_spec(config: Settings, assets: Assets) -> LlavaSpec:
     if "mm_vision_tower" in config:
         raise ValueError("it is in the LLaVA repository's own layout. Use the llava-hf release")
     check_fixed(config, _FIXED)
-    sizes = read_fields(config["vision_config"], _VISION_FIELDS)
+    sizes = read_fields(config["vision_config"], vit_fields())
     if not isinstance(layer := config.get("vision_feature_layer", -2), int):
         raise ValueError(f"vision_feature_layer is {layer!r}, and only one layer is supported")
     vision = LlavaVision(

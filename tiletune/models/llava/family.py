@@ -9,49 +9,37 @@ from torch import Tensor, nn
 from checkpoint.assets.bundle import Assets
 from checkpoint.formats.hf.config import Settings
 from checkpoint.keys import (
-    LLAMA_LAYER_KEYS,
     POSITIONS,
     UNUSED,
     VIT_LAYER_KEYS,
     KeyTable,
+    decoder_keys,
     layer_keys,
-    renamed,
 )
 from checkpoint.resize import Channels, resize_grid
 from checkpoint.spec import ResizeRule
 from tiletune.data.chat.template import ChatConventions
-from tiletune.data.conversation import RowProblem
 from tiletune.data.images import scaled
 from tiletune.data.sample import Canvas
 from tiletune.models.common.flops import ImageSizes
-from tiletune.models.common.inline import InlineFamily
 from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
+from tiletune.models.common.vision_tower import LANGUAGE_MODEL, TOWER, VisionTowerFamily
 from tiletune.models.common.vit import Gelu, VitMlp
 from tiletune.models.llava import config
 from tiletune.models.llava.config import LlavaSpec
 from tiletune.models.llava.model import Encoder
 
-_CLIP, _LLAMA = "vision_tower.vision_model", "language_model.model"
 _HF_KEYS: KeyTable = {
-    "encoder.conv": f"{_CLIP}.embeddings.patch_embedding",
-    "encoder.class_token": f"{_CLIP}.embeddings.class_embedding",
-    POSITIONS: f"{_CLIP}.embeddings.position_embedding.weight",
-    "encoder.ln_pre": f"{_CLIP}.pre_layrnorm",
-    **layer_keys("encoder.layers", f"{_CLIP}.encoder.layers", VIT_LAYER_KEYS),
-    **layer_keys(UNUSED, f"{_CLIP}.encoder.layers", VIT_LAYER_KEYS),
-    f"{UNUSED}.ln_post": f"{_CLIP}.post_layernorm",
+    "encoder.conv": f"{TOWER}.embeddings.patch_embedding",
+    "encoder.class_token": f"{TOWER}.embeddings.class_embedding",
+    POSITIONS: f"{TOWER}.embeddings.position_embedding.weight",
+    "encoder.ln_pre": f"{TOWER}.pre_layrnorm",
+    **layer_keys("encoder.layers", f"{TOWER}.encoder.layers", VIT_LAYER_KEYS),
+    **layer_keys(UNUSED, f"{TOWER}.encoder.layers", VIT_LAYER_KEYS),
+    f"{UNUSED}.ln_post": f"{TOWER}.post_layernorm",
     "projector.w1": "multi_modal_projector.linear_1",
     "projector.w2": "multi_modal_projector.linear_2",
-    "decoder.tok_embeddings": f"{_LLAMA}.embed_tokens",
-    **layer_keys("decoder.layers", f"{_LLAMA}.layers", LLAMA_LAYER_KEYS),
-    "decoder.norm.scale": f"{_LLAMA}.norm.weight",
-    "decoder.output": "language_model.lm_head",
-}
-_IN_MODULES: KeyTable = {
-    _CLIP: "model.vision_tower",
-    _LLAMA: "model.language_model",
-    "multi_modal_projector": "model.multi_modal_projector",
-    "language_model.lm_head": "lm_head",
+    **decoder_keys(LANGUAGE_MODEL, "language_model.lm_head"),
 }
 _TP_PLAN: TpPlan = {
     **replicated("encoder.conv", "encoder.class_token", POSITIONS, "encoder.ln_pre", UNUSED),
@@ -71,11 +59,9 @@ _TEMPLATE = """\
 {{ '</s>' if message.role == 'assistant' else ' ' if message.content is string
    or message.content | selectattr('type', 'eq', 'text') | list }}{% endfor %}
 {{ 'ASSISTANT:' if add_generation_prompt }}"""
-# The highest aspect ratio. An image is scaled whole before the crop, so cost grows with it.
-_MOST_ELONGATED = 200
 
 
-class Llava(InlineFamily[LlavaSpec]):
+class Llava(VisionTowerFamily[LlavaSpec]):
     spec_class = LlavaSpec
     title = "LLaVA"
     model_types = ("llava",)
@@ -83,6 +69,7 @@ class Llava(InlineFamily[LlavaSpec]):
     chat = ChatConventions("<image>", stop_tokens=("</s>",), template=_TEMPLATE, mends_endings=True)
     usual_image_settings = config.IMAGE_SETTINGS
     image_fits = config.IMAGE_FITS
+    max_aspect_ratio = 200  # an image is scaled whole before the crop, so cost grows with it
     fingerprinted = ("vision.used_layers", "vision.pad_colour", "tied_head")
     read_spec = staticmethod(config.read_spec)
 
@@ -117,11 +104,6 @@ class Llava(InlineFamily[LlavaSpec]):
     def canvas(self, width: int, height: int) -> Canvas:
         """Without padding, the canvas is longer than the tile, and `tiles` crops its centre."""
         side, (short, long) = self.spec.vision.tile_size, sorted((width, height))
-        if long > _MOST_ELONGATED * short:
-            raise RowProblem(
-                f"an image of {width} x {height} px is over {_MOST_ELONGATED} times as long as "
-                "it is wide, and LLaVA sees one square. Cut it up"
-            )
         edge = side if self.spec.vision.pad_colour else int(side * long / short)
         return Canvas(1, 1, *((edge, side) if width > height else (side, edge)))
 
@@ -135,9 +117,6 @@ class Llava(InlineFamily[LlavaSpec]):
         pixels = scaled(pixels, canvas.width, canvas.height, resample)
         return _centre_crop(pixels, side, side)[None].contiguous()
 
-    def image_text(self, canvas: Canvas) -> str:
-        return self.chat.image_token * self.states_per_tile
-
     def image_settings(self, assets: Assets) -> Settings:
         return self.usual_image_settings | assets.image_settings()  # as CLIP's processor does
 
@@ -146,21 +125,6 @@ class Llava(InlineFamily[LlavaSpec]):
 
     def stock_fit(self) -> str:
         return "pad" if self.spec.vision.pad_colour else "crop"
-
-    def module_key(self, name: str) -> str:
-        return renamed(self.file_key(name), _IN_MODULES)
-
-    def known_keys(self, name: str) -> tuple[str, ...]:
-        """transformers 5 dropped CLIP's `vision_model` level, so files come with and without it."""
-        file, module = super().known_keys(name)
-        return file, module, file.replace(_CLIP, "vision_tower"), self.adapter_keys(module)[1]
-
-    def adapter_keys(self, key: str) -> tuple[str, ...]:
-        """Both spellings, because PEFT silently skips adapters whose keys it does not know."""
-        return key, key.replace("vision_tower", _CLIP)
-
-    def peft_module(self, name: str) -> str:
-        return super().peft_module(name).removeprefix("model.vision_tower.")
 
 
 def _centre_crop(pixels: Tensor, height: int, width: int) -> Tensor:

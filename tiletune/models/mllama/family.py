@@ -160,7 +160,7 @@ class Mllama(Family[MllamaSpec]):
     def canvas(self, width: int, height: int) -> Canvas:
         return choose_canvas(width, height, self.spec.vision.tile_size, self.spec.vision.max_tiles)
 
-    def fullest_canvas(self) -> Canvas:
+    def fullest_canvas(self, most_tokens: int | None = None) -> Canvas:
         vision = self.spec.vision
         return self.canvas(vision.max_tiles * vision.tile_size, vision.tile_size)
 

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tiletune.models.common.block import Attention, Block, BlockInputs
-from tiletune.models.common.decoder import Decoder, GatedMlp, RMSNorm, decoder_layer
+from tiletune.models.common.decoder import Decoder, GatedMlp, RMSNorm, Rope, decoder_layer
 from tiletune.models.common.model import Model
-from tiletune.models.common.rope import CosSin
 from tiletune.models.common.vit import Gelu, embed_patches, vit_layer
 from tiletune.models.mllama.config import ADDED_TOKENS, MllamaSpec, MllamaText
 from tiletune.models.mllama.cross_attention import CrossInputs
@@ -128,9 +127,7 @@ class CrossAttentionBlock(Block):
         return x if tokens == len(hidden_states) else torch.cat([x, hidden_states[tokens:]])
 
 
-def mllama(
-    spec: MllamaSpec, rope: Callable[[Tensor], CosSin], gate: Callable[[], nn.Module]
-) -> Model:
+def mllama(spec: MllamaSpec, rope: Rope, gate: Callable[[], nn.Module]) -> Model:
     """`gate` makes a tanh gate, with one parameter called `scale`."""
     text = spec.text
     layers = (

@@ -1,6 +1,7 @@
 """A contact sheet of images as the model gets them: resized, padded and cut into tiles."""
 
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 
 from PIL import Image, ImageDraw
@@ -39,16 +40,19 @@ def _cell(example: TilingExample, processor: Processor) -> Image.Image:
     tile_size, size = tiles.shape[-1], upright_size(example.image, processor.decoding)
     canvas = joined(tiles, rows, columns)
 
-    side = _CELL // max(rows, columns)
+    side = _CELL / max(rows, columns)
     # Enlarged without smoothing, so that lost resolution shows.
     resample = Image.Resampling.NEAREST if side > tile_size else Image.Resampling.LANCZOS
     cell = Image.new("RGB", (_CELL, _CELL + _CAPTION), "white")
-    cell.paste(canvas.resize((columns * side, rows * side), resample), (0, _CAPTION))
+    cell.paste(canvas.resize((ceil(columns * side), ceil(rows * side)), resample), (0, _CAPTION))
     draw = ImageDraw.Draw(cell)
-    for tile in range(rows * columns):
-        left, top = tile % columns * side, _CAPTION + tile // columns * side
-        draw.rectangle((left, top, left + side - 1, top + side - 1), outline="magenta", width=2)
     caption = f"{example.origin[-50:]}\n{size[0]}x{size[1]} px to {width}x{height}, "
-    caption += f"on {rows}x{columns} tiles of {tile_size}{', and whole' if whole_view else ''}"
+    if processor.family.spec.vision.max_pixels:
+        caption += f"as {rows}x{columns} tokens"
+    else:
+        caption += f"on {rows}x{columns} tiles of {tile_size}{', and whole' if whole_view else ''}"
+        for tile in range(rows * columns):
+            left, top = tile % columns * side, _CAPTION + tile // columns * side
+            draw.rectangle((left, top, left + side - 1, top + side - 1), outline="magenta", width=2)
     draw.text((0, 0), caption, fill="black", font_size=14)
     return cell

@@ -43,6 +43,7 @@ Number = TypeVar("Number", int, float)
 _QUANTILES = {"min": 0.0, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1.0}
 _TILE_SIZE_FACTORS = (0.4, 0.6, 0.8, 1.0, 1.2, 1.6, 2.0)  # 224 to 1120 for a 560 px checkpoint
 _TILE_COUNTS = (1, 2, 4, 9, 16)
+_PIXEL_LIMITS = tuple(2**exponent for exponent in range(16, 23))  # 256 x 256 to 2048 x 2048 px
 _SHOWN_CHARACTERS = 1200  # of each supervised or unsupervised span
 _SAMPLED_ROWS = 1000
 _WORTH_A_MENTION = 1.1
@@ -59,10 +60,11 @@ def print_report(
         console.print(printable(line), style="red", soft_wrap=True)
     console.print(printable(_overview(found, config)), soft_wrap=True)
     if found.tokens:
-        console.print(_quantile_table(found))
+        console.print(_quantile_table(found, original))
     if found.sizes:
-        layouts = (f"{rows}x{columns}: {n:,}" for (rows, columns), n in found.layouts.most_common())
-        console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
+        if not original.max_pixels:  # nearly every image would have a layout of its own
+            layouts = (f"{rows}x{cols}: {n:,}" for (rows, cols), n in found.layouts.most_common())
+            console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
         console.print(_fit_table(found, processor))
         console.print(
             f"Recommended: data.image_fit={recommended_fit(processor.family, found.sizes)}"
@@ -131,13 +133,13 @@ def _table(*headers: str) -> Table:
     return table
 
 
-def _quantile_table(found: Survey) -> Table:
+def _quantile_table(found: Survey, vision: VisionSpec) -> Table:
     table = _table("per sample", *_QUANTILES, "total")
     measures = {
         "tokens": found.tokens,
         "supervised tokens": found.supervised,
         "images": found.images,
-        "tiles": found.tiles,
+        "image tokens" if vision.max_pixels else "tiles": found.tiles,
     }
     for name, counts in measures.items():
         values = [_quantile(counts, fraction) for fraction in _QUANTILES.values()]
@@ -150,15 +152,18 @@ def _resolution_tables(found: Survey, processor: Processor, original: VisionSpec
     spec = processor.family.spec
     target, step = spec.vision, spec.vision.tile_step
     sizes = {max(round(original.tile_size // step * f), 1) * step for f in _TILE_SIZE_FACTORS}
+    choices = {"tile_size": sizes, "max_tiles": _TILE_COUNTS, "max_pixels": _PIXEL_LIMITS}
     tables = []
-    for title, key, values in (
-        ("tile size", "tile_size", sizes),
-        ("max tiles", "max_tiles", _TILE_COUNTS),
-    ):
-        table = _table(title, "images that lose resolution", "median width kept", "GFLOP per image")
+    for key in (name.removeprefix("model.") for name in spec.geometry):
+        table = _table(
+            key.replace("_", " "),
+            "images that lose resolution",
+            "median width kept",
+            "GFLOP per image",
+        )
         released, own = getattr(original, key), getattr(target, key)
         notes = {released: " (checkpoint)", own: " (this run)"}
-        for value in sorted({*values, released, own}):
+        for value in sorted({*choices[key], released, own}):
             with suppress(CheckpointError):
                 if key == "tile_size":
                     target.check_new_size(value if value != released else own)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint.run_layout import BEST, COST, FINAL, RECORD, exported_step
+from checkpoint.spec import Resolution
 from tiletune.data.files.same_name import natural_order
 from tiletune.errors import UserError
 from tiletune.inference.evaluate.results import OVERRIDDEN, SCORES, is_unedited
@@ -31,13 +32,17 @@ class Entry:
     overridden: str = ""  # the image keys in which an evaluation differs from its checkpoint
 
     @property
+    def resolution(self) -> Resolution:
+        return Resolution.among(self.settings, "model.")
+
+    @property
     def title(self) -> str:
-        return f"{self.name} at {self.settings['model.tile_size']} px"
+        return f"{self.name} at {self.resolution}"
 
     def replies(self) -> list[Record]:
         assert self.predictions
         lines = map(json.loads, self.predictions.read_bytes().splitlines())
-        return [line for line in lines if line["tile_size"] == self.settings["model.tile_size"]]
+        return [line for line in lines if Resolution.among(line) == self.resolution]
 
 
 def read_entries(folders: Sequence[Path]) -> list[Entry]:
@@ -91,8 +96,11 @@ def _of_run(folder: Path, name: str) -> Iterator[Entry]:
     """An entry for the run's last validation, and one for best/ if that is another step."""
     record = migrated_record(json.loads((folder / RECORD).read_bytes()), folder)
     identity, settings = record["identity"], record["settings"]
-    for key in ("model.tile_size", "model.max_tiles", "model.numerics"):
-        settings[key] = identity[key]
+    for key in ("model.tile_size", "model.max_tiles", "model.max_pixels", "model.numerics"):
+        if key in identity:
+            settings[key] = identity[key]
+        else:  # the family has no such key
+            settings.pop(key, None)
     cost = json.loads((folder / COST).read_bytes()) if (folder / COST).exists() else {}
     scored_on = identity["validation_data"]
     if fraction := identity["validation.fraction"]:

@@ -86,7 +86,7 @@ def save_plot(entries: Sequence[Entry], measures: Sequence[str], path: Path) -> 
             for i, point in enumerate(points)
         ]
         for entry, point in zip(entries, points, strict=True):
-            size = f"{entry.settings['model.tile_size']} px"
+            size = str(entry.resolution)
             axes.annotate(size, point, (0, 8), textcoords="offset points", ha="center", fontsize=8)
         axes.set(xlabel=titles[COST_KEY], ylabel=titles[measure])
         axes.set_xlim(0, 1.12 * points[-1][0])

@@ -148,7 +148,7 @@ def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
             f"{' '.join(advice['overrides'])} ({peak}, about {_time(seconds)} a step)"
         )
     elif plan.get("fits") is False:
-        facts["this may fit"] = "more GPUs, or a lower data.max_tokens or tile size"
+        facts["this may fit"] = "more GPUs, or a lower data.max_tokens or resolution"
     return facts
 
 

@@ -19,7 +19,7 @@ from tiletune.autotune.step_time import StepTime
 from tiletune.autotune.tuner import Search, layouts_of
 from tiletune.autotune.workload import RowCost, Workload
 from tiletune.builder.lora import plan_lora
-from tiletune.builder.model import PRECISIONS
+from tiletune.builder.model import chosen_dtype
 from tiletune.builder.quantize import QuantPlan, is_quantized
 from tiletune.config.schema import Config
 from tiletune.distributed.mesh import check_mesh
@@ -42,7 +42,7 @@ class Job:
     _weights: dict[object, Weights] = field(default_factory=dict)
 
     def memory(self, config: Config) -> MemoryModel:
-        dtype = PRECISIONS[config.train.precision or self.gpu.precision]
+        dtype = chosen_dtype(config, self.spec, self.gpu.precision)
         method = config.lora.rank, config.model.quantize
         if method not in self._weights:
             lora = plan_lora(config, self.spec, self.source.spec)

@@ -114,9 +114,8 @@ class Teacher(Answerer):
     def _generate(self, missing: Keys, folder: Path, world: World, display: Display) -> None:
         spec, total = self.target.spec, sum(map(len, missing.values()))
         display.say(
-            f"The teacher answers {count(total, 'row')}, on up to "
-            f"{count(spec.vision.max_tiles, 'tile')} of {spec.vision.tile_size} px, with the image "
-            f"fit {self.processor.image_fit}."
+            f"The teacher answers {count(total, 'row')}, on up to {spec.geometry_text}, with the "
+            f"image fit {self.processor.image_fit}."
         )
         with display.bar("teacher", total, transient=True) as advance:
             advance(done := 0, "loading the model")

@@ -43,7 +43,7 @@ class Reference:
         }
         self._missing = {name: set(range(1, steps + 1)) for name, (_, steps) in wanted.items()}
         header = {"format_version": _FORMAT_VERSION, "date": run.folder.date, **run.identity}
-        header["computed_in"] = str(compute_dtype(run.config, run.world.device))
+        header["computed_in"] = str(compute_dtype(run.config, run.target.spec, run.world.device))
         for record in from_rank_zero(lambda: _kept_records(self._path, header)):
             if record["split"] in wanted:
                 self._remember(record)

@@ -96,9 +96,16 @@ def rewrite_prompts(run: Run, names: Sequence[str] = (FINAL, ADAPTER, BEST)) -> 
 
 def adapter_origin(run: Run) -> AdapterOrigin:
     spec = run.target.spec
-    geometry = spec.vision.tile_size, spec.vision.max_tiles
-    settings = *geometry, spec.numerics, "nf4" if run.quantized else None, spec.scale_factor
-    return AdapterOrigin(run.start.location, (run.start.fingerprint,), *settings)
+    return AdapterOrigin(
+        run.start.location,
+        (run.start.fingerprint,),
+        tile_size=spec.resolution.tile_size,
+        max_tiles=spec.geometry.get("model.max_tiles"),
+        max_pixels=spec.resolution.max_pixels,
+        scale_factor=spec.scale_factor,
+        numerics=spec.numerics,
+        quantize="nf4" if run.quantized else None,
+    )
 
 
 def needs_own_base(run: Run) -> bool:

@@ -74,11 +74,10 @@ def step_facts(config: Config) -> str:
 
 
 def geometries(before: ModelSpec, after: ModelSpec) -> list[str]:
-    """Each model's tiles in words, with the scale factor only if it changes."""
+    """Each model's geometry in words, with the scale factor only if it changes."""
     is_rescaled = before.scale_factor != after.scale_factor
     return [
-        f"{count(spec.vision.max_tiles, 'tile')} of {spec.vision.tile_size} px"
-        + (f" at scale factor {spec.scale_factor}" if is_rescaled else "")
+        spec.geometry_text + (f" at scale factor {spec.scale_factor}" if is_rescaled else "")
         for spec in (before, after)
     ]
 
@@ -96,7 +95,7 @@ def as_text(value: str) -> str:
 def _card(run: Run, name: str, is_adapter: bool, source: Provenance, latest: Metrics) -> str:
     family = family_of(run.target.spec)
     ancestor = (source.hub_id or family.title).rpartition("/")[2]
-    title = f"{ancestor}, fine-tuned at {run.target.spec.vision.tile_size} px"
+    title = f"{ancestor}, fine-tuned at {run.target.spec.resolution}"
     fields: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "image-text-to-text",
