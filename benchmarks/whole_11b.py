@@ -13,9 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,49 +21,20 @@ from typing import Any
 import torch
 from PIL import Image
 
+from benchmarks.random_weights import write_random_weights
 from checkpoint.assets.bundle import Assets
-from checkpoint.convert import convert
 from checkpoint.open import describe_gated
-from checkpoint.source import Description
 from tests.support.tiny import PHOTOS, TOKENIZER_MODEL
 from tiletune.autotune.hardware import GPUS
 from tiletune.builder.model import PRECISIONS, fastest_precision
 from tiletune.config.load import compose_config
-from tiletune.distributed.shards import Slices, shape_of
 from tiletune.models.mllama.assets import completed_assets
 from tiletune.models.mllama.config import MllamaSpec
-from tiletune.models.registry import tensor_shapes
 from tiletune.tools.plan.report import make_plan
 from tiletune.training.outputs.metrics import Metrics, read_metrics
 
 _CONFIG = "11b_qlora"
 _TRAIN = [sys.executable, str(Path(__file__).parents[1] / "recipes" / "command.py"), "train"]
-
-
-@dataclass(frozen=True)
-class RandomSource:
-    """Each tensor is a window at a random place in one pool, since drawing 10^10 takes minutes."""
-
-    description: Description
-    pool: torch.Tensor
-
-    @property
-    def dtypes(self) -> Mapping[str, torch.dtype]:
-        return dict.fromkeys(tensor_shapes(self.description.spec), torch.bfloat16)
-
-    def read(self, name: str, box: Slices) -> torch.Tensor:
-        shape = torch.Size(shape_of(box))
-        start = int(torch.randint(len(self.pool) - shape.numel(), ()))
-        values = self.pool[start : start + shape.numel()].view(shape)
-        # Norms scale by about 1, and gates are open.
-        return values + 1 if len(shape) == 1 and not name.endswith("bias") else values
-
-
-def write_random_weights(description: Description, folder: Path) -> None:
-    torch.manual_seed(0)
-    largest = max(map(prod, tensor_shapes(description.spec).values()))
-    pool = torch.empty(largest * 8 // 7, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
-    convert(RandomSource(description, pool), folder, "hf")
 
 
 def write_checkpoint(folder: Path) -> None:
