@@ -154,8 +154,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         checkpoint = (
-            args.checkpoint
-            or write_checkpoints(folder, {"smolvlm-256px"}, None, None)["smolvlm-256px"]
+            args.checkpoint or write_checkpoints(folder, {"smolvlm-256px"}, {})["smolvlm-256px"]
         )
         job = (
             checkpoint,

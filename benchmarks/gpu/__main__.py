@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu.flops import flops_per_sample, peak_tflops
-from benchmarks.gpu.inputs import Inputs, write_inputs
+from benchmarks.gpu.inputs import MODELS, Inputs, write_inputs
 from benchmarks.gpu.process import RunError
 from benchmarks.gpu.report import OURS, PEERS, Report
 from benchmarks.gpu.runs import Peer, run_prediction, run_tiletune
@@ -33,13 +33,20 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--peers", nargs="*", choices=PEERS, help="(default: whichever can be the faster one)")
     add("--steps", type=int, help="timed steps, after at most as many of warm-up")
-    add("--llama", type=_folder, metavar="DIR", help="in place of an 11B with random weights")
-    add("--smolvlm", type=_folder, metavar="DIR", help="if it has no weights, they are random")
+    add(
+        "--checkpoints",
+        nargs="+",
+        action="extend",
+        type=_checkpoint,
+        default=[],
+        metavar="MODEL=DIR",
+        help=f"your own folder for {', '.join(MODELS)}. If it has no weights, they are random",
+    )
     add("--unsloth-python", type=_program, default=sys.executable, metavar="PATH")
     inherited = os.environ.get("PYTHONPATH", "")
     add("--peer-pythonpath", default=inherited, metavar="PATHS", help="both peers' PYTHONPATH")
     add("--peak-tflops", type=float, help="of the GPU in bf16, for MFU (default: by its name)")
-    add("--scratch", type=_folder, metavar="DIR", help="the random 11B needs 22 GB there")
+    add("--scratch", type=_folder, metavar="DIR", help="all the random weights need 48 GB there")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for each run (default: 300)")
     args = parser.parse_args(arguments)
     for name in ("steps", "peak_tflops", "timeout"):
@@ -52,6 +59,15 @@ def _folder(path: str) -> Path:
     if not Path(path).is_dir():
         raise argparse.ArgumentTypeError(f"{path} is not a folder")
     return Path(path).absolute()
+
+
+def _checkpoint(argument: str) -> tuple[str, Path]:
+    model, _, path = argument.partition("=")
+    if model not in MODELS or not path:
+        raise argparse.ArgumentTypeError(
+            f"{argument} is not MODEL=DIR, where MODEL is one of {', '.join(MODELS)}"
+        )
+    return model, _folder(os.path.expanduser(path))  # not every shell expands ~ after =
 
 
 def _program(name: str) -> str:
@@ -136,7 +152,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 peers.append(stack.enter_context(closing(peer)))
         predictions = {name: own for name, own in PREDICTIONS.items() if name in args.workloads}
         models = {prediction.model for prediction in predictions.values()}
-        inputs, checkpoints = write_inputs(scratch, workloads, models, args.llama, args.smolvlm)
+        inputs, checkpoints = write_inputs(scratch, workloads, models, dict(args.checkpoints))
         per_workload = {workload: flops_per_sample(inputs[workload]) for workload in workloads}
         flops = {case: per_workload[w] for w in workloads for case in w.cases}
         print(f"Wrote the inputs in {time.monotonic() - started:.0f} s", flush=True)

@@ -43,22 +43,30 @@ _DEVICE, _DTYPE = ("cuda", torch.bfloat16) if _ON_GPU else ("cpu", torch.float32
 
 
 def load_model(folder: str, load_in_4bit: bool) -> Any:
-    """With adapters on every linear layer."""
     if _IS_UNSLOTH:
         model, _ = FastVisionModel.from_pretrained(
             folder, load_in_4bit=load_in_4bit, use_gradient_checkpointing="unsloth"
         )
-        return FastVisionModel.get_peft_model(
-            model, r=_RANK, lora_alpha=_ALPHA, lora_dropout=0, finetune_vision_layers=True
-        )
+        return FastVisionModel.get_peft_model(model, **_lora_options(model))
     options = {"dtype": _DTYPE, "device_map": _DEVICE}
     if load_in_4bit:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=_DTYPE
         )
     model = AutoModelForImageTextToText.from_pretrained(folder, **options)
-    lora = LoraConfig(r=_RANK, lora_alpha=_ALPHA, target_modules="all-linear")
+    lora = LoraConfig(**_lora_options(model))
     return get_peft_model(model, lora, autocast_adapter_dtype=False)  # bf16 adapters are faster
+
+
+def _lora_options(model: Any) -> dict[str, Any]:
+    """Every linear layer but the LM head. Unsloth's "all-linear" omits Qwen3-VL's mergers."""
+    head = model.get_output_embeddings()
+    targets = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module is not head
+    ]
+    return {"r": _RANK, "lora_alpha": _ALPHA, "lora_dropout": 0, "target_modules": targets}
 
 
 def set_checkpointing(model: Any, enabled: bool) -> None:
@@ -80,17 +88,21 @@ def set_checkpointing(model: Any, enabled: bool) -> None:
 
 def collate(processor: Any, folder: Path, rows: list[dict[str, str]]) -> dict[str, Tensor]:
     """The labels are each answer and its end-of-turn token, as in tiletune."""
-    texts, label_counts = [], []
+
+    def count_tokens(text: str) -> int:
+        return len(processor.tokenizer.encode(text, add_special_tokens=False))
+
+    texts, spans = [], []  # the labels' start and stop, counted from the end of the text
     for row in rows:
         parts = [{"type": "image"}, {"type": "text", "text": row["question"]}]
         user = {"role": "user", "content": parts}
         assistant = {"role": "assistant", "content": [{"type": "text", "text": row["answer"]}]}
         prompt = processor.apply_chat_template([user], add_generation_prompt=True)
         text = processor.apply_chat_template([user, assistant], add_generation_prompt=False)
-        texts.append(text.rstrip())
-        answer = texts[-1].removeprefix(prompt)
-        label_counts.append(len(processor.tokenizer.encode(answer, add_special_tokens=False)))
-    processor.tokenizer.padding_side = "left"
+        reply = text.removeprefix(prompt)
+        texts.append(text)
+        spans.append((count_tokens(reply), count_tokens(reply) - count_tokens(reply.rstrip())))
+    processor.tokenizer.padding_side = "right"  # which lets Unsloth skip the attention mask
     batch = processor(
         images=[[Image.open(folder / row["image"]).convert("RGB")] for row in rows],
         text=texts,
@@ -99,9 +111,15 @@ def collate(processor: Any, folder: Path, rows: list[dict[str, str]]) -> dict[st
         pad_to_multiple_of=64,  # cuDNN plans attention anew for each length
         return_tensors="pt",
     )
-    labels = batch["input_ids"].clone()
-    for row_labels, count in zip(labels, label_counts, strict=True):
-        row_labels[:-count] = _IGNORE_INDEX
+    labels = torch.full_like(batch["input_ids"], _IGNORE_INDEX)
+    ends = batch["attention_mask"].sum(dim=1).tolist()
+    for index, (end, (start, stop)) in enumerate(zip(ends, spans, strict=True)):
+        span = slice(end - start, end - stop)
+        labels[index, span] = batch["input_ids"][index, span]
+    if len(rows) == 1:
+        # A mask would rule out flash attention, which one unpadded row gets. Causal attention
+        # never reads the padding on the right.
+        del batch["attention_mask"]
     return {**batch, "labels": labels}
 
 

@@ -52,12 +52,12 @@ def result_of(
 def run_tiletune(
     workload: Workload, case: Case, inputs: Inputs, output_dir: Path, timeout: float
 ) -> Result:
-    """The whole command, with no key that bears on its speed."""
+    """The whole command, with its default speed settings."""
     command = [*_TILETUNE, "train", f"--config={workload.config}", "--nproc-per-node=1"]
     command += [f"checkpoint.path={inputs.checkpoint}", f"data.path={inputs.dataset}"]
     command += [f"output_dir={output_dir}", f"train.batch_size={BATCH_SIZE}"]
     command += [f"train.steps={workload.train_steps}", "data.shuffle=false"]
-    command += ["checkpoint.every=0", "lora.merge=false"]
+    command += ["checkpoint.every=0", "lora.merge=false", *workload.keys]
     with _free_memory_limit(case.free_gib), closing(Process(command, output_dir)) as process:
         records = list(process.records(timeout))
     if len(records) != workload.train_steps:

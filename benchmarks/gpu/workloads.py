@@ -37,11 +37,12 @@ class Case(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     config: str
-    model: Literal["llama", "smolvlm", "smolvlm-256px"]
+    model: Literal["llama", "smolvlm", "smolvlm-256px", "gemma3", "qwen3-vl"]
     dataset: Literal["pages", "crops"]
     cases: tuple[Case, ...]
     steps: Steps  # tiletune's warm-up must see each padded shape twice, to capture its CUDA graph
     peer_steps: Steps  # fewer, since theirs are slower and take most of the benchmark's time
+    keys: tuple[str, ...] = ()  # for tiletune, where its config gives it other work than the peers
     load_in_4bit: bool = False
     unsloth_leads: bool = True  # by a third or more on an H100, where both peers were measured
 
@@ -94,6 +95,31 @@ WORKLOADS = {
         cases=(Case("SmolVLM as released, pages", (StepConfig(8, False), StepConfig(2, False))),),
         steps=Steps(12, 12),
         peer_steps=Steps(4, 6),
+        unsloth_leads=False,
+    ),
+    "gemma3-4b-lora": Workload(
+        config="gemma3_4b_lora",
+        model="gemma3",
+        dataset="pages",
+        cases=(
+            Case(
+                "Gemma 3 4B LoRA, pages",
+                (StepConfig(8, False), StepConfig(4, False), StepConfig(4, True)),
+            ),
+        ),
+        steps=Steps(6, 6),
+        peer_steps=Steps(3, 4),
+        unsloth_leads=False,
+    ),
+    "qwen3-vl-8b-lora": Workload(
+        config="qwen3_vl_8b_lora",
+        model="qwen3-vl",
+        dataset="pages",
+        # One page keeps a GPU busy, and a larger micro-batch would pad 2,000 tokens to 3,800.
+        cases=(Case("Qwen3-VL 8B LoRA, pages", (StepConfig(1, False), StepConfig(1, True))),),
+        steps=Steps(3, 3),
+        peer_steps=Steps(2, 3),
+        keys=("model.max_pixels=null",),  # the checkpoint's own limit, which the peers use
         unsloth_leads=False,
     ),
 }

@@ -11,17 +11,24 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
+from peft import get_peft_model_state_dict
+from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.gpu import __main__ as benchmark
 from benchmarks.gpu import peer, runs
 from benchmarks.gpu.flops import flops_per_sample, peak_tflops
-from benchmarks.gpu.inputs import Inputs, write_dataset
+from benchmarks.gpu.inputs import Inputs, write_checkpoints, write_dataset, write_settings
 from benchmarks.gpu.process import Process, Record, RunError
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.runs import Result, result_of
-from benchmarks.gpu.workloads import PREDICTIONS, WORKLOADS, Case, Steps
+from benchmarks.gpu.workloads import BATCH_SIZE, PREDICTIONS, WORKLOADS, Case, Steps
+from checkpoint.open import describe
+from tiletune.config.schema import DataConfig
+from tiletune.data.chat.template import today
+from tiletune.data.dataset import open_dataset
+from tiletune.data.processor import Processor
 
 GIB = 2**30
 
@@ -31,12 +38,20 @@ def table_rows(markdown):
     return [line.strip("| ").split(" | ") for line in lines[2:]]
 
 
+def without_weights(checkpoint, folder):
+    return shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def unpadded(batch, processor):
+    """The tokens of a batch of one row."""
+    return batch["input_ids"][batch["input_ids"] != processor.tokenizer.pad_token_id]
+
+
 def test_both_sides_get_the_same_loss_and_a_crashed_peer_loses_no_row(idefics3, tmp_path, capfd):
-    settings = tmp_path / "settings"
-    shutil.copytree(idefics3("smolvlm"), settings, ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = without_weights(idefics3("smolvlm"), tmp_path / "settings")
     (tmp_path / "unsloth.py").write_text("raise RuntimeError('no GPU')")
     before = sorted(tmp_path.rglob("*"))
-    flags = ["--workloads=smolvlm-256px", "--steps=1", f"--smolvlm={settings}"]
+    flags = ["--workloads=smolvlm-256px", "--steps=1", f"--checkpoints=smolvlm={settings}"]
     assert benchmark.main([*flags, f"--scratch={tmp_path}", f"--peer-pythonpath={tmp_path}"]) == 0
     out, err = capfd.readouterr()
     theirs, ours = map(float, re.findall(r"first loss ([\d.]+)", out))
@@ -50,9 +65,68 @@ def test_both_sides_get_the_same_loss_and_a_crashed_peer_loses_no_row(idefics3, 
     assert sorted(p for p in tmp_path.rglob("*") if "__pycache__" not in p.parts) == before
 
 
+@pytest.mark.parametrize("name", ["gemma3-4b-lora", "qwen3-vl-8b-lora"])
+def test_both_sides_adapt_the_same_layers_and_get_the_same_loss(name, request, monkeypatch):
+    model = WORKLOADS[name].model
+    folder, kept = request.getfixturevalue(model.replace("-", "_"))(), {}
+
+    def run_both(workload, case, inputs, output_dir, timeout):
+        job = {"checkpoint": str(inputs.checkpoint), "dataset": str(inputs.dataset), "steps": 1}
+        job |= {"load_in_4bit": False, "batch_size": BATCH_SIZE, "cases": [case.peer_settings]}
+        _, kept["theirs"] = peer.run(job)  # in this process, which has done the slow imports
+        kept["ours"] = runs.run_tiletune(workload, case, inputs, output_dir, timeout)
+        kept["adapter"] = load_file(next(output_dir.rglob("adapter_model.safetensors")))
+        return kept["ours"]
+
+    monkeypatch.setattr(benchmark, "run_tiletune", run_both)
+    monkeypatch.setattr(peer, "_WORKERS", 0)
+    flags = [f"--workloads={name}", f"--checkpoints={model}={folder}", "--steps=1", "--peers"]
+    assert benchmark.main(flags) == 0
+    assert kept["ours"].first_loss == pytest.approx(kept["theirs"]["loss"], abs=2e-5)
+    theirs = get_peft_model_state_dict(peer.load_model(str(folder), load_in_4bit=False))
+    # An adapter also names SigLIP's layers as older versions of transformers do.
+    assert {key.replace(".vision_model.", ".") for key in kept["adapter"]} == theirs.keys()
+
+
+@pytest.mark.parametrize(("model", "image_tokens"), [("gemma3", 256), ("qwen3-vl", 53 * 69)])
+def test_the_largest_page_has_the_released_resolution_and_is_not_cut(model, image_tokens, tmp_path):
+    settings, dataset = write_settings(tmp_path, model), write_dataset(tmp_path, "pages", 2)
+    row = json.loads(dataset.read_text().splitlines()[1])  # 1700 x 2200 px
+    row |= {"question": " ".join(["total"] * 40), "answer": " ".join(["amount"] * 200)}
+    dataset.write_text(json.dumps(row))
+    processor, config = AutoProcessor.from_pretrained(settings), DataConfig(path=str(dataset))
+    theirs = unpadded(peer.collate(processor, tmp_path, [row]), processor).tolist()
+    ours = Processor(describe(str(settings)), config, today()).prepare(open_dataset(config)[0])
+    assert list(ours.tokens) == theirs
+    assert theirs.count(AutoConfig.from_pretrained(settings).image_token_id) == image_tokens
+    assert len(theirs) - image_tokens - 240 in range(16)  # a token per word, and the template
+
+
+def test_random_norms_of_gemma_scale_by_about_one(gemma3, tmp_path):
+    given = {"gemma3": without_weights(gemma3(), tmp_path / "settings")}
+    folder = write_checkpoints(tmp_path, {"gemma3"}, given)["gemma3"]
+    model = AutoModelForImageTextToText.from_pretrained(folder)
+    norms = [module for module in model.modules() if type(module).__name__.endswith("Norm")]
+    assert {type(norm).__name__ for norm in norms} == {"LayerNorm", "Gemma3RMSNorm"}
+    for norm in norms:
+        signs = torch.tensor([1, -1], dtype=model.dtype).repeat(len(norm.weight) // 2)
+        assert torch.allclose(norm(signs), signs, atol=0.1)
+
+
+@pytest.mark.parametrize("argument", ["gemma=.", "gemma3", "gemma3=", "."])
+def test_a_checkpoint_needs_a_known_model_and_a_folder(argument, capsys):
+    with pytest.raises(SystemExit):
+        benchmark.parse_arguments(["--checkpoints", argument])
+    assert "MODEL is one of smolvlm, llama, gemma3, qwen3-vl" in capsys.readouterr().err
+
+
 def test_a_failure_of_tiletune_is_shown_and_sets_the_status(idefics3, monkeypatch, capfd):
     monkeypatch.setattr(runs, "_TILETUNE", [sys.executable, "-c", "raise SystemExit('broken')"])
-    flags = ["--workloads=smolvlm-256px", "--steps=1", f"--smolvlm={idefics3('smolvlm')}"]
+    flags = [
+        "--workloads=smolvlm-256px",
+        "--steps=1",
+        f"--checkpoints=smolvlm={idefics3('smolvlm')}",
+    ]
     assert benchmark.main([*flags, "--peers"]) == 1
     out, err = capfd.readouterr()
     assert "tiletune failed: exit status 1" in out
@@ -133,9 +207,10 @@ def test_the_flops_are_twice_what_torch_counts_in_transformers_forward(idefics3,
     folder, dataset = idefics3("smolvlm"), write_dataset(tmp_path, "crops", 1)
     model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
     row = json.loads(dataset.read_text())
-    batch = peer.collate(AutoProcessor.from_pretrained(folder), tmp_path, [row])
+    processor = AutoProcessor.from_pretrained(folder)
+    batch = peer.collate(processor, tmp_path, [row])
     labels = int((batch.pop("labels") >= 0).sum())
-    batch["input_ids"] = batch["input_ids"][batch.pop("attention_mask").bool()][None]
+    batch["input_ids"] = unpadded(batch, processor)[None]
     with FlopCounterMode(display=False) as counter:
         model(**batch, logits_to_keep=labels)
     text, tokens = model.config.text_config, batch["input_ids"].numel()
@@ -191,5 +266,7 @@ def test_transformers_is_left_out_only_where_unsloth_is_known_to_lead(name, unsl
 def test_a_prediction_workload_prints_both_speeds(idefics3, monkeypatch, capfd):
     name = "predict-smolvlm-256px"
     monkeypatch.setitem(PREDICTIONS, name, PREDICTIONS[name]._replace(rows=3))
-    assert benchmark.main([f"--workloads={name}", f"--smolvlm={idefics3('smolvlm')}"]) == 0
+    assert (
+        benchmark.main([f"--workloads={name}", f"--checkpoints=smolvlm={idefics3('smolvlm')}"]) == 0
+    )
     assert re.search(r"crops\. Rows per second: tiletune .* 3 of 3", capfd.readouterr().out)
