@@ -59,7 +59,7 @@ def load_model(folder: str, load_in_4bit: bool) -> Any:
 
 
 def _lora_options(model: Any) -> dict[str, Any]:
-    """Every linear layer but the LM head. Unsloth's "all-linear" omits Qwen3-VL's mergers."""
+    """Every linear layer but the LM head. Unsloth's "all-linear" omits the projector's."""
     head = model.get_output_embeddings()
     targets = [
         name
