@@ -124,6 +124,14 @@ def qwen3_vl(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def model_of(tiny, idefics3, llava, gemma3, qwen3_vl):
+    """`model_of(family, **options)` is that family's tiny checkpoint."""
+    writers = {"mllama": tiny, "idefics3": lambda: idefics3("smolvlm"), "llava": llava}
+    writers |= {"gemma3": gemma3, "qwen3_vl": qwen3_vl}
+    return lambda family, **options: writers[family](**options)
+
+
+@pytest.fixture(scope="session")
 def program():
     """`program(name)` is its path. Away from CI, a machine that lacks it skips the test."""
 
@@ -146,7 +154,7 @@ def scans(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def teachers(idefics3, llava, gemma3, qwen3_vl, shallow, scans, tmp_path_factory):
+def teachers(model_of, shallow, scans, tmp_path_factory):
     """`teachers(family)` has learned to end its replies, which a random model never does."""
     from tests.support.receipts import write_rows
     from tests.support.runs import overrides, run_recipe
@@ -155,8 +163,7 @@ def teachers(idefics3, llava, gemma3, qwen3_vl, shallow, scans, tmp_path_factory
 
     def teacher(family):
         if family not in folders:
-            base = {"idefics3": lambda: idefics3("smolvlm"), "llava": llava, "mllama": shallow}
-            base |= {"gemma3": gemma3, "qwen3_vl": qwen3_vl}
+            base = shallow() if family == "mllama" else model_of(family)
             folder = tmp_path_factory.mktemp(family)
             rows = [
                 {"image": str(image), "question": "Total?", "answer": "ab"[index % 2] * 2}
@@ -169,7 +176,7 @@ def teachers(idefics3, llava, gemma3, qwen3_vl, shallow, scans, tmp_path_factory
                 "optimizer.lr=1e-2",
                 "checkpoint.every=0",
             )
-            run_recipe(overrides(base[family](), data, folder / "run", *keys))
+            run_recipe(overrides(base, data, folder / "run", *keys))
             folders[family] = folder / "run" / "final"
         return folders[family]
 

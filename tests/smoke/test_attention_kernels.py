@@ -15,7 +15,7 @@ from tests.support.oracle import our_samples
 from tests.support.runs import DEVICE, write_dataset
 from tiletune.models.common import attention
 from tiletune.models.common.attention import DenseMetadata, SequenceGroup, attend, varlen_metadata
-from tiletune.models.common.sample_packing import to_device
+from tiletune.models.common.sample_packing import TokenIndex, to_device, with_bidirectional
 from tiletune.models.registry import family_of
 
 needs_flash = pytest.mark.skipif(
@@ -81,6 +81,31 @@ def test_text_attention_is_within_rounding_of_float64(
     with sdpa_kernel(backends), stand_in:
         errors, ops = relative_errors(varlen_metadata(seqlens, causal=causal), shapes, dtype, bias)
     assert ops["_varlen_attn"] == is_fused
+    assert max(errors) < torch.finfo(dtype).eps, errors
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("is_fused", [True, False], ids=["varlen", "plain"])
+@pytest.mark.parametrize("window", [None, 100])
+def test_images_that_attend_both_ways_within_a_window_are_too(monkeypatch, window, is_fused, dtype):
+    if is_fused and DEVICE.type == "cuda" and not attention.has_flash_attention(DEVICE):
+        pytest.skip("this card has no flash kernel")
+    if not is_fused:
+        monkeypatch.setattr(attention, "has_flash_attention", lambda _: False)
+    lengths, images = [500, 20, 80], [(0, slice(5, 261)), (0, slice(300, 364)), (2, slice(3, 67))]
+    samples = [TokenIndex(own, 0) for own in torch.arange(600).split(lengths)]
+    causal = varlen_metadata([(length, length) for length in lengths], causal=True)
+    metadata = with_bidirectional(causal, [(samples[n], span) for n, span in images], None)
+    blocks = [torch.ones(length, length).tril() for length in lengths]
+    for sample, span in images:
+        blocks[sample][span, span] = 1
+    seen = torch.block_diag(*blocks)
+    if window:
+        metadata, seen = metadata.within(window), seen.triu(1 - window)
+    stand_in = varlen_on_cpu() if is_fused and DEVICE.type == "cpu" else nullcontext()
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]), stand_in:
+        errors, ops = relative_errors(metadata, ((600, 2), (600, 1), 256), dtype, seen.log())
+    assert ops["_varlen_attn"] == 2 * is_fused
     assert max(errors) < torch.finfo(dtype).eps, errors
 
 

@@ -48,11 +48,12 @@ def test_the_curve_is_the_cpus(curve, tiny, tmp_path, case):
     [
         ("idefics3", (1, "model.tile_size=24", "model.max_tiles=4", "lora.rank=2")),
         ("llava", (2, "model.tile_size=42", "mesh.tp=2")),
+        ("gemma3", (2, "model.tile_size=84")),
+        ("qwen3_vl", (2, "model.max_pixels=1500", "mesh.tp=2")),
     ],
 )
-def test_so_is_another_familys(curve, idefics3, llava, tmp_path, family, keys):
-    source = llava() if family == "llava" else idefics3("smolvlm")
-    job = (source, write_dataset(tmp_path / "data"), *keys, EVERY_PART)
+def test_so_is_another_familys(curve, model_of, tmp_path, family, keys):
+    job = (model_of(family), write_dataset(tmp_path / "data"), *keys, EVERY_PART)
     assert curve(*job, gpus=True) == pytest.approx(curve(*job, gpus=False), abs=1e-4, rel=0)
 
 

@@ -3,8 +3,10 @@
 On a GPU if there is one.
 """
 
+import pytest
 import torch
 
+from tests.support.comparing import answer_positions, their_inputs
 from tests.support.local_model import load_model
 from tests.support.oracle import (
     assistant_positions,
@@ -54,3 +56,24 @@ def test_logits_and_gradients_are_as_close_as_bf16_allows(tiny, tmp_path):
     ratios = [error_ratios(tiny(seed=seed, grid=seed % 4 > 0, **sizes), data) for seed in range(8)]
     typical = torch.tensor(ratios).quantile(0.5, dim=0)
     assert typical.min() > 0 and typical.max() <= 1.5, ratios
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_so_are_the_logits_of_families_with_other_norms_and_ropes(model_of, tmp_path, family):
+    folder, data = model_of(family, dtype=torch.bfloat16), write_dataset(tmp_path)
+    model = load_model(folder).to(DEVICE, torch.bfloat16)
+    samples, normalization = our_samples(folder, data)
+    ours = model(family_of(model.spec).pack(samples, normalization).to(DEVICE))
+
+    def their_logits(dtype):
+        theirs, processor = load_transformers(folder)
+        for weight in theirs.parameters():
+            weight.data = weight.data.to(dtype)
+        for row in read_rows(data):
+            logits = theirs.to(DEVICE)(
+                **their_inputs(processor, *row).to(DEVICE, dtype=dtype)
+            ).logits
+            yield logits[0, torch.tensor(answer_positions(processor, *row)) - 1].float()
+
+    exact, rounded = (torch.cat([*their_logits(d)]) for d in (torch.float32, torch.bfloat16))
+    assert 0 < (ours - exact).norm() <= 1.5 * (rounded - exact).norm()

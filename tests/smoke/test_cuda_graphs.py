@@ -38,6 +38,7 @@ RUN = (
     *("train.trainable=[encoder,fusion,decoder]", "train.precision=bf16", "data.shuffle=false"),
     *("train.batch_size=2", "train.steps=4", "checkpoint.every=0", "train.deterministic=true"),
 )
+FAMILIES = ["mllama", "idefics3", "llava", "gemma3", "qwen3_vl"]
 LORA = ("lora.rank=2", "lora.merge=false")
 METHODS = {
     "full": (),
@@ -59,12 +60,14 @@ def smolvlm(tmp_path_factory):
 
 
 @pytest.fixture
-def keys(shallow, smolvlm, llava, tmp_path):
+def keys(shallow, smolvlm, model_of, tmp_path):
     def pairs(family, name, *more, rows=ROWS):
         if family == "mllama":
             source = shallow(**WIDE | {"vision": WIDE["vision"] | {"attention_heads": 2}})
         else:
-            source = llava() if family == "llava" else smolvlm
+            source = smolvlm if family == "idefics3" else model_of(family)
+        if family == "gemma3":  # so that an image is longer than the sliding window
+            more += ("model.scale_factor=1",)
         if "train.objective=dpo" not in more:
             rows = [{key: row[key] for key in ("messages", "images")} for row in rows]
         data = write_dataset(tmp_path / "data", rows, distinct=True)
@@ -108,7 +111,7 @@ def assert_same_run(tmp_path, gradients, expected):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("family", ["mllama", "idefics3", "llava"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_graph_gives_other_batches_of_its_bucket_their_eager_gradients(
     ranks, keys, tmp_path, family, method
 ):

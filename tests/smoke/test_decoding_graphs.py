@@ -8,9 +8,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from tests.smoke.test_cuda_graphs import FAMILIES, reading_a_value
 from tests.smoke.test_cuda_graphs import keys as keys
 from tests.smoke.test_cuda_graphs import pytestmark as pytestmark
-from tests.smoke.test_cuda_graphs import reading_a_value
 from tests.smoke.test_cuda_graphs import smolvlm as smolvlm
 from tests.support.graphs_on_cpu import graphs_on_cpu
 from tests.support.receipts import read_lines
@@ -56,7 +56,7 @@ def replies(pairs):
 
 
 @pytest.mark.parametrize("more", [(), ("model.quantize=nf4",)], ids=["bf16", "nf4"])
-@pytest.mark.parametrize("family", ["mllama", "idefics3", "llava"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_graph_gives_later_steps_and_rows_their_eager_tokens(ranks, keys, family, more):
     rank = ranks(1, gpus=True)
     graphs, eager = (keys(family, name, *more, rows=ROWS) for name in ("graphs", "eager"))

@@ -15,8 +15,13 @@ from tiletune.models.common import attention
 from tiletune.training import run
 
 
-def _sequences(q, k, cu_q, cu_k, max_q, max_k, causal):
-    """Each one's queries, keys and attention weights, [heads, queries, keys]."""
+def _sequences(
+    q, k, cu_q, cu_k, max_q, max_k, causal, scale, window_size_left, window_size_right, **_
+):
+    """Each one's queries, keys and attention weights, [heads, queries, keys].
+
+    As in the kernel, a window is aligned to the last query and the last key.
+    """
     assert cu_q.dtype == cu_k.dtype == torch.int32
     k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     for own_q, own_k in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
@@ -24,29 +29,34 @@ def _sequences(q, k, cu_q, cu_k, max_q, max_k, causal):
         scores = torch.einsum("qhc,khc->hqk", q[queries].float(), k[keys].float())
         _, rows, columns = scores.shape
         assert rows <= max_q and columns <= max_k and bool(rows) == bool(columns)
-        if causal:
-            assert rows == columns
-            scores.masked_fill_(torch.ones(rows, rows, dtype=torch.bool).triu(1), -torch.inf)
-        yield queries, keys, (scores / q.shape[2] ** 0.5).softmax(dim=-1)
+        ahead = torch.arange(columns) - torch.arange(columns - rows, columns)[:, None]
+        if causal or window_size_right >= 0:
+            assert rows == columns and window_size_right == 0
+            scores.masked_fill_(ahead > 0, -torch.inf)
+        if window_size_left >= 0:
+            scores.masked_fill_(-ahead > window_size_left, -torch.inf)
+        yield queries, keys, (scores * scale).softmax(dim=-1)
 
 
-def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, *_, **__):
+def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, *_, **options):
     """As the kernel does, it leaves what no sequence covers undefined."""
     output, v = torch.full_like(q, torch.nan), v.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
-    for queries, keys, weights in _sequences(q, k, cu_q, cu_k, max_q, max_k, causal):
+    for queries, keys, weights in _sequences(q, k, cu_q, cu_k, max_q, max_k, causal, **options):
         output[queries] = torch.einsum("hqk,khc->qhc", weights, v[keys].float())
     return output, torch.zeros(q.shape[1], len(q)), *(torch.zeros(2) for _ in range(3))
 
 
-def _flash_backward(grad, q, k, v, _, __, cu_q, cu_k, max_q, max_k, dropout, causal, *___, **____):
+def _flash_backward(
+    grad, q, k, v, _, __, cu_q, cu_k, max_q, max_k, dropout, causal, *___, **options
+):
     group = q.shape[1] // k.shape[1]
     keys_by_head, values_by_head = (x.repeat_interleave(group, dim=1).float() for x in (k, v))
     dq, dk, dv = (torch.full_like(x.float(), torch.nan) for x in (q, keys_by_head, values_by_head))
-    for queries, keys, weights in _sequences(q, k, cu_q, cu_k, max_q, max_k, causal):
+    for queries, keys, weights in _sequences(q, k, cu_q, cu_k, max_q, max_k, causal, **options):
         own = grad[queries].float()
         dv[keys] = torch.einsum("hqk,qhc->khc", weights, own)
         slopes = weights * torch.einsum("qhc,khc->hqk", own, values_by_head[keys])
-        slopes = (slopes - weights * slopes.sum(dim=-1, keepdim=True)) / q.shape[2] ** 0.5
+        slopes = (slopes - weights * slopes.sum(dim=-1, keepdim=True)) * options["scale"]
         dq[queries] = torch.einsum("hqk,khc->qhc", slopes, keys_by_head[keys])
         dk[keys] = torch.einsum("hqk,qhc->khc", slopes, q[queries].float())
     return dq.to(q.dtype), *(x.unflatten(1, (-1, group)).sum(2).to(k.dtype) for x in (dk, dv))

@@ -25,6 +25,8 @@ QUESTION, IMAGES = "Total?", 6
 SMALLER = {
     "idefics3": ("model.tile_size=8", "model.max_tiles=1", "data.image_fit=stretch"),
     "llava": ("model.tile_size=14",),
+    "gemma3": ("model.tile_size=28",),
+    "qwen3_vl": ("model.max_pixels=384",),
     "mllama": ("model.tile_size=14", "model.max_tiles=1"),
 }
 ALL_PARTS = "train.trainable=[encoder,fusion,decoder]"
@@ -47,7 +49,14 @@ def images_in(scans):
 
 @pytest.mark.parametrize(
     "family, method",
-    [("idefics3", ()), ("llava", ("lora.rank=2",)), ("mllama", ()), ("idefics3", ("lora.rank=2",))],
+    [
+        ("idefics3", ()),
+        ("llava", ("lora.rank=2",)),
+        ("mllama", ()),
+        ("idefics3", ("lora.rank=2",)),
+        ("gemma3", ("lora.rank=2",)),
+        ("qwen3_vl", ()),
+    ],
 )
 def test_the_student_learns_what_transformers_replies_before_the_resize(
     teachers, scans, tmp_path, family, method

@@ -74,12 +74,14 @@ def curve(output):
             ["dpo.sft_weight=0.3"],
             {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.3]},
         ),
+        ("gemma3", 2, ["mesh.tp=2"], {}),
+        ("qwen3_vl", 2, [], {}),
     ],
 )
 def test_figures_and_gradients_equal_trls(
-    ranks, tiny, idefics3, data, tmp_path, family, size, keys, theirs
+    ranks, model_of, data, tmp_path, family, size, keys, theirs
 ):
-    source, output = tiny() if family == "mllama" else idefics3("smolvlm"), tmp_path / "run"
+    source, output = model_of(family), tmp_path / "run"
     pairs = overrides(source, data, output, *DPO, *keys, f"train.batch_size={len(PAIRS)}")
     ranks(size).run(run_recipe, [*pairs, "train.steps=1", f"validation.path={data}"])
     figures, expected = trl_step(output / "final", source, data, tmp_path / "trl", **theirs)

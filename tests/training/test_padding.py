@@ -43,16 +43,16 @@ def padded_step(pairs):
         return *first_step(pairs), max(blank), max(ignored)
 
 
-@pytest.mark.parametrize("family", ["mllama", "idefics3"])
+@pytest.mark.parametrize("family", ["mllama", "idefics3", "gemma3", "qwen3_vl"])
 @pytest.mark.parametrize(
     ("size", "mesh"),
     [(1, ()), (2, ()), (2, ("mesh.replicate=2",)), (4, ("mesh.tp=2",))],
     ids=["1 rank", "FSDP 2", "replicas", "2x2"],
 )
 def test_padding_changes_neither_loss_nor_gradients(
-    ranks, tiny, idefics3, data, tmp_path, family, size, mesh
+    ranks, model_of, data, tmp_path, family, size, mesh
 ):
-    model = tiny() if family == "mllama" else idefics3("smolvlm")
+    model = model_of(family)
     pairs = overrides(model, data, tmp_path, *EVERYTHING, *mesh)
     loss, gradients, spec, blank, ignored = ranks(size).run(padded_step, pairs)[0]
     expected_loss, expected = each_row_alone(model, data)

@@ -54,13 +54,15 @@ def data(tmp_path_factory):
     return write_dataset(tmp_path_factory.mktemp("data"))
 
 
-@pytest.fixture(scope="module", params=["mllama", "idefics3"])
-def trained(request, ranks, tiny, data, tmp_path_factory):
+@pytest.fixture(scope="module", params=["mllama", "idefics3", "gemma3", "qwen3_vl"])
+def trained(request, ranks, tiny, model_of, data, tmp_path_factory):
     """A source, and a run of two steps on it."""
     source = tiny(**WIDE)
     if request.param == "idefics3":
         widths = {"hidden_size": 192, "intermediate_size": 128}
         source = write_idefics3(tmp_path_factory.mktemp("wide"), tied=True, widths=widths)
+    elif request.param != "mllama":
+        source = model_of(request.param, width=128)
     output = tmp_path_factory.mktemp("run")
     more = ("train.steps=2", "optimizer.lr=2e-2", f"validation.path={data}")
     ranks(1).run(run_recipe, overrides(source, data, output, *QLORA, *more))

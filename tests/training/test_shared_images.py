@@ -35,9 +35,9 @@ def data(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("data"), ROWS)
 
 
-@pytest.fixture(params=["mllama", "idefics3"])
-def model(request, tiny, idefics3):
-    return tiny() if request.param == "mllama" else idefics3("smolvlm")
+@pytest.fixture(params=["mllama", "idefics3", "gemma3", "qwen3_vl"])
+def model(request, model_of):
+    return model_of(request.param)
 
 
 @cache

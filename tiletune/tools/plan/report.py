@@ -154,13 +154,13 @@ def plan_facts(plan: dict[str, Any]) -> dict[str, str]:
 
 def _describe(config: Config) -> Description:
     """A gated model's sizes are built in. Its files are needed only to tokenize data.path."""
-    known = describe_gated(config.checkpoint.path)
-    if known is None:
-        return described_at(describe(config.checkpoint.path), config.model.scale_factor)
-    known = described_at(known, config.model.scale_factor)
-    with suppress(ExpectedError):
-        return describe(config.checkpoint.path) if config.data.path else known
-    return known
+    model = describe_gated(config.checkpoint.path)
+    if model is None:
+        model = describe(config.checkpoint.path)
+    elif config.data.path:
+        with suppress(ExpectedError):
+            model = describe(config.checkpoint.path)
+    return described_at(model, config.model.scale_factor)
 
 
 def _estimate(plan: dict[str, Any]) -> str:
