@@ -62,6 +62,10 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class TextSpec:
+    has_qk_norm: ClassVar[bool] = False  # in self-attention
+    has_post_norms: ClassVar[bool] = False  # on the outputs of attention and of the MLP
+    has_bidirectional_images: ClassVar[bool] = False  # an image's tokens all attend to each other
+
     vocab_size: int  # rows of the LM head
     hidden_size: int
     intermediate_size: int

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.fake_cuda import kernels_of
+from tests.support.qwen3_vl import released_config
 from tests.support.workloads import WORKLOADS, Rows
 
 ATTENTION = (
@@ -51,3 +52,27 @@ def test_a_head_that_trains_stays_on_the_device_too():
     setting = rows.step_config()
     assert setting.cuda_graphs and not setting.memory.uses_fsdp
     assert kernels_of(rows, setting, rows.step(setting)[0]).ops["_varlen_attn_backward"] == 30
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "data", "text_calls", "dense_calls_per_image", "has_graphs"),
+    [
+        ("gemma3_4b_lora", ["model.tile_size=224"], "smolvlm at 256 px", 2 * 34, 27 / 16, True),
+        ("qwen3_vl_8b_qlora", ["model.max_pixels=65536"], "smolvlm at 256 px", 27 + 36, 0, True),
+        ("qwen3_vl_8b_lora", [], "smolvlm", 36, 27, False),
+    ],
+)
+def test_so_does_a_step_of_gemma3_and_qwen3_vl(
+    tmp_path, config, keys, data, text_calls, dense_calls_per_image, has_graphs
+):
+    if config.startswith("qwen"):
+        keys = [*keys, f"checkpoint.path={released_config(tmp_path)}"]
+    rows = Rows(config, keys, *WORKLOADS[data][2:])
+    setting = rows.step_config()
+    micro_batches = rows.step(setting)
+    kernels = kernels_of(rows, setting, micro_batches[0])
+    calls = [text_calls, dense_calls_per_image * len(micro_batches[0].rows), 0]
+    assert [kernels.ops[f"{op}_backward"] for op in ATTENTION] == calls
+    assert setting.cuda_graphs == has_graphs
+    launched = kernels.count * len(micro_batches)
+    assert rows.job.step(setting).kernels() == pytest.approx(launched, rel=0.15)

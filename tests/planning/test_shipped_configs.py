@@ -9,6 +9,7 @@ import torch
 from transformers import MllamaConfig, MllamaForConditionalGeneration
 
 from checkpoint.open import describe, describe_gated
+from tests.support.qwen3_vl import released_config
 from tests.support.released import write_released_config
 from tests.support.simulation import simulate_job
 from tests.support.slow import slow
@@ -50,6 +51,21 @@ def test_it_resizes_trains_and_fits_the_hardware_it_names(name, gpus, gigabytes)
         )
     else:
         assert plan["parameters_after_resize"] > plan["parameters"]
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3_4b_lora", "gemma3_4b_qlora", "qwen3_vl_8b_lora", "qwen3_vl_8b_qlora"]
+)
+def test_so_do_those_of_the_other_families_with_the_longest_row(tmp_path, name):
+    keys = [f"checkpoint.path={released_config(tmp_path)}"] if name.startswith("qwen") else []
+    [gigabytes] = re.findall(
+        r"1 GPU of (\d+) GB", (files("tiletune.configs") / f"{name}.yaml").read_text()
+    )
+    config = compose_config(keys, name)
+    plan, job = make_plan(config, 1, gpu_bytes=int(gigabytes) * 2**30), job_of(config, 1)
+    simulated = simulate_job(job, job.step_config(config, plan["usable_bytes"]))
+    assert plan["fits"]
+    assert 0.99 <= plan["peak_bytes_per_rank"] / simulated.peak_bytes <= 1.2
 
 
 @pytest.mark.parametrize("size", RELEASED_COUNTS)

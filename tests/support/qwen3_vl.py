@@ -1,5 +1,7 @@
 """A tiny random checkpoint that transformers wrote, with Qwen3-VL's settings, and its sizes."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import pre_tokenizers
@@ -83,4 +85,10 @@ def write_qwen3_vl(folder, *, width=64, tied=True, patch_size=4, dtype=torch.flo
         transformers.Qwen3VLVideoProcessor(**pixels),
         released_template("qwen3_vl"),
     ).save_pretrained(folder)
+    return folder
+
+
+def released_config(folder, name="Qwen/Qwen3-VL-8B-Instruct"):
+    """Enough to plan a run."""
+    (folder / "config.json").write_text(json.dumps(RELEASES[name]))
     return folder

@@ -74,3 +74,17 @@ def test_compiled_4_bit_layers_match_eager(ranks, shallow, program, tmp_path):
     assert before == 0 < after
     expected = pytest.approx(metrics(tmp_path / "false", "grad_norm"), abs=1e-4, rel=0)
     assert metrics(tmp_path / "true", "grad_norm") == expected
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_so_do_other_norms_and_a_fused_qkv_under_tp(ranks, model_of, tmp_path, family):
+    data = write_dataset(tmp_path / "data")
+    keys = ("train.trainable=[encoder,fusion,decoder]", "lora.rank=2", "train.steps=2", "mesh.tp=2")
+    runs = [
+        overrides(model_of(family), data, tmp_path / choice, *keys, f"train.compile={choice}")
+        for choice in ("false", "true")
+    ]
+    before, after = ranks(2).run(graphs_after_each, runs, timeout=900)[0]
+    assert before == 0 < after
+    expected = pytest.approx(metrics(tmp_path / "false", "grad_norm"), abs=1e-4, rel=0)
+    assert metrics(tmp_path / "true", "grad_norm") == expected

@@ -78,7 +78,14 @@ class Activations:
     @cached_property
     def _decoder_values(self) -> tuple[float, float]:
         text, modes = self.spec.text, self.checkpointing.decoder
-        attention = 3 * text.hidden_size + 2 * text.kv_heads * text.head_dim
+        queries, keys = text.heads * text.head_dim, text.kv_heads * text.head_dim
+        attention = 3 * queries + 2 * keys
+        if text.has_qk_norm:
+            attention += queries + keys
+        if text.has_bidirectional_images:  # the second call, if nearly all tokens are of images
+            attention += 2 * queries + 2 * keys
+        if text.has_post_norms:  # their inputs, which TP does not split
+            attention += 2 * text.hidden_size * self.config.mesh.tp
         return self._stack(modes, text.hidden_size, attention, 4 * text.intermediate_size)
 
     def _stack(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from checkpoint.spec import TextSpec
 from tiletune.autotune import hardware
 from tiletune.autotune.memory import MemoryModel
 from tiletune.autotune.step_config import GRAPH_PADDING, StepConfig
@@ -176,7 +177,7 @@ class StepTime:
             text.hidden_size,
             (work.decoder_matmuls, work.decoder_attention),
             redone_mlp_weights=(2 + is_lora) * text.hidden_size * text.intermediate_size,
-            kernels=_DECODER_KERNELS[is_lora],
+            kernels=_DECODER_KERNELS[is_lora] + _more_kernels(text),
             has_backward=True,
             other_flops=head + 2 * work.tokens * weights.trained_in["decoder.layers"],
             weight_bytes=memory.gathered_bytes / 2
@@ -219,6 +220,12 @@ class StepTime:
             self.micro_batches * passes * kernels,
             self.micro_batches * launches * kernels,
         )
+
+
+def _more_kernels(text: TextSpec) -> int:
+    """What a decoder layer's forward pass launches beyond Llama's."""
+    options = (text.has_qk_norm, 5), (text.has_post_norms, 6), (text.has_bidirectional_images, 10)
+    return sum(kernels for is_on, kernels in options if is_on)
 
 
 def _redone(modes: Sequence[Mode]) -> int:

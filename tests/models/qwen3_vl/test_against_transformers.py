@@ -21,6 +21,7 @@ from tiletune.cli import main
 from tiletune.data.conversation import BadRow
 from tiletune.data.sample import Canvas, TiledImage
 from tiletune.errors import UserError
+from tiletune.models.common import patch_grid
 from tiletune.models.common.patch_grid import PatchGrids
 from tiletune.models.registry import family_of, spec_from_config
 
@@ -42,6 +43,15 @@ def test_an_export_computes_what_transformers_does(qwen3_vl, tmp_path, kind, max
     theirs = transformers.AutoProcessor.from_pretrained(folder)
     assert check_samples(folder, data, theirs) == tokens
     check_model(folder, data)
+
+
+def test_so_it_does_where_images_are_large_enough_for_dense_attention(
+    qwen3_vl, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(patch_grid, "DENSE_PATCHES", 16)
+    processor, samples = our_samples(qwen3_vl(), data := write_dataset(tmp_path, distinct=True))
+    assert len(processor.family.pack(samples, processor.normalization).images.attention.groups) == 5
+    check_model(qwen3_vl(), data)
 
 
 @pytest.mark.parametrize("max_pixels", [None, 1_000_000, 65_536, 4096])

@@ -66,8 +66,10 @@ class GatedMlp(nn.Module):
         return output
 
 
-def decoder_layer(text: TextSpec, qk_norm: bool = False) -> Block:
-    q_norm, k_norm = (RMSNorm(text.head_dim, text.norm_eps) if qk_norm else None for _ in "qk")
+def decoder_layer(text: TextSpec) -> Block:
+    q_norm, k_norm = (
+        RMSNorm(text.head_dim, text.norm_eps) if text.has_qk_norm else None for _ in "qk"
+    )
     return SelfAttentionBlock(
         Attention(text.hidden_size, text.heads, text.kv_heads, text.head_dim, q_norm, k_norm),
         GatedMlp(text),

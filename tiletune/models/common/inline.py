@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,8 +24,6 @@ from tiletune.models.family import Family, Spec
 
 
 class InlineFamily(Family[Spec]):
-    bidirectional_images: ClassVar[bool] = False  # an image's tokens all attend to each other
-
     @property
     def states_per_tile(self) -> int:
         return self.spec.vision.text_tokens_per_tile
@@ -73,7 +71,7 @@ class InlineFamily(Family[Spec]):
             if own:
                 image_tokens = indices.all[torch.tensor(sample.tokens) == self.spec.image_token_id]
                 index[image_tokens] = len(index) + torch.cat([states[image] for image in own])
-        if self.bidirectional_images:
+        if self.spec.text.has_bidirectional_images:
             assert isinstance(batch.attention, VarlenMetadata)
             pairs = zip(samples, packed, strict=True)
             spans = [(own, span) for sample, own in pairs for span in self.image_spans(sample)]
@@ -81,7 +79,8 @@ class InlineFamily(Family[Spec]):
 
         tiles = sum(len(image.pixels) for image in images)
         padded = max(tiles, 1)
-        if padding:
+        # If every image has shapes of its own, padding would make no two batches more alike.
+        if padding and not (images and all(self.image_kind(image.canvas) for image in images)):
             padded = padding.size(padded, self.forward_flops(0, [Canvas(1, 1, 1, 1)]))
         if padded > tiles:
             blank = Canvas(1, padded - tiles, 1, 1)

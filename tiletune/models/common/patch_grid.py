@@ -13,7 +13,16 @@ from torch import Tensor
 
 from checkpoint.spec import VisionSpec
 from tiletune.data.sample import Normalization, TiledImage
-from tiletune.models.common.attention import VarlenMetadata, varlen_metadata
+from tiletune.models.common.attention import (
+    DenseMetadata,
+    SequenceGroup,
+    VarlenMetadata,
+    varlen_metadata,
+)
+
+# From this many patches on, attention is much of an image's cost, and is worth a call of its own
+# to cuDNN's faster dense kernel. Smaller images share one varlen call, whose shapes can recur.
+DENSE_PATCHES = 2048
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,7 @@ class PatchGrids:
     normalization: Tensor  # [2, 3]: scale and shift per channel
     coordinates: Tensor  # each patch's row and column in its image, [patches, 2]
     grid_sizes: Tensor  # the rows and columns of each patch's image, [patches, 2]
-    attention: VarlenMetadata  # each image attends to itself
+    attention: VarlenMetadata | DenseMetadata  # each image attends to itself
 
     @classmethod
     def of(
@@ -38,7 +47,7 @@ class PatchGrids:
             torch.tensor(normalization),
             (side * corners[:, None] + in_tile).flatten(0, 1),
             sizes.repeat_interleave(torch.tensor(lengths), dim=0),
-            varlen_metadata([(length, length) for length in lengths], causal=False),
+            _attention(lengths),
         )
 
     def interpolated(self, table: Tensor, side: int) -> Tensor:
@@ -54,6 +63,18 @@ class PatchGrids:
         corners = (side * rows[:, :, None] + columns[:, None]).flatten(1)  # [patches, 4]
         weights = (down[:, :, None] * across[:, None]).flatten(1)
         return (F.embedding(corners, table) * weights[:, :, None]).sum(1).to(table.dtype)
+
+
+def dense_length(patches: int) -> int | None:
+    """The `image_kind` of an image with so many patches."""
+    return patches if patches >= DENSE_PATCHES else None
+
+
+def _attention(lengths: Sequence[int]) -> VarlenMetadata | DenseMetadata:
+    if not all(map(dense_length, lengths)):
+        return varlen_metadata([(length, length) for length in lengths], causal=False)
+    # One call for each image, so that cuDNN plans a length once, whatever its neighbours are.
+    return DenseMetadata(tuple(SequenceGroup(1, length, real=length) for length in lengths))
 
 
 def grid_coordinates(rows: int, columns: int) -> Tensor:

@@ -96,6 +96,8 @@ RELEASES = {
 class Gemma3Text(TextSpec):
     """rope_theta and rope_factor are those of the layers without a sliding window."""
 
+    has_qk_norm = has_post_norms = has_bidirectional_images = True
+
     head_dim: int = 256
     sliding_layers: tuple[int, ...] = ()
     sliding_window: int = 4096

@@ -63,7 +63,7 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
     usual_image_settings = config.IMAGE_SETTINGS
     image_fits = {"stretch": Settings()}  # noqa: RUF012
     gated_configs = config.RELEASES
-    bidirectional_images = overflows_fp16 = True
+    overflows_fp16 = True
     fingerprinted = (
         *("text.head_dim", "text.sliding_layers", "text.sliding_window", "text.rope_factor"),
         *("text.sliding_rope_theta", "text.query_pre_attn_scalar"),

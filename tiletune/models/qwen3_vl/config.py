@@ -67,6 +67,8 @@ _FIXED: dict[str, Settings] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3VLText(TextSpec):
+    has_qk_norm = True
+
     head_dim: int = 128
     mrope_section: tuple[int, ...]  # how many frequencies encode time, height and width
 

@@ -21,10 +21,9 @@ from checkpoint.keys import (
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.images import cut_up, scaled
 from tiletune.data.sample import Canvas, Normalization, Sample, TiledImage
-from tiletune.models.common.decoder import Decoder, decoder_layer
 from tiletune.models.common.flops import ImageSizes
 from tiletune.models.common.inline import InlineFamily
-from tiletune.models.common.patch_grid import PatchGrids, grid_coordinates
+from tiletune.models.common.patch_grid import PatchGrids, dense_length, grid_coordinates
 from tiletune.models.common.rope import CosSin, interleaved_mrope
 from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
 from tiletune.models.qwen3_vl import config
@@ -96,10 +95,6 @@ class Qwen3VL(InlineFamily[Qwen3VLSpec]):
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         return Encoder(self.spec.vision), Projector(self.spec)
 
-    def decoder(self) -> Decoder:
-        layers = (decoder_layer(self.spec.text, qk_norm=True) for _ in range(self.spec.text.layers))
-        return Decoder(self.spec, layers, self.rope)
-
     def position_ids(self, sample: Sample) -> Tensor:
         """Time, height and width, [3, tokens]. An image advances them by its longer side."""
         positions, skipped = torch.empty(3, len(sample.tokens), dtype=torch.long), 0
@@ -152,6 +147,9 @@ class Qwen3VL(InlineFamily[Qwen3VLSpec]):
 
     def image_fields(self, assets: Assets) -> Settings:
         return config.pixel_limits(assets, self.spec.vision)
+
+    def image_kind(self, canvas: Canvas) -> int | None:
+        return dense_length(canvas.tiles * self.spec.vision.tokens_per_tile)
 
     def pack_images(self, images: Sequence[TiledImage], normalization: Normalization) -> PatchGrids:
         return PatchGrids.of(images, normalization, self.spec.vision)
