@@ -44,7 +44,7 @@ def describe_source(config: Config) -> Description:
         source = described_with(source, folder, read_origin(folder))
         if config.model.scale_factor not in (None, source.spec.scale_factor):
             raise UserError(
-                f"model.scale_factor would change a layer that {folder} was trained on. Leave the "
+                f"model.scale_factor is not the one that {folder} was trained with. Leave the "
                 "key out, or give the merged model as checkpoint.path."
             )
     return described_at(source, config.model.scale_factor)

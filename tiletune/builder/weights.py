@@ -72,7 +72,7 @@ def open_unmerged(config: Config) -> tuple[Source, Adapter | None, Source]:
         own = adapter and adapter.origin.applied_to(base.description.spec).scale_factor
         if own and config.model.scale_factor not in (None, own):
             raise UserError(
-                f"model.scale_factor would change a layer that {location} was trained on. Leave "
+                f"model.scale_factor is not the one that {location} was trained with. Leave "
                 "the key out, or set model.quantize=none."
             )
         base = opened_at(base, own or config.model.scale_factor)

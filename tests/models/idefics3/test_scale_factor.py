@@ -76,4 +76,4 @@ def test_a_scale_factor_that_cannot_apply_is_refused(idefics3, llava, data, tmp_
     assert "have no scale factor" in refusal(overrides(llava(), data, run, "model.scale_factor=2"))
     run_recipe(overrides(base, data, run, "lora.rank=2", "train.steps=1"))
     onto = (f"lora.adapter={run / 'adapter'}", "model.scale_factor=1")
-    assert "would change a layer" in refusal(overrides(base, data, tmp_path / "next", *onto))
+    assert "is not the one that" in refusal(overrides(base, data, tmp_path / "next", *onto))
