@@ -1,7 +1,6 @@
 """`convert --to gguf`, against what stock llama-server computes from it."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,22 +14,23 @@ from PIL import Image
 from benchmarks.llama_server import serving
 from checkpoint.open import describe
 from tests.support.idefics3 import VARIANTS, write_idefics3
+from tests.support.llama_cpp import (
+    BUILDS,
+    EXACT,
+    assert_same_probabilities,
+    convert,
+    likeliest,
+    tensor_types,
+    write_photo,
+)
 from tests.support.oracle import load_transformers, normalized
 from tests.support.receipts import asking, write_rows
 from tests.support.runs import overrides, run_recipe, write_dataset
-from tests.support.tiny import PHOTOS
-from tiletune.cli import main
 from tiletune.config.schema import DataConfig
 from tiletune.data.dataset import open_dataset
 from tiletune.data.processor import Processor
 
 QUESTION = "Is 12 > 3,\n\nthen?"
-EXACT = ("-t", "1", "-c", "512", "-np", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32")
-EXACT += ("--no-warmup",)
-# By numerics. CI installs b9222 alone. docs/testing.md says how to add the later build.
-BUILDS = {"llama.cpp-b9222": "llama-server"}
-if later := os.environ.get("LATER_LLAMA_SERVER"):
-    BUILDS["llama.cpp"] = later
 # Wide, tall, enlarged and exactly one tile. In fp32, 179 * (24 / 179) is more than 24.
 SIZES = ((301, 97), (53, 170), (19, 11), (24, 24), (179, 179))
 MODELS = {
@@ -40,16 +40,8 @@ MODELS = {
 }
 
 
-def convert(*arguments):
-    main(["convert", *map(str, arguments)])
-
-
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def tensor_types(path):
-    return {tensor.name: tensor.tensor_type.name for tensor in GGUFReader(path).tensors}
 
 
 @pytest.fixture(params=BUILDS)
@@ -58,18 +50,13 @@ def build(request, program):
     return program(BUILDS[request.param]), request.param
 
 
-def write_photo(path, size):
-    Image.open(PHOTOS[0]).resize(size).save(path)
-    return path
-
-
 def first_token(server, image):
     """The length of the prompt, and the 20 likeliest tokens with their log-probabilities."""
     reply = server.ask(
         QUESTION, image, max_tokens=1, logprobs=True, top_logprobs=20, grammar='root ::= "a"'
     )
-    found = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-    return reply["usage"]["prompt_tokens"], {token["id"]: token["logprob"] for token in found}
+    [step] = reply["choices"][0]["logprobs"]["content"]
+    return reply["usage"]["prompt_tokens"], likeliest(step)
 
 
 def our_inputs(checkpoint, image):
@@ -88,15 +75,9 @@ def our_inputs(checkpoint, image):
 
 
 def assert_served_as(served, model, inputs):
-    (length, found), expected = served, model(**inputs).logits[0, -1].log_softmax(0)
+    length, found = served
     assert length == inputs["input_ids"].shape[1]
-    assert max(found, key=found.get) == expected.argmax()
-    torch.testing.assert_close(
-        torch.tensor(list(found.values())),
-        expected[list(found)],
-        atol=3e-3,  # llama.cpp looks GELU up in a table of fp16
-        rtol=0,
-    )
+    assert_same_probabilities(found, model(**inputs).logits[0, -1])
 
 
 @pytest.mark.parametrize(("model", "tiles"), [("smolvlm", 1), ("docling", 4), ("scaled rope", 9)])
@@ -184,12 +165,12 @@ def test_q8_0_is_what_llama_quantize_writes_and_llama_cpp_serves_it(build, progr
     )
     assert found == expected
     assert tensor_types(tmp_path / "q8_0/mmproj.gguf")["v.blk.0.attn_q.weight"] == "Q8_0"
-    image, likeliest = write_photo(tmp_path / "photo.png", (40, 30)), []
+    image, tokens = write_photo(tmp_path / "photo.png", (40, 30)), []
     for dtype in ("float32", "q8_0"):
         with serving(tmp_path / dtype, *EXACT, program=build[0]) as server:
-            likeliest.append(set(first_token(server, image)[1]))
+            tokens.append(set(first_token(server, image)[1]))
     # Quantization reorders a random model's near ties. By chance, one or two of 20 would be shared.
-    assert len(likeliest[0] & likeliest[1]) >= 15
+    assert len(tokens[0] & tokens[1]) >= 15
 
 
 def test_q8_0_leaves_rows_of_no_whole_blocks_alone_and_needs_gguf(idefics3, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""A byte-level BPE tokenizer and its chat template, as GGUF metadata.
+"""A byte-level or SentencePiece BPE tokenizer and its chat template, as GGUF metadata.
 
 llama.cpp replaces an image with a media marker, and passes that to the chat template as text.
 SmolVLM's template would then write a space before it, which it never does before an image. So a
@@ -6,7 +6,7 @@ wrapper turns markers into image parts, and then turns the rendered image tokens
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -15,7 +15,10 @@ from checkpoint.assets.tokenizer_files import SPLIT_PATTERN
 from checkpoint.errors import CheckpointError
 from checkpoint.storage.files import interpreting
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+_SPACE = "\u2581"  # as SentencePiece spells it
+_BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+_ESCAPES_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 # (pre-tokenizer steps, ignore_merges) -> the name of llama.cpp's built-in equivalent
 _PRE_TOKENIZERS = {
     (("words",), False): "gpt-2",
@@ -58,13 +61,19 @@ _BEFORE = """\
 {%- set messages = tiletune.messages -%}
 {%- set tiletune_prompt %}"""
 _AFTER = """{% endset -%}
-{{- tiletune_prompt.replace(IMAGE, tiletune.marker or IMAGE) -}}"""
+{{- tiletune_prompt.replace(IMAGE, AROUND + tiletune.marker + AROUND)
+    if tiletune.marker else tiletune_prompt -}}"""
+
+
+class ChatTokens(NamedTuple):
+    turn_end: str  # a stop token besides the checkpoint's own, if the tokenizer has it
+    image: str  # what the chat template writes for an image
+    around_image: str = ""  # what transformers adds on both sides of it, and llama.cpp does not
 
 
 def vocabulary_settings(
-    assets: Assets, size: int, image_token_id: int, turn_end: str
+    assets: Assets, size: int, image_token_id: int, chat: ChatTokens
 ) -> dict[str, Any]:
-    """The stop tokens are the checkpoint's own, plus `turn_end` if the tokenizer has it."""
     path, stated = assets.origin / "tokenizer.json", assets.settings("tokenizer_config.json")
     template = assets.chat_template()
     if not isinstance(template, str):
@@ -74,13 +83,13 @@ def vocabulary_settings(
         )
     with interpreting(path):
         content = json.loads(assets.tokenizer_json())
-        splitter = _splitter(content)
         added = {int(i): token for i, token in (stated.get("added_tokens_decoder") or {}).items()}
         added |= {token["id"]: token for token in content["added_tokens"]}
         texts = {index: text for text, index in content["model"]["vocab"].items()}
         texts |= {index: token["content"] for index, token in added.items()}
-        merges = [m if isinstance(m, str) else " ".join(m) for m in content["model"]["merges"]]
-    if splitter is None:
+        tokens = [texts.get(index, f"<unused {index}>") for index in range(size)]
+        model = _byte_level(content) or _sentencepiece(content, tokens)
+    if model is None:
         raise CheckpointError(
             f"{path} splits text in a way that tiletune knows no llama.cpp name for. Convert with "
             "--to hf, and give that folder to llama.cpp's convert_hf_to_gguf.py."
@@ -93,11 +102,16 @@ def vocabulary_settings(
     }
     bos, eos, pad = (ids.get(named.get(f"{name}_token", "")) for name in ("bos", "eos", "pad"))
     stops = [
-        i for i in dict.fromkeys((eos, ids.get(turn_end), *assets.stop_tokens())) if i in texts
+        i for i in dict.fromkeys((eos, ids.get(chat.turn_end), *assets.stop_tokens())) if i in texts
     ]
     roles = {"bos": bos, "padding": pad} | dict(zip(("eos", "eot", "eom"), stops, strict=False))
 
     def kind(index: int) -> int:
+        if model["model"] == "llama":
+            if tokens[index] in _BYTES:
+                return _BYTE
+            if _SPACE in tokens[index]:  # llama.cpp would not turn it back in an added token
+                return _NORMAL
         if index not in added:
             return _NORMAL if index in texts else _UNUSED
         # llama.cpp hides control tokens in a reply, but some models answer with special tokens.
@@ -105,17 +119,47 @@ def vocabulary_settings(
         return _CONTROL if added[index].get("special") and is_structure else _USER_DEFINED
 
     settings = {
-        "model": "gpt2",
-        "pre": splitter,
-        "tokens": [texts.get(index, f"<unused {index}>") for index in range(size)],
+        **model,
+        "tokens": tokens,
         "token_type": list(map(kind, range(size))),
-        "merges": merges,
         "add_bos_token": Tokenizer.from_str(assets.tokenizer_json()).encode("").ids == [bos],
         **{f"{role}_token_id": index for role, index in roles.items() if index is not None},
     }
     return {f"tokenizer.ggml.{key}": value for key, value in settings.items()} | {
-        "tokenizer.chat_template": with_media_markers(template, texts.get(image_token_id, ""))
+        "tokenizer.chat_template": _with_media_markers(template, chat)
     }
+
+
+def _merges(content: dict[str, Any]) -> list[list[str]]:
+    return [m.split(" ") if isinstance(m, str) else m for m in content["model"]["merges"]]
+
+
+def _byte_level(content: dict[str, Any]) -> dict[str, Any] | None:
+    if (splitter := _splitter(content)) is None:
+        return None
+    return {"model": "gpt2", "pre": splitter, "merges": list(map(" ".join, _merges(content)))}
+
+
+def _sentencepiece(content: dict[str, Any], tokens: list[str]) -> dict[str, Any] | None:
+    """llama.cpp merges the two neighbours that make the token with the highest score."""
+    model, splitter = content["model"], content.get("pre_tokenizer")
+    if not (
+        content.get("normalizer") == _ESCAPES_SPACES
+        and (not splitter or splitter.get("pattern") == {"String": " "})  # no space is left
+        and model.get("byte_fallback")
+        and not model.get("ignore_merges")
+        and model["vocab"].keys() >= _BYTES
+    ):
+        return None
+    merges = _merges(content)
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    # It has no list of merges, so that list must hold every way to make a token of two.
+    pieces = model["vocab"].keys() - {token["content"] for token in content["added_tokens"]}
+    splits = ((piece[:at], piece[at:]) for piece in pieces for at in range(1, len(piece)))
+    if not set(map(tuple, merges)).issuperset(filter(pieces.issuperset, splits)):
+        return None
+    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    return {"model": "llama", "scores": scores, "add_space_prefix": False}
 
 
 def _splitter(content: dict[str, Any]) -> str | None:
@@ -135,7 +179,8 @@ def _splitter(content: dict[str, Any]) -> str | None:
     return _PRE_TOKENIZERS.get((steps, bool(model.get("ignore_merges")))) if is_plain else None
 
 
-def with_media_markers(template: str, image_token: str) -> str:
+def _with_media_markers(template: str, chat: ChatTokens) -> str:
     before = _BEFORE.replace("TAKES_STRINGS", json.dumps(" string" in template))
+    after = _AFTER.replace("AROUND", json.dumps(chat.around_image))
     # Jinja drops the newline that ends a template.
-    return before + template.removesuffix("\n") + _AFTER.replace("IMAGE", json.dumps(image_token))
+    return before + template.removesuffix("\n") + after.replace("IMAGE", json.dumps(chat.image))

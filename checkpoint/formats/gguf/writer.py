@@ -59,7 +59,7 @@ def write_gguf(
                 whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 with all_or_none():
                     if writer:
-                        writer.write_tensor_data(_bytes_of(whole, types[name], stored.rotary_heads))
+                        writer.write_tensor_data(_bytes_of(_as_stored(whole, stored), types[name]))
                     if progress:
                         progress(next(done))
 
@@ -97,12 +97,16 @@ def _write_header(
         writer.write_tensor_data(_bytes_of(constant, _F32))
 
 
-def _bytes_of(
-    tensor: torch.Tensor, tensor_type: GGMLQuantizationType, rotary_heads: int = 0
-) -> np.ndarray:
-    if rotary_heads:
+def _as_stored(tensor: torch.Tensor, stored: Stored) -> torch.Tensor:
+    if stored.rotary_heads:
         # llama.cpp's rope rotates adjacent rows: [heads, 2, head_dim / 2, in] -> [heads, -1, 2, in]
-        tensor = tensor.reshape(rotary_heads, 2, -1, tensor.shape[1]).transpose(1, 2)
+        tensor = tensor.reshape(stored.rotary_heads, 2, -1, tensor.shape[1]).transpose(1, 2)
+    if stored.offset or stored.factor != 1:
+        tensor = (tensor.float() + stored.offset) * stored.factor
+    return tensor
+
+
+def _bytes_of(tensor: torch.Tensor, tensor_type: GGMLQuantizationType) -> np.ndarray:
     if tensor_type == _Q8_0:
         return quantize(tensor.float().numpy(), _Q8_0)
     values = tensor.float() if tensor_type == _F32 else tensor

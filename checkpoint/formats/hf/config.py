@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from checkpoint.spec import RopeScaling, TextSpec
+from checkpoint.spec import Numerics, RopeScaling, TextSpec
 
 Settings = dict[str, Any]
 # Spec field -> (config.json key, transformers' default). Many configs omit default values.
@@ -121,3 +121,14 @@ def with_dtype(config: Settings, dtype: torch.dtype) -> Settings:
         if (section := config.get(name))
     }
     return config | stated | sections
+
+
+def read_numerics(config: Settings) -> Numerics:
+    numerics: Numerics = config.get(OWN_KEY, {}).get("numerics", "transformers")
+    return numerics
+
+
+def record_numerics(config: Settings, numerics: Numerics) -> None:
+    config.pop(OWN_KEY, None)
+    if numerics != "transformers":
+        config[OWN_KEY] = {"numerics": numerics}

@@ -7,11 +7,12 @@ from typing import Self
 from checkpoint.assets.bundle import Assets
 from checkpoint.errors import CheckpointError
 from checkpoint.formats.hf.config import (
-    OWN_KEY,
     Settings,
     check_fixed,
     read_fields,
     read_llama,
+    read_numerics,
+    record_numerics,
     vit_fields,
 )
 from checkpoint.spec import MergingVision, ModelSpec
@@ -105,7 +106,7 @@ def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:
         **sizes, **tiling(assets, sizes["tile_size"]), scale_factor=config.get("scale_factor", 2)
     )
     tied = bool(config.get("tie_word_embeddings"))
-    numerics = config.get(OWN_KEY, {}).get("numerics", "transformers")
+    numerics = read_numerics(config)
     return Idefics3Spec(text, vision, config.get("image_token_id", 128257), numerics, tied)
 
 
@@ -137,9 +138,7 @@ def restated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
     config["scale_factor"] = vision.scale_factor
     if "pixel_shuffle_factor" in config["text_config"]:
         config["text_config"]["pixel_shuffle_factor"] = vision.scale_factor
-    config.pop(OWN_KEY, None)
-    if spec.numerics != "transformers":
-        config[OWN_KEY] = {"numerics": spec.numerics}
+    record_numerics(config, spec.numerics)
     if "image_seq_len" in config:
         config["image_seq_len"] = vision.text_tokens_per_tile
     # transformers 4 reads this from text_config, and 5 from the top level.

@@ -22,6 +22,7 @@ from tiletune.data.images import cut_up
 from tiletune.data.sample import Canvas
 from tiletune.models.common.flops import ImageSizes
 from tiletune.models.common.inline import InlineFamily
+from tiletune.models.common.llama_cpp import layout_notices, matching_runtimes
 from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
 from tiletune.models.idefics3 import config, gguf, llama_cpp
 from tiletune.models.idefics3.config import Idefics3Spec
@@ -70,7 +71,7 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         }
 
     def runtimes(self) -> str:
-        return llama_cpp.runtimes(self.spec)
+        return matching_runtimes(llama_cpp.image_layouts(self.spec), self.spec.numerics)
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         vision, hidden_size = self.spec.vision, self.spec.text.hidden_size
@@ -123,7 +124,7 @@ class Idefics3(InlineFamily[Idefics3Spec]):
         return config.tiling(assets, self.spec.vision.tile_size)
 
     def runtime_notices(self, format: Format) -> list[str]:
-        return llama_cpp.layout_notices(self.spec, format)
+        return layout_notices(llama_cpp.image_layouts(self.spec), self.spec.numerics, format)
 
     def gguf_layouts(self, assets: Assets) -> dict[str, Layout]:
         return gguf.gguf_layouts(self.spec, self.shapes, assets)
