@@ -17,23 +17,28 @@ _IMAGE_TOKENS = {
 _TURN_TOKENS = ["<start_of_turn>", "<end_of_turn>"]
 
 
-def gemma_tokenizer():
+def gemma_tokenizer(more_merges=()):
+    merges = [*_MERGES, *more_merges]
     pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *_TURN_TOKENS, *_NEWLINES]
-    pieces += [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *_LETTERS, *map("".join, _MERGES)]
+    pieces += [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *_LETTERS]
+    pieces = dict.fromkeys([*pieces, *(p for pair in merges for p in (*pair, "".join(pair)))])
     tokenizer = transformers.GemmaTokenizer(
         vocab={piece: index for index, piece in enumerate(pieces)},
-        merges=_MERGES,
+        merges=merges,
         add_bos_token=True,
         extra_special_tokens=_IMAGE_TOKENS,
     )
     tokenizer.add_tokens(_TURN_TOKENS, special_tokens=True)
-    tokenizer.add_tokens([transformers.AddedToken(run, normalized=False) for run in _NEWLINES])
+    runs = [*_NEWLINES, *(piece for piece in pieces if piece.startswith("▁▁"))]
+    tokenizer.add_tokens([transformers.AddedToken(run, normalized=False) for run in runs])
     return tokenizer
 
 
-def write_gemma3(folder, *, width=64, layers=3, window=12, tied=True, dtype=torch.float32):
+def write_gemma3(
+    folder, *, width=64, layers=3, window=12, tied=True, dtype=torch.float32, more_merges=()
+):
     """Tiles of 4 x 4 patches become 4 tokens. Every third layer has no sliding window."""
-    tokenizer = gemma_tokenizer()
+    tokenizer = gemma_tokenizer(more_merges)
     token_id = tokenizer.convert_tokens_to_ids
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": 4}
     text = {"vocab_size": len(tokenizer) + 2, "num_hidden_layers": layers, "num_key_value_heads": 2}

@@ -10,6 +10,8 @@ from checkpoint.formats.hf.config import (
     Settings,
     check_fixed,
     read_fields,
+    read_numerics,
+    record_numerics,
     text_fields,
     vit_fields,
 )
@@ -120,6 +122,7 @@ class Gemma3Vision(MergingVision):
 @dataclass(frozen=True)
 class Gemma3Spec(ModelSpec):
     family = "gemma3"
+    known_numerics = ("transformers", "llama.cpp", "llama.cpp-b9222")
 
     text: Gemma3Text
     vision: Gemma3Vision
@@ -147,16 +150,19 @@ def read_spec(config: Settings, assets: Assets) -> Gemma3Spec:
     check_images(assets, vision.tile_size)
     token = int(config.get("image_token_id") or config.get("image_token_index", 262144))
     tied = bool(config.get("tie_word_embeddings", stated.get("tie_word_embeddings", True)))
-    return Gemma3Spec(text, vision, token, "transformers", tied)
+    return Gemma3Spec(text, vision, token, read_numerics(config), tied)
 
 
 def _sliding_layers(text: Settings, layers: int) -> tuple[int, ...]:
     if not (kinds := text.get("layer_types")):
-        period = text.get("sliding_window_pattern", 6)
-        return tuple(index for index in range(layers) if (index + 1) % period)
+        return periodic_sliding_layers(layers, text.get("sliding_window_pattern", 6))
     if len(kinds) != layers or set(kinds) - {_SLIDING, _FULL}:
         raise ValueError(f"layer_types is not {_SLIDING} or {_FULL} for each of {layers} layers")
     return tuple(index for index, kind in enumerate(kinds) if kind == _SLIDING)
+
+
+def periodic_sliding_layers(layers: int, period: int) -> tuple[int, ...]:
+    return tuple(index for index in range(layers) if (index + 1) % period)
 
 
 def _read_ropes(text: Settings) -> Settings:
@@ -194,6 +200,7 @@ def restated_assets(assets: Assets, spec: Gemma3Spec) -> Assets:
     vision, config = spec.vision, assets.settings("config.json")
     config["vision_config"]["image_size"] = vision.tile_size
     config["mm_tokens_per_image"] = vision.text_tokens_per_tile
+    record_numerics(config, spec.numerics)
     # transformers 4 reads this from text_config, and 5 from the top level.
     for section in (config, config["text_config"]):
         section["tie_word_embeddings"] = spec.tied_head

@@ -1,12 +1,13 @@
 """Gemma 3 as a family: a SigLIP encoder whose one tile is pooled into tokens of the decoder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from PIL import Image
 from torch import Tensor, nn
 
 from checkpoint.assets.bundle import Assets
+from checkpoint.formats.gguf.layout import Layout
 from checkpoint.formats.hf.config import Settings
 from checkpoint.keys import (
     LLAMA_LAYER_KEYS,
@@ -16,15 +17,17 @@ from checkpoint.keys import (
     decoder_keys,
     siglip_keys,
 )
+from checkpoint.source import Format
 from tiletune.data.chat.template import ChatConventions
 from tiletune.data.images import scaled
 from tiletune.data.sample import Canvas
 from tiletune.models.common.decoder import Decoder
 from tiletune.models.common.flops import ImageSizes
+from tiletune.models.common.llama_cpp import matching_runtimes, padded_canvas
 from tiletune.models.common.rope import CosSin, cos_and_sin, rope_frequencies
 from tiletune.models.common.tp_plan import DECODER_PLAN, TpPlan, block_plan, replicated
 from tiletune.models.common.vision_tower import LANGUAGE_MODEL, TOWER, VisionTowerFamily
-from tiletune.models.gemma3 import config
+from tiletune.models.gemma3 import config, gguf, llama_cpp
 from tiletune.models.gemma3.config import Gemma3Spec
 from tiletune.models.gemma3.model import Encoder, Projector, gemma_layer
 
@@ -53,6 +56,7 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
     spec_class = Gemma3Spec
     title = "Gemma 3"
     model_types = ("gemma3",)
+    formats = ("hf", "dcp", "gguf")
     hf_keys, tp_plan = _HF_KEYS, _TP_PLAN
     chat = ChatConventions(
         _IMAGE,
@@ -61,7 +65,6 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
         image_markup=(_START, f"\n\n{_START}{_IMAGE}{_END}\n\n"),
     )
     usual_image_settings = config.IMAGE_SETTINGS
-    image_fits = {"stretch": Settings()}  # noqa: RUF012
     gated_configs = config.RELEASES
     overflows_fp16 = True
     fingerprinted = (
@@ -70,6 +73,10 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
         *("vision.scale_factor", "tied_head"),
     )
     read_spec = staticmethod(config.read_spec)
+
+    @property
+    def image_fits(self) -> Mapping[str, Settings]:  # type: ignore[override]
+        return {"stretch" if self.spec.numerics == "transformers" else "pad": {}}
 
     def restated(self, assets: Assets) -> Assets:
         return config.restated_assets(assets, self.spec)
@@ -80,6 +87,9 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
             "fusion": f"an image joins the text as {self.states_per_tile} tokens",
             "window": f"{text.sliding_window:,} tokens, in {len(text.sliding_layers)} layers",
         }
+
+    def runtimes(self) -> str:
+        return matching_runtimes(llama_cpp.IMAGE_LAYOUTS, self.spec.numerics)
 
     def image_modules(self) -> tuple[nn.Module, nn.Module]:
         return Encoder(self.spec.vision), Projector(self.spec)
@@ -106,11 +116,22 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
         return ImageSizes(tokens, tokens, vision.layers, pairs, states, dim, projector)
 
     def canvas(self, width: int, height: int) -> Canvas:
-        return Canvas(1, 1, self.spec.vision.tile_size, self.spec.vision.tile_size)
+        side = self.spec.vision.tile_size
+        if self.spec.numerics != "transformers":
+            return padded_canvas(width, height, 1, 1, side)
+        return Canvas(1, 1, side, side)
 
     def tiles(self, pixels: Tensor, canvas: Canvas, resample: Image.Resampling) -> Tensor:
+        if self.spec.numerics != "transformers":
+            return llama_cpp.tile(pixels, canvas, self.spec)[None].contiguous()
         return scaled(pixels, canvas.width, canvas.height, resample)[None].contiguous()
 
     def image_fields(self, assets: Assets) -> Settings:
         config.check_images(assets, self.spec.vision.tile_size)
         return {}
+
+    def runtime_notices(self, format: Format) -> list[str]:
+        return llama_cpp.notices(self.spec, format)
+
+    def gguf_layouts(self, assets: Assets) -> dict[str, Layout]:
+        return gguf.gguf_layouts(self.spec, self.shapes, assets)
