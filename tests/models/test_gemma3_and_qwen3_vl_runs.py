@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
@@ -12,10 +13,10 @@ from checkpoint.assets.bundle import Assets
 from checkpoint.convert import convert
 from checkpoint.fingerprint import weights_fingerprint
 from checkpoint.open import describe, open_source
-from tests.support import qwen3_vl
 from tests.support.comparing import their_inputs, their_loss, their_token_mean
 from tests.support.llava import as_released
 from tests.support.oracle import load_transformers, read_rows
+from tests.support.qwen3_vl import RELEASES as QWEN3_VL_RELEASES
 from tests.support.receipts import read_lines
 from tests.support.runs import (
     last_gradients,
@@ -27,7 +28,7 @@ from tests.support.runs import (
     write_dataset,
 )
 from tiletune.cli import main
-from tiletune.models.gemma3 import config as gemma3
+from tiletune.models.gemma3.config import RELEASES as GEMMA3_RELEASES
 from tiletune.models.registry import family_of, spec_from_config, tensor_shapes
 
 EVERY_PART = "train.trainable=[encoder,fusion,decoder]"
@@ -64,7 +65,7 @@ def keys(model_of, family, data):
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_keys_and_shapes_are_those_of_the_releases_on_the_meta_device(tmp_path, name):
-    config = (gemma3.RELEASES | qwen3_vl.RELEASES)[name]
+    config = (GEMMA3_RELEASES | QWEN3_VL_RELEASES)[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
     spec = spec_from_config(config, Assets(Path(), {}))
     with torch.device("meta"):
@@ -109,6 +110,22 @@ def test_with_no_steps_the_export_is_the_source(ranks, model_of, family, data, t
         assert len({weights_fingerprint(open_source(str(f))) for f in (folder, source)}) == 1
         theirs, expected = (load_transformers(f)[0].state_dict() for f in (folder, source))
         torch.testing.assert_close(theirs, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("rule", ["null", "bilinear"])
+def test_a_sharded_load_resizes_gemmas_table_as_plain_torch_does(
+    ranks, gemma3, data, tmp_path, rule
+):
+    keys = ("model.tile_size=84", f"model.resize={rule}", "train.steps=0", "mesh.tp=2")
+    ranks(4).run(run_recipe, overrides(gemma3(), data, tmp_path, *keys))
+    found, source = stored_tensors(tmp_path / "final"), as_released(gemma3())
+    table = "vision_tower.vision_model.embeddings.position_embedding.weight"
+    grid = source.pop(table).T.reshape(1, -1, 4, 4)
+    resized = grid.repeat(1, 1, 2, 2)[..., :6, :6]
+    if rule == "bilinear":
+        resized = F.interpolate(grid, 6, mode="bilinear", align_corners=True)
+    torch.testing.assert_close(found.pop(table), resized[0].flatten(1).T)
+    torch.testing.assert_close(found, source, atol=0, rtol=0)
 
 
 def test_peft_eval_predict_and_generate_get_what_transformers_does_from_a_lora_run(

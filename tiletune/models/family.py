@@ -58,9 +58,6 @@ class Family(ABC, Generic[Spec]):
     shrinking_rule: ClassVar[ResizeRule] = "bilinear"
     enlarging_rule: ClassVar[ResizeRule] = "bilinear"
     usual_image_settings: ClassVar[Settings]  # for a checkpoint that states none
-    # The values of data.image_fit that the stock image processor can apply, each with its
-    # settings. Training takes the first.
-    image_fits: ClassVar[Mapping[str, Settings]]
     max_aspect_ratio: ClassVar[float] = math.inf  # a longer image is a bad row
     overflows_fp16: ClassVar[bool] = False  # its activations do
     # By hub id, enough of config.json to plan a run before access is granted.
@@ -146,6 +143,14 @@ class Family(ABC, Generic[Spec]):
         raise NotImplementedError
 
     # Image processing
+
+    @property
+    @abstractmethod
+    def image_fits(self) -> Mapping[str, Settings]:
+        """The values of data.image_fit that the stock image processor applies, with its settings.
+
+        Training takes the first.
+        """
 
     @abstractmethod
     def canvas(self, width: int, height: int) -> Canvas:

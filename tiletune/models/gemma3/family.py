@@ -64,6 +64,7 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
         reserved=re.compile(f"{_START}|{_END}"),
         image_markup=(_START, f"\n\n{_START}{_IMAGE}{_END}\n\n"),
     )
+    shrinking_rule, enlarging_rule = "crop", "wrap"  # the best for SmolVLM, which has a SigLIP too
     usual_image_settings = config.IMAGE_SETTINGS
     gated_configs = config.RELEASES
     overflows_fp16 = True
@@ -75,7 +76,7 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
     read_spec = staticmethod(config.read_spec)
 
     @property
-    def image_fits(self) -> Mapping[str, Settings]:  # type: ignore[override]
+    def image_fits(self) -> Mapping[str, Settings]:
         return {"stretch" if self.spec.numerics == "transformers" else "pad": {}}
 
     def restated(self, assets: Assets) -> Assets:
@@ -102,9 +103,8 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
 
     def rope(self, position_ids: Tensor, is_sliding: bool) -> CosSin:
         text = self.spec.text
-        theta, factor = (
-            (text.sliding_rope_theta, 1) if is_sliding else (text.rope_theta, text.rope_factor)
-        )
+        theta = text.sliding_rope_theta if is_sliding else text.rope_theta
+        factor = 1 if is_sliding else text.rope_factor
         frequencies = rope_frequencies(text.head_dim, theta, position_ids.device) / factor
         return cos_and_sin(position_ids[:, None] * frequencies)
 

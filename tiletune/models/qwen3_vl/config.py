@@ -26,6 +26,7 @@ IMAGE_SETTINGS: Settings = {
     "image_std": [0.5] * 3,
     "resample": 3,
 }
+IMAGE_FITS: dict[str, Settings] = {"stretch": {}}  # only as far as the nearest whole tiles
 # What transformers' image processor takes for a setting that its file leaves out.
 _PROCESSOR_DEFAULTS: Settings = {
     "size": {"shortest_edge": 3136, "longest_edge": 1_003_520},

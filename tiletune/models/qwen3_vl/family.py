@@ -73,7 +73,7 @@ class Qwen3VL(InlineFamily[Qwen3VLSpec]):
         reserved=re.compile(r"<\|(vision_(start|end|pad)|video_pad)\|>"),
     )
     usual_image_settings = config.IMAGE_SETTINGS
-    image_fits = {"stretch": Settings()}  # noqa: RUF012
+    image_fits = config.IMAGE_FITS
     max_aspect_ratio = 200  # as in transformers
     fingerprinted = (
         *("text.head_dim", "text.mrope_section", "vision.min_pixels", "vision.max_pixels"),
