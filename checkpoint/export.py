@@ -239,6 +239,7 @@ def exported_assets(
         # Before transformers 4.52, the processor ignores chat_template.jinja.
         files.setdefault("chat_template.json", settings_bytes({"chat_template": jinja.decode()}))
 
+    # In a family that has Meta's format, tokenizer.model holds tiktoken's ranks.
     if format == "hf" and "tokenizer.model" in files and "meta" in family.formats:
         files["tokenizer.json"] = assets.tokenizer_json().encode()
         del files["tokenizer.model"]  # transformers takes this name for a SentencePiece model

@@ -122,8 +122,12 @@ class VisionSpec:
 
     @property
     def max_pixels(self) -> int | None:
-        """Set if an image keeps its shape, as a grid of patches. A tile is then one image token."""
         return None
+
+    @property
+    def is_patch_grid(self) -> bool:
+        """An image keeps its shape, within max_pixels. A tile is then just one image token."""
+        return self.max_pixels is not None
 
     @property
     def tile_step(self) -> int:
@@ -143,7 +147,7 @@ class VisionSpec:
         return None
 
     def check_new_size(self, size: int) -> None:
-        if size != self.tile_size and not self.max_pixels:
+        if size != self.tile_size and not self.is_patch_grid:
             self._refuse(size, self.tile_size_fault(size) or self.serving_fault(size))
 
     def _refuse(self, size: int, fault: str | None) -> None:
@@ -228,9 +232,8 @@ class ModelSpec:
     @property
     def geometry(self) -> dict[str, int]:
         """The config keys that give this model's resolution."""
-        if max_pixels := self.vision.max_pixels:
-            return {"model.max_pixels": max_pixels}
-        return {"model.tile_size": self.vision.tile_size, "model.max_tiles": self.vision.max_tiles}
+        names = ("max_pixels",) if self.vision.is_patch_grid else ("tile_size", "max_tiles")
+        return {f"model.{name}": getattr(self.vision, name) for name in names}
 
     @property
     def resolution(self) -> Resolution:
@@ -239,7 +242,7 @@ class ModelSpec:
     @property
     def geometry_text(self) -> str:
         vision = self.vision
-        if vision.max_pixels:
+        if vision.is_patch_grid:
             return f"{vision.max_pixels:,} pixels"
         tiles = "tiles" if vision.max_tiles > 1 else "tile"
         return f"{vision.max_tiles} {tiles} of {vision.tile_size} px"
@@ -262,7 +265,7 @@ class ModelSpec:
                 f"{self.family} models have no {numerics} numerics. "
                 f"Use {' or '.join(self.known_numerics)}."
             )
-        if not vision.max_pixels:
+        if not vision.is_patch_grid:
             vision = vision.resized(
                 vision.tile_size if tile_size is None else tile_size,
                 vision.max_tiles if max_tiles is None else max_tiles,
@@ -319,3 +322,12 @@ class ModelSpec:
                 sizes["rope_scaling"] = RopeScaling(**sizes["rope_scaling"])
             parts[part] = kinds[part](**sizes)
         return cls(**{key: value for key, value in stated.items() if key != "family"} | parts)
+
+
+@dataclass(frozen=True)
+class InlineSpec(ModelSpec):
+    """Of a model whose image states replace image tokens in the decoder's input."""
+
+    def rules(self) -> dict[str, object]:
+        is_known_token = self.image_token_id in range(self.text.vocab_size)
+        return super().rules() | {"the image token is outside the vocabulary": not is_known_token}

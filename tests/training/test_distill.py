@@ -10,11 +10,16 @@ import torch
 from PIL import Image
 
 import tiletune
+from checkpoint.open import describe
 from checkpoint.run_layout import TEACHER_REPLIES
 from tests.support.oracle import load_transformers
 from tests.support.receipts import asking, their_reply, write_rows
 from tests.support.runs import metrics, overrides, refusal, run_recipe, stored_tensors
 from tiletune.cli import main
+from tiletune.config.schema import DataConfig
+from tiletune.data.dataset import open_dataset
+from tiletune.data.formats.preference import READERS
+from tiletune.data.processor import Processor
 from tiletune.inference import load
 from tiletune.inference.engine import Engine
 from tiletune.recipes import finetune as recipe
@@ -198,6 +203,24 @@ def test_a_reply_that_never_ends_is_not_learned(teachers, idefics3, scans, tmp_p
     assert "Left out 1 row to which" in capsys.readouterr().out
     babbling = distilling(idefics3("smolvlm"), scans, tmp_path / "none", "data.max_tokens=160")
     assert "The teacher finished no reply" in refusal(babbling)
+
+
+def test_a_teacher_whose_images_exceed_the_students_token_limit_still_answers(
+    teachers, scans, tmp_path
+):
+    def trained(name, *more):
+        run_recipe(
+            distilling(
+                teachers("qwen3_vl"), scans, tmp_path / name / "run", *more, family="qwen3_vl"
+            )
+        )
+        return stored_replies(tmp_path / name / "run"), metrics(tmp_path / name / "run", "loss")
+
+    expected = trained("free")
+    teacher = Processor(describe(str(teachers("qwen3_vl"))), DataConfig(), "26 Jul 2024")
+    rows = open_dataset(DataConfig(path=str(scans), prompt=QUESTION), teacher, READERS["distill"])
+    limit = max(len(teacher.prepare_prompt(rows[n].prompt()).tokens) for n in range(IMAGES)) - 1
+    assert trained("limited", f"data.max_tokens={limit}") == expected
 
 
 def test_a_long_reply_gets_more_tokens(teachers, scans, tmp_path):

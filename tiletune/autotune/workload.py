@@ -17,7 +17,7 @@ from tiletune.data.dataset import Dataset, open_dataset
 from tiletune.data.formats.preference import READERS
 from tiletune.data.processor import Prepared, Processor
 from tiletune.data.sample import Canvas
-from tiletune.errors import UserError, check_flag
+from tiletune.errors import UserError, check_flag, count
 from tiletune.models.common.flops import count_flops
 from tiletune.models.family import Family
 from tiletune.models.registry import family_of
@@ -120,8 +120,8 @@ def choose_workload(
     row, answers = RowCost.of(samples, family), "2 answers of " if len(samples) > 1 else ""
     size = (
         f"{canvas.width * canvas.height:,} pixels"
-        if spec.vision.max_pixels
-        else f"{canvas.tiles} tiles"
+        if spec.vision.is_patch_grid
+        else count(canvas.tiles, "tile")
     )
     explanation = f"({answers}{tokens:,} tokens, {images} x {size}){note}"
     return Workload(samples, row, [row], Work.mean_of([row], family), explanation)
@@ -137,11 +137,11 @@ def _of_dataset(config: Config, target: Description) -> Workload:
 
 
 def sampled_workload(
-    dataset: Dataset, indices: Sequence[int] | Indices, processor: Processor, count: int
+    dataset: Dataset, indices: Sequence[int] | Indices, processor: Processor, most: int
 ) -> Workload | None:
-    """From up to `count` evenly spaced rows. None if none of them can be trained on."""
+    """From up to `most` evenly spaced rows. None if none of them can be trained on."""
     found = []
-    for index in indices[:: -(-len(indices) // count)]:
+    for index in indices[:: -(-len(indices) // most)]:
         with suppress(BadRow):  # which is reported when its step comes
             if samples := processor.prepare_samples(dataset[index]):
                 found.append([replace(s, contents=tuple(range(len(s.images)))) for s in samples])

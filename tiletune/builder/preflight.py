@@ -55,9 +55,9 @@ def describe_target(config: Config) -> Description:
 
 
 def is_resized(before: ModelSpec, after: ModelSpec) -> bool:
-    """Whether the model differs, and not only its image processor's limit on pixels."""
+    """Whether the tiles differ. A new max_pixels changes only the image processor."""
     first, second = ((spec.geometry, spec.scale_factor) for spec in (before, after))
-    return first != second and not after.vision.max_pixels
+    return first != second and not after.vision.is_patch_grid
 
 
 def preflight(

@@ -1,5 +1,6 @@
 """Turns a conversation into input_ids, labels and tiles, as transformers' processor does."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ from tiletune.models.registry import family_of, tensor_shapes
 REMEMBERED_IMAGES = 8
 _REMEMBERED_OUTLINES = 10_000
 _TOKENS_AROUND_A_TURN = 32
+# A PDF's page then takes about 2,100 tokens. At the released max_pixels, it would take 16,000.
+_PATCH_GRID_DPI = 150
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ class Processor:
         spec = description.spec
         self.family = family_of(spec)
         self.decoding = DecodeOptions(
-            config.pdf_dpi, self.family.canvas, config.has_version_1_files
+            config.pdf_dpi,
+            self.family.canvas,
+            config.has_version_1_files,
+            _PATCH_GRID_DPI if spec.vision.is_patch_grid else math.inf,
         )
         chat = self.family.chat
         self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
@@ -78,7 +84,7 @@ class Processor:
         self._drops_equal_pairs = config.allows_open_endings or for_inference
         self._refuses_overlong = not (goes_on or for_inference)
         fullest = self.family.image_text(self.family.fullest_canvas())
-        self._most_image_tokens = len(self._tokenizer.encode_markup(fullest))
+        self.most_image_tokens = len(self._tokenizer.encode_markup(fullest))
         self._last_turn_only = config.supervise == "last"
         self._checked_outlines: set[tuple[object, ...]] = set()
         self._image_tokens: dict[tuple[int, int], list[int]] = {}
@@ -122,7 +128,7 @@ class Processor:
                 if isinstance(part, str):
                     tokens += len(part.encode(errors="replace"))
                 else:
-                    tokens += self._most_image_tokens
+                    tokens += self.most_image_tokens
         return tokens > self._max_tokens
 
     def check(self, conversation: Conversation) -> None:
@@ -206,7 +212,7 @@ class Processor:
         raise BadRow(question.origin, f"it does not fit {self._limit_and_remedy()}")
 
     def _limit_and_remedy(self) -> str:
-        smaller = ", or lower model.max_pixels" if self._spec.vision.max_pixels else ""
+        smaller = ", or lower model.max_pixels" if self._spec.vision.is_patch_grid else ""
         if self._max_tokens < (context := self._spec.text.max_positions):
             return f"data.max_tokens={self._max_tokens}. Raise that limit{smaller}"
         return f"the model's context of {context:,} tokens. Shorten it{smaller}"

@@ -90,7 +90,7 @@ def planned_styles(model: Model) -> dict[str, Style]:
         if path.startswith(regions) != (style in _ON_SHARDS):
             raise ValueError(
                 f"{path} cannot be {style} in the TP plan of {family.title}. The modules beside a "
-                "rowwise layer, and only those, are colwise or per_head."
+                "rowwise layer, and only those, are colwise, packed_colwise or per_head."
             )
     return styles
 

@@ -121,7 +121,7 @@ def _facts(source: Source) -> dict[str, str]:
         "decoder": f"{text.layers} layers, width {text.hidden_size}, {text.heads} heads "
         f"({text.kv_heads} key-value), {text.vocab_size:,} tokens",
         "encoder": f"{vision.layers} layers, width {vision.hidden_size}, {vision.heads} heads",
-        **({"images": f"up to {spec.geometry_text}"} if vision.max_pixels else {"tiles": tiles}),
+        **({"images": f"up to {spec.geometry_text}"} if vision.is_patch_grid else {"tiles": tiles}),
         **family_of(spec).facts(),
         "numerics": spec.numerics,
         "settings": ", ".join(sorted(description.assets.files)),

@@ -101,7 +101,7 @@ def open_run(config: Config) -> Iterator[Run]:
         start = open_weights(config)
         processor = data.training.processor
         target = target_of(processor.as_trained(start.source.description), config)
-        teacher = Teacher.of_run(config, folder.date) if distills else None
+        teacher = Teacher.of_run(config, processor, folder.date) if distills else None
         if not folder.previous and "data.image_fit" in config.defaulted and data.steps:
             processors = [processor, teacher.processor] if teacher else [processor]
             from_rank_zero(lambda: refuse_stretching(data.training, processors))

@@ -58,7 +58,8 @@ def check_fixed(config: Settings, fixed: Mapping[str, Settings]) -> None:
     for section, settings in fixed.items():
         own, prefix = (config.get(section) or {}, f"{section}.") if section else (config, "")
         for key, value in settings.items():
-            if (stated := own.get(key)) not in (value, None):
+            stated = own.get(key, value)
+            if stated != value and (stated is not None or value):  # null counts as false
                 raise ValueError(f"{prefix}{key} is {stated!r}, and only {value!r} is supported")
 
 

@@ -2,14 +2,18 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
 
 from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
 from checkpoint.open import describe, describe_gated, open_source
 from tests.support.comparing import check_model, check_samples, our_samples
-from tests.support.runs import IMAGE, ROWS, chat, text, write_dataset
+from tests.support.runs import IMAGE, ROWS, chat, overrides, text, write_dataset
+from tests.support.stepping import first_step
+from tests.training.test_shared_images import assert_same_gradients, each_row_alone
 from tiletune.cli import main
+from tiletune.models.common.attention import attend
 from tiletune.models.gemma3.config import RELEASES
 
 WINDOW = 12  # of the tiny model, which every row is longer than
@@ -34,6 +38,32 @@ def test_an_export_computes_what_transformers_does(gemma3, tmp_path, kind, geome
     assert check_samples(folder, data, theirs) == [1, 0, 0, 1, 2, 2, 1, 0]
     assert min(len(sample.tokens) for sample in our_samples(folder, data)[1]) > WINDOW
     check_model(folder, data)
+
+
+@pytest.mark.parametrize("mode", ["none", "keep_attention", "full"])
+def test_a_row_of_many_images_has_transformers_gradients(ranks, gemma3, tmp_path, mode):
+    def rows(images):
+        row = chat([*[IMAGE] * images, text("Which?")], "This.", images=["1x1.png"] * images)
+        return write_dataset(tmp_path / str(images), [row])
+
+    keys = ("train.trainable=[encoder,fusion,decoder]", f"train.activation_checkpointing={mode}")
+    [(loss, gradients, spec)] = ranks(1).run(
+        first_step, overrides(gemma3(), rows(16), tmp_path / "run", *keys)
+    )
+    expected_loss, expected = each_row_alone(gemma3(), rows(16))
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert_same_gradients(gradients, expected, spec)
+
+
+def test_the_keys_that_many_images_gather_are_not_kept_for_backward(gemma3, tmp_path):
+    row = chat([*[IMAGE] * 16, text("Which?")], "This.", images=["1x1.png"] * 16)
+    processor, samples = our_samples(gemma3(), write_dataset(tmp_path, [row]))
+    batch, saved = processor.family.pack(samples, processor.normalization), []
+    q, k, v = (torch.randn(len(batch.input_ids), 2, 8, requires_grad=True) for _ in range(3))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        attend(q, k, v, batch.attention)
+    assert len(batch.attention.bidirectional.key_index) > 5 * len(k)
+    assert sum(x.numel() for x in saved) < 10 * k.numel()
 
 
 def test_image_tokens_that_a_message_spells_stay_text(gemma3, tmp_path):
@@ -82,6 +112,7 @@ YARN = {"full_attention": {"rope_type": "yarn", "factor": 2.0}}
         ("config.json", "text_config", {"rope_parameters": YARN}, "rope_type is 'yarn'"),
         ("config.json", "vision_config", {"vision_use_head": True}, None),
         ("processor_config.json", "image_processor", {"do_pan_and_scan": True}, None),
+        ("processor_config.json", "image_processor", {"do_resize": None}, None),
         ("processor_config.json", "image_processor", {"size": {"height": 28, "width": 28}}, None),
     ],
 )

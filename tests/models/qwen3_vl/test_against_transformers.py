@@ -16,7 +16,9 @@ from checkpoint.errors import CheckpointError
 from checkpoint.open import describe, open_source
 from tests.support.comparing import check_model, check_samples, our_samples
 from tests.support.qwen3_vl import RELEASES
+from tests.support.receipts import write_rows
 from tests.support.runs import IMAGE, ROWS, chat, text, write_dataset
+from tests.support.tiny import released_template
 from tiletune.cli import main
 from tiletune.data.conversation import BadRow
 from tiletune.data.sample import Canvas, TiledImage
@@ -87,6 +89,25 @@ def test_the_older_keys_for_the_limits_outrank_size_and_follow_a_new_limit(qwen3
     for model, tokens in ((folder, [16, 9]), (tmp_path / "hf", [4, 4])):
         theirs = transformers.AutoProcessor.from_pretrained(model)
         assert check_samples(model, data, theirs) == tokens
+
+
+@pytest.mark.parametrize(
+    ("max_pixels", "size"), [(16_777_216, (1280, 1664)), (262_144, (448, 576))]
+)
+def test_a_pdfs_page_fits_the_default_token_limit(qwen3_vl, tmp_path, max_pixels, size):
+    Image.new("RGB", (612, 792), "white").save(tmp_path / "letter.pdf", resolution=72)
+    row = chat([IMAGE, text("What?")], "Blank.", images=["letter.pdf"])
+    convert(open_source(str(qwen3_vl(patch_size=16))), tmp_path / "hf", "hf", max_pixels=max_pixels)
+    [image] = our_samples(tmp_path / "hf", write_rows(tmp_path / "a.jsonl", [row]))[1][0].images
+    assert (32 * image.columns, 32 * image.rows) == size
+
+
+def test_a_template_that_drops_earlier_reasoning_names_the_remedy(qwen3_vl, tmp_path):
+    folder = shutil.copytree(qwen3_vl(), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(released_template("qwen3"))
+    data = write_dataset(tmp_path, [chat("A?", "<think>Hm.</think>B.", "C?", "D.")])
+    with pytest.raises(BadRow, match=r"or set data\.supervise=last"):
+        our_samples(folder, data)
 
 
 def test_a_sliver_of_an_image_is_a_bad_row(qwen3_vl, tmp_path):

@@ -162,7 +162,12 @@ class ChatTemplate:
     def _added_span(self, turns: Sequence[Turn], text: str, tools: str) -> Span:
         """The span of the last turn, found by rendering with and without it."""
         before, after = self.render(turns[:-1], True, tools), self.render(turns, False, tools)
-        if not (text.startswith(after) and after.startswith(before) and after != before):
+        if not text.startswith(after):  # as in templates that drop the reasoning of earlier turns
+            raise RowProblem(
+                "the chat template writes an answer differently once another turn follows it. "
+                f"{_REMEDY}, or set data.supervise=last"
+            )
+        if not after.startswith(before) or after == before:
             raise RowProblem(
                 "the chat template does not write an answer after its prompt, so there is "
                 f"nothing to train on. {_REMEDY}"

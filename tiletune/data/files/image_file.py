@@ -49,6 +49,7 @@ class DecodeOptions:
     pdf_dpi: float | None = None  # by default, enough for `canvas`
     canvas: Callable[[int, int], Canvas] | None = None  # the model's, for a width and a height
     is_version_1: bool = False  # see migrations/files_v1.py
+    highest_default_dpi: float = math.inf
 
 
 class _Frame(NamedTuple):
@@ -213,6 +214,7 @@ def _rendered_size(page: ImageRef, options: DecodeOptions) -> tuple[float, tuple
         zoom = _ABOVE_ANY_CANVAS / max(width, height)
         largest = options.canvas(math.ceil(width * zoom), math.ceil(height * zoom))
         scale = max(largest.width / width, largest.height / height)
+        scale = min(scale, options.highest_default_dpi / pdf_file.POINTS_PER_INCH)
     size = math.ceil(width * scale), math.ceil(height * scale)
     if size[0] * size[1] > MAX_PIXELS:
         raise UnreadableFile(

@@ -75,7 +75,7 @@ def evaluate(
             if not tally.tokens:
                 raise UserError(
                     f"At {size}, every row was skipped or is too long. Raise "
-                    "data.max_tokens, or see `tiletune check-data`."
+                    "data.max_tokens, lower the resolution, or see `tiletune check-data`."
                 )
             settings = _model_settings(config, source.description.spec, target)
             image_keys = (*target.spec.geometry, "model.scale_factor", "data.image_fit")

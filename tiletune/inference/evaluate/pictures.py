@@ -73,7 +73,7 @@ def _tiles(reference: ImageRef, processor: Processor) -> Picture:
     tiles = processor.tiles(image, canvas)
     grid = joined(tiles, canvas.rows, canvas.columns)
     vision = processor.family.spec.vision
-    if vision.max_pixels:  # each tile is only one token, so no lines are drawn
+    if vision.is_patch_grid:  # each tile is only one token, so no lines are drawn
         layout = {"rows": 1, "columns": 1, "seen": f"it at {grid.width}\u00d7{grid.height} px"}
     else:
         count = (

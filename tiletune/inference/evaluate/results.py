@@ -148,7 +148,7 @@ def score_notices(scores: Sequence[Scores], answers_past_limit: int) -> list[str
     for entry in (entry for entry in scores if entry.too_long):
         notices.append(
             f"At {entry.resolution}, {entry.too_long:,} of the prompts do not fit, and count as "
-            "wrong. Raise data.max_tokens, which the model's context caps."
+            "wrong. Raise data.max_tokens, which the model's context caps, or lower the resolution."
         )
     if answers_past_limit:
         notices.append(

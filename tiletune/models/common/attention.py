@@ -1,17 +1,18 @@
 """Attention over packed tokens: its varlen or dense metadata, and the fastest kernel for each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from inspect import signature
 from itertools import accumulate, groupby
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
 from tiletune.models.common.padding import next_power_of_two
 
@@ -55,7 +56,12 @@ class VarlenMetadata:
 
 
 def varlen_metadata(
-    seqlens: Sequence[tuple[int, int]], *, causal: bool, **gather_indices: Any
+    seqlens: Sequence[tuple[int, int]],
+    *,
+    causal: bool,
+    query_index: Tensor | None = None,
+    key_index: Tensor | None = None,
+    output_index: Tensor | None = None,
 ) -> VarlenMetadata:
     """The sequences must cover every query and key: a kernel leaves the others uninitialized."""
     empty = [(0, 0)] * (padded_sequences(len(seqlens)) - len(seqlens))
@@ -67,7 +73,9 @@ def varlen_metadata(
         _max_seqlen([keys for _, keys in seqlens]),
         causal,
         tuple(seqlens),
-        **gather_indices,
+        query_index,
+        key_index,
+        output_index,
     )
 
 
@@ -115,13 +123,24 @@ def attend(
         sizes = [group.sequences * group.length for group in metadata.groups]
         parts = (_split(x, sizes) for x in (q, k, v))
         return _cat(list(map(partial(_dense, scale=scale), metadata.groups, *parts)))
-    is_fused = has_flash_attention(q.device) and suits_flash_attention(q.dtype, q.shape[2])
-    kernel = _varlen if is_fused else _sdpa_fallback
-    outputs = []
-    for call in filter(None, (metadata, metadata.bidirectional)):
-        keys, values = _gather(k, call.key_index), _gather(v, call.key_index)
-        outputs.append(kernel(_gather(q, call.query_index), keys, values, call, scale))
+    outputs = [_gathered_call(q, k, v, metadata, scale)]
+    if second := metadata.bidirectional:
+        call: Callable[..., Tensor] = _gathered_call
+        # Each image gathers all the keys before it, so with many images those grow quadratically.
+        # Backward then gathers them again, and no layer has to keep them.
+        if second.key_index is not None and len(second.key_index) > 2 * len(k):
+            call = partial(checkpoint, call, use_reentrant=False, preserve_rng_state=False)
+        outputs.append(call(q, k, v, second, scale))
     return _gather(_cat(outputs), metadata.output_index)
+
+
+def _gathered_call(
+    q: Tensor, k: Tensor, v: Tensor, metadata: VarlenMetadata, scale: float
+) -> Tensor:
+    q = _gather(q, metadata.query_index)
+    k, v = _gather(k, metadata.key_index), _gather(v, metadata.key_index)
+    is_fused = has_flash_attention(q.device) and suits_flash_attention(q.dtype, q.shape[2])
+    return (_varlen if is_fused else _sdpa_fallback)(q, k, v, metadata, scale)
 
 
 def suits_flash_attention(dtype: torch.dtype, head_dim: int) -> bool:

@@ -15,7 +15,7 @@ from checkpoint.formats.hf.config import (
     text_fields,
     vit_fields,
 )
-from checkpoint.spec import MergingVision, ModelSpec, TextSpec
+from checkpoint.spec import InlineSpec, MergingVision, TextSpec
 from checkpoint.storage.files import interpreting
 
 IMAGE_SETTINGS: Settings = {
@@ -120,16 +120,12 @@ class Gemma3Vision(MergingVision):
 
 
 @dataclass(frozen=True)
-class Gemma3Spec(ModelSpec):
+class Gemma3Spec(InlineSpec):
     family = "gemma3"
     known_numerics = ("transformers", "llama.cpp", "llama.cpp-b9222")
 
     text: Gemma3Text
     vision: Gemma3Vision
-
-    def rules(self) -> dict[str, object]:
-        is_known_token = self.image_token_id in range(self.text.vocab_size)
-        return super().rules() | {"the image token is outside the vocabulary": not is_known_token}
 
 
 def read_spec(config: Settings, assets: Assets) -> Gemma3Spec:

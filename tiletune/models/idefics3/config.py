@@ -15,7 +15,7 @@ from checkpoint.formats.hf.config import (
     record_numerics,
     vit_fields,
 )
-from checkpoint.spec import MergingVision, ModelSpec
+from checkpoint.spec import InlineSpec, MergingVision
 from checkpoint.storage.files import interpreting
 
 # The tokens that name a tile's row and column go up to 6 x 6.
@@ -87,15 +87,11 @@ class Idefics3Vision(MergingVision):
 
 
 @dataclass(frozen=True)
-class Idefics3Spec(ModelSpec):
+class Idefics3Spec(InlineSpec):
     family = "idefics3"
     known_numerics = ("transformers", "llama.cpp", "llama.cpp-b9222")
 
     vision: Idefics3Vision
-
-    def rules(self) -> dict[str, object]:
-        is_known_token = self.image_token_id in range(self.text.vocab_size)
-        return super().rules() | {"the image token is outside the vocabulary": not is_known_token}
 
 
 def read_spec(config: Settings, assets: Assets) -> Idefics3Spec:

@@ -13,7 +13,7 @@ from checkpoint.formats.hf.config import (
     read_llama,
     vit_fields,
 )
-from checkpoint.spec import ModelSpec, VisionSpec
+from checkpoint.spec import InlineSpec, VisionSpec
 from checkpoint.storage.files import interpreting
 
 IMAGE_SETTINGS: Settings = {
@@ -54,7 +54,7 @@ class LlavaVision(VisionSpec):
 
 
 @dataclass(frozen=True)
-class LlavaSpec(ModelSpec):
+class LlavaSpec(InlineSpec):
     family = "llava"
 
     vision: LlavaVision
@@ -77,10 +77,8 @@ class LlavaSpec(ModelSpec):
         return spec
 
     def rules(self) -> dict[str, object]:
-        is_known_token = self.image_token_id in range(self.text.vocab_size)
         return super().rules() | {
             "vision_feature_layer is past the last": self.vision.used_layers > self.vision.layers,
-            "the image token is outside the vocabulary": not is_known_token,
         }
 
 

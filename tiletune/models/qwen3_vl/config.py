@@ -15,7 +15,7 @@ from checkpoint.formats.hf.config import (
     rope_parameters,
     text_fields,
 )
-from checkpoint.spec import ModelSpec, TextSpec, VisionSpec
+from checkpoint.spec import InlineSpec, TextSpec, VisionSpec
 from checkpoint.storage.files import interpreting
 
 # Those of the releases. The two "edges" are numbers of pixels.
@@ -61,7 +61,6 @@ _FIXED: dict[str, Settings] = {
     "vision_config": {
         "hidden_act": "gelu_pytorch_tanh",
         "in_channels": 3,
-        "rope_parameters": {"rope_type": "axial", "rope_theta": VISION_ROPE_THETA},
     },
 }
 
@@ -107,7 +106,7 @@ class Qwen3VLVision(VisionSpec):
 
 
 @dataclass(frozen=True)
-class Qwen3VLSpec(ModelSpec):
+class Qwen3VLSpec(InlineSpec):
     family = "qwen3_vl"
 
     text: Qwen3VLText
@@ -117,8 +116,6 @@ class Qwen3VLSpec(ModelSpec):
         text, vision, taps = self.text, self.vision, self.vision.deepstack_layers
         are_layers = list(taps) == [index for index in range(vision.layers) if index in taps]
         return super().rules() | {
-            "the image token is outside the vocabulary": self.image_token_id
-            not in range(text.vocab_size),
             "mrope_section is not three numbers": len(text.mrope_section) != 3,
             "num_position_embeddings is no square": isqrt(vision.table_size) ** 2
             != vision.table_size,
@@ -132,6 +129,8 @@ def read_spec(config: Settings, assets: Assets) -> Qwen3VLSpec:
     stated, encoder = config["text_config"], config["vision_config"]
     rope = rope_parameters(stated)
     check_fixed(rope, {"": {"mrope_interleaved": True}})
+    axial = {"rope_type": "axial", "rope_theta": VISION_ROPE_THETA}
+    check_fixed(encoder, {"rope_parameters": axial})
     text = Qwen3VLText(
         **read_fields(stated, _TEXT_FIELDS),
         **read_rope(stated, 500_000.0),

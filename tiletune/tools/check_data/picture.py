@@ -47,7 +47,7 @@ def _cell(example: TilingExample, processor: Processor) -> Image.Image:
     cell.paste(canvas.resize((ceil(columns * side), ceil(rows * side)), resample), (0, _CAPTION))
     draw = ImageDraw.Draw(cell)
     caption = f"{example.origin[-50:]}\n{size[0]}x{size[1]} px to {width}x{height}, "
-    if processor.family.spec.vision.max_pixels:
+    if processor.family.spec.vision.is_patch_grid:
         caption += f"as {rows}x{columns} tokens"
     else:
         caption += f"on {rows}x{columns} tiles of {tile_size}{', and whole' if whole_view else ''}"

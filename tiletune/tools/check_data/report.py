@@ -62,7 +62,7 @@ def print_report(
     if found.tokens:
         console.print(_quantile_table(found, original))
     if found.sizes:
-        if not original.max_pixels:  # nearly every image would have a layout of its own
+        if not original.is_patch_grid:  # nearly every image would have a layout of its own
             layouts = (f"{rows}x{cols}: {n:,}" for (rows, cols), n in found.layouts.most_common())
             console.print(f"Images by tile rows x columns: {', '.join(layouts)}")
         console.print(_fit_table(found, processor))
@@ -139,7 +139,7 @@ def _quantile_table(found: Survey, vision: VisionSpec) -> Table:
         "tokens": found.tokens,
         "supervised tokens": found.supervised,
         "images": found.images,
-        "image tokens" if vision.max_pixels else "tiles": found.tiles,
+        "image tokens" if vision.is_patch_grid else "tiles": found.tiles,
     }
     for name, counts in measures.items():
         values = [_quantile(counts, fraction) for fraction in _QUANTILES.values()]

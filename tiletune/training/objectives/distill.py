@@ -1,6 +1,7 @@
 """Distillation: a teacher answers the rows before the student is built, and SFT learns that."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,7 @@ from tiletune.config.schema import Config
 from tiletune.data.batching.sampler import Indices
 from tiletune.data.conversation import BadRow
 from tiletune.data.dataset import Dataset
+from tiletune.data.processor import Processor
 from tiletune.display import Display
 from tiletune.distributed.collectives import (
     all_or_none,
@@ -47,14 +49,21 @@ Keys = Mapping[Dataset, Mapping[int, str]]  # the key of each row's reply
 
 class Teacher(Answerer):
     @classmethod
-    def of_run(cls, run_config: Config, date: str) -> Self:
+    def of_run(cls, run_config: Config, student: Processor, date: str) -> Self:
         """Collective."""
         config = unresized(run_config, run_config.distill.teacher)
         described = once_per_node(lambda: preflight(config, *launched_ranks()))
         # A model that was not trained on one fit sees the images as the user chose for the student.
         is_chosen = "data.image_fit" not in config.defaulted and not is_fine_tune(described)
         config.data.image_fit = run_config.data.image_fit if is_chosen else training_fit(described)
-        return cls.open(config, date)
+        teacher = cls.open(config, date)
+        # data.max_tokens limits the student. The same images may take more of the teacher's tokens.
+        data, growth = (
+            copy(config.data),
+            teacher.processor.most_image_tokens / student.most_image_tokens,
+        )
+        data.max_tokens = int(data.max_tokens * max(growth, 1))
+        return replace(teacher, processor=Processor(teacher.target, data, date, for_inference=True))
 
     def answer(self, data: RunData, folder: Path, world: World, display: Display) -> RunData:
         """Collective. `data` with the teacher's replies, of which it generates those not stored."""
