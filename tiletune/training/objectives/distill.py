@@ -58,10 +58,8 @@ class Teacher(Answerer):
         config.data.image_fit = run_config.data.image_fit if is_chosen else training_fit(described)
         teacher = cls.open(config, date)
         # data.max_tokens limits the student. The same images may take more of the teacher's tokens.
-        data, growth = (
-            copy(config.data),
-            teacher.processor.most_image_tokens / student.most_image_tokens,
-        )
+        growth = teacher.processor.most_image_tokens / student.most_image_tokens
+        data = copy(config.data)
         data.max_tokens = int(data.max_tokens * max(growth, 1))
         return replace(teacher, processor=Processor(teacher.target, data, date, for_inference=True))
 
