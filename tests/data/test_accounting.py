@@ -34,6 +34,8 @@ def text(words):
         (flat(image=None, img_id="img/dog"), [DOG, "Q"]),
         (flat(image=PASTA, image_id="img/dog"), [PASTA, "Q"]),
         (flat(image=DOG, source_url="http://host.invalid/b.jpg", video_id="v"), [DOG, "Q"]),
+        (flat(image=DOG, image_link="http://host.invalid/b.jpg"), [DOG, "Q"]),
+        (flat(image=DOG, wiki_image="http://host.invalid/dog.jpg"), [DOG, "Q"]),
         (chat(f"1: <img>{DOG}</img>\n2: <img>{PASTA}</img>", "A"), ["1: ", DOG, "2: ", PASTA]),
         (chat(f"See ![a dog]({DOG}).", "A"), ["See ", DOG, "."]),
         (chat(f'<img alt="" src="{DOG}">Q', "A"), [DOG, "Q"]),
@@ -110,6 +112,8 @@ BAD_ROWS = [
     (flat(correct=False), "column 'correct' marks the answer as bad"),
     (flat(is_bad=1), "column 'is_bad' marks the answer as bad"),
     (flat(loss_mask=0), "a weight other than 1"),
+    (flat(image=DOG, edited_image="http://host.invalid/b.jpg"), "'edited_image' holds a further"),
+    (flat(image=DOG, image_b_url="http://host.invalid/b.jpg"), "'image_b_url' holds a further"),
 ]
 
 

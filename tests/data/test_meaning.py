@@ -88,6 +88,14 @@ def test_a_large_file_with_unclear_columns_is_refused_by_its_first_rows(tmp_path
     assert suggested(path) == Columns(question="Frage", answer="Antwort")
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("value", [3, True])
+def test_a_whole_number_beside_text_may_be_its_answer(value, name, folder):
+    rows = [{"image": DOG, "text": "Count the dogs.", "dogs": value}]
+    path = write(folder / name, table(rows) if name == "a.csv" else rows)
+    assert "'text' may be no caption, since the row also has 'dogs'" in refusal(path)
+
+
 def test_bookkeeping_leaves_a_caption_a_caption(folder):
     extra = {"id": "a7", "imageId": 3, "source": "web", "url": "http://a.invalid/b.jpg", "sim": 0.3}
     rows = [

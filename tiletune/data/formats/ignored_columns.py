@@ -25,6 +25,7 @@ IMAGE_REFERENCE = re.compile(
 _FILE_NAME = re.compile(r"[^\n]{1,300}\.([a-z]\w{1,4})(#page=\d+)?", re.IGNORECASE)
 _PDF = re.compile(r"\.pdf\s*($|[#?])", re.IGNORECASE)
 _ORIGIN = re.compile(r"(image|img)?_?(file)?_?(path|name)?$|source|orig|raw|id$")
+_OTHER_IMAGE = re.compile(r"(?!(image|img|photo)s?_?(url|uri|link)s?$).*(image|img|photo|picture)")
 RECORDING_ID = re.compile(r"(video|audio)_?(id|name|key)s?")
 _RECORDINGS = ("mp4", "mkv", "mov", "avi", "webm", "wav", "flac", "mp3", "ogg", "m4a")
 _DOCUMENTS = ("pdf", "doc", "docx", "pptx", "xls", "xlsx", "heic", "svg", "dcm", "nii", "npy")
@@ -134,7 +135,11 @@ def check_files(name: str, row: Row, shown: list[ImageRef]) -> None:
 def _is_shown(file: Any, column: str, shown: list[ImageRef], row: Row) -> bool:
     """Whether the file is among the images, or is only a record of where one came from."""
     found, is_usual = row.finder.find_local(file), column in USUAL_NAMES["image"]
-    is_origin = not found or (isinstance(found.source, str) and (is_usual or _ORIGIN.match(column)))
+    is_record = is_usual or _ORIGIN.match(column)
+    if found:
+        is_origin = is_record and isinstance(found.source, str)
+    else:  # `coco_url` says where an image came from, but `edited_image` is another image
+        is_origin = is_record or not _OTHER_IMAGE.match(column)
     is_picture = isinstance(file, str) and looks_like_image(file) and not _PDF.search(file)
     if is_origin and is_picture and any("://" in file or type(i.source) is not str for i in shown):
         return True

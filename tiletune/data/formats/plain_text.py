@@ -20,6 +20,7 @@ _IMAGE_TAG = re.compile(r"<\|?image(_pad)?\|?>")
 _NUMPY_LIST = re.compile(r"""\[(('[^']*'|"[^"]*")\s+)+('[^']*'|"[^"]*")\]""")
 QUESTION_NAME = re.compile(HINTS["question"][0], re.IGNORECASE)
 _WORD = re.compile(r"[^\W\de]")
+_COUNT = re.compile(r"\d+|True|False")
 _PURPOSEFUL = re.compile("|".join((*HINTS["question"], *HINTS["answer"], "description|solution")))
 
 
@@ -68,12 +69,16 @@ def check_caption(row: Row, name: str) -> None:
     for other in row.roles["beside_caption"] if is_asked or "caption" not in name.lower() else ():
         if other == name or (value := row.cells[other]) == cell or looks_like_image(value):
             continue
-        # A number can answer a question or go with a number, but is no rival to a statement.
+        # A count may answer "Count the dogs." A score, such as 0.3, is no rival to a statement.
         is_statement = _WORD.search(str(cell)) and not str(cell).rstrip().endswith("?")
         values = (v for p, v in leaves(value, other, looks_like_image) if not is_bookkeeping(p))
-        is_text = any(isinstance(v, str) and _WORD.search(v) for v in values)
-        if _PURPOSEFUL.search(other.lower()) or is_text or not (is_statement or is_empty(value)):
+        is_rival = any(map(_is_text_or_count, values))
+        if _PURPOSEFUL.search(other.lower()) or is_rival or not (is_statement or is_empty(value)):
             raise UnclearColumns(f"{name!r} may be no caption, since the row also has {other!r}")
+
+
+def _is_text_or_count(value: Any) -> bool:
+    return bool(_COUNT.fullmatch(str(value)) or (isinstance(value, str) and _WORD.search(value)))
 
 
 def check_turns(turns: list[Turn], placeholders: re.Pattern[str]) -> int:
