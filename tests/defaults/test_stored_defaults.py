@@ -12,6 +12,7 @@ import pytest
 import tiletune
 from checkpoint.open import find_folder
 from tests.support.runs import metrics
+from tests.support.versions import has_lanczos
 from tiletune.cli import main
 
 ARCHIVE = Path(__file__).with_name("runs_of_002c9a1.tar.xz")
@@ -27,7 +28,7 @@ def stored(tmp_path, monkeypatch):
 
 # shrunk: Idefics3 resized by the default rule, rows held out one by one, and answers cut midway.
 # cropped: LLaVA, validated on its training data. pairs: DPO with dropout and dpo.sft_weight.
-@pytest.mark.parametrize("name", ["shrunk", "cropped", "pairs"])
+@pytest.mark.parametrize("name", [pytest.param("shrunk", marks=has_lanczos), "cropped", "pairs"])
 def test_the_same_command_resumes_a_run_on_the_settings_that_it_had(name, stored):
     seconds = metrics(name, "seconds")
     tiletune.train(*stored[name]["overrides"])
