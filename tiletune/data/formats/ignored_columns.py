@@ -135,7 +135,7 @@ def check_files(name: str, row: Row, shown: list[ImageRef]) -> None:
 def _is_shown(file: Any, column: str, shown: list[ImageRef], row: Row) -> bool:
     """Whether the file is among the images, or is only a record of where one came from."""
     found, is_usual = row.finder.find_local(file), column in USUAL_NAMES["image"]
-    is_record = is_usual or _ORIGIN.match(column)
+    is_record = is_usual or bool(_ORIGIN.match(column))
     if found:
         is_origin = is_record and isinstance(found.source, str)
     else:  # `coco_url` says where an image came from, but `edited_image` is another image
