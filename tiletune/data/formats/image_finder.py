@@ -1,7 +1,6 @@
 """Resolves an image cell (a path, URL, data URI, id or bytes) to a file or its bytes."""
 
 import base64
-import binascii
 import http.client
 import os
 import re
@@ -31,6 +30,7 @@ _SCHEME = re.compile(r"(data:|zip://|https?://)", re.IGNORECASE)
 _BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR", "JVBERi0")  # JPEG, PNG, GIF, WebP, PDF
 _SILENCE_SECONDS = 15
 _DOWNLOAD_SECONDS = 120
+_open_zip = lru_cache(maxsize=32)(zipfile.ZipFile)
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ def _embedded(content: bytes) -> ImageRef:
 def _from_base64(text: str) -> ImageRef:
     try:
         return _embedded(base64.b64decode(text + "==", altchars=b"-_"))
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise RowProblem("an embedded image is not valid base64. Encode it again") from None
 
 
@@ -187,16 +187,10 @@ def _from_archive(address: str) -> ImageRef:
     """zip://NAME::ARCHIVE is how `datasets` points into a zipped imagefolder."""
     name, _, path = address[len("zip://") :].partition("::")
     try:
-        with _archive(path, os.getpid()).open(name) as file:
+        with _open_zip(path).open(name) as file:
             return _embedded(file.read(MAX_ROW_BYTES + 1))._replace(name=address)
     except (OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise RowProblem(f"cannot read image {address:.300}: {error}") from None
-
-
-@lru_cache(maxsize=32)
-def _archive(path: str, process: int) -> zipfile.ZipFile:
-    """One per process, since forks would share the file's position."""
-    return zipfile.ZipFile(path)
 
 
 def _download(url: str) -> Iterator[bytes]:

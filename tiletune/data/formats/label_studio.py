@@ -8,11 +8,9 @@ from tiletune.data.formats.image_finder import looks_like_image
 _TEXT_FIELDS = {"textarea": "text", "choices": "choices", "number": "number", "rating": "rating"}
 
 
-def is_task(row: dict[str, Any]) -> bool:
-    return isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list)
-
-
 def flattened(task: dict[str, Any]) -> dict[str, Any]:
+    if not (isinstance(task.get("annotations"), list) and isinstance(task.get("data"), dict)):
+        return task  # a row of another format
     annotations = (one for one in task["annotations"] if isinstance(one, dict))
     submitted = [one for one in annotations if not one.get("was_cancelled")]
     submitted = [a for a in submitted if a.get("ground_truth")] or submitted

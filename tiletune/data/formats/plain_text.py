@@ -72,13 +72,11 @@ def check_caption(row: Row, name: str) -> None:
         # A count may answer "Count the dogs." A score, such as 0.3, is no rival to a statement.
         is_statement = _WORD.search(str(cell)) and not str(cell).rstrip().endswith("?")
         values = (v for p, v in leaves(value, other, looks_like_image) if not is_bookkeeping(p))
-        is_rival = any(map(_is_text_or_count, values))
+        is_rival = any(
+            _COUNT.fullmatch(str(v)) or (isinstance(v, str) and _WORD.search(v)) for v in values
+        )
         if _PURPOSEFUL.search(other.lower()) or is_rival or not (is_statement or is_empty(value)):
             raise UnclearColumns(f"{name!r} may be no caption, since the row also has {other!r}")
-
-
-def _is_text_or_count(value: Any) -> bool:
-    return bool(_COUNT.fullmatch(str(value)) or (isinstance(value, str) and _WORD.search(value)))
 
 
 def check_turns(turns: list[Turn], placeholders: re.Pattern[str]) -> int:

@@ -99,8 +99,7 @@ class RowReader:
             cells = {self._stated.get("messages") or "messages": cells}
         if not isinstance(cells, dict):
             raise RowProblem(f"the row should be an object with named fields, but is {cells!r:.60}")
-        if "annotations" in cells and label_studio.is_task(cells):
-            cells = label_studio.flattened(cells)
+        cells = label_studio.flattened(cells)
         row = self.standard_row(cells, self._stated.values())
         for path in self._paths:
             if path not in row and (value := at_path(cells, path)) is not None:
