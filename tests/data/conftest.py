@@ -10,6 +10,7 @@ from tests.data.rows import ACCENTED, DATE
 from tests.support.tiny import PHOTOS
 from tiletune.config.schema import DataConfig
 from tiletune.data.processor import Processor
+from tiletune.models.registry import family_of
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,7 @@ def make_processor(tiny):
             files["chat_template.jinja"] = template.encode()
         spec = description.spec.resized(tile_size, max_tiles)
         description = replace(description, spec=spec, assets=Assets(description.folder, files))
+        description = family_of(spec).with_image_fit(description, keys.get("image_fit"))
         return Processor(description, DataConfig(**keys), DATE)
 
     return make

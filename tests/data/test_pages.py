@@ -14,6 +14,7 @@ import tifffile
 from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
+import tiletune
 from tests.data.rows import load, refusal, write
 from tests.support.documents import (
     COLOURS,
@@ -172,6 +173,18 @@ def test_by_default_a_page_is_rendered_at_the_size_that_the_model_takes(
     size = decode(page, processor.decoding).size
     assert size == pytest.approx((canvas.width, canvas.height), abs=1)
     assert processor.load(prepared).images[0].pixels[0, :, 2, 2].tolist() == [*RED]
+
+
+@pytest.mark.parametrize(
+    ("fit", "points"),
+    [("crop", (612, 792)), ("stretch", (612, 792)), ("fold", (100, 2000)), ("fold", (900, 100))],
+)
+def test_by_default_a_page_fills_the_tiles_after_its_fit(fit, points, make_processor):
+    processor = make_processor(tile_size=280, max_tiles=4, image_fit=fit)
+    pdf = encoded(Image.new("RGB", points), "PDF", resolution=72)
+    image = decode(ImageRef("a", pdf, page=1), processor.decoding)
+    sharp_edge = min(image.size) if fit == "stretch" else tiletune.fit_image(image, fit).width
+    assert sharp_edge == pytest.approx(2 * 280, abs=5)  # a fold rounds up each of its strips
 
 
 def test_checking_the_rows_renders_no_page(make_processor, tmp_path, monkeypatch):

@@ -57,11 +57,13 @@ class Processor:
         self._replaces_template = description is not given
         spec = description.spec
         self.family = family_of(spec)
+        self.added_fit = added_fit(description.assets)
         self.decoding = DecodeOptions(
             config.pdf_dpi,
             self.family.canvas,
             config.has_version_1_files,
             _PATCH_GRID_DPI if spec.vision.is_patch_grid else math.inf,
+            self.added_fit,
         )
         chat = self.family.chat
         self._tokenizer = ChatTokenizer(description.assets, chat, spec.image_token_id, date)
@@ -90,7 +92,6 @@ class Processor:
         self._image_tokens: dict[tuple[int, int], list[int]] = {}
         settings = self.family.image_settings(description.assets)
         self.image_fit = self.family.image_fit(description.assets)
-        self.added_fit = added_fit(description.assets)
         usual = self.family.usual_image_settings
         self.resample = Image.Resampling((usual | settings)["resample"])
         factor, mean, std = pixel_statistics(settings)

@@ -25,6 +25,7 @@ from tiletune.data.conversation import (
 )
 from tiletune.data.files import pdf_file
 from tiletune.data.files.unpack import version_of
+from tiletune.data.image_fit import fitted_size, square_edge
 from tiletune.data.sample import Canvas
 
 Source = str | bytes | Excerpt
@@ -50,6 +51,7 @@ class DecodeOptions:
     canvas: Callable[[int, int], Canvas] | None = None  # the model's, for a width and a height
     is_version_1: bool = False  # see migrations/files_v1.py
     highest_default_dpi: float = math.inf
+    image_fit: str | None = None  # one that makes the image square before the model's processing
 
 
 class _Frame(NamedTuple):
@@ -212,8 +214,12 @@ def _rendered_size(page: ImageRef, options: DecodeOptions) -> tuple[float, tuple
     else:
         assert options.canvas is not None
         zoom = _ABOVE_ANY_CANVAS / max(width, height)
-        largest = options.canvas(math.ceil(width * zoom), math.ceil(height * zoom))
-        scale = max(largest.width / width, largest.height / height)
+        zoomed, fit = (math.ceil(width * zoom), math.ceil(height * zoom)), options.image_fit
+        largest = options.canvas(*fitted_size(zoomed, fit))
+        if fit in (None, "stretch"):
+            scale = max(largest.width / width, largest.height / height)
+        else:
+            scale = zoom * largest.width / square_edge(zoomed, fit)
         scale = min(scale, options.highest_default_dpi / pdf_file.POINTS_PER_INCH)
     size = math.ceil(width * scale), math.ceil(height * scale)
     if size[0] * size[1] > MAX_PIXELS:
