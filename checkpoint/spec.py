@@ -279,6 +279,13 @@ class ModelSpec:
             vision = vision.with_max_pixels(max_pixels)
         return replace(self, vision=vision, numerics=numerics)
 
+    def check_resize_rule(self, rule: str | None) -> None:
+        if rule and self.vision.is_patch_grid:
+            raise CheckpointError(
+                f"{self.family} models interpolate their position table to each image, and take "
+                "no other rule. Leave out model.resize, or --resize."
+            )
+
     def check(self) -> None:
         """Raise ValueError if no model has these sizes."""
         for part, sizes in (("text", self.text), ("vision", self.vision)):

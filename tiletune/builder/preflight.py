@@ -34,6 +34,7 @@ def target_of(source: Description, config: Config) -> Description:
     """The source with the geometry, numerics and image fit that the config asks for."""
     model = config.model
     spec = source.spec.resized(model.tile_size, model.max_tiles, model.numerics, model.max_pixels)
+    spec.check_resize_rule(model.resize)
     return family_of(spec).with_image_fit(replace(source, spec=spec), config.data.image_fit)
 
 

@@ -35,6 +35,6 @@ def column_values(dataset: Dataset, rows: Sequence[int], column: str, key: str) 
         first = dataset[rows[0]]
         raise UserError(
             f"{key} is {column}, but from {first.origin} on, no row has it. "
-            f"Use one of: {', '.join(first.columns):.400}."
+            f"Use one of: {', '.join(dict.fromkeys(first.columns)):.400}."
         )
     return values

@@ -29,6 +29,7 @@ _REMEMBERED_OUTLINES = 10_000
 _TOKENS_AROUND_A_TURN = 32
 # A PDF's page then takes about 2,100 tokens. At the released max_pixels, it would take 16,000.
 _PATCH_GRID_DPI = 150
+_REASONING = "reasoning_content"  # a message's field, which thinking models' templates write
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,10 @@ class Processor:
         self._allows_open_endings, self.for_inference = config.allows_open_endings, for_inference
         # Overlong rows are dropped at their step, so tile size never changes the validation split.
         goes_on = self._drops_overlong or config.bad_rows == "skip" or config.allows_open_endings
-        self._drops_equal_pairs = config.allows_open_endings or for_inference
+        is_lenient = config.allows_open_endings or for_inference
+        self._drops_equal_pairs = is_lenient
         self._refuses_overlong = not (goes_on or for_inference)
+        self._refuses_reasoning = _REASONING in self._tokenizer.template_source and not is_lenient
         fullest = self.family.image_text(self.family.fullest_canvas())
         self.most_image_tokens = len(self._tokenizer.encode_markup(fullest))
         self._last_turn_only = config.supervise == "last"
@@ -134,6 +137,12 @@ class Processor:
 
     def check(self, conversation: Conversation) -> None:
         """Raise BadRow if the template refuses the turns. Each turn structure is rendered once."""
+        if self._refuses_reasoning and f"a message's {_REASONING}" in conversation.columns:
+            raise BadRow(
+                conversation.origin,
+                f"a message has {_REASONING}, which the chat template expects and tiletune does "
+                "not read. Move it to the start of the answer, as <think>...</think>",
+            )
         for side in conversation.sides():
             self._check_side(side)
         if conversation.rejected and _letters(conversation.turns) == _letters(

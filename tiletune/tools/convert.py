@@ -54,6 +54,7 @@ def _check_request(args: Namespace) -> None:
     if args.tile_size is not None:
         described.spec.vision.check_new_size(args.tile_size)
     spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics, args.max_pixels)
+    spec.check_resize_rule(args.resize)
     check_format(spec, args.to, args.meta_shards)
     if args.average_rows and not family_of(spec).relaid_tables:
         raise UserError(f"{args.source} has no rows to average. Leave the flag out.")

@@ -10,6 +10,7 @@ import transformers
 from PIL import Image
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+import tiletune
 from checkpoint.assets.bundle import Assets
 from checkpoint.convert import convert
 from checkpoint.errors import CheckpointError
@@ -110,6 +111,26 @@ def test_a_template_that_drops_earlier_reasoning_names_the_remedy(qwen3_vl, tmp_
         our_samples(folder, data)
 
 
+def test_reasoning_that_transformers_would_train_on_is_not_dropped(qwen3_vl, tmp_path):
+    folder = shutil.copytree(qwen3_vl(), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(released_template("qwen3"))
+    apart, joined = chat("A?", "B."), chat("A?", "<think>Hm.</think>B.")
+    apart["messages"][-1]["reasoning_content"] = "Hm."
+    data = write_rows(tmp_path / "apart.jsonl", [chat("C?", "D."), apart])
+    keys = f"data.path={data}", "train.trainable=[decoder]", f"output_dir={tmp_path / 'run'}"
+    with pytest.raises(tiletune.Error, match=r"apart\.jsonl:2: .*reasoning_content.*<think>"):
+        tiletune.train(f"checkpoint.path={folder}", *keys)
+    pair = {"chosen": joined["messages"], "rejected": apart["messages"]}
+    pairs = f"data.path={write_rows(tmp_path / 'pair.jsonl', [pair])}", "train.objective=dpo"
+    with pytest.raises(tiletune.Error, match=r"pair\.jsonl:1: .*reasoning_content"):
+        tiletune.train(f"checkpoint.path={folder}", *keys[1:], *pairs)
+    tiletune.train(f"checkpoint.path={qwen3_vl()}", *keys)  # the Instruct template ignores it
+    [sample] = our_samples(folder, write_rows(tmp_path / "joined.jsonl", [joined]))[1]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = tokenizer.apply_chat_template(apart["messages"], tokenize=False)
+    assert tokenizer.decode(sample.tokens) == expected
+
+
 def test_a_sliver_of_an_image_is_a_bad_row(qwen3_vl, tmp_path):
     data = write_dataset(tmp_path, [chat([IMAGE, text("A?")], "B.", images=["1x1.png"])])
     Image.new("RGB", (1, 201)).save(tmp_path / "1x1.png")
@@ -162,6 +183,7 @@ def test_settings_that_we_do_not_compute_are_refused(
         ),
         ("model.max_tiles=4", "have no tiles"),
         ("model.scale_factor=4", "have no scale factor that can change"),
+        ("model.resize=crop", "Leave out model.resize, or --resize"),
         ("model.max_pixels=48", "It is an area"),
         ("data.max_tokens=40", "Raise that limit, or lower model.max_pixels"),
     ],
@@ -171,6 +193,13 @@ def test_what_the_family_cannot_take_is_refused(qwen3_vl, tmp_path, capsys, key,
     with pytest.raises(SystemExit):
         main(["train", *keys, f"output_dir={tmp_path / 'run'}", "--nproc-per-node=1"])
     assert message in capsys.readouterr().err
+
+
+def test_convert_refuses_a_resize_rule(qwen3_vl, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["convert", str(qwen3_vl()), str(tmp_path / "hf"), "--to=hf", "--resize=crop"])
+    assert "Leave out model.resize, or --resize" in capsys.readouterr().err
+    assert not (tmp_path / "hf").exists()
 
 
 def test_a_video_is_refused_by_name(qwen3_vl, tmp_path):

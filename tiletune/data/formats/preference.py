@@ -49,7 +49,8 @@ class PairReader(RowReader):
         chosen, rejected = sides
         common = _common_prompt(chosen, rejected)
         good, bad = (_unscored(side.turns[:common]) + side.turns[common:] for side in sides)
-        return replace(chosen, turns=good, rejected=bad, read=chosen.read + rejected.read)
+        names, read = chosen.columns + rejected.columns, chosen.read + rejected.read
+        return replace(chosen, turns=good, rejected=bad, columns=names, read=read)
 
     def _fill_side(self, row: Row, column: str | None, pair: Row) -> None:
         """Give the row a side's turns. Without a column, the answer is the last message."""
