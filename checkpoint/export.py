@@ -221,7 +221,7 @@ def exported_assets(
 ) -> Assets:
     """The source's assets, updated with the export's geometry, dtype and numerics."""
     family = family_of(description.spec)
-    assets = family.restated(description.assets)
+    assets = family.updated_assets(description.assets)
     [(dtype, _)] = Counter(dtypes.values()).most_common(1)
     settings = {"config.json": with_dtype(assets.settings("config.json"), dtype)}
     settings["config.json"].pop("quantization_config", None)  # exports are dequantized

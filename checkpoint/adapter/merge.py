@@ -52,7 +52,7 @@ class Adapter:
     layers: LoraLayers
     factors: Mapping[str, torch.Tensor] = field(repr=False)
     # Fully trained tensors (PEFT's modules_to_save). Position tables are in Hugging Face's layout.
-    whole: Mapping[str, torch.Tensor] = field(repr=False)
+    full_weights: Mapping[str, torch.Tensor] = field(repr=False)
     magnitudes: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)  # of DoRA
 
 
@@ -72,20 +72,22 @@ def adapted(base: Source, fingerprint: str, adapter: Adapter, *, merged: bool) -
     base = opened_at(base, adapter.origin.scale_factor)
     description = described_with(base.description, adapter.folder, adapter.origin)
     spec = description.spec
-    whole, base_shapes = dict(adapter.whole), tensor_shapes(base.description.spec)
+    full_weights, base_shapes = dict(adapter.full_weights), tensor_shapes(base.description.spec)
     family = family_of(spec)
-    has_tables = any(name in whole for name in family.relaid_tables)
+    has_tables = any(name in full_weights for name in family.hf_layout_tables)
     if has_tables:
         spec = family.in_hf_layout()
-        for name in set(family.relaid_tables) - set(whole):
-            whole[name] = family.to_hf_layout(base.read(name, full_slices(base_shapes[name])))
+        for name in set(family.hf_layout_tables) - set(full_weights):
+            table = base.read(name, full_slices(base_shapes[name]))
+            full_weights[name] = family.to_hf_layout(table)
     layers = adapter.layers if merged else {}
     description = replace(description, spec=spec)
     if merged and (adapter.origin.quantize or is_four_bit(description)):
         description = marked_as_merged(description)
     if merged and adapter.origin.quantize:
-        base = as_nf4(base, whole, torch.device("cpu"))
-    source = _Adapted(description, base.dtypes, base, replace(adapter, whole=whole, layers=layers))
+        base = as_nf4(base, full_weights, torch.device("cpu"))
+    applied = replace(adapter, full_weights=full_weights, layers=layers)
+    source = _Adapted(description, base.dtypes, base, applied)
     return family.compacted(source) if has_tables else source
 
 
@@ -106,8 +108,8 @@ class _Adapted:
         return with_magnitudes(merged, magnitudes[rows])[:, columns].contiguous()
 
     def _with_update(self, name: str, slices: Slices) -> torch.Tensor:
-        whole = self.adapter.whole.get(name)
-        values = self.base.read(name, slices) if whole is None else whole[slices]
+        stored = self.adapter.full_weights.get(name)
+        values = self.base.read(name, slices) if stored is None else stored[slices]
         layer = name.removesuffix(".weight")
         if layer not in self.adapter.layers:
             return values
@@ -134,7 +136,7 @@ def described_with(base: Description, folder: Path, origin: AdapterOrigin) -> De
 
 
 def write_settings(folder: Path, model: Description) -> None:
-    assets = family_of(model.spec).restated(model.assets)
+    assets = family_of(model.spec).updated_assets(model.assets)
     files = {name: assets.files[name] for name in _WRITTEN if name in assets.files}
     if isinstance(template := assets.chat_template(), str):
         files[TEMPLATE_FILE] = template.encode()
@@ -145,7 +147,7 @@ def _assets_in(folder: Path) -> Assets:
     if not is_dcp(folder):
         return Assets.read(folder)
     stored = describe_dcp(folder)
-    return family_of(stored.spec).restated(stored.assets)
+    return family_of(stored.spec).updated_assets(stored.assets)
 
 
 def _template(own: Assets, base: Assets) -> str | None:

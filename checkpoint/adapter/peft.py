@@ -82,7 +82,7 @@ def read_adapter(folder: Path, base: ModelSpec) -> Adapter:
     if record := _run_record(folder):
         tensors = read_weights(folder)
         tensors |= {
-            n: family.to_hf_layout(tensors[n]) for n in family.relaid_tables if n in tensors
+            n: family.to_hf_layout(tensors[n]) for n in family.hf_layout_tables if n in tensors
         }
         layers = {name: LowRank(**fields) for name, fields in record["layers"].items()}
     else:
@@ -104,10 +104,11 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float, own_base
         for layer in adapter.layers
         for letter, name in zip("AB", factor_names(layer), strict=True)
     }
-    for name, tensor in adapter.whole.items():
-        stored = family.to_hf_layout(tensor).flatten(1) if name in family.relaid_tables else tensor
+    for name, tensor in adapter.full_weights.items():
+        is_table = name in family.hf_layout_tables
+        stored = family.to_hf_layout(tensor).flatten(1) if is_table else tensor
         tensors[_PREFIX + family.module_key(name)] = stored
-    saved_whole = {family.peft_module(name) for name in adapter.whole}
+    modules_to_save = {family.peft_module(name) for name in adapter.full_weights}
     usual = Counter(adapter.layers.values()).most_common(1)[0][0]
     unusual = {modules[name]: update for name, update in adapter.layers.items() if update != usual}
     config = {
@@ -121,7 +122,7 @@ def write_adapter(adapter: Adapter, model: Description, dropout: float, own_base
         "rank_pattern": {module: update.rank for module, update in unusual.items()},
         "alpha_pattern": {module: update.alpha for module, update in unusual.items()},
         "target_modules": _target_modules(modules.values(), spec),
-        "modules_to_save": sorted(saved_whole) or None,
+        "modules_to_save": sorted(modules_to_save) or None,
         "inference_mode": True,
     }
     origin = {"format_version": FORMAT_VERSION, **asdict(adapter.origin)}
@@ -150,7 +151,7 @@ def _target_modules(adapted: Collection[str], spec: ModelSpec) -> list[str]:
 
 
 def _model_class(model: Description) -> str:
-    config = family_of(model.spec).restated(model.assets).settings("config.json")
+    config = family_of(model.spec).updated_assets(model.assets).settings("config.json")
     return str((config.get("architectures") or ["AutoModelForImageTextToText"])[0])
 
 
@@ -185,7 +186,7 @@ def _read_peft(folder: Path, spec: ModelSpec) -> tuple[dict[str, torch.Tensor], 
                 "Check the base model, or merge the adapter with PEFT first."
             )
         if not factor:
-            fits = name in family.relaid_tables and tensor.numel() == math.prod(shapes[name])
+            fits = name in family.hf_layout_tables and tensor.numel() == math.prod(shapes[name])
             tensors[name] = tensor.view(shapes[name]) if fits else tensor
             continue
         layer = name.removesuffix(".weight")
@@ -257,8 +258,9 @@ def _checked(
         if magnitude_name(layer) in tensors:
             magnitude_shapes[magnitude_name(layer)] = (rows,)
     lora_shapes = factor_shapes | magnitude_shapes
-    whole = {name: tensor for name, tensor in tensors.items() if name not in lora_shapes}
-    for name, shape in (lora_shapes | {name: shapes.get(name, ()) for name in whole}).items():
+    full_weights = {name: tensor for name, tensor in tensors.items() if name not in lora_shapes}
+    expected = lora_shapes | {name: shapes.get(name, ()) for name in full_weights}
+    for name, shape in expected.items():
         if name not in tensors or tensors[name].shape != shape:
             found = list(tensors[name].shape) if name in tensors else "nothing"
             has_more_tokens = name in (EMBEDDING, HEAD) and found[1:] == [*shape[1:]]
@@ -276,4 +278,4 @@ def _checked(
         raise CheckpointError(f"The adapter {folder} has no LoRA weights. Copy it again.")
     factors = {name: tensors[name] for name in factor_shapes}
     magnitudes = {name: tensors[name] for name in magnitude_shapes}
-    return Adapter(folder, origin, layers, factors, whole, magnitudes)
+    return Adapter(folder, origin, layers, factors, full_weights, magnitudes)

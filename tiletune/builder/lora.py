@@ -21,7 +21,7 @@ class LoraPlan:
     layers: LoraLayers
     train_tables: bool
     # Tensors that differ from the base model's. The adapter stores them in full.
-    whole: tuple[str, ...]
+    full_weights: tuple[str, ...]
     start: Mapping[str, torch.Tensor] = field(repr=False)
 
     @property
@@ -53,14 +53,15 @@ def plan_lora(
             )
     else:
         return None
-    whole = set(start.whole if start else ())
+    full_weights = set(start.full_weights if start else ())
     # Compare in the HF layout, since an adapter may store its tables in another than its base.
     shapes, base_shapes = (tensor_shapes(family_of(s).in_hf_layout()) for s in (spec, base))
-    own_tables = shapes != base_shapes or not whole.isdisjoint(POSITION_TABLES)
+    own_tables = shapes != base_shapes or not full_weights.isdisjoint(POSITION_TABLES)
     train_tables = own_tables if settings.train_tables is None else settings.train_tables
     if own_tables or train_tables:
-        whole.update(family_of(spec).table_modules)
-    return LoraPlan(layers, train_tables, tuple(sorted(whole)), start.factors if start else {})
+        full_weights.update(family_of(spec).table_modules)
+    factors = start.factors if start else {}
+    return LoraPlan(layers, train_tables, tuple(sorted(full_weights)), factors)
 
 
 def initialize_factors(plan: LoraPlan, weights: Mapping[str, torch.Tensor], seed: int) -> None:
@@ -74,8 +75,8 @@ def initialize_factors(plan: LoraPlan, weights: Mapping[str, torch.Tensor], seed
             b: torch.zeros(weights[b].shape),
         }
         for name, values in fresh.items():
-            whole = plan.start.get(name, values)
-            local_tensor(weights[name]).copy_(whole[local_slices(weights[name])])
+            full = plan.start.get(name, values)
+            local_tensor(weights[name]).copy_(full[local_slices(weights[name])])
 
 
 def derived_seed(*parts: object) -> int:

@@ -41,7 +41,7 @@ class ShardedModel:
 
     def resumable(self, lora: LoraPlan | None) -> dict[str, nn.Parameter]:
         """The weights that a checkpoint holds. A LoRA run finds the rest in its base."""
-        names = (*lora.factors, *lora.whole) if lora else self.weights
+        names = (*lora.factors, *lora.full_weights) if lora else self.weights
         return {name: self.weights[name] for name in names}
 
     def release(self) -> None:
@@ -98,7 +98,7 @@ def build_on_meta(
     dtype = compute_dtype(config, spec, world.device)
     with torch.device("meta"):
         model = family_of(spec).build()
-        if quantized and lora and EMBEDDING not in lora.whole:
+        if quantized and lora and EMBEDDING not in lora.full_weights:
             keep_embedding_on_host(model, source_dtypes[EMBEDDING], dtype)
         if lora:
             add_adapters(model, lora.layers, config.lora.dropout)
@@ -110,7 +110,7 @@ def build_on_meta(
         parameter.requires_grad_(name in trainable)
         # Trained weights have fp32 masters. Frozen ones are held in the compute dtype if that is
         # lossless, or if the export can reread them from the base model.
-        in_base = lora is not None and name not in lora.whole
+        in_base = lora is not None and name not in lora.full_weights
         if name not in kept and (in_base or source_dtypes[name] == dtype):
             parameter.data = parameter.data.to(dtype)
     parallelize(model, world, config, dtype)

@@ -44,7 +44,7 @@ def load_for_inference(
         # An adapter stays beside the quantized weights, as it was trained.
         base, adapter, source = open_unmerged(config)
         spec = source.description.spec.with_geometry(spec.geometry).resized(numerics=spec.numerics)
-        quantized |= plan_quantization(config, base, adapter.whole if adapter else ())
+        quantized |= plan_quantization(config, base, adapter.full_weights if adapter else ())
     dtype = compute_dtype(config, spec, world.device)
     with torch.device("meta"):
         model = family_of(spec).build()

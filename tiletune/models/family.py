@@ -76,7 +76,7 @@ class Family(ABC, Generic[Spec]):
         """Parse config.json. Raises ValueError for a value that is not supported."""
 
     @abstractmethod
-    def restated(self, assets: Assets) -> Assets:
+    def updated_assets(self, assets: Assets) -> Assets:
         """The checkpoint's config files, updated with this spec's geometry."""
 
     def facts(self) -> dict[str, str]:
@@ -192,7 +192,7 @@ class Family(ABC, Generic[Spec]):
     def with_image_fit(self, model: Description, fit: str | None) -> Description:
         if fit is None or fit == self.image_fit(model.assets):
             return model
-        images = dict(self.restated(model.assets).image_settings())
+        images = dict(self.updated_assets(model.assets).image_settings())
         images.pop(OWN_KEY, None)
         images |= self.image_fits.get(fit, {OWN_KEY: {"image_fit": fit}})
         return self.with_image_settings(model, images, model.assets.image_settings_path())
@@ -272,7 +272,7 @@ class Family(ABC, Generic[Spec]):
         raise NotImplementedError
 
     # The rest is for tables that Hugging Face lays out differently from our model, as in Mllama.
-    relaid_tables: ClassVar[tuple[str, ...]] = ()  # their names
+    hf_layout_tables: ClassVar[tuple[str, ...]] = ()  # their names
 
     def in_hf_layout(self) -> Spec:
         return self.spec

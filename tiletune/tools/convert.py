@@ -56,7 +56,7 @@ def _check_request(args: Namespace) -> None:
     spec = described.spec.resized(args.tile_size, args.max_tiles, args.numerics, args.max_pixels)
     spec.check_resize_rule(args.resize)
     check_format(spec, args.to, args.meta_shards)
-    if args.average_rows and not family_of(spec).relaid_tables:
+    if args.average_rows and not family_of(spec).hf_layout_tables:
         raise UserError(f"{args.source} has no rows to average. Leave the flag out.")
     for source in (find_folder(args.source, weights=False), described.folder):  # adapter and base
         check_destination(Path(args.destination), source, args.overwrite)

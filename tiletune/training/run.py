@@ -106,7 +106,7 @@ def open_run(config: Config) -> Iterator[Run]:
             processors = [processor, teacher.processor] if teacher else [processor]
             from_rank_zero(lambda: refuse_stretching(data.training, processors))
         lora = plan_lora(config, target.spec, start.base.description.spec, start.adapter)
-        quantized = plan_quantization(config, start.base, lora.whole if lora else ())
+        quantized = plan_quantization(config, start.base, lora.full_weights if lora else ())
         refuse_idle_run(config, target.spec, data, lora)
         with all_or_none():
             identity = identify(config, start, target, data, lora, teacher)

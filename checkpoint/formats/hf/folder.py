@@ -93,7 +93,7 @@ def hf_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """Each tensor's shape in the files, by parameter name. Position tables are 2-D there."""
     family = family_of(spec)
     shapes = tensor_shapes(family.in_hf_layout())
-    return shapes | {n: (shapes[n][0], prod(shapes[n][1:])) for n in family.relaid_tables}
+    return shapes | {n: (shapes[n][0], prod(shapes[n][1:])) for n in family.hf_layout_tables}
 
 
 def _check_tied(head: Region, embedding: Region) -> None:

@@ -192,7 +192,7 @@ def check_images(assets: Assets, side: int) -> None:
             raise ValueError(f"size is {images['size']!r}, and the position table is for {side} px")
 
 
-def restated_assets(assets: Assets, spec: Gemma3Spec) -> Assets:
+def updated_assets(assets: Assets, spec: Gemma3Spec) -> Assets:
     vision, config = spec.vision, assets.settings("config.json")
     config["vision_config"]["image_size"] = vision.tile_size
     config["mm_tokens_per_image"] = vision.text_tokens_per_tile

@@ -79,8 +79,8 @@ class Gemma3(VisionTowerFamily[Gemma3Spec]):
     def image_fits(self) -> Mapping[str, Settings]:
         return {"stretch" if self.spec.numerics == "transformers" else "pad": {}}
 
-    def restated(self, assets: Assets) -> Assets:
-        return config.restated_assets(assets, self.spec)
+    def updated_assets(self, assets: Assets) -> Assets:
+        return config.updated_assets(assets, self.spec)
 
     def facts(self) -> dict[str, str]:
         text = self.spec.text

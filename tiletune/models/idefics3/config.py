@@ -125,7 +125,7 @@ def tiling(assets: Assets, tile_size: int) -> dict[str, int]:
     return {"longest_edge": edge, "max_tiles": per_side**2 if splits else 1}
 
 
-def restated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
+def updated_assets(assets: Assets, spec: Idefics3Spec) -> Assets:
     vision, config = spec.vision, assets.settings("config.json")
     sizes = {"max_image_size": _edge(vision.tile_size), "size": _edge(vision.longest_edge)}
     encoder = config["vision_config"]

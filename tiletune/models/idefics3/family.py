@@ -60,8 +60,8 @@ class Idefics3(InlineFamily[Idefics3Spec]):
     fingerprinted = ("vision.scale_factor", "vision.longest_edge", "tied_head")
     read_spec = staticmethod(config.read_spec)
 
-    def restated(self, assets: Assets) -> Assets:
-        return config.restated_assets(assets, self.spec)
+    def updated_assets(self, assets: Assets) -> Assets:
+        return config.updated_assets(assets, self.spec)
 
     def facts(self) -> dict[str, str]:
         whole_view = ", and so does the whole view" if self.fullest_canvas().whole_view else ""

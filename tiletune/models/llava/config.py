@@ -112,7 +112,7 @@ def pad_colour(assets: Assets, side: int) -> tuple[int, ...]:
         return tuple(int(255 * mean) for mean in images["image_mean"]) if pads else ()
 
 
-def restated_assets(assets: Assets, spec: LlavaSpec) -> Assets:
+def updated_assets(assets: Assets, spec: LlavaSpec) -> Assets:
     vision, config = spec.vision, assets.settings("config.json")
     config["vision_config"]["image_size"] = vision.tile_size
     config["image_seq_length"] = vision.text_tokens_per_tile

@@ -73,8 +73,8 @@ class Llava(VisionTowerFamily[LlavaSpec]):
     fingerprinted = ("vision.used_layers", "vision.pad_colour", "tied_head")
     read_spec = staticmethod(config.read_spec)
 
-    def restated(self, assets: Assets) -> Assets:
-        return config.restated_assets(assets, self.spec)
+    def updated_assets(self, assets: Assets) -> Assets:
+        return config.updated_assets(assets, self.spec)
 
     def facts(self) -> dict[str, str]:
         vision, tokens = self.spec.vision, self.states_per_tile

@@ -46,15 +46,15 @@ def completed_assets(assets: Assets, spec: MllamaSpec) -> Assets:
     return assets.with_settings({n: file for n, file in derived.items() if n not in assets.files})
 
 
-def restated_assets(assets: Assets, spec: MllamaSpec) -> Assets:
+def updated_assets(assets: Assets, spec: MllamaSpec) -> Assets:
     config = assets.settings("config.json")
     if not config:
         generation = assets.settings("generation_config.json")
         ids = {key: value for key, value in generation.items() if key.endswith("_token_id")}
         # transformers' default padding id lies outside a small embedding.
         config = {"text_config": {"pad_token_id": None, **ids}}
-    restated = {"config.json": updated_config(config, spec)}
-    return _with_image_settings(assets, spec).with_settings(restated)
+    updated = {"config.json": updated_config(config, spec)}
+    return _with_image_settings(assets, spec).with_settings(updated)
 
 
 def _with_image_settings(assets: Assets, spec: MllamaSpec) -> Assets:

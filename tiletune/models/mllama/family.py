@@ -34,7 +34,7 @@ from tiletune.models.mllama.assets import (
     CHAT_TEMPLATE,
     IMAGE_SETTINGS,
     STOP_TOKENS,
-    restated_assets,
+    updated_assets,
 )
 from tiletune.models.mllama.config import GATED_CONFIGS, MllamaSpec, parse_config
 from tiletune.models.mllama.cross_attention import (
@@ -86,7 +86,7 @@ class Mllama(Family[MllamaSpec]):
     image_fits = MappingProxyType[str, Settings]({"pad": {}})
     position_tables = keys.POSITION_TABLES
     table_modules = keys.TABLES_AND_GATES
-    relaid_tables = keys.TILE_TABLES
+    hf_layout_tables = keys.TILE_TABLES
     gated_configs = GATED_CONFIGS
     usual_image_settings = IMAGE_SETTINGS
     fingerprinted = (
@@ -98,8 +98,8 @@ class Mllama(Family[MllamaSpec]):
     def read_spec(config: Settings, assets: Assets) -> MllamaSpec:
         return parse_config(config)
 
-    def restated(self, assets: Assets) -> Assets:
-        return restated_assets(assets, self.spec)
+    def updated_assets(self, assets: Assets) -> Assets:
+        return updated_assets(assets, self.spec)
 
     def facts(self) -> dict[str, str]:
         vision = self.spec.vision

@@ -165,7 +165,7 @@ def pixel_limits(assets: Assets, vision: Qwen3VLVision) -> Settings:
         }
 
 
-def restated_assets(assets: Assets, spec: Qwen3VLSpec) -> Assets:
+def updated_assets(assets: Assets, spec: Qwen3VLSpec) -> Assets:
     vision, config = spec.vision, assets.settings("config.json")
     # transformers 4 reads this from text_config, and 5 from the top level.
     for section in (config, config["text_config"]):

@@ -81,8 +81,8 @@ class Qwen3VL(InlineFamily[Qwen3VLSpec]):
     )
     read_spec = staticmethod(config.read_spec)
 
-    def restated(self, assets: Assets) -> Assets:
-        return config.restated_assets(assets, self.spec)
+    def updated_assets(self, assets: Assets) -> Assets:
+        return config.updated_assets(assets, self.spec)
 
     def facts(self) -> dict[str, str]:
         vision = self.spec.vision

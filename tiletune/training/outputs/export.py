@@ -154,13 +154,13 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
         fingerprints = (*origin.fingerprints, weights_fingerprint(open_source(str(base))))
         origin = replace(origin, fingerprints=fingerprints)
     set_stage(f"writing {name}/")
-    factors, whole = (
+    factors, full_weights = (
         {key: _gathered(model.weights[key], run.world.device).cpu() for key in keys}
-        for keys in (run.lora.factors, run.lora.whole)
+        for keys in (run.lora.factors, run.lora.full_weights)
     )
     with staged(run.folder.path / name, overwrite=True) as folder:
         if run.world.rank == 0:
-            adapter = Adapter(folder, origin, run.lora.layers, factors, whole)
+            adapter = Adapter(folder, origin, run.lora.layers, factors, full_weights)
             write_adapter(adapter, run.target, run.config.lora.dropout, needs_own_base(run))
             (run.folder.path / BASE_LOCATION).write_bytes(os.fsencode(run.start.location))
             for file, content in card_files(run, name, True, latest).items():
@@ -170,10 +170,10 @@ def _write_adapter(run: Run, model: ShardedModel, name: str, latest: Metrics | N
 def _gathered(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
-    whole = [Replicate()] * tensor.device_mesh.ndim
+    replicated = [Replicate()] * tensor.device_mesh.ndim
     on_device = cast(DTensor, sharded_like(tensor, local_tensor(tensor).to(device)))
     with waiting():
-        return dtensor_ext.redistribute(on_device, whole).to_local()
+        return dtensor_ext.redistribute(on_device, replicated).to_local()
 
 
 def _at_source_precision(run: Run, model: ShardedModel, source: Source, name: str) -> torch.Tensor:
