@@ -143,9 +143,10 @@ def test_deep_images_keep_their_greys(format, dtype, white, photo):
     assert (np.array(decode(ImageRef("a", encoded(deep, format)))) == grey[..., None]).all()
 
 
-def test_an_animation_gives_its_first_frame():
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
+def test_an_animation_gives_its_first_frame(format):
     red, blue = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
-    content = encoded(red, "GIF", save_all=True, append_images=[blue])
+    content = encoded(red, format, save_all=True, append_images=[blue], lossless=True)
     assert decode(ImageRef("a", content)).getpixel((0, 0)) == (255, 0, 0)
 
 

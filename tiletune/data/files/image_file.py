@@ -92,8 +92,7 @@ def decode(reference: ImageRef, options: DecodeOptions = _FOR_VIEWING) -> Image.
         rgb = _on_white(_eight_bit(image, (16,) if options.is_version_1 else _SENSOR_BITS))
         # Only the orientation is passed on, since Pillow would fail to rewrite broken EXIF.
         rgb.info = {}
-        (exif := rgb.getexif()).clear()
-        exif[ExifTags.Base.Orientation] = orientation
+        rgb.getexif()[ExifTags.Base.Orientation] = orientation
         ImageOps.exif_transpose(rgb, in_place=True)
         return rgb
 
@@ -324,7 +323,8 @@ def _first_above(peak: float, tops: list[int]) -> float:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
+    """Always a copy, whose `info` may be cleared. Pillow's file readers keep state in theirs."""
     if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return image.convert("RGB")
     white = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
