@@ -83,6 +83,11 @@ class Turn(NamedTuple):
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
+def message_column(name: str) -> str:
+    """How a message's unused field is listed in `Conversation.columns`."""
+    return f"a message's {name}"
+
+
 # Not frozen, because that would add a second per million rows.
 @dataclass(slots=True)
 class Conversation:

@@ -15,7 +15,15 @@ from checkpoint.source import Description
 from tiletune.config.schema import DataConfig
 from tiletune.data.chat.template_choice import with_chosen_template
 from tiletune.data.chat.tokenizer import ChatTokenizer
-from tiletune.data.conversation import BadRow, Conversation, ImageRef, RowProblem, Turn, as_bad_row
+from tiletune.data.conversation import (
+    BadRow,
+    Conversation,
+    ImageRef,
+    RowProblem,
+    Turn,
+    as_bad_row,
+    message_column,
+)
 from tiletune.data.files.image_file import DecodeOptions, content_of, decode, upright_size
 from tiletune.data.image_fit import Size, fitted, fitted_size
 from tiletune.data.images import pixel_statistics, pixels_of
@@ -137,7 +145,7 @@ class Processor:
 
     def check(self, conversation: Conversation) -> None:
         """Raise BadRow if the template refuses the turns. Each turn structure is rendered once."""
-        if self._refuses_reasoning and f"a message's {_REASONING}" in conversation.columns:
+        if self._refuses_reasoning and message_column(_REASONING) in conversation.columns:
             raise BadRow(
                 conversation.origin,
                 f"a message has {_REASONING}, which the chat template expects and tiletune does "

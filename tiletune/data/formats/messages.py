@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tiletune.data.conversation import ImageRef, RowProblem, Turn
+from tiletune.data.conversation import ImageRef, RowProblem, Turn, message_column
 from tiletune.data.formats.cells import Number, as_items, as_json, as_text, is_empty, unpacked
 from tiletune.data.formats.image_finder import ImageFinder, holds_no_image, looks_like_image
 from tiletune.data.formats.image_placement import NO_RECORDINGS, SLOT
@@ -241,7 +241,7 @@ def _ignore_fields(fields: dict[str, Any], ignored: list[str]) -> None:
             raise RowProblem(f"a message's field {name!r} holds an image. Make it an image part")
         if name in ("label", "kto_tag") and str(value).lower() in ("false", "bad"):
             raise RowProblem(f'a message\'s {name!r} marks it as bad. Give it "weight": 0')
-        ignored.append(f"a message's {name}")
+        ignored.append(message_column(name))
 
 
 def _lowercased(fields: dict[Any, Any]) -> dict[str, Any]:
